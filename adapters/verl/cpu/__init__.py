@@ -1,0 +1,1 @@
+"""veRL on a CPU. Loaded only when `VERL_PLATFORM=cpu`."""

@@ -1,0 +1,25 @@
+"""Measure and correct training-inference mismatch in RL training of language models."""
+
+from tim_plugin.batch import Batch
+from tim_plugin.config import TimConfig
+from tim_plugin.corrections.apply import Result, correct
+from tim_plugin.engine.offline import generate, score
+from tim_plugin.errors import TimError, TimWarning
+from tim_plugin.registry import register_correction, register_loss
+from tim_plugin.trajectory import Trajectory
+from tim_plugin.version import __version__
+
+__all__ = [
+    "Batch",
+    "Result",
+    "TimConfig",
+    "TimError",
+    "TimWarning",
+    "Trajectory",
+    "__version__",
+    "correct",
+    "generate",
+    "register_correction",
+    "register_loss",
+    "score",
+]

@@ -1,0 +1,35 @@
+"""Sequence-level rejection sampling."""
+
+from typing import Literal
+
+from pydantic import NonNegativeFloat
+from torch import Tensor
+
+from tim_plugin.batch import LOG_RATIO_LIMIT, Batch, k3
+from tim_plugin.registry import register_correction
+
+
+@register_correction("sequence_rejection", needs_policy=lambda options: options["ratio"] == "ppo", rowwise=True)
+def sequence_rejection(
+    batch: Batch,
+    threshold: NonNegativeFloat,
+    ratio: Literal["corr", "ppo"] = "corr",
+    estimator: Literal["k1", "k2", "k3"] = "k3",
+    reduce: Literal["mean", "sum", "max"] = "mean",
+) -> Tensor:
+    """Keep a sequence when |S| ≤ threshold, where S reduces an estimator of the ratio q over its tokens.
+
+    k1 = -log q, k2 = (log q)² / 2 and k3 = q - 1 - log q; q is old / rollout (`corr`) or θ / old (`ppo`).
+    The variants are those compared in arXiv 2605.14220.
+    """
+    log_q = batch.log_ratio if ratio == "corr" else batch.ppo_log_ratio
+    if estimator == "k3":
+        estimate = batch.k3 if ratio == "corr" else k3(log_q)
+    else:
+        log_q = log_q.clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
+        estimate = -log_q if estimator == "k1" else log_q.square() / 2
+
+    if reduce == "max":
+        return estimate.abs().amax(-1, keepdim=True) <= threshold
+    total = estimate.sum(-1, keepdim=True).abs()
+    return (total if reduce == "sum" else total / batch.lengths.clamp(min=1)) <= threshold

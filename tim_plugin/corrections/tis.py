@@ -1,0 +1,45 @@
+"""Truncated importance sampling."""
+
+import math
+from typing import Literal
+
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor
+
+from tim_plugin.batch import LOG_RATIO_LIMIT, Batch, above, below
+from tim_plugin.registry import Options, register_correction
+
+# A ratio that is on a bound may land this far beyond it after rounding through log and exp. Bounds are inclusive.
+_ROUNDING = 1e-6
+
+
+def _check_bounds(options: Options) -> None:
+    lower, upper = options["lower"], options["upper"]
+    if lower is not None and upper is not None and lower > upper:
+        raise ValueError(f"lower ({lower}) is above upper ({upper}). Both bound the ratio old / rollout.")
+
+
+@register_correction("tis", rowwise=True, check=_check_bounds)
+def tis(
+    batch: Batch,
+    level: Literal["token", "sequence", "geometric"] = "token",
+    action: Literal["clip", "mask"] = "clip",
+    lower: NonNegativeFloat | None = None,
+    upper: PositiveFloat | None = 2.0,
+) -> Tensor:
+    """Weight by w = exp(d), exp(Σd) or exp(mean d). Outside [lower, upper], clamp w or drop the tokens.
+
+    With `action="mask"` at token level this is IcePop.
+    """
+    log_ratio = batch.log_ratio
+    if level == "sequence":
+        log_ratio = log_ratio.sum(-1, keepdim=True)
+    elif level == "geometric":
+        log_ratio = batch.sequence_mean(log_ratio)
+    ratio = log_ratio.clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT).exp_()
+
+    outside = above(ratio, (upper or math.inf) * (1 + _ROUNDING))
+    if lower:
+        outside += below(ratio, lower * (1 - _ROUNDING))
+    batch.log_mean("is_clip_ratio", outside)
+    return ratio.clamp_(lower or 0.0, upper) if action == "clip" else ratio.mul_(1 - outside)

@@ -1,0 +1,43 @@
+"""Low-precision arithmetic on a CPU: quantised weights, and bf16 where the processor has no instructions for it."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+# The largest magnitude that each format holds.
+QUANTIZATIONS = {"fp8": 448.0, "int8": 127.0, "int4": 7.0}
+
+
+def quantize(weight: Tensor, scheme: str, dim: int = -1) -> Tensor:
+    """The values that `weight` takes when stored in `scheme`, with one scale for each slice along `dim`."""
+    weight = weight.float()
+    scale = weight.abs().amax(dim, keepdim=True).clamp(min=1e-12) / QUANTIZATIONS[scheme]
+    scaled = weight / scale
+    return (scaled.to(torch.float8_e4m3fn).float() if scheme == "fp8" else scaled.round()) * scale
+
+
+@functools.cache
+def has_native_bf16() -> bool:
+    return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+class _MatmulInFloat32(TorchFunctionMode):
+    """bf16 kernels accumulate in float32 and round once. So does this, 5 to 40 times as fast under AVX2."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in (torch.nn.functional.linear, torch.addmm) and not kwargs and args[0].dtype == torch.bfloat16:
+            return func(*(None if arg is None else arg.float() for arg in args)).bfloat16()
+        return func(*args, **(kwargs or {}))
+
+
+def fast_matmul(model: Any) -> AbstractContextManager[Any]:
+    """A context in which `model`'s linear layers run at a usable speed on this processor."""
+    emulated = model.device.type == "cpu" and model.dtype == torch.bfloat16 and not has_native_bf16()
+    return _MatmulInFloat32() if emulated else nullcontext()

@@ -1,0 +1,91 @@
+"""Loads a trainer's weights into the engine's model: packed or per-expert, quantised, and LoRA adapters."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tim_plugin.engine.precision import QUANTIZATIONS, quantize
+from tim_plugin.errors import TimError, suggest
+
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+_ADAPTER = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_([AB])(?:\.default)?\.weight")
+# Quantised rollouts leave the embeddings, the output head and the routers in full precision.
+_UNQUANTIZED = re.compile(r"embed|\bwte\b|\bwpe\b|lm_head|router|\bgate\.weight")
+
+
+class WeightLoader:
+    """Writes synced weights into `model`. With `quantization`, matrices take the values that format can hold."""
+
+    def __init__(self, model: Any, quantization: str | None = None) -> None:
+        if quantization is not None and quantization not in QUANTIZATIONS:
+            raise TimError(f"unknown quantization {quantization!r}. {suggest(quantization, QUANTIZATIONS)}")
+        self.model = model
+        self.quantization = quantization
+        self._adapter_hooks: list[Any] = []
+
+    @torch.no_grad()
+    def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Replace every parameter. A sync that leaves one out is an error, since it would go stale unnoticed."""
+        state = self.model.state_dict()
+        written = dict.fromkeys((tensor.data_ptr() for tensor in state.values()), 0)  # tied weights share an entry
+        for name, values in weights:
+            name = name.replace(".base_layer", "")
+            whole, part = _find(state, name)
+            if part.shape != values.shape:
+                raise TimError(f"the sync sent {name} shaped {list(values.shape)}; expected {list(part.shape)}")
+            if self.quantization and values.dim() > 1 and not _UNQUANTIZED.search(name):
+                values = quantize(values.to(part.dtype), self.quantization, self._input_dim(name))
+            part.copy_(values)
+            written[whole.data_ptr()] += part.numel()
+        missing = [
+            name for name, tensor in self.model.named_parameters() if written[tensor.data_ptr()] < tensor.numel()
+        ]
+        if missing:
+            raise TimError(f"the sync left out {len(missing)} of the engine's weights, among them {missing[0]}")
+
+    def load_adapter(self, weights: Iterable[tuple[str, Tensor]], peft_config: Mapping[str, Any]) -> None:
+        """Replace the LoRA adapter. It runs beside the base weights: merged into bf16, small updates would vanish."""
+        merge = "Merge the adapter before the sync: actor_rollout_ref.model.lora.merge=true"
+        for option in ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "target_parameters"):
+            if peft_config.get(option):
+                raise TimError(f"the built-in engine cannot serve a LoRA adapter with {option}. {merge}")
+        factors: dict[str, dict[str, Tensor]] = {}
+        for name, values in weights:
+            match = _ADAPTER.fullmatch(name)
+            if not match:
+                raise TimError(f"the built-in engine cannot serve the adapter weight {name}. {merge}")
+            factors.setdefault(match[1], {})[match[2]] = values.to(self.model.device, self.model.dtype, copy=True)
+        for hook in self._adapter_hooks:
+            hook.remove()
+        scale = peft_config["lora_alpha"] / peft_config["r"]
+        self._adapter_hooks = [
+            _attach_adapter(self.model.get_submodule(path), pair["A"], pair["B"], scale)
+            for path, pair in factors.items()
+        ]
+
+    def _input_dim(self, name: str) -> int:
+        """GPT-2's Conv1D stores [in, out]; everything else has the input last."""
+        if _EXPERT.fullmatch(name):
+            return -1
+        return 0 if type(self.model.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D" else -1
+
+
+def _find(state: Mapping[str, Tensor], name: str) -> tuple[Tensor, Tensor]:
+    """The tensor that holds `name`, and the part of it. Syncs send experts one by one, and transformers packs them."""
+    if name in state:
+        return state[name], state[name]
+    expert = _EXPERT.fullmatch(name)
+    if expert:
+        prefix, index, kind = expert.groups()
+        whole = state.get(f"{prefix}.down_proj" if kind == "down" else f"{prefix}.gate_up_proj")
+        if whole is not None:
+            return whole, whole[int(index)] if kind == "down" else whole[int(index)].chunk(2)[kind == "up"]
+    raise TimError(f"the sync sent {name}, which the engine's model does not have")
+
+
+def _attach_adapter(layer: nn.Module, a: Tensor, b: Tensor, scale: float) -> Any:
+    linear = nn.functional.linear
+    return layer.register_forward_hook(lambda _, inputs, output: output + linear(linear(inputs[0], a), b) * scale)

@@ -1,0 +1,60 @@
+"""Loads the modules that register users' corrections and losses."""
+
+import functools
+import hashlib
+import importlib
+import importlib.util
+import socket
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from importlib.metadata import entry_points
+from pathlib import Path
+
+from tim_plugin.errors import TimError
+
+ENTRY_POINT_GROUP = "tim_plugin.plugins"
+
+
+def load_plugins(plugins: Iterable[str] = ()) -> None:
+    """Import every installed plugin, then the given modules and .py files, each once in a process."""
+    _load_installed()
+    for plugin in plugins:
+        with _loading(f"tim.plugins entry {plugin!r}"):
+            if plugin.endswith(".py"):
+                _import_file(Path(plugin).expanduser().resolve())
+            else:
+                importlib.import_module(plugin)
+
+
+@functools.cache
+def _load_installed() -> None:
+    for entry_point in entry_points(group=ENTRY_POINT_GROUP):
+        with _loading(f"the installed plugin {entry_point.name!r} ({entry_point.value})"):
+            entry_point.load()
+
+
+@contextmanager
+def _loading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise TimError(
+            f"{what} failed to load on {socket.gethostname()}: {type(error).__name__}: {error}. "
+            "Repair or remove it; it has to load on every node."
+        ) from error
+
+
+def _import_file(path: Path) -> None:
+    # Named after the whole path, so that a file called json.py shadows nothing.
+    name = f"tim_file_{hashlib.sha256(bytes(path)).hexdigest()[:8]}_{path.stem.replace('.', '_')}"
+    if name in sys.modules:
+        return
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
