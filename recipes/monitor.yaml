@@ -1,0 +1,2 @@
+# Measure the mismatch and check the tokens, with no correction.
+{}

@@ -37,6 +37,12 @@ def clean(log_probs: Tensor) -> tuple[Tensor, Tensor]:
     return torch.threshold(floored, FLOOR, 0.0), above(floored.detach(), FLOOR)
 
 
+def fill_unusable(log_probs: Tensor, fallback: Tensor) -> Tensor:
+    """`log_probs`, with `fallback` in place of NaN, ±inf and an engine's floor."""
+    values, usable = clean(log_probs)
+    return values + (1 - usable) * fallback
+
+
 def k3(log_ratio: Tensor) -> Tensor:
     """q - 1 - log q, through expm1 so that a small log-ratio does not cancel to 0."""
     clamped = log_ratio.clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)

@@ -1,0 +1,70 @@
+"""Sets up a private, single-machine Ray for a CPU run, which talks to nothing beyond loopback."""
+
+import os
+import sys
+
+import ray._private.ray_constants
+import ray._private.services
+from omegaconf import DictConfig, open_dict
+
+from tim_adapters.verl.cpu.install import ROLLOUT_NAME
+from tim_plugin import TimError
+from tim_plugin.engine.precision import QUANTIZATIONS
+from tim_plugin.errors import suggest
+
+# Ray's CPUs are only a count to schedule against: veRL reserves 3 for each rank, and TransferQueue 1 for each actor.
+_RAY_CPUS_PER_RANK = 3
+_OBJECT_STORE_BYTES = 1 << 30
+
+
+def prepare_cluster(config: DictConfig) -> None:
+    _check(config)
+    rollout, trainer = config.actor_rollout_ref.rollout, config.trainer
+    ranks = trainer.n_gpus_per_node + rollout.nnodes * rollout.n_gpus_per_node
+    storage = config.transfer_queue.backend.SimpleStorage.num_data_storage_units
+    defaults = {
+        "address": "local",
+        "num_cpus": _RAY_CPUS_PER_RANK * ranks + storage + 2,
+        "num_gpus": ranks,
+        "include_dashboard": False,
+        "object_store_memory": _OBJECT_STORE_BYTES,
+    }
+    with open_dict(config):
+        for key, value in defaults.items():
+            if config.ray_kwargs.ray_init.get(key) is None:
+                config.ray_kwargs.ray_init[key] = value
+
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray would hold the pretend GPUs against it
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // (ranks + 1))))
+    os.environ.setdefault("TQ_NUM_THREADS", "1")
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    # Without cluster mode, Ray binds to 127.0.0.1 and does not look for its own address by way of a public one.
+    os.environ[ray._private.ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+    # Ray's API server asks the cloud metadata address where it runs, even with the dashboard and statistics off.
+    if not hasattr(ray._private.services, "start_api_server"):
+        raise TimError(f"Ray {ray.__version__} cannot be kept on loopback. Run `pip install 'ray[default]==2.61.0'`")
+    ray._private.services.start_api_server = lambda *_, **__: ("", None)
+
+
+def _check(config: DictConfig) -> None:
+    rollout = config.actor_rollout_ref.rollout
+    if config.actor_rollout_ref.actor.strategy == "fsdp":
+        raise TimError(
+            "FSDP1 does not run on a CPU. Add +tim_platform=cpu, which selects fsdp2 and the other settings."
+        )
+    if config.trainer.nnodes != 1 or rollout.nnodes > 1:
+        raise TimError(
+            "the CPU platform runs on one machine. Set trainer.nnodes=1, and n_gpus_per_node for more ranks."
+        )
+    if rollout.name != ROLLOUT_NAME:
+        return
+    for key in ("tensor_model_parallel_size", "data_parallel_size", "pipeline_model_parallel_size"):
+        if rollout[key] != 1:
+            raise TimError(f"the built-in engine runs one whole model a rank. Set actor_rollout_ref.rollout.{key}=1")
+    if rollout.quantization is not None and rollout.quantization not in QUANTIZATIONS:
+        raise TimError(
+            f"the built-in engine has no actor_rollout_ref.rollout.quantization={rollout.quantization}. "
+            f"{suggest(str(rollout.quantization), QUANTIZATIONS)}"
+        )

@@ -1,0 +1,49 @@
+"""Registers the CPU platform, engines and rollout with veRL, each when veRL imports the module that needs it."""
+
+import functools
+import importlib
+from types import ModuleType
+from typing import Any
+
+import torch.distributed
+import wrapt
+from verl.plugin.platform import PlatformRegistry
+
+from tim_adapters.verl.cpu.platform import CpuPlatform
+
+ROLLOUT_NAME = "tim"
+_PACKAGE = "tim_adapters.verl.cpu"
+
+
+def install() -> None:
+    PlatformRegistry.register(platform="cpu")(CpuPlatform)
+    torch.distributed.init_process_group = functools.partial(_init_process_group, torch.distributed.init_process_group)
+    for module, hook in {
+        "verl.workers.engine": lambda _: importlib.import_module(f"{_PACKAGE}.fsdp"),
+        "verl.checkpoint_engine": lambda _: importlib.import_module(f"{_PACKAGE}.weight_transfer"),
+        "verl.workers.rollout.base": _register_adapter,
+        "verl.workers.rollout.replica": _register_replica,
+        "verl.trainer.ppo.v1.replay_buffer": _poll_quickly,
+    }.items():
+        wrapt.register_post_import_hook(hook, module)
+
+
+def _init_process_group(original: Any, backend: Any = None, *args: Any, **kwargs: Any) -> Any:
+    # veRL asks for "cpu:gloo,DEVICE:BACKEND", and torch refuses a device that is named twice.
+    return original("gloo" if backend == "cpu:gloo,cpu:gloo" else backend, *args, **kwargs)
+
+
+def _register_adapter(base: ModuleType) -> None:
+    base._ROLLOUT_REGISTRY[ROLLOUT_NAME, "async"] = f"{_PACKAGE}.rollout.ServerAdapter"
+
+
+def _register_replica(replica: ModuleType) -> None:
+    replica.RolloutReplicaRegistry.register(
+        ROLLOUT_NAME, lambda: importlib.import_module(f"{_PACKAGE}.rollout").Replica
+    )
+
+
+def _poll_quickly(replay_buffer: ModuleType) -> None:
+    # The trainer looks for finished rollouts every 2 s, longer than a whole step here, and no setting changes that.
+    buffer = replay_buffer.ReplayBuffer
+    buffer.__init__ = functools.partialmethod(buffer.__init__, poll_interval=0.1)

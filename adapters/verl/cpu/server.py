@@ -1,0 +1,123 @@
+"""The Ray actor that serves the built-in engine to veRL's agent loops."""
+
+import asyncio
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+from verl.utils.config import omega_conf_to_dataclass
+from verl.workers.rollout.replica import TokenOutput
+
+from tim_plugin import TimError
+from tim_plugin.engine.sampler import Sampling
+from tim_plugin.engine.scheduler import Request, Scheduler, stop_ids
+from tim_plugin.engine.weights import WeightLoader
+
+# A step's requests arrive one by one. A batch starts once none has come for this long.
+_GATHER_SECONDS = 0.05
+_SAMPLING_KEYS = {"temperature", "top_p", "top_k", "max_tokens", "max_new_tokens", "logprobs", "seed", "ignore_eos"}
+
+
+class Server:
+    def __init__(self, config: Any, model_config: Any, replica_rank: int) -> None:
+        self.config, self.replica_rank = config, replica_rank
+        model_config = omega_conf_to_dataclass(model_config)
+        options = {"dtype": getattr(torch, config.dtype), "trust_remote_code": model_config.trust_remote_code}
+        if "dummy" in config.load_format:  # random until veRL's first sync
+            model = AutoModelForCausalLM.from_config(model_config.hf_config, **options)
+        else:
+            model = AutoModelForCausalLM.from_pretrained(
+                model_config.local_path, config=model_config.hf_config, **options
+            )
+        self.scheduler = Scheduler(model.eval(), config.max_num_seqs)
+        self.loader = WeightLoader(model, config.quantization)
+        self.loader.load(list(model.state_dict().items()))  # under LoRA, the base weights may never be sent
+        self.stop_ids = stop_ids(model_config.hf_config, model_config.generation_config)
+        self.version: int | None = None
+        self._seen: Counter[tuple[int, ...]] = Counter()
+        self._results: dict[Request, asyncio.Future[str]] = {}
+        self._decoder: asyncio.Task[None] | None = None
+        self._paused = self._rejecting = False
+
+    async def load_weights(
+        self, tensors: list[tuple[str, Tensor]], version: int | None, adapter_config: dict[str, Any] | None
+    ) -> None:
+        self._abort()  # a KV cache must not outlive its weights
+        if adapter_config is None:
+            self.loader.load(tensors)
+        else:
+            self.loader.load_adapter(tensors, adapter_config)
+        self.version = version
+        self._seen.clear()
+
+    async def generate(
+        self, request_id: str, prompt_ids: list[int], sampling_params: dict[str, Any], **media: Any
+    ) -> TokenOutput:
+        if any(media.get(kind) for kind in ("image_data", "video_data", "audio_data")):
+            raise TimError("the built-in engine takes text only")
+        while self._paused and not self._rejecting:
+            await asyncio.sleep(_GATHER_SECONDS)
+        version, request, stop_reason = self.version, self._request(prompt_ids, sampling_params), "aborted"
+        if not self._paused:
+            self.scheduler.add(request)
+            self._results[request] = result = asyncio.get_running_loop().create_future()
+            if self._decoder is None or self._decoder.done():
+                self._decoder = asyncio.create_task(self._decode())
+            stop_reason = await result
+        return TokenOutput(
+            token_ids=request.token_ids,
+            log_probs=request.log_probs if sampling_params.get("logprobs") else None,
+            stop_reason=stop_reason,
+            extra_fields={"global_steps": version},
+        )
+
+    def _request(self, prompt_ids: list[int], params: dict[str, Any]) -> Request:
+        for key, value in params.items():
+            if key not in _SAMPLING_KEYS and (key, value) != ("repetition_penalty", 1.0):
+                raise TimError(f"the built-in engine does not support the sampling parameter {key}={value!r}")
+        config = self.config
+        room = min(config.response_length, config.prompt_length + config.response_length - len(prompt_ids))
+        # The nth request for a prompt gets the same numbers in every run, in whatever order requests arrive.
+        self._seen[tuple(prompt_ids)] += 1
+        seed = f"{config.seed}/{self.replica_rank}/{self.version}/{prompt_ids}/{self._seen[tuple(prompt_ids)]}"
+        return Request(
+            prompt_ids=list(prompt_ids),
+            max_new_tokens=max(1, params.get("max_tokens", params.get("max_new_tokens", room))),
+            sampling=Sampling(params.get("temperature", 1.0), params.get("top_p", 1.0), params.get("top_k", 0)),
+            seed=params.get("seed", seed),
+            stop_ids=() if params.get("ignore_eos", config.ignore_eos) else self.stop_ids,
+        )
+
+    async def _decode(self) -> None:
+        scheduler, waiting = self.scheduler, 0
+        while scheduler.busy:
+            if not scheduler.running and waiting != len(scheduler.waiting) < scheduler.max_batch:
+                waiting = len(scheduler.waiting)
+                await asyncio.sleep(_GATHER_SECONDS)
+                continue
+            try:
+                for request in scheduler.step():
+                    self._results.pop(request).set_result("completed")
+            except Exception as error:
+                for request in scheduler.abort():
+                    self._results.pop(request).set_exception(error)
+            await asyncio.sleep(0)  # lets an abort in between two tokens
+
+    def _abort(self) -> None:
+        for request in self.scheduler.abort():
+            self._results.pop(request).set_result("aborted")
+
+    async def abort_all_requests(self, reject_request: bool = False) -> None:
+        """Return what has been sampled so far. Later requests wait for `resume_generation`, or are sent back."""
+        self._paused, self._rejecting = True, reject_request
+        self._abort()
+
+    async def resume_generation(self) -> None:
+        self._paused = self._rejecting = False
+
+    async def _keep_memory(self, **_: Any) -> None:
+        """veRL frees an engine's GPU memory for training. Here the weights stay, and no cache outlives a request."""
+
+    sleep = wake_up = clear_kv_cache = release_kv_cache = resume_kv_cache = _keep_memory

@@ -1,0 +1,91 @@
+"""Validates a run's `tim` block against the rest of its config, and derives veRL's own settings from it."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from tim_adapters.verl import conflicts
+from tim_adapters.verl.plugin import PRESENCE_CHECK
+from tim_adapters.verl.support import UNAVAILABLE_SWITCHES, require_supported_verl
+from tim_plugin import TimConfig, TimError, __version__
+from tim_plugin.config import parse_config
+
+
+def launch(config: DictConfig, on_cpu: bool) -> None:
+    """In the launching process, before Ray starts."""
+    if config.get("tim") is not None:
+        require_supported_verl()
+        _require_main_ppo(config)
+        tim = prepare(config)
+        conflicts.require_known_loss(config)
+        with open_dict(config):
+            # Workers have another working directory.
+            config.tim.plugins = [_absolute(name) if name.endswith(".py") else name for name in tim.plugins]
+            if tim.capture.dir:
+                config.tim.capture.dir = _absolute(tim.capture.dir)
+            config.tim_plugin_version = f"${{{PRESENCE_CHECK}:'{__version__}'}}"
+    if on_cpu and "actor_rollout_ref" in config:
+        from tim_adapters.verl.cpu.cluster import prepare_cluster
+
+        prepare_cluster(config)
+    elif "tim_platform" in config:
+        raise TimError("+tim_platform=cpu also needs VERL_PLATFORM=cpu in the environment, which veRL reads at import")
+
+
+def prepare(config: DictConfig) -> TimConfig:
+    """Return the run's settings, and change `config` to match them. A second call changes nothing more."""
+    block = _read_block(config)
+    if conflicts.verl_correction(config).get("bypass_mode"):
+        block["bypass"] = True
+    try:
+        tim = parse_config(block)
+    except TimError as error:
+        if block.get("bypass") and not config.tim.get("bypass") and "bypass" in str(error):
+            raise TimError(f"{error} Bypass is on through algorithm.rollout_correction.bypass_mode.") from None
+        raise
+    for switch in UNAVAILABLE_SWITCHES:
+        if getattr(tim, switch):
+            raise TimError(f"tim.{switch} is not available in tim-plugin {__version__}. Set ++tim.{switch}=false")
+    if tim.guard == "stop":
+        raise TimError(f"tim.guard=stop is not available in tim-plugin {__version__}. Set ++tim.guard=warn")
+    conflicts.refuse(config, tim)
+
+    with open_dict(config):
+        config.tim = block
+        config.actor_rollout_ref.rollout.calculate_log_probs = True
+        if tim.bypass:
+            OmegaConf.update(config, "algorithm.rollout_correction.bypass_mode", True, force_add=True)
+    return tim
+
+
+def _read_block(config: DictConfig) -> dict[str, Any]:
+    if not OmegaConf.is_dict(config.tim):
+        raise TimError(
+            f"tim is {config.tim!r}; expected a recipe's settings. Choose one with +tim=NAME (`tim recipes`)"
+        )
+    try:
+        block: Any = OmegaConf.to_container(config.tim, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise TimError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    # A recipe file may keep its `tim:` heading. Hydra then nests it, below any overrides from the command line.
+    if isinstance(block.get("tim"), dict):
+        block = OmegaConf.to_container(OmegaConf.merge(block.pop("tim"), block))
+    return block
+
+
+def _require_main_ppo(config: DictConfig) -> None:
+    main = getattr(getattr(sys.modules.get("__main__"), "__spec__", None), "name", "")
+    other_entry = main.startswith("verl.") and main != "verl.trainer.main_ppo"
+    if other_entry or "actor_rollout_ref" not in config or "async_training" in config:
+        raise TimError(
+            f"the tim config would have no effect in {main or 'this program'}. Use `python -m verl.trainer.main_ppo`; "
+            "its trainer.v1.trainer_mode=separate_async trains asynchronously."
+        )
+
+
+def _absolute(path: str) -> str:
+    # Escaped, since OmegaConf would read "${" in a folder's name as an interpolation.
+    return str(Path(path).expanduser().absolute()).replace("${", r"\${")

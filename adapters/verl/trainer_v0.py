@@ -1,0 +1,68 @@
+"""Hooks for veRL's older trainer (`trainer.use_v1=false`), whose batches are padded and held by the driver."""
+
+from typing import Any
+
+import torch
+from verl.trainer.ppo.ray_trainer import RayPPOTrainer
+
+from tim_adapters.verl.agent_trace import TRACE_FIELD, read_trace
+from tim_adapters.verl.driver import Driver, require_log_probs
+from tim_adapters.verl.loss import ROW_FIELD, WEIGHTS_FIELD
+from tim_plugin.batch import fill_unusable
+from tim_plugin.rollouts import Rollouts
+
+_SAMPLED_FIELD = "tim_sampled"
+
+
+class Hooks(RayPPOTrainer):
+    tim: Driver
+
+    def fit(self) -> Any:
+        with self.tim.attached(self, self.async_rollout_manager):
+            return super().fit()
+
+    def _compute_old_log_prob(self, batch: Any) -> Any:
+        batch.batch[_SAMPLED_FIELD] = batch.batch["response_mask"]  # veRL's own rejection replaces that field
+        return super()._compute_old_log_prob(batch)
+
+    def _compute_ref_log_prob(self, batch: Any) -> Any:
+        output = super()._compute_ref_log_prob(batch)
+        if self.tim.settings.bypass:  # a KL penalty in the reward is on old - ref
+            batch.batch["old_log_probs"] = fill_unusable(batch.batch["old_log_probs"], output.batch["ref_log_prob"])
+        return output
+
+    def _update_critic(self, batch: Any) -> Any:
+        output = super()._update_critic(batch)
+        if self.config.trainer.critic_warmup > self.global_steps:  # no actor update follows
+            _weigh(self, batch)
+            output.meta_info["metrics"].update(self.tim.end_step())
+        return output
+
+    def _update_actor(self, batch: Any) -> Any:
+        batch.batch[WEIGHTS_FIELD] = _weigh(self, batch)
+        batch.batch[ROW_FIELD] = torch.arange(len(batch))
+        output = super()._update_actor(batch)
+        self.tim.after_update()
+        output.meta_info["metrics"].update(self.tim.end_step())
+        return output
+
+
+def _weigh(trainer: Hooks, batch: Any) -> torch.Tensor:
+    with trainer.tim.timed():
+        data = batch.batch
+        require_log_probs(data)
+        attended = data["attention_mask"].bool()
+        token_ids = data["input_ids"][attended].split(attended.sum(-1).tolist())
+        traces = batch.non_tensor_batch.get(TRACE_FIELD, [None] * len(batch))
+        rollouts = Rollouts(
+            ids=[f"{uid}_{row}" for row, uid in enumerate(batch.non_tensor_batch["uid"])],
+            token_ids=token_ids,
+            prompt_lengths=attended[:, : data["prompts"].shape[1]].sum(-1).tolist(),
+            mask=data.pop(_SAMPLED_FIELD, data["response_mask"]),
+            rollout_log_probs=data["rollout_log_probs"],
+            old_log_probs=None if trainer.tim.settings.bypass else data["old_log_probs"],
+            advantages=data["advantages"],
+            audits=list(map(read_trace, traces, token_ids)),
+            trainer_version=trainer.global_steps - 1,
+        )
+        return trainer.tim.before_update(rollouts, trainer.global_steps)

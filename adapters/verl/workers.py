@@ -1,0 +1,36 @@
+"""Runs plugin code inside veRL's Ray actors."""
+
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import ray
+
+from tim_plugin import TimError, __version__
+
+
+def call_each(actors: Sequence[Any], function: Callable[..., Any], *args: Any) -> list[Any]:
+    """`function(actor instance, *args)` in each actor's process."""
+    return ray.get([actor.__ray_call__.remote(function, *args) for actor in actors])
+
+
+def plugin_version(_: Any) -> tuple[str, str]:
+    return socket.gethostname(), __version__
+
+
+def require_version(expected: str, role: str, host: str, found: str) -> None:
+    if found != expected:
+        raise TimError(
+            f"{role} on {host} has tim-plugin {found}, but the run was launched with {expected}. "
+            "Install the same version on every node."
+        )
+
+
+def confirm_versions(actors_by_role: Mapping[str, Sequence[Any]]) -> None:
+    for role, actors in actors_by_role.items():
+        try:
+            answers = call_each(actors, plugin_version)
+        except ray.exceptions.RayTaskError as error:
+            raise TimError(f"a {role} cannot import tim-plugin. Install it on every node. {error}") from None
+        for host, found in answers:
+            require_version(__version__, f"a {role}", host, found)

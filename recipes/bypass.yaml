@@ -1,0 +1,2 @@
+# Skip the recompute: the rollout's log-probs are the PPO anchor.
+bypass: true

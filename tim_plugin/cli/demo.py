@@ -1,0 +1,167 @@
+"""Train with the real veRL on this machine's CPU, and plot reward and mismatch."""
+
+import argparse
+import json
+import os
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tim_plugin import TimError
+from tim_plugin.cli import demo_report, demo_task
+from tim_plugin.cli.env import demo_problem
+from tim_plugin.engine.precision import QUANTIZATIONS, has_native_bf16
+
+_PROMPTS, _SAMPLES = 8, 8
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", help="a Hugging Face name or folder (default: a tiny random MoE, no download)")
+    parser.add_argument("--recipe", default="tis", help="as in +tim=RECIPE (default: %(default)s)")
+    parser.add_argument("--steps", type=int, help="training steps (default: 40, or 12 with --model)")
+    parser.add_argument("--quantization", choices=QUANTIZATIONS, help="of the rollout's weights, for a large mismatch")
+    parser.add_argument("--out", type=Path, help="a new or empty folder for the results (default: tim-demo/TIME)")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="further veRL or tim overrides")
+
+
+def run(args: argparse.Namespace) -> int:
+    steps = (12 if args.model else 40) if args.steps is None else args.steps
+    out = (args.out or Path("tim-demo", time.strftime("%Y%m%d-%H%M%S"))).absolute()
+    if problem := demo_problem():
+        raise TimError(problem)
+    if steps < 1:
+        raise TimError(f"--steps is {steps}; expected at least 1")
+    started = time.monotonic()
+    _prepare(out, args.model, steps)
+
+    settings = {**verl_settings(out, steps, pretrained=bool(args.model)), "++tim.capture.dir": out / "captures"}
+    settings["actor_rollout_ref.rollout.quantization"] = args.quantization
+    command = verl_command(f"+tim={args.recipe}", *as_overrides(settings), *args.overrides)
+    (out / "command.sh").write_text(f"VERL_PLATFORM=cpu {shlex.join(command)}\n", encoding="utf-8")
+    print(f"Starting veRL with +tim={args.recipe}, which takes about a minute. Its output goes to {out / 'verl.log'}")
+
+    history = []
+    for metrics in _train(command, out):
+        history.append(metrics)
+        print(demo_report.progress(metrics, steps), flush=True)
+    if not history:
+        raise TimError(f"veRL ended without training a step. See {out / 'verl.log'}")
+    demo_report.plot(history, out / "demo.png")
+    print(f"\n{demo_report.summary(history)}\n")
+    print(f"Done in {time.monotonic() - started:.0f} s. Plot: {out / 'demo.png'}")
+    print("Beside it: metrics.jsonl, captures/, and the veRL launch line in command.sh")
+    return 0
+
+
+def verl_settings(folder: Path, steps: int, pretrained: bool = False) -> dict[str, Any]:
+    """GRPO on the model and data in `folder`."""
+    actor = "actor_rollout_ref.actor"
+    settings = {
+        "algorithm.adv_estimator": "grpo",
+        "data.train_files": folder / "data.parquet",
+        "data.val_files": folder / "data.parquet",
+        "data.train_batch_size": _PROMPTS,
+        "data.max_prompt_length": 128,
+        "data.max_response_length": demo_task.RESPONSE_TOKENS,
+        "data.seed": 0,
+        "actor_rollout_ref.model.path": folder / "model",
+        "actor_rollout_ref.rollout.n": _SAMPLES,
+        f"{actor}.ppo_mini_batch_size": _PROMPTS,
+        f"{actor}.ppo_micro_batch_size_per_gpu": 32,
+        f"{actor}.optim.lr": 3e-5 if pretrained else 2e-3,
+        "reward.custom_reward_function.path": Path(demo_task.__file__),
+        "trainer.logger": ["console", "file"],
+        "trainer.total_training_steps": steps,
+        "trainer.val_before_train": False,
+        "trainer.resume_mode": "disable",
+        "trainer.default_local_dir": folder / "checkpoints",
+        "hydra.run.dir": folder / "hydra",
+    }
+    if pretrained and not has_native_bf16():  # emulated bf16 is up to 40 times as slow
+        settings[f"+{actor}.fsdp_config.mixed_precision.param_dtype"] = "fp32"
+    return settings
+
+
+def as_overrides(settings: dict[str, Any]) -> list[str]:
+    """Hydra overrides, quoted so that any path stays one piece of text."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, Path | str):
+            return "'" + str(value).replace("'", r"\'").replace("${", r"\${") + "'"
+        return json.dumps(value)
+
+    return [f"{key}={text(value)}" for key, value in settings.items()]
+
+
+def verl_command(*overrides: str) -> list[str]:
+    return [sys.executable, "-m", "verl.trainer.main_ppo", "+tim_platform=cpu", *overrides]
+
+
+def verl_environment(metrics_file: Path) -> dict[str, str]:
+    return os.environ | {
+        "VERL_PLATFORM": "cpu",
+        "VERL_FILE_LOGGER_PATH": str(metrics_file),
+        "HF_HUB_OFFLINE": "1",
+        "HF_DATASETS_CACHE": str(metrics_file.parent / "cache"),
+        "PYTHONUNBUFFERED": "1",
+    }
+
+
+def _prepare(out: Path, model: str | None, steps: int) -> None:
+    from transformers.utils import logging
+
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise TimError(f"cannot create {out}: {error.strerror}. Choose another folder with --out") from None
+    if any(out.iterdir()):
+        raise TimError(f"{out} is not empty. Choose another folder with --out")
+    logging.disable_progress_bar()
+    print(f"Preparing {model or 'a tiny MoE'} and the task: repeat the digit in the prompt.", flush=True)
+    try:
+        demo_task.write_pretrained(model, out / "model") if model else demo_task.write_tiny_moe(out / "model")
+    except (OSError, ValueError) as error:
+        raise TimError(f"cannot prepare {model or 'the model'}: {error}") from None
+    demo_task.write_dataset(out / "data.parquet", _PROMPTS * steps)
+
+
+def _train(command: list[str], out: Path) -> Iterator[dict[str, float]]:
+    """Run veRL, yielding each step's metrics and passing on what the plugin prints."""
+    log, metrics_file = out / "verl.log", out / "metrics.jsonl"
+    with log.open("wb") as sink:
+        process = subprocess.Popen(
+            command, env=verl_environment(metrics_file), stdin=subprocess.DEVNULL, stdout=sink, stderr=sink
+        )
+    positions = {log: 0, metrics_file: 0}
+
+    def new_lines(path: Path) -> list[str]:
+        data = path.read_bytes()[positions[path] :] if path.exists() else b""
+        data = data[: data.rfind(b"\n") + 1]
+        positions[path] += len(data)
+        return data.decode("utf-8", "replace").splitlines()
+
+    try:
+        running, last_output = True, time.monotonic()
+        while running:
+            time.sleep(0.25)
+            running = process.poll() is None
+            messages = demo_report.plugin_messages(new_lines(log))
+            records = [json.loads(line) for line in new_lines(metrics_file)]
+            if not messages and not records and time.monotonic() - last_output > 20:
+                messages = ["  still working ..."]
+            for message in messages:
+                print(message, flush=True)
+            yield from ({"step": row["step"], **row["data"]} for row in records if "tim/seconds" in row["data"])
+            if messages or records:
+                last_output = time.monotonic()
+    finally:
+        if process.poll() is None:
+            process.terminate()  # Ray's handler then ends the processes that it started
+            process.wait()
+    if process.returncode:
+        tail = "\n".join(log.read_text("utf-8", "replace").splitlines()[-20:])
+        raise TimError(f"veRL exited with code {process.returncode}. The end of {log}:\n{tail}")

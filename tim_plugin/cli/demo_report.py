@@ -1,0 +1,68 @@
+"""What the demo shows: progress lines, a closing table and a plot."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import fmean
+
+Metrics = dict[str, float]
+REWARD = "critic/score/mean"
+_COLUMNS = {
+    "reward": (REWARD, ".3f"),
+    "k3": ("tim/k3", ".1e"),
+    "max |d|": ("tim/abs_diff_max", ".3f"),
+    "ess": ("tim/ess", ".3f"),
+    "clipped": ("tim/is_clip_ratio", ".1%"),
+    "dropped": ("tim/dropped_token_ratio", ".1%"),
+}
+_TABLE_ROWS = 8
+_PLUGIN_LINE = re.compile(r"tim-plugin (?:WARNING:|\S+ is on).*|  tim \| .*")
+
+
+def plugin_messages(log_lines: Iterable[str]) -> list[str]:
+    return [match[0] for line in log_lines if (match := _PLUGIN_LINE.search(line))]
+
+
+def progress(metrics: Metrics, steps: int) -> str:
+    cells = (f"{title} {metrics[key]:{spec}}" for title, (key, spec) in list(_COLUMNS.items())[:3])
+    return f"step {metrics['step']:>{len(str(steps))}}/{steps}  {'  '.join(cells)}"
+
+
+def summary(history: Sequence[Metrics]) -> str:
+    """Means over up to eight spans of steps, with the reward as a bar."""
+    size = -(-len(history) // _TABLE_ROWS)
+    spans = [history[start : start + size] for start in range(0, len(history), size)]
+    lines = [f"{'steps':>9}" + "".join(f"{title:>9}" for title in _COLUMNS)]
+    for span in spans:
+        steps = "-".join(dict.fromkeys(str(metrics["step"]) for metrics in (span[0], span[-1])))
+        cells = "".join(f"{_mean(span, key):>9{spec}}" for key, spec in _COLUMNS.values())
+        lines.append(f"{steps:>9}{cells}  {'#' * round(20 * _mean(span, REWARD))}")
+    lines.append(f"\nReward went from {_mean(spans[0], REWARD):.3f} to {_mean(spans[-1], REWARD):.3f}.")
+    lines.append("d = log trainer - log rollout for a sampled token; k3 estimates KL(rollout || trainer).")
+    return "\n".join(lines)
+
+
+def plot(history: Sequence[Metrics], path: Path) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    figure = Figure(figsize=(9, 3.2), dpi=130, layout="constrained")
+    reward, mismatch = figure.subplots(1, 2)
+    steps = [metrics["step"] for metrics in history]
+    reward.plot(steps, [metrics[REWARD] for metrics in history], marker=".")
+    reward.set(title="Reward", ylim=(0, 1.02))
+    for key in ("tim/abs_diff_max", "tim/abs_diff_mean", "tim/k3"):
+        mismatch.plot(steps, [metrics[key] for metrics in history], marker=".", label=key)
+    mismatch.set(title="Mismatch between rollout and trainer")
+    if any(metrics["tim/k3"] > 0 for metrics in history):
+        mismatch.set_yscale("log")
+    mismatch.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    for axes in (reward, mismatch):
+        axes.set_xlabel("step")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.grid(alpha=0.3)
+    figure.savefig(path)
+
+
+def _mean(span: Sequence[Metrics], key: str) -> float:
+    return fmean(metrics[key] for metrics in span)

@@ -1,0 +1,83 @@
+"""The demo's task and model. The prompt names a digit, and the reward is the share of the answer that repeats it."""
+
+import random
+from pathlib import Path
+from typing import Any
+
+RESPONSE_TOKENS = 8
+_DIGITS = "12345"
+_PROMPT = "Repeat this digit : {digit}"
+# The prompt as it is, for models with no chat template of their own too.
+_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
+
+
+def compute_score(solution_str: str, ground_truth: str, **_: Any) -> float:
+    """veRL's reward function."""
+    return min(1.0, solution_str.split().count(ground_truth) / RESPONSE_TOKENS)
+
+
+def write_dataset(path: Path, rows: int) -> None:
+    import pandas
+
+    digits = random.Random(0).choices(_DIGITS, k=rows)
+    records = [
+        {
+            "data_source": "repeat",
+            "prompt": [{"role": "user", "content": _PROMPT.format(digit=digit)}],
+            "reward_model": {"style": "rule", "ground_truth": digit},
+            "extra_info": {"index": index},
+        }
+        for index, digit in enumerate(digits)
+    ]
+    pandas.DataFrame(records).to_parquet(path)
+
+
+def write_tiny_moe(folder: Path) -> None:
+    """A random two-layer Qwen3-MoE with a word-level tokenizer."""
+    import torch
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3MoeConfig
+
+    # veRL expects any Qwen tokenizer to have this end token and a newline.
+    words = ["<pad>", "<|im_end|>", "<unk>", "\n", *_DIGITS, *_PROMPT.split()[:-1]]
+    backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.Split(" ", "removed")
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="<pad>", eos_token="<|im_end|>", unk_token="<unk>"
+    )
+    tokenizer.chat_template = _TEMPLATE
+    tokenizer.save_pretrained(folder)
+    config = Qwen3MoeConfig(
+        vocab_size=len(words),
+        hidden_size=64,
+        intermediate_size=128,
+        moe_intermediate_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=16,
+        num_experts=4,
+        num_experts_per_tok=2,
+        max_position_embeddings=256,
+        pad_token_id=0,
+        eos_token_id=1,
+        bos_token_id=None,
+    )
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+
+
+def write_pretrained(name: str, folder: Path) -> None:
+    """A local copy of a pretrained model, so that the run itself needs no network."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+    # Dropout would be a mismatch of its own: the update has it, and neither the rollout nor the recompute does.
+    for key, value in model.config.to_dict().items():
+        if "drop" in key and isinstance(value, float):
+            setattr(model.config, key, 0.0)
+    tokenizer.chat_template = tokenizer.chat_template or _TEMPLATE
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)

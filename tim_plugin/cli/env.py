@@ -1,0 +1,78 @@
+"""Show versions, and which features this environment supports."""
+
+import argparse
+import os
+import platform
+from importlib import metadata
+
+import torch
+
+from tim_adapters.verl.support import SUPPORTED_VERL, UNAVAILABLE_SWITCHES, is_supported
+from tim_plugin import TimError, __version__
+from tim_plugin.engine.precision import has_native_bf16
+from tim_plugin.plugins import load_plugins
+from tim_plugin.registry import CORRECTIONS, LOSSES
+
+_PACKAGES = ("torch", "transformers", "verl", "ray", "TransferQueue", "vllm", "sglang", "megatron-core")
+_DEMO_PACKAGES = ("verl", "TransferQueue", "pyzmq", "msgspec", "fastapi", "uvicorn", "cachetools", "nvtx", "matplotlib")
+
+
+def installed(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def verl_problem() -> str | None:
+    """Why `+tim=RECIPE` would not work here."""
+    version = installed("verl")
+    allowed = os.environ.get("VERL_USE_EXTERNAL_PLUGINS", "auto").strip().lower()
+    if version is None or not is_supported(version):
+        return f"veRL is {version or 'not installed'}; run `pip install verl=={SUPPORTED_VERL}`"
+    if allowed != "auto" and "tim" not in [name.strip() for name in allowed.split(",")]:
+        return f"VERL_USE_EXTERNAL_PLUGINS={allowed} keeps veRL from loading the plugin; unset it, or add tim"
+    if not metadata.entry_points(group="verl.plugins", name="tim"):
+        return "the entry point is missing; install the plugin with pip"
+    return None
+
+
+def demo_problem() -> str | None:
+    missing = [package for package in _DEMO_PACKAGES if not installed(package)]
+    if missing:
+        return f"{', '.join(missing)} not installed; in a clone of tim-plugin, run `pip install '.[demo]'`"
+    return verl_problem()
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """There are none."""
+
+
+def run(args: argparse.Namespace) -> int:
+    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    rows = {"tim-plugin": __version__, "python": platform.python_version()}
+    rows |= {package: installed(package) or "not installed" for package in _PACKAGES}
+    rows["CPU"] = f"{platform.machine()}, {os.cpu_count()} cores, bf16 {'native' if has_native_bf16() else 'emulated'}"
+    rows["GPU"] = f"{len(gpus)} x {gpus[0]}" if gpus else "none"
+    _print(rows)
+
+    rows = {
+        name: f"no: {problem}" if problem else "yes"
+        for name, problem in {"+tim=RECIPE in veRL": verl_problem(), "tim demo": demo_problem()}.items()
+    }
+    status = 0
+    try:
+        load_plugins()
+    except TimError as error:
+        rows["plugins"], status = f"no: {error}", 1
+    rows["corrections"] = ", ".join(sorted(CORRECTIONS))
+    rows["losses"] = ", ".join([*sorted(LOSSES), "veRL's own"])
+    rows["not in this release"] = ", ".join(UNAVAILABLE_SWITCHES)
+    print()
+    _print(rows)
+    return status
+
+
+def _print(rows: dict[str, str]) -> None:
+    for name, value in rows.items():
+        print(f"{name:<21}{value}")

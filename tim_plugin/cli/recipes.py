@@ -1,0 +1,46 @@
+"""List the recipes and what each sets."""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+import tim_recipes
+from tim_plugin.errors import TimError, suggest
+
+
+def recipe_texts() -> dict[str, str]:
+    """Each built-in recipe's YAML, whose first line is a comment that describes it."""
+    paths = (path for folder in tim_recipes.__path__ for path in Path(folder).glob("*.yaml"))
+    return dict(sorted((path.stem, path.read_text("utf-8")) for path in paths))
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", nargs="?", help="print this recipe's YAML, as a start for your own")
+
+
+def run(args: argparse.Namespace) -> int:
+    texts = recipe_texts()
+    if args.name:
+        if args.name not in texts:
+            raise TimError(f"no recipe {args.name!r}. {suggest(args.name, texts)}")
+        print(texts[args.name], end="")
+        return 0
+    width = max(map(len, texts))
+    for name, text in texts.items():
+        print(f"{name:<{width}}  {text.splitlines()[0].lstrip('# ')}")
+        for setting in _settings(yaml.safe_load(text)):
+            print(f"{'':<{width}}    {setting}")
+    print("\nUse one as +tim=NAME, or several as '+tim=[NAME,NAME]'. ++tim.KEY=VALUE changes any setting.")
+    return 0
+
+
+def _settings(recipe: dict[str, Any]) -> Iterator[str]:
+    for key, value in recipe.items():
+        entries = (
+            {f"{key}.{name}": options for name, options in value.items()} if key == "corrections" else {key: value}
+        )
+        for name, setting in entries.items():
+            yield yaml.safe_dump({name: setting}, default_flow_style=True, sort_keys=False, width=200).strip()[1:-1]
