@@ -22,14 +22,14 @@ _PROMPTS, _SAMPLES = 8, 8
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="a Hugging Face name or folder (default: a tiny random MoE, no download)")
     parser.add_argument("--recipe", default="tis", help="as in +tim=RECIPE (default: %(default)s)")
-    parser.add_argument("--steps", type=int, help="training steps (default: 40, or 12 with --model)")
+    parser.add_argument("--steps", type=int, help="training steps (default: 30, or 12 with --model)")
     parser.add_argument("--quantization", choices=QUANTIZATIONS, help="of the rollout's weights, for a large mismatch")
     parser.add_argument("--out", type=Path, help="a new or empty folder for the results (default: tim-demo/TIME)")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="further veRL or tim overrides")
 
 
 def run(args: argparse.Namespace) -> int:
-    steps = (12 if args.model else 40) if args.steps is None else args.steps
+    steps = (12 if args.model else 30) if args.steps is None else args.steps
     out = (args.out or Path("tim-demo", time.strftime("%Y%m%d-%H%M%S"))).absolute()
     if problem := demo_problem():
         raise TimError(problem)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 RESPONSE_TOKENS = 8
-_DIGITS = "12345"
+_DIGITS = "123"
 _PROMPT = "Repeat this digit : {digit}"
 # The prompt as it is, for models with no chat template of their own too.
 _TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
@@ -59,6 +59,7 @@ def write_tiny_moe(folder: Path) -> None:
         num_experts=4,
         num_experts_per_tok=2,
         max_position_embeddings=256,
+        initializer_range=0.1,  # at the default, the prompt barely reaches the logits, and learning takes far longer
         pad_token_id=0,
         eos_token_id=1,
         bos_token_id=None,

@@ -1,0 +1,6 @@
+# A recipe of your own: --config-dir examples/my_recipes +tim=ours
+defaults: [tis, _self_]
+corrections:
+  tis: {upper: 3.0}
+  sequence_rejection: {threshold: 0.05}
+denominator: kept

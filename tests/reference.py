@@ -1,0 +1,125 @@
+"""The corrections and metrics from their definitions, in Python floats, sharing no code with the package.
+
+A batch is a list of rows, and a row a list of its sampled tokens.
+"""
+
+import math
+from statistics import fmean
+from typing import NamedTuple
+
+
+class Token(NamedTuple):
+    rollout: float
+    old: float
+    theta: float = 0.0
+    advantage: float = 0.0
+
+    @property
+    def d(self):
+        return self.old - self.rollout
+
+
+def rows_of(mask, *tensors):
+    columns = [tensor.detach().double().tolist() for tensor in tensors]
+    return [
+        [Token(*(column[i][j] for column in columns)) for j, sampled in enumerate(row) if sampled]
+        for i, row in enumerate(mask.tolist())
+    ]
+
+
+def clamp(value):
+    return max(-20.0, min(20.0, value))
+
+
+ESTIMATORS = {
+    "k1": lambda log_q: -clamp(log_q),
+    "k2": lambda log_q: clamp(log_q) ** 2 / 2,
+    "k3": lambda log_q: math.expm1(clamp(log_q)) - clamp(log_q),
+}
+
+
+def tis_ratios(row, level):
+    total = sum(token.d for token in row)
+    return [math.exp(clamp({"token": t.d, "sequence": total, "geometric": total / len(row)}[level])) for t in row]
+
+
+def tis(rows, level="token", action="clip", lower=None, upper=2.0):
+    low, high = lower or 0.0, upper or math.inf
+
+    def weight(ratio):
+        return min(max(ratio, low), high) if action == "clip" else ratio * (low <= ratio <= high)
+
+    return [[weight(ratio) for ratio in tis_ratios(row, level)] for row in rows]
+
+
+def sequence_rejection(rows, threshold, ratio="corr", estimator="k3", reduce="mean"):
+    def keeps(row):
+        values = [ESTIMATORS[estimator](t.d if ratio == "corr" else t.theta - t.old) for t in row]
+        return abs({"mean": fmean, "sum": sum, "max": lambda v: max(map(abs, v))}[reduce](values)) <= threshold
+
+    return [[float(keeps(row))] * len(row) if row else [] for row in rows]
+
+
+def m2po(rows, threshold=0.04, variant="mismatch"):
+    moments = {}
+    for i, row in enumerate(rows):
+        for j, token in enumerate(row):
+            log_ratio = token.d if variant == "mismatch" else token.theta - token.rollout
+            with_advantage = (token.advantage > 0 and log_ratio > 0) or (token.advantage < 0 and log_ratio < 0)
+            if variant == "mismatch" or with_advantage:
+                moments[i, j] = log_ratio**2
+    weights = [[1.0] * len(row) for row in rows]
+    while len(moments) > (variant == "mismatch") and fmean(moments.values()) > threshold:
+        i, j = max(moments, key=moments.get)
+        weights[i][j] = 0.0
+        del moments[i, j]
+    return weights
+
+
+def opsm(rows, delta=0.1, behavior="rollout"):
+    def drops(row):
+        return fmean(t.advantage for t in row) < 0 and fmean(getattr(t, behavior) - t.theta for t in row) > delta
+
+    return [[float(not drops(row))] * len(row) if row else [] for row in rows]
+
+
+METHODS = {"tis": tis, "sequence_rejection": sequence_rejection, "m2po": m2po, "opsm": opsm}
+
+
+def weights(rows, corrections, methods=METHODS):
+    factors = [methods[name](rows, **options) for name, options in corrections.items()]
+    return [[math.prod(factor[i][j] for factor in factors) for j in range(len(row))] for i, row in enumerate(rows)]
+
+
+def mismatch_metrics(rows):
+    d = [token.d for row in rows for token in row]
+    return {
+        **{f"tim/{name}": fmean(map(estimator, d)) for name, estimator in ESTIMATORS.items()},
+        "tim/abs_diff_mean": fmean(map(abs, d)),
+        "tim/abs_diff_max": max(map(abs, d)),
+    }
+
+
+def weight_metrics(row_weights):
+    flat = [weight for row in row_weights for weight in row]
+    return {
+        "tim/ess": fmean(flat) ** 2 / fmean(w * w for w in flat) if any(flat) else 0.0,
+        "tim/dropped_token_ratio": fmean(weight == 0 for weight in flat),
+        "tim/rejected_sequence_ratio": fmean(not any(row) for row in row_weights if row),
+    }
+
+
+def policy_metrics(rows):
+    tokens = [token for row in rows for token in row]
+
+    def contribution(token, base):
+        return -(math.exp(token.theta - getattr(token, base)) - 1) * token.advantage
+
+    shifts = [contribution(token, "rollout") - contribution(token, "old") for token in tokens]
+    metrics = {f"tim/ppo_{k}": fmean(ESTIMATORS[k](t.theta - t.old) for t in tokens) for k in ("k1", "k3")}
+    metrics["tim/experimental/sign_imbalance"] = sum(shifts) / sum(map(abs, shifts)) if any(shifts) else 0.0
+    for name, base in (("ppo", "old"), ("total", "rollout")):
+        for sign, factor in (("positive", 1), ("negative", -1)):
+            values = [contribution(token, base) for token in tokens if token.advantage * factor > 0]
+            metrics[f"tim/experimental/contribution_{name}_{sign}"] = fmean(values) if values else 0.0
+    return metrics

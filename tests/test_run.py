@@ -1,0 +1,110 @@
+import json
+import math
+
+import pytest
+import torch
+
+from tim_plugin import TimError
+from tim_plugin.config import parse_config
+from tim_plugin.passthrough import Audit
+from tim_plugin.rollouts import Rollouts
+from tim_plugin.run import EMPTY_STEP_LIMIT, Run
+
+REJECT_ALL = {"corrections": {"sequence_rejection": {"threshold": 0}}, "denominator": "kept"}
+
+
+def rollouts(**changes):
+    """A row resumed under the trainer's version 5, a stale row, and padding."""
+    rollout = torch.tensor([[-1.0, -1.0, -1.0], [-2.0, -2.0, 0.0], [0.0, 0.0, 0.0]])
+    fields = {
+        "ids": ["resumed", "stale", "padding"],
+        "token_ids": [torch.tensor([7, 8, 1, 2, 3]), torch.tensor([7, 4, 5]), torch.tensor([0, 0])],
+        "prompt_lengths": [2, 1, 1],
+        "mask": torch.tensor([[1, 1, 1], [1, 1, 0], [0, 0, 0]]),
+        "rollout_log_probs": rollout,
+        "old_log_probs": rollout - torch.tensor([0.5, 0.5, 0.125]),
+        "advantages": torch.tensor([[1.0] * 3, [-1.0, -1.0, 0.0], [0.0] * 3]),
+        "audits": [Audit(None, [(2, 4, 3), (4, 5, 5)]), Audit(None, [(1, 3, 4)]), Audit("copied from row 0", [])],
+        "trainer_version": 5,
+    }
+    return Rollouts(**fields | changes)
+
+
+def start(block):
+    return Run(parse_config(block), "tokens", {"temperature": 0.7})
+
+
+def step(run, batch, number=6):
+    run.before_update(batch, number)
+    return run.end_step()
+
+
+def test_weight_versions_give_the_partial_and_on_policy_metrics():
+    metrics = step(start({}), rollouts())
+    assert (metrics["tim/partial_ratio"], metrics["tim/partial_span_max"]) == (0.5, 2)
+    assert metrics["tim/on_policy_token_ratio"] == 1 / 5
+    assert metrics["tim/k3_on_policy"] == pytest.approx(math.expm1(-0.125) + 0.125, rel=1e-5)
+    assert "tim/k3_on_policy" not in step(start({}), rollouts(trainer_version=9))
+
+
+def test_altered_tokens_stop_the_run_unless_the_check_is_off():
+    batch = rollouts(audits=[Audit(None, []), Audit("turn 1: at index 2 ...", []), None])
+    with pytest.raises(TimError, match=r"trajectory stale, turn 1: at index 2.*token_passthrough=false"):
+        step(start({}), batch)
+    assert "tim/passthrough_checked_ratio" not in step(start({"token_passthrough": False}), batch)
+
+
+def test_tokens_that_could_not_be_checked_are_reported(capsys):
+    assert step(start({}), rollouts(audits=[Audit(None, []), None, None]))["tim/passthrough_checked_ratio"] == 0.5
+    assert "1 of 2 trajectories did not come through" in capsys.readouterr().err
+
+
+def test_a_run_that_rejects_everything_warns_and_then_stops_with_advice(capsys):
+    run, clean = start(REJECT_ALL), rollouts(old_log_probs=rollouts().rollout_log_probs)
+    for batch in [rollouts()] * (EMPTY_STEP_LIMIT - 1) + [clean] + [rollouts()] * (EMPTY_STEP_LIMIT - 1):
+        step(run, batch)
+    assert "Every token was dropped" in capsys.readouterr().err
+    with pytest.raises(TimError, match=r"5 steps in a row.*k3 is 0.087. Loosen tim.corrections.sequence_rejection"):
+        step(run, rollouts())
+
+
+def test_guard_none_silences_warnings(capsys):
+    step(start(REJECT_ALL | {"guard": "none"}), rollouts())
+    assert not capsys.readouterr().err
+
+
+def captured(folder):
+    return [json.loads(line) for path in sorted(folder.iterdir()) for line in path.read_text().splitlines()]
+
+
+def test_captures_line_up_with_the_tokens_and_leave_padding_out(tmp_path):
+    run = start({"capture": {"dir": str(tmp_path), "every": 2}})
+    step(run, rollouts(), 5)
+    step(run, rollouts(), 6)
+    run.close()
+    first, second = captured(tmp_path)
+    assert first == {
+        "format": 1,
+        "token_ids": [7, 8, 1, 2, 3],
+        "mask": [0, 0, 1, 1, 1],
+        "rollout_log_probs": [None, None, -1, -1, -1],
+        "trainer_log_probs": [None, None, -1.5, -1.5, -1.125],
+        "weight_versions": [None, None, 3, 3, 5],
+        "turns": [2],
+        "id": "resumed",
+        "step": 6,
+        "trainer_version": 5,
+        "advantage": 1.0,
+        "temperature": 0.7,
+    }
+    assert (second["token_ids"], second["advantage"]) == ([7, 4, 5], -1)
+
+
+def test_under_bypass_the_first_mini_batch_is_measured_and_captured(tmp_path):
+    run = start({"bypass": True, "capture": {"dir": str(tmp_path)}})
+    for theta in (-2.25, -9.0):  # two updates in one step; only the first has the old policy
+        run.before_update(rollouts(old_log_probs=None), 6)
+        run.after_update([], {1: torch.full((2,), theta)})
+    assert run.end_step()["tim/k1"] == 0.25
+    run.close()
+    assert [record["trainer_log_probs"] for record in captured(tmp_path)] == [[None, -2.25, -2.25]]
