@@ -101,7 +101,7 @@ class CorrectedLoss:
         return report
 
 
-def _like(original: Tensor, values: Tensor) -> Tensor:
+def _like(original: Any, values: Tensor) -> Tensor:
     values = values.to(original.dtype)
     return torch.nested.nested_tensor_from_jagged(values, original.offsets()) if original.is_nested else values
 

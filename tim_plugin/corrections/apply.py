@@ -122,7 +122,7 @@ def correct_batch(
         anchor[rows] = batch.old_log_probs
 
         factor = weigh(before, batch, batch.float_mask)
-        kept = metrics.tally_kept_before_policy(batch, factor)
+        kept: Tensor | None = metrics.tally_kept_before_policy(batch, factor)
         if log_probs is not None:
             batch = view(source, advantages=advantages, log_probs=log_probs)
             factor, kept = weigh(during, batch, factor * batch.float_mask), None

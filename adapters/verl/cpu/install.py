@@ -21,6 +21,7 @@ def install() -> None:
     for module, hook in {
         "verl.workers.engine": lambda _: importlib.import_module(f"{_PACKAGE}.fsdp"),
         "verl.checkpoint_engine": lambda _: importlib.import_module(f"{_PACKAGE}.weight_transfer"),
+        "verl.utils.fsdp_utils": _copy_snapshots,
         "verl.workers.rollout.base": _register_adapter,
         "verl.workers.rollout.replica": _register_replica,
         "verl.trainer.ppo.v1.replay_buffer": _poll_quickly,
@@ -31,6 +32,17 @@ def install() -> None:
 def _init_process_group(original: Any, backend: Any = None, *args: Any, **kwargs: Any) -> Any:
     # veRL asks for "cpu:gloo,DEVICE:BACKEND", and torch refuses a device that is named twice.
     return original("gloo" if backend == "cpu:gloo,cpu:gloo" else backend, *args, **kwargs)
+
+
+def _copy_snapshots(fsdp_utils: Any) -> None:
+    # separate_async keeps the old policy with `.cpu()`. Here that copies nothing, so it would follow every update.
+    save = fsdp_utils.fsdp2_sharded_save_to_cpu
+
+    def save_copy(model: Any) -> Any:
+        state, spec = save(model)
+        return {name: (values.clone(), placement) for name, (values, placement) in state.items()}, spec
+
+    fsdp_utils.fsdp2_sharded_save_to_cpu = save_copy
 
 
 def _register_adapter(base: ModuleType) -> None:

@@ -1,0 +1,35 @@
+# Each target sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-slow lint benchmark install
+
+demo: install
+	$(BIN)/tim demo $(ARGS)
+
+test: install
+	$(BIN)/pytest -m "not slow" -n 2 --dist loadfile $(ARGS)
+
+test-slow: install
+	$(BIN)/pytest -m slow -n 2 --dist loadfile $(ARGS)
+
+# mypy has to find adapters/ under the name that it is installed as.
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p build/typing && ln -sfn ../../adapters build/typing/tim_adapters
+	MYPYPATH=build/typing $(BIN)/mypy -p tim_plugin -p tim_adapters -p hydra_plugins -p benchmarks
+
+benchmark: install
+	$(BIN)/python -m benchmarks.corrections
+	$(BIN)/python -m benchmarks.step_overhead --model distilbert/distilgpt2
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info[:2] in ((3, 11), (3, 12)) else "The pinned environment needs Python 3.11 or 3.12: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	@echo "Installing torch and veRL into $(VENV), which takes a few minutes. Log: $(VENV)/pip.log"
+	@$(BIN)/pip install -c constraints.txt torch==2.13.0 -e '.[dev]' >$(VENV)/pip.log 2>&1 || { tail -n 30 $(VENV)/pip.log; exit 1; }
+	@touch $@

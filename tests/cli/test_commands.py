@@ -1,0 +1,53 @@
+from pathlib import Path
+
+import pytest
+from omegaconf import OmegaConf
+
+from tests.adapters.verl.configs import composed
+from tim_plugin.cli import demo, env, main
+from tim_plugin.cli.recipes import recipe_texts
+
+
+def test_recipes_lists_each_with_what_it_sets(capsys):
+    assert main(["recipes"]) == 0
+    output = capsys.readouterr().out
+    assert {line.split()[0] for line in output.splitlines() if line[:1].islower()} == set(recipe_texts())
+    assert "corrections.tis: {level: token, action: mask, lower: 0.5, upper: 5.0}" in output
+
+
+def test_one_recipe_prints_as_yaml(capsys):
+    assert main(["recipes", "bypass"]) == 0
+    assert OmegaConf.create(capsys.readouterr().out) == {"bypass": True}
+    assert main(["recipes", "icepopp"]) == 2
+    assert "Did you mean 'icepop'" in capsys.readouterr().err
+
+
+def test_env_reports_what_works_and_why_not(capsys, monkeypatch):
+    assert main(["env"]) == 0
+    assert "+tim=RECIPE in veRL  yes" in capsys.readouterr().out
+    monkeypatch.setenv("VERL_USE_EXTERNAL_PLUGINS", "other")
+    main(["env"])
+    assert "no: VERL_USE_EXTERNAL_PLUGINS=other" in capsys.readouterr().out
+    monkeypatch.setattr(env, "installed", {"verl": "0.7.0"}.get)
+    main(["env"])
+    assert "no: veRL is 0.7.0" in capsys.readouterr().out
+
+
+def test_the_demo_overwrites_nothing(tmp_path, capsys):
+    (tmp_path / "metrics.jsonl").write_text("mine")
+    assert main(["demo", "--out", str(tmp_path)]) == 2
+    assert "is not empty" in capsys.readouterr().err
+    assert (tmp_path / "metrics.jsonl").read_text() == "mine"
+
+
+def test_the_demo_names_a_model_that_it_cannot_load(tmp_path, capsys):
+    (tmp_path / "empty").mkdir()
+    assert main(["demo", "--out", str(tmp_path / "out"), "--model", str(tmp_path / "empty")]) == 2
+    assert f"cannot prepare {tmp_path / 'empty'}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["a b", "it's", "x,y=[z]", "${oc.env:HOME}", "données"])
+def test_any_folder_name_reaches_verl_as_it_is(name):
+    path = Path("/data", name, "model")
+    config = composed(*demo.as_overrides({"actor_rollout_ref.model.path": path}))
+    assert config.actor_rollout_ref.model.path == str(path)

@@ -1,0 +1,38 @@
+"""Variations on veRL's single-turn loop."""
+
+from verl.experimental.agent_loop.single_turn_agent_loop import SingleTurnAgentLoop
+
+
+class Seeded(SingleTurnAgentLoop):
+    async def run(self, sampling_params, **kwargs):
+        seed = f"{int(kwargs['index'])}/{kwargs['session_id']}"
+        return await super().run(sampling_params | {"seed": seed}, **kwargs)
+
+
+class TwoSegments(SingleTurnAgentLoop):
+    """A session of two training sequences. The last one's log-probs are so far off that it is rejected."""
+
+    async def run(self, sampling_params, **kwargs):
+        first, last = [await SingleTurnAgentLoop.run(self, sampling_params, **kwargs) for _ in range(2)]
+        last.response_logprobs = [log_prob - 5 for log_prob in last.response_logprobs]
+        return [first, last]
+
+
+class Reencoding(SingleTurnAgentLoop):
+    """The classic mistake: the trainer gets the ids of the decoded text."""
+
+    async def run(self, sampling_params, **kwargs):
+        output = await super().run(sampling_params, **kwargs)
+        text = self.tokenizer.decode(output.response_ids, skip_special_tokens=True)
+        ids = self.tokenizer.encode(text) or output.response_ids
+        output.response_ids, output.response_mask = ids, [1] * len(ids)
+        output.response_logprobs = output.response_logprobs[: len(ids)]
+        return output
+
+
+class Staggered(SingleTurnAgentLoop):
+    """Some prompts get long answers, which a weight update interrupts."""
+
+    async def run(self, sampling_params, **kwargs):
+        length = self.response_length if int(kwargs["index"]) % 2 else 4
+        return await super().run(sampling_params | {"max_tokens": length, "ignore_eos": True}, **kwargs)

@@ -1,0 +1,4 @@
+- {name: seeded, _target_: tests.runs.agent_loops.Seeded}
+- {name: two_segments, _target_: tests.runs.agent_loops.TwoSegments}
+- {name: reencoding, _target_: tests.runs.agent_loops.Reencoding}
+- {name: staggered, _target_: tests.runs.agent_loops.Staggered}

@@ -1,0 +1,64 @@
+"""Imported by veRL in every process of a test run. Saves each update's batch and weights; changes no value."""
+
+import os
+from pathlib import Path
+
+import ray
+import torch
+import wrapt
+
+FIELDS = ["prompts", "responses", "response_mask", "rollout_log_probs", "old_log_probs", "advantages", "returns"]
+
+
+def _full_weights(process):
+    worker = next(worker for worker in process.worker_dict.values() if getattr(worker, "actor", None))
+    return {name: value.full_tensor().detach().clone() for name, value in worker.actor.engine.module.named_parameters()}
+
+
+def _record(trainer, rows, update):
+    def weights():
+        return ray.get([worker.__ray_call__.remote(_full_weights) for worker in trainer.actor_rollout_wg.workers])[0]
+
+    before, result, folder = weights(), update(), Path(os.environ["SPY_FOLDER"])
+    rows = [{name: values.clone() for name, values in row.items()} for row in rows]
+    record = {"step": trainer.global_steps, "rows": rows, "before": before, "after": weights()}
+    torch.save(record, folder / f"update-{len(list(folder.glob('update-*'))):03d}.pt")
+    return result
+
+
+@wrapt.when_imported("verl.trainer.ppo.v1.trainer_base")
+def _watch_v1(module):
+    def get(batch, fields):
+        return module.tq.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=fields)
+
+    @wrapt.patch_function_wrapper(module.PPOTrainer, "_balance_batch")
+    def in_a_fixed_order(original, trainer, args, kwargs):
+        # Rows arrive in the order in which they finished, and a float sum depends on its order.
+        batch = args[0]
+        places = [
+            (int(index), key.split("_")[1:])
+            for index, key in zip(get(batch, ["index"])["index"], batch.keys, strict=True)
+        ]
+        batch.reorder(sorted(range(len(batch)), key=places.__getitem__))
+        return original(*args, **kwargs)
+
+    @wrapt.patch_function_wrapper(module.PPOTrainer, "_update_actor")
+    def update(original, trainer, args, kwargs):
+        data = get(args[0], [*FIELDS, "rm_scores"])
+        rows = [
+            dict(zip(data.keys(), row, strict=True)) for row in zip(*(v.unbind() for v in data.values()), strict=True)
+        ]
+        for row, key in zip(rows, args[0].keys, strict=True):
+            row["segment"] = torch.tensor(int(key.split("_")[-1]))
+        return _record(trainer, rows, lambda: original(*args, **kwargs))
+
+
+@wrapt.when_imported("verl.trainer.ppo.ray_trainer")
+def _watch_older(module):
+    @wrapt.patch_function_wrapper(module.RayPPOTrainer, "_update_actor")
+    def update(original, trainer, args, kwargs):
+        data, rows = args[0].batch, []
+        for index, attended in enumerate(data["attention_mask"].bool()):
+            prompt, response = attended.split([data["prompts"].shape[1], data["responses"].shape[1]])
+            rows.append({n: data[n][index][prompt if n == "prompts" else response] for n in [*FIELDS, "rm_scores"]})
+        return _record(trainer, rows, lambda: original(*args, **kwargs))

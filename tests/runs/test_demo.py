@@ -1,0 +1,88 @@
+"""`tim demo` as a user gets it: installed from a wheel or a git URL, and run away from the checkout."""
+
+import ipaddress
+import json
+import os
+import re
+import shutil
+import subprocess
+from statistics import fmean
+
+import pytest
+
+from tests.runs.launcher import ROOT, captures, pip
+
+pytestmark = pytest.mark.slow
+# Shows that every process took the plugin from the install under test, and not from this environment's editable one.
+HIDE_CHECKOUT = """
+import sys
+sys.meta_path[:] = [f for f in sys.meta_path if "__editable___tim_plugin" not in getattr(f, "__module__", "")]
+sys.path[:] = [path for path in sys.path if "__editable__.tim_plugin" not in path]
+"""
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A git repository of the working tree."""
+    folder = tmp_path / "source"
+    for name in ("adapters", "hydra_plugins", "recipes", "tim_plugin"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Snapshot"]):
+        subprocess.run(["git", *identity, *command], cwd=folder, check=True)
+    return folder
+
+
+def demo(tmp_path, requirement, *arguments, prefix=()):
+    site, out = tmp_path / "site", tmp_path / "my demo"
+    pip("install", "--target", site, requirement)
+    (site / "sitecustomize.py").write_text(HIDE_CHECKOUT)
+    result = subprocess.run(
+        [*prefix, site / "bin" / "tim", "demo", "--out", out, *arguments],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(site)},
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert str(site / "tim_plugin") in (out / "command.sh").read_text()
+    assert (out / "demo.png").read_bytes().startswith(b"\x89PNG")
+    return result.stdout, [json.loads(line)["data"] for line in (out / "metrics.jsonl").read_text().splitlines()], out
+
+
+def addresses(trace):
+    found = re.findall(r'inet_addr\("([^"]+)"\)|inet_pton\(AF_INET6, "([^"]+)"', trace)
+    parsed = {ipaddress.ip_address(v4 or v6) for v4, v6 in found}
+    return {getattr(address, "ipv4_mapped", None) or address for address in parsed}
+
+
+def test_from_a_wheel_the_reward_rises_and_nothing_leaves_loopback(tmp_path, source):
+    if not shutil.which("strace"):
+        pytest.skip("needs strace")
+    pip("wheel", "--wheel-dir", tmp_path / "dist", source)
+    trace = tmp_path / "trace"
+    strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-s0", "-o", trace, "-e", "trace=connect,sendto,sendmmsg"]
+    output, steps, out = demo(tmp_path, next((tmp_path / "dist").iterdir()), prefix=strace)
+
+    rewards = [metrics["critic/score/mean"] for metrics in steps]
+    assert fmean(rewards[-5:]) > fmean(rewards[:5]) + 0.25
+    # The server starts from random weights, so this stays small only if every sync lands.
+    assert all(0 < metrics["tim/k3"] < 0.01 for metrics in steps)
+    assert "step 30/30" in output and "Reward went from" in output and "tim | trainer | tis(" in output
+    assert len(captures(out / "captures")) == 30 * 16
+
+    text = trace.read_text()
+    assert addresses(text) and all(address.is_loopback for address in addresses(text)), addresses(text)
+    assert "htons(53)" not in text  # a resolver on loopback would pass a look-up on
+
+
+def test_from_a_git_url_with_a_pretrained_model(tmp_path, source):
+    arguments = ["--model", "distilbert/distilgpt2", "--steps", "2", "--recipe", "monitor"]
+    _, steps, _ = demo(tmp_path, f"git+{source.as_uri()}", *arguments)
+    assert len(steps) == 2
+    for metrics in steps:
+        assert metrics["actor/grad_norm"] > 0 and 0 < metrics["tim/k3"] < 0.1
+        assert abs(metrics["tim/ppo_k1"]) < 1e-3  # no dropout
