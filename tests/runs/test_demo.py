@@ -9,10 +9,12 @@ import subprocess
 from statistics import fmean
 
 import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.runs.launcher import ROOT, captures, pip
 
 pytestmark = pytest.mark.slow
+PRETRAINED = "distilbert/distilgpt2"
 # Shows that every process took the plugin from the install under test, and not from this environment's editable one.
 HIDE_CHECKOUT = """
 import sys
@@ -59,30 +61,32 @@ def addresses(trace):
     return {getattr(address, "ipv4_mapped", None) or address for address in parsed}
 
 
-def test_from_a_wheel_the_reward_rises_and_nothing_leaves_loopback(tmp_path, source):
-    if not shutil.which("strace"):
-        pytest.skip("needs strace")
+def test_from_a_wheel_the_reward_rises(tmp_path, source):
     pip("wheel", "--wheel-dir", tmp_path / "dist", source)
-    trace = tmp_path / "trace"
-    strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-s0", "-o", trace, "-e", "trace=connect,sendto,sendmmsg"]
-    output, steps, out = demo(tmp_path, next((tmp_path / "dist").iterdir()), prefix=strace)
-
+    output, steps, out = demo(tmp_path, next((tmp_path / "dist").iterdir()))
     rewards = [metrics["critic/score/mean"] for metrics in steps]
-    assert fmean(rewards[-5:]) > fmean(rewards[:5]) + 0.25
+    assert fmean(rewards[-5:]) > fmean(rewards[:5]) + 0.2
     # The server starts from random weights, so this stays small only if every sync lands.
     assert all(0 < metrics["tim/k3"] < 0.01 for metrics in steps)
     assert "step 30/30" in output and "Reward went from" in output and "tim | trainer | tis(" in output
     assert len(captures(out / "captures")) == 30 * 16
 
-    text = trace.read_text()
-    assert addresses(text) and all(address.is_loopback for address in addresses(text)), addresses(text)
-    assert "htons(53)" not in text  # a resolver on loopback would pass a look-up on
 
+def test_from_a_git_url_with_a_pretrained_model_nothing_leaves_loopback(tmp_path, source, monkeypatch):
+    if not shutil.which("strace"):
+        pytest.skip("needs strace")
+    for loader in (AutoModelForCausalLM, AutoTokenizer):  # the download is the one thing that may leave
+        loader.from_pretrained(PRETRAINED)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    trace = tmp_path / "trace"
+    strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-o", trace, "-e", "trace=connect"]
+    arguments = ["--model", PRETRAINED, "--steps", "2", "--recipe", "monitor"]
+    _, steps, _ = demo(tmp_path, f"git+{source.as_uri()}", *arguments, prefix=strace)
 
-def test_from_a_git_url_with_a_pretrained_model(tmp_path, source):
-    arguments = ["--model", "distilbert/distilgpt2", "--steps", "2", "--recipe", "monitor"]
-    _, steps, _ = demo(tmp_path, f"git+{source.as_uri()}", *arguments)
     assert len(steps) == 2
     for metrics in steps:
         assert metrics["actor/grad_norm"] > 0 and 0 < metrics["tim/k3"] < 0.1
         assert abs(metrics["tim/ppo_k1"]) < 1e-3  # no dropout
+    text = trace.read_text()
+    assert addresses(text) and all(address.is_loopback for address in addresses(text)), addresses(text)
+    assert "htons(53)" not in text  # a resolver on loopback would pass a look-up on

@@ -78,6 +78,8 @@ def write_pretrained(name: str, folder: Path) -> None:
     for key, value in model.config.to_dict().items():
         if "drop" in key and isinstance(value, float):
             setattr(model.config, key, 0.0)
+    if not hasattr(model.config, "num_key_value_heads"):  # veRL reads it, and GPT-2 has none
+        model.config.num_key_value_heads = model.config.num_attention_heads
     tokenizer.chat_template = tokenizer.chat_template or _TEMPLATE
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     model.save_pretrained(folder)

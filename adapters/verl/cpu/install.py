@@ -2,9 +2,12 @@
 
 import functools
 import importlib
+import os
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import ray
 import torch.distributed
 import wrapt
 from verl.plugin.platform import PlatformRegistry
@@ -30,6 +33,10 @@ def install() -> None:
 
 
 def _init_process_group(original: Any, backend: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if ray.is_initialized() and "MASTER_PORT" in os.environ and not args and not kwargs.get("init_method"):
+        # torch's TCP rendezvous sends a DNS query for its own address. On one machine, a file does as well.
+        folder = ray._private.worker._global_node.get_session_dir_path()
+        kwargs["init_method"] = Path(folder, f"rendezvous-{os.environ['MASTER_PORT']}").as_uri()
     # veRL asks for "cpu:gloo,DEVICE:BACKEND", and torch refuses a device that is named twice.
     return original("gloo" if backend == "cpu:gloo,cpu:gloo" else backend, *args, **kwargs)
 
