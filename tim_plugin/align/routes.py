@@ -1,0 +1,157 @@
+"""An engine's routes as data: validated, cut down to the MoE layers, and stored in the smallest type."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tim_plugin.errors import TimError, TimWarning
+
+# A run of this many identical rows is reported: it is what an engine's stale capture buffer looks like.
+REPEAT_LIMIT = 64
+# With top-1 routing a row of zeros is valid, so it takes this many sites, all zero, to call them filler.
+_TOP_1_FILLER_SITES = 32
+
+
+@dataclass(frozen=True)
+class RouteLayout:
+    """`moe_layers` numbers the decoder layer of each router, among `layers` in all."""
+
+    moe_layers: tuple[int, ...]
+    layers: int
+    experts: int
+    top_k: int
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The smallest type for the ids and "no route", which is a row of -1.
+
+        uint8 wraps -1 to 255. That is no loss even with 256 experts, since a real row never repeats an id.
+        """
+        if self.experts <= 128:
+            return torch.int8
+        if self.experts <= (256 if self.top_k > 1 else 255):
+            return torch.uint8
+        return torch.int16 if self.experts <= 2**15 else torch.int32
+
+
+def validate_routes(routes: Any, layout: RouteLayout, mask: Any, source: str = "the trajectory") -> Tensor:
+    """One trajectory's routes as an engine or veRL gives them, as [tokens, MoE layers, top-k] in `layout.dtype`.
+
+    `mask` is 1 at each sampled token, prompt included and padding left out. Every token before the last sampled
+    one needs a route. From there on, rows may be absent or filler, and become -1. `source` names the trajectory
+    and its agent loop in errors.
+    """
+    mask = torch.as_tensor(mask)
+    sampled = mask.nonzero()
+    needed = int(sampled[-1]) if len(sampled) else 0
+    if routes is None:
+        raise TimError(
+            f"{source} returned no routes, but routing_replay is on. "
+            "Have the engine return routed experts and the agent loop pass them on, or switch routing_replay off"
+        )
+    name = f"the routes of {source}"
+    routes, moe_layers = as_routes(routes, name), len(layout.moe_layers)
+    if routes.dim() != 3 or routes.shape[1] not in (moe_layers, layout.layers) or routes.shape[2] != layout.top_k:
+        layers = " or ".join(map(str, sorted({moe_layers, layout.layers})))
+        raise TimError(f"{name} are shaped {list(routes.shape)}; expected [tokens, {layers}, {layout.top_k}]")
+    if not needed <= len(routes) <= len(mask):
+        raise TimError(
+            f"{name} have {len(routes)} rows for {len(mask)} tokens; expected {needed} to {len(mask)}, prompt "
+            "included. Cut and join routes together with the token ids"
+        )
+    if routes.shape[1] != moe_layers:
+        routes = routes[:, list(layout.moe_layers)]
+
+    routes = signed(routes, layout).clone()
+    zero = (routes == 0).flatten(1).all(1)
+    routes[needed:][zero[needed:]] = -1
+    if needed and zero[:needed].all() and (layout.top_k > 1 or needed * moe_layers >= _TOP_1_FILLER_SITES):
+        raise TimError(
+            f"{name} are all zero, but a token's experts are distinct and vary. The engine's MoE kernel probably "
+            "skips the router, where routes are captured: choose another MoE backend"
+        )
+    check_experts(routes, layout, name)
+    missing = (routes[:needed, :, 0] < 0).any(1).nonzero()
+    if len(missing):
+        raise TimError(f"{name} are missing for {len(missing)} tokens, first at position {int(missing[0])}")
+    start, length = longest_repeat(routes[:needed])
+    if length >= REPEAT_LIMIT:
+        warnings.warn(
+            f"{name} repeat one row over {length} positions from {start}. Unless the text repeats one token there, "
+            "the engine returned a stale buffer",
+            TimWarning,
+            stacklevel=2,
+        )
+    return pad_routes(routes.to(layout.dtype), len(mask))
+
+
+def longest_repeat(routes: Tensor) -> tuple[int, int]:
+    """The start and length of the longest run of identical rows in [tokens, layers, top-k]."""
+    if not len(routes):
+        return 0, 0
+    changes = (routes[1:] != routes[:-1]).flatten(1).any(1).nonzero()[:, 0] + 1
+    edges = torch.cat([changes.new_zeros(1), changes, changes.new_tensor([len(routes)])])
+    length, run = edges.diff().max(0)
+    return int(edges[run]), int(length)
+
+
+def pad_routes(routes: Tensor, tokens: int) -> Tensor:
+    """[rows, layers, top-k] lengthened to `tokens` rows with "no route"."""
+    filler = torch.full((tokens - len(routes), *routes.shape[1:]), -1, dtype=torch.int8, device=routes.device)
+    return torch.cat([routes, filler.to(routes.dtype)])
+
+
+def merge_routes(earlier: Tensor, later: Tensor) -> Tensor:
+    """The routes of a rollout that was resumed, or went on for another turn. Both are validated, from token 0.
+
+    The engine routes the old tokens again when it prefills them, perhaps under new weights. Their log-probs came
+    from the first routes, so those are kept.
+    """
+    if len(later) < len(earlier) or later.shape[1:] != earlier.shape[1:] or later.dtype != earlier.dtype:
+        raise TimError(
+            f"routes shaped {list(later.shape)} in {later.dtype} cannot continue {list(earlier.shape)} in "
+            f"{earlier.dtype}: pass both through validate_routes, each from the first token of the prompt"
+        )
+    earlier = pad_routes(earlier, len(later))
+    absent = (earlier == (255 if earlier.dtype == torch.uint8 else -1)).all(-1, keepdim=True)
+    return torch.where(absent, later, earlier)
+
+
+def as_routes(routes: Any, name: str) -> Tensor:
+    """A tensor, array or nested list of integers as a tensor."""
+    try:
+        # Engines hand out read-only arrays, which a tensor must not share.
+        tensor = routes if isinstance(routes, Tensor) else torch.tensor(routes)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TimError(f"{name} are not a rectangular array of expert ids: {error}") from error
+    if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
+        raise TimError(f"{name} are {tensor.dtype}; expected integer expert ids")
+    return tensor
+
+
+def signed(routes: Tensor, layout: RouteLayout) -> Tensor:
+    """`routes` in a signed type, in which "no route" reads -1."""
+    if routes.dtype == torch.uint8:
+        wide = routes.short()
+        is_expert = layout.top_k == 1 and layout.experts > 255
+        return wide if is_expert else wide.masked_fill_((routes == 255).all(-1, keepdim=True), -1)
+    return routes if routes.dtype.is_signed else routes.long()
+
+
+def check_experts(routes: Tensor, layout: RouteLayout, name: str) -> None:
+    """Every row of signed [..., top-k] is all -1, or distinct experts that the model has."""
+    columns = routes.movedim(-1, 0).contiguous()
+    lowest, highest = columns.amin(0), columns.amax(0)
+    bad = (lowest < 0) | (highest > min(layout.experts - 1, torch.iinfo(routes.dtype).max))
+    for shift in range(1, layout.top_k):
+        bad |= (columns[shift:] == columns[:-shift]).any(0)
+    bad &= (lowest != -1) | (highest != -1)
+    if bad.any():
+        site = bad.nonzero()[0].tolist()
+        raise TimError(
+            f"{name} hold {routes[tuple(site)].tolist()} at {site}, the last index being the MoE layer; expected "
+            f"{layout.top_k} distinct experts from 0 to {layout.experts - 1}, or all -1 for no route"
+        )

@@ -1,0 +1,200 @@
+"""Routing replay (R3): record the experts that a model picks, and make it use given ones."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from tim_plugin.align.routers import find_routers, listen
+from tim_plugin.align.routes import as_routes, check_experts, signed
+from tim_plugin.errors import TimError
+
+_Self = TypeVar("_Self", bound="_Watcher")
+
+
+def record_routes(model: Any) -> "RouteRecorder":
+    """A context whose `routes` are those of the latest forward pass inside it."""
+    return RouteRecorder(model)
+
+
+def replay_routes(model: Any, routes: Any) -> "RouteReplay":
+    """A context in which `model` uses `routes`, [batch, tokens, MoE layers, top-k]. Rows of -1 route live.
+
+    The router's own scores, normalisation and scaling weigh those experts, so it keeps its gradient. A forward
+    pass takes its routes along into its backward pass, which may therefore run after the context has closed.
+    """
+    return RouteReplay(model, routes)
+
+
+def _backward_pass() -> int:
+    """The id of the backward pass that this thread is working for, or -1."""
+    return torch._C._current_graph_task_id()
+
+
+class _Watcher:
+    """Follows forward passes, and checks that each one met every router. May be entered again."""
+
+    def __init__(self, model: Any) -> None:
+        self._routers = find_routers(model)
+        self.layout = self._routers.layout
+        self._unseen: set[int] = set()
+        self._exits: list[ExitStack] = []
+
+    def __enter__(self: _Self) -> _Self:
+        stack = ExitStack()
+        stack.callback(listen(self._routers, self))
+        stack.enter_context(self._routers.first_layer.register_forward_pre_hook(self._before, with_kwargs=True))
+        stack.enter_context(self._routers.backbone.register_forward_hook(self._after))
+        self._exits.append(stack)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._exits.pop().close()
+
+    def _before(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if _backward_pass() < 0:
+            self._unseen = set(range(len(self.layout.moe_layers)))
+            self._start(args[0] if args else kwargs["hidden_states"])
+
+    def _after(self, _: Any, args: Any, output: Any) -> None:
+        if _backward_pass() >= 0:
+            return
+        if self._unseen:
+            name = next(router.name for router in self._routers.routers if router.index in self._unseen)
+            raise TimError(
+                f"the routes of {self._routers.model_name} cannot be replayed: the forward pass skipped {name}. "
+                "Switch off the kernel that replaces this MoE block, or routing_replay"
+            )
+        self._finish(output[0])
+
+    def _start(self, hidden_states: Tensor) -> None:
+        """The first MoE layer is about to run on these."""
+
+    def _finish(self, hidden_states: Tensor) -> None:
+        """The last layer gave these."""
+
+    def override(self, index: int, live: Tensor) -> Tensor | None:
+        return None
+
+    def observe(self, index: int, experts: Tensor) -> None:
+        self._unseen.discard(index)
+
+
+class RouteRecorder(_Watcher):
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self._shape: tuple[int, ...] = ()
+        self._layers: dict[int, Tensor] = {}
+
+    @property
+    def routes(self) -> Tensor:
+        """int64 [batch, tokens, MoE layers, top-k]. Under replay, the experts that were used."""
+        if len(self._layers) != len(self.layout.moe_layers):
+            raise TimError("no routes were recorded: run the model inside `with record_routes(model)`")
+        device = self._layers[0].device
+        layers = [self._layers[index].to(device) for index in range(len(self._layers))]
+        return torch.stack(layers, 1).unflatten(0, self._shape)
+
+    def _start(self, hidden_states: Tensor) -> None:
+        self._shape, self._layers = hidden_states.shape[:2], {}
+
+    def observe(self, index: int, experts: Tensor) -> None:
+        super().observe(index, experts)
+        if _backward_pass() < 0:
+            self._layers[index] = experts
+
+
+class RouteReplay(_Watcher):
+    def __init__(self, model: Any, routes: Any) -> None:
+        super().__init__(model)
+        routes, layout = as_routes(routes, "routes"), self.layout
+        if routes.dim() != 4 or routes.shape[2:] != (len(layout.moe_layers), layout.top_k):
+            raise TimError(
+                f"routes are shaped {list(routes.shape)}; {self._routers.model_name} needs "
+                f"[batch, tokens, {len(layout.moe_layers)}, {layout.top_k}]. Pass an engine's through validate_routes"
+            )
+        routes = signed(routes, layout)
+        check_experts(routes, layout, "routes")
+        self._shape = routes.shape[:2]
+        self._routes = routes.flatten(0, 1).transpose(0, 1).clone(memory_format=torch.contiguous_format)
+        self._counts = torch.zeros(2, dtype=torch.long)
+        self._live: dict[int, Tensor] = {}
+        self._input: Tensor | None = None
+
+    @property
+    def counts(self) -> Tensor:
+        """int64 [2], on the model's device, over the forward passes so far: the (token, layer) sites at which the
+        router would have picked another set of experts, and all replayed sites. Sum them over ranks, then divide."""
+        return self._counts
+
+    @property
+    def disagreement(self) -> float:
+        """The share of replayed sites at which the router would have picked otherwise. Waits for the device."""
+        differing, sites = self._counts.tolist()
+        return differing / max(sites, 1)
+
+    def override(self, index: int, live: Tensor) -> Tensor:
+        if len(live) != self._routes.shape[1]:
+            raise TimError(f"routes cover {self._routes.shape[1]} tokens, but a router saw {len(live)}")
+        given = self._routes[index].to(live.device)
+        if _backward_pass() < 0:
+            self._live[index] = live.to(given.dtype)
+        return torch.where(given < 0, live, given).contiguous()  # as topk's are: some routers view them
+
+    def _start(self, hidden_states: Tensor) -> None:
+        if hidden_states.shape[:2] != self._shape:
+            raise TimError(
+                f"routes cover [batch, tokens] = {list(self._shape)}, but the model runs on "
+                f"{list(hidden_states.shape[:2])}. Pad, pack and slice them as you do the token ids, with -1 as filler"
+            )
+        self._routes = self._routes.to(hidden_states.device)
+        self._live, self._input = {}, hidden_states
+
+    def _finish(self, hidden_states: Tensor) -> None:
+        if self._live:  # empty while an inner replay has the say
+            self._count()
+            if hidden_states.requires_grad:
+                _Recompute(self, self._input, hidden_states)
+        self._live, self._input = {}, None
+
+    def _count(self) -> None:
+        """All layers at once: a handful of kernels for the pass, not for each layer."""
+        given = self._routes
+        live = torch.stack([self._live[index].to(given.device) for index in range(len(given))])
+        # With top-k first, each comparison runs over long contiguous rows.
+        given, live = given.movedim(-1, 0).contiguous(), live.movedim(-1, 0).contiguous()
+        found = given == live[0]
+        for column in live[1:]:
+            found |= given == column
+        replayed = given[0] >= 0
+        self._counts = self._counts.to(given.device) + torch.stack([(replayed & ~found.all(0)).sum(), replayed.sum()])
+
+
+class _Recompute:
+    """Replays one forward pass's routes while its gradient crosses the decoder layers, for gradient checkpointing.
+
+    Without it, a backward pass outside the context would recompute with other experts and give a wrong gradient.
+    """
+
+    def __init__(self, replay: RouteReplay, first_input: Tensor | None, output: Tensor) -> None:
+        self._replay = replay
+        self._pass = -1
+        self._detach: Callable[[], None] = lambda: None
+        output.register_hook(self._attach)
+        if first_input is not None and first_input.requires_grad:
+            first_input.register_hook(lambda _: self._detach())
+
+    def _attach(self, _: Tensor) -> None:
+        self._detach()
+        self._pass = _backward_pass()
+        self._detach = listen(self._replay._routers, self)
+        torch.autograd.Variable._execution_engine.queue_callback(self._detach)
+
+    def override(self, index: int, live: Tensor) -> Tensor | None:
+        # A backward pass that raised never detached, and must not steer later passes.
+        return self._replay.override(index, live) if _backward_pass() == self._pass else None
+
+    def observe(self, index: int, experts: Tensor) -> None:
+        pass
