@@ -1,5 +1,7 @@
 """Measure and correct training-inference mismatch in RL training of language models."""
 
+from tim_plugin.align.head import use_fp32_lm_head
+from tim_plugin.align.routing import record_routes, replay_routes
 from tim_plugin.batch import Batch
 from tim_plugin.config import TimConfig
 from tim_plugin.corrections.apply import Result, correct
@@ -19,7 +21,10 @@ __all__ = [
     "__version__",
     "correct",
     "generate",
+    "record_routes",
     "register_correction",
     "register_loss",
+    "replay_routes",
     "score",
+    "use_fp32_lm_head",
 ]

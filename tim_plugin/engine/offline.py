@@ -1,12 +1,16 @@
 """Sampling and rescoring on a Hugging Face causal language model, with no RL framework."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tim_plugin.align.routers import route_layout
+from tim_plugin.align.routes import pad_routes, validate_routes
+from tim_plugin.align.routing import RouteReplay, replay_routes
+from tim_plugin.align.sampling_sets import log_probs_over_sets
 from tim_plugin.engine.precision import fast_matmul
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.engine.scheduler import Request, Scheduler, stop_ids
@@ -22,54 +26,100 @@ def generate(
     top_p: float = 1.0,
     top_k: int = 0,
     seed: int = 0,
+    *,
+    routing_replay: bool = False,
+    sampling_replay: bool = False,
 ) -> list[Trajectory]:
-    """Sample one completion for each prompt, a list of ids, in a batch with a KV cache."""
+    """Sample one completion for each prompt, a list of ids, in a batch with a KV cache.
+
+    `routing_replay` records each trajectory's routes, and `sampling_replay` its sampling sets.
+    """
+    scheduler = Scheduler(model, routing_replay=routing_replay, sampling_replay=sampling_replay)
+    requests = complete(scheduler, prompts, max_new_tokens, Sampling(temperature, top_p, top_k), seed)
+    return [request.trajectory() for request in requests]
+
+
+def complete(
+    scheduler: Scheduler, prompts: Sequence[Sequence[int]], max_new_tokens: int, sampling: Sampling, seed: int
+) -> list[Request]:
+    """One finished request for each prompt."""
     if any(isinstance(prompt, str | int) for prompt in prompts):
         raise TimError("prompts must be a list of lists of token ids")
-    sampling = Sampling(temperature, top_p, top_k)
+    model = scheduler.model
     stops = stop_ids(model.config, getattr(model, "generation_config", None))
     requests = [
         Request([int(token) for token in prompt], max_new_tokens, sampling, f"{seed}/{index}", stops)
         for index, prompt in enumerate(prompts)
     ]
-    scheduler = Scheduler(model)
     for request in requests:
         scheduler.add(request)
     with _without_dropout(model):
         while scheduler.busy:
             scheduler.step()
-    return [
-        Trajectory(
-            token_ids=request.prompt_ids + request.token_ids,
-            mask=[0] * len(request.prompt_ids) + [1] * len(request.token_ids),
-            rollout_log_probs=[0.0] * len(request.prompt_ids) + request.log_probs,
-        )
-        for request in requests
-    ]
+    return requests
 
 
-def score(model: Any, trajectories: Sequence[Trajectory], temperature: float = 1.0) -> list[Tensor]:
+def score(
+    model: Any,
+    trajectories: Sequence[Trajectory],
+    temperature: float = 1.0,
+    *,
+    routing_replay: bool | None = None,
+    sampling_replay: bool | None = None,
+) -> list[Tensor]:
     """The trainer's view: one teacher-forced pass, as a float32 tensor lined up with each `rollout_log_probs`.
 
-    Tokens that were not sampled get 0. Gradients flow unless the caller turns them off.
+    Tokens that were not sampled get 0. Gradients flow unless the caller turns them off. Routes and sampling sets
+    are replayed if the trajectories carry them; True insists on them, and False ignores them.
     """
     if not trajectories:
         return []
-    sampling = Sampling(temperature)
+    if routing_replay is None:
+        routing_replay = any(trajectory.routes is not None for trajectory in trajectories)
+    if sampling_replay is None:
+        sampling_replay = any(trajectory.sampling_sets is not None for trajectory in trajectories)
+    logits = teacher_force(model, trajectories, replay_of(model, trajectories) if routing_replay else None)
+    return [
+        score_logits(trajectory, row, temperature, sampling_replay)
+        for trajectory, row in zip(trajectories, logits, strict=True)
+    ]
+
+
+def replay_of(model: Any, trajectories: Sequence[Trajectory]) -> RouteReplay:
+    """The replay of the trajectories' routes, padded as `teacher_force` pads their tokens."""
+    layout, width = route_layout(model), max(map(len, trajectories))
+    rows = [
+        pad_routes(validate_routes(trajectory.routes, layout, trajectory.mask, f"trajectory {index}"), width)
+        for index, trajectory in enumerate(trajectories)
+    ]
+    return replay_routes(model, torch.stack(rows))
+
+
+def teacher_force(model: Any, trajectories: Sequence[Trajectory], replay: RouteReplay | None = None) -> Tensor:
+    """The logits of the trajectories, padded on the right."""
     rows = [torch.as_tensor(trajectory.token_ids, device=model.device) for trajectory in trajectories]
     pad = torch.nn.utils.rnn.pad_sequence
-    with _without_dropout(model), fast_matmul(model):
-        logits = model(
+    with _without_dropout(model), fast_matmul(model), replay or nullcontext():
+        return model(
             input_ids=pad(rows, batch_first=True),
             attention_mask=pad([torch.ones_like(row) for row in rows], batch_first=True),
             use_cache=False,
         ).logits
-    scores = []
-    for trajectory, ids, row_logits in zip(trajectories, rows, logits, strict=True):
-        sampled = torch.as_tensor(trajectory.mask, device=ids.device).nonzero()[:, 0]
-        log_probs = sampling.log_probs(row_logits[sampled - 1]).gather(-1, ids[sampled, None])[:, 0]
-        scores.append(log_probs.new_zeros(len(ids)).index_put((sampled,), log_probs))
-    return scores
+
+
+def score_logits(trajectory: Trajectory, logits: Tensor, temperature: float, sampling_replay: bool) -> Tensor:
+    """One trajectory's log-probs from its row of `teacher_force`."""
+    ids = torch.as_tensor(trajectory.token_ids, device=logits.device)
+    sampled = torch.as_tensor(trajectory.mask, device=logits.device).nonzero()[:, 0]
+    if not sampling_replay:
+        log_probs = Sampling(temperature).log_probs(logits[sampled - 1]).gather(-1, ids[sampled, None])[:, 0]
+    elif trajectory.sampling_sets is None:
+        raise TimError("a trajectory has no sampling sets to replay: generate it with sampling_replay=True")
+    else:
+        # Greedy decoding reports the plain log-probs.
+        sets = trajectory.sampling_sets[sampled]
+        log_probs = log_probs_over_sets(logits[sampled - 1], ids[sampled], sets, temperature or 1.0)
+    return log_probs.new_zeros(len(ids)).index_put((sampled,), log_probs)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Low-precision arithmetic on a CPU: quantised weights, and bf16 where the processor has no instructions for it."""
+"""Low-precision arithmetic on a CPU: quantised weights, and 16-bit types that the processor lacks."""
 
 import functools
 from collections.abc import Callable
@@ -26,18 +26,28 @@ def has_native_bf16() -> bool:
     return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
+@functools.cache
+def _has_native_float16() -> bool:
+    return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+
+
 class _MatmulInFloat32(TorchFunctionMode):
-    """bf16 kernels accumulate in float32 and round once. So does this, 5 to 40 times as fast under AVX2."""
+    """16-bit kernels accumulate in float32 and round once. So does this, 5 to 40 times as fast under AVX2."""
+
+    def __init__(self, dtype: torch.dtype = torch.bfloat16) -> None:
+        super().__init__()
+        self.dtype = dtype
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func in (torch.nn.functional.linear, torch.addmm) and not kwargs and args[0].dtype == torch.bfloat16:
-            return func(*(None if arg is None else arg.float() for arg in args)).bfloat16()
+        if func in (torch.nn.functional.linear, torch.addmm) and not kwargs and args[0].dtype == self.dtype:
+            return func(*(None if arg is None else arg.float() for arg in args)).to(self.dtype)
         return func(*args, **(kwargs or {}))
 
 
 def fast_matmul(model: Any) -> AbstractContextManager[Any]:
     """A context in which `model`'s linear layers run at a usable speed on this processor."""
-    emulated = model.device.type == "cpu" and model.dtype == torch.bfloat16 and not has_native_bf16()
-    return _MatmulInFloat32() if emulated else nullcontext()
+    is_native = {torch.bfloat16: has_native_bf16, torch.float16: _has_native_float16}.get(model.dtype)
+    emulated = model.device.type == "cpu" and is_native is not None and not is_native()
+    return _MatmulInFloat32(model.dtype) if emulated else nullcontext()

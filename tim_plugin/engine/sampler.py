@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tim_plugin.align.sampling_sets import truncate
 from tim_plugin.errors import TimError
 
 
@@ -27,18 +28,18 @@ class Sampling:
         """After temperature, top-k and top-p, like vLLM's `processed_logprobs`. Greedy reports the plain ones."""
         if self.temperature == 0:
             return logits.float().log_softmax(-1)
-        logits = logits.float() / self.temperature
-        if 0 < self.top_k < logits.shape[-1]:
-            logits = logits.masked_fill(logits < logits.topk(self.top_k).values[..., -1:], -torch.inf)
-        if self.top_p < 1:
-            probs, order = logits.softmax(-1).sort(descending=True, stable=True)
-            beyond = probs.cumsum(-1) - probs >= self.top_p
-            logits = logits.masked_fill(torch.empty_like(beyond).scatter_(-1, order, beyond), -torch.inf)
-        return logits.log_softmax(-1)
+        return truncate(logits.float() / self.temperature, self.top_p, self.top_k).log_softmax(-1)
+
+    @property
+    def truncates(self) -> bool:
+        return self.temperature > 0 and (self.top_p < 1 or self.top_k > 0)
 
     def draw(self, logits: Tensor, uniforms: list[float]) -> tuple[list[int], list[float]]:
         """A token and its log-prob for each row of `logits`, by inverting the CDF at that row's uniform number."""
-        log_probs = self.log_probs(logits)
+        return self.draw_from(self.log_probs(logits), uniforms)
+
+    def draw_from(self, log_probs: Tensor, uniforms: list[float]) -> tuple[list[int], list[float]]:
+        """`draw`, given the result of `log_probs`."""
         if log_probs.isnan().any():
             raise TimError("the model's logits are NaN or infinite: its weights have diverged or overflow this dtype")
         if self.temperature == 0:

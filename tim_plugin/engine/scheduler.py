@@ -4,15 +4,20 @@ import inspect
 import random
 from collections import deque
 from collections.abc import Collection
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tim_plugin.align.routes import pad_routes
+from tim_plugin.align.routing import record_routes
+from tim_plugin.align.sampling_sets import SamplingSets
 from tim_plugin.engine.precision import fast_matmul
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.errors import TimError
+from tim_plugin.trajectory import Trajectory
 
 
 @dataclass(eq=False)
@@ -29,6 +34,33 @@ class Request:
 
     def __post_init__(self) -> None:
         self.random = random.Random(self.seed)
+        self.argmax_ids: list[int] = []  # the likeliest token at each step
+        self._routes: list[Tensor] = []
+        self._kept_ids: list[Tensor] = []
+
+    @property
+    def routes(self) -> Tensor | None:
+        """[prompt + sampled tokens, MoE layers, top-k], if recorded. The last token was never fed back: no route."""
+        if not self._routes:
+            return None
+        return pad_routes(torch.cat(self._routes), len(self.prompt_ids) + len(self.token_ids))
+
+    @property
+    def sampling_sets(self) -> SamplingSets | None:
+        """One for each token, prompt included, if recorded."""
+        if not self._kept_ids:
+            return None
+        sizes = [0] * len(self.prompt_ids) + [len(ids) for ids in self._kept_ids]
+        return SamplingSets(torch.cat(self._kept_ids), torch.tensor(sizes, dtype=torch.int32))
+
+    def trajectory(self) -> Trajectory:
+        return Trajectory(
+            token_ids=self.prompt_ids + self.token_ids,
+            mask=[0] * len(self.prompt_ids) + [1] * len(self.token_ids),
+            rollout_log_probs=[0.0] * len(self.prompt_ids) + self.log_probs,
+            routes=self.routes,
+            sampling_sets=self.sampling_sets,
+        )
 
     @property
     def finished(self) -> bool:
@@ -36,10 +68,17 @@ class Request:
 
 
 class Scheduler:
-    """Prefills up to `max_batch` waiting requests together, and decodes them to the end before taking more."""
+    """Prefills up to `max_batch` waiting requests together, and decodes them to the end before taking more.
 
-    def __init__(self, model: Any, max_batch: int = 256) -> None:
+    `routing_replay` records each request's `routes`, and `sampling_replay` its `sampling_sets`.
+    """
+
+    def __init__(
+        self, model: Any, max_batch: int = 256, *, routing_replay: bool = False, sampling_replay: bool = False
+    ) -> None:
         self.model = model
+        self._recorder = record_routes(model) if routing_replay else None
+        self._records_sets = sampling_replay
         self.max_batch = max_batch
         self.context_length: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         self.waiting: deque[Request] = deque()
@@ -80,7 +119,7 @@ class Scheduler:
         """Sample one token for each running request, and return the requests that finished."""
         input_ids = self._next_tokens() if self.running else self._admit()
         positions = (self._attention_mask.cumsum(-1) - 1).clamp(min=0)
-        with fast_matmul(self.model):
+        with fast_matmul(self.model), self._recorder or nullcontext():
             output = self.model(
                 input_ids=input_ids,
                 attention_mask=self._attention_mask,
@@ -90,13 +129,28 @@ class Scheduler:
                 **self._last_only,
             )
         self._cache = output.past_key_values
+        if self._recorder:
+            routes = self._recorder.routes.to(self._recorder.layout.dtype).cpu()
+            for request, rows_routes in zip(self.running, routes, strict=True):
+                # A prefill is padded on the left.
+                request._routes.append(rows_routes if request._routes else rows_routes[-len(request.prompt_ids) :])
         for sampling in {request.sampling for request in self.running}:
             rows = [row for row, request in enumerate(self.running) if request.sampling == sampling]
-            drawn = sampling.draw(output.logits[rows, -1], [self.running[row].random.random() for row in rows])
-            for row, token, log_prob in zip(rows, *drawn, strict=True):
-                self.running[row].token_ids.append(token)
-                self.running[row].log_probs.append(log_prob)
+            self._sample(sampling, [self.running[row] for row in rows], output.logits[rows, -1])
         return self._retire()
+
+    def _sample(self, sampling: Sampling, requests: list[Request], logits: Tensor) -> None:
+        log_probs = sampling.log_probs(logits)
+        drawn = sampling.draw_from(log_probs, [request.random.random() for request in requests])
+        for request, token, log_prob, argmax in zip(requests, *drawn, log_probs.max(-1)[1].tolist(), strict=True):
+            request.token_ids.append(token)
+            request.log_probs.append(log_prob)
+            request.argmax_ids.append(argmax)
+        if self._records_sets:
+            whole = not sampling.truncates
+            sets = SamplingSets.whole(len(requests)) if whole else SamplingSets.from_mask(log_probs > -torch.inf)
+            for request, ids in zip(requests, sets.ids.cpu().split(sets.sizes.tolist()), strict=True):
+                request._kept_ids.append(ids)
 
     def _admit(self) -> Tensor:
         self.running = [self.waiting.popleft() for _ in range(min(self.max_batch, len(self.waiting)))]

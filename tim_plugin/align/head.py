@@ -1,0 +1,139 @@
+"""The float32 output head: the same low-precision operands as before, multiplied into float32 logits."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tim_plugin.errors import TimError
+
+# Where the weight has to be widened, this many of its elements are at a time.
+_BLOCK_ELEMENTS = 2**21
+_LOW_PRECISION = (torch.bfloat16, torch.float16)
+
+
+def use_fp32_lm_head(model: Any) -> None:
+    """Make `model`'s output projection give float32 logits, in place. No parameter is copied, cast or renamed."""
+    for layer in _projections(find_head(model), model):
+        # accelerate's device_map wraps `forward`, and keeps the one that it calls under this name.
+        slot = "_old_forward" if "_old_forward" in vars(layer) else "forward"
+        current = vars(layer).get(slot)
+        if getattr(current, "func", None) is _forward:
+            continue
+        if current is not None and getattr(current, "__func__", None) is not nn.Linear.forward:
+            raise TimError(
+                f"another library has replaced the forward of {type(model).__name__}'s output head. "
+                "Switch that or fp32_lm_head off"
+            )
+        vars(layer)[slot] = functools.partial(_forward, layer)  # a partial follows deepcopy and pickle
+
+
+def find_head(model: Any) -> nn.Module:
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    if head is None:
+        raise TimError(f"{type(model).__name__} has no output head; fp32_lm_head needs a causal language model")
+    return head
+
+
+def _projections(head: Any, model: Any) -> list[nn.Module]:
+    """The linear layers under PEFT's wrappers. LoRA adds its update to their output, in their output's type."""
+    for inner in ("_fsdp_wrapped_module", "base_layer"):
+        if inner in head._modules:
+            return _projections(head._modules[inner], model)
+    if "modules_to_save" in head._modules:
+        return [
+            layer
+            for copy in (head.original_module, *head.modules_to_save.values())
+            for layer in _projections(copy, model)
+        ]
+    if type(head).forward is not nn.Linear.forward:
+        raise TimError(
+            f"the output head of {type(model).__name__} is a {type(head).__name__}; fp32_lm_head needs a plain "
+            "nn.Linear. Leave the head unquantised, or switch fp32_lm_head off"
+        )
+    return [head]
+
+
+def _forward(layer: nn.Linear, hidden_states: Tensor) -> Tensor:
+    return fp32_linear(hidden_states, layer.weight, layer.bias)
+
+
+def fp32_linear(hidden_states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` without the rounding of its result."""
+    hidden_states, weight, bias = operands(hidden_states, weight, bias)
+    with torch.autocast(weight.device.type, enabled=False):
+        if weight.dtype not in _LOW_PRECISION:
+            return nn.functional.linear(hidden_states, weight, bias)
+        logits = _Project.apply(hidden_states, weight)
+        return logits if bias is None else logits.add_(bias)
+
+
+def operands(hidden_states: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The values that a stock head multiplies. Under autocast, a float32 master weight is rounded: the engine
+    holds only that rounded copy, and using more of its bits would be a new mismatch."""
+    device = weight.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    return hidden_states.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+
+
+@functools.cache
+def has_mixed_mm(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether `torch.mm` can give float32 from `dtype` operands here."""
+    if device.type != "cuda" or dtype not in _LOW_PRECISION:
+        return False
+    probe = torch.ones(8, 8, device=device, dtype=dtype)
+    try:
+        torch.mm(probe, probe, out_dtype=torch.float32)
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
+def matmul32(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` in float32. Tensor cores need a float32 `left`, a gradient, rounded to the type of `right`;
+    a stock head's backward pass rounds it too."""
+    if has_mixed_mm(right.device, right.dtype):
+        return torch.mm(left.to(right.dtype), right, out_dtype=torch.float32)
+    return torch.mm(left.float(), right.float())
+
+
+def vocabulary_blocks(weight: Tensor, rows: int | None = None) -> Iterator[slice]:
+    """Slices of at most `rows` rows of `weight`, and small enough to widen where that is needed."""
+    rows = rows or len(weight)
+    if not has_mixed_mm(weight.device, weight.dtype):
+        rows = min(rows, max(1, _BLOCK_ELEMENTS // weight.shape[1]))
+    return (slice(start, min(start + rows, len(weight))) for start in range(0, len(weight), rows))
+
+
+class _Project(torch.autograd.Function):
+    """`torch.mm(out_dtype=)` has no derivative, and autograd on widened operands would keep a float32 weight."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden_states: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(hidden_states, weight)
+        # Not a view, so that callers may scale the logits in place.
+        logits = hidden_states.new_empty((*hidden_states.shape[:-1], len(weight)), dtype=torch.float32)
+        flat, rows = hidden_states.reshape(-1, weight.shape[1]), logits.view(-1, len(weight))
+        if has_mixed_mm(weight.device, weight.dtype):
+            torch.mm(flat, weight.T, out_dtype=torch.float32, out=rows)
+        else:
+            flat = flat.float()
+            for block in vocabulary_blocks(weight):
+                rows[:, block] = matmul32(flat, weight[block].T)
+        return logits
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        hidden_states, weight = ctx.saved_tensors
+        flat, grad = hidden_states.reshape(-1, weight.shape[1]), grad.reshape(-1, len(weight))
+        grad_hidden = torch.zeros_like(flat, dtype=torch.float32) if ctx.needs_input_grad[0] else None
+        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        with torch.autocast(weight.device.type, enabled=False):
+            for block in vocabulary_blocks(weight, 16384):
+                if grad_hidden is not None:
+                    grad_hidden += matmul32(grad[:, block], weight[block])
+                if grad_weight is not None:
+                    grad_weight[block] = matmul32(grad[:, block].T, flat)
+        return None if grad_hidden is None else grad_hidden.to(flat.dtype).view(hidden_states.shape), grad_weight
