@@ -1,0 +1,123 @@
+"""`tim probe MODEL`: a model's mismatch, and what each fix removes."""
+
+import argparse
+import gzip
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tim_plugin.align.probe import probe, probe_server
+from tim_plugin.align.servers import Server
+from tim_plugin.engine.sampler import Sampling
+from tim_plugin.errors import TimError
+
+PROMPTS = (
+    "Explain why the sky is blue at noon and red at sunset.",
+    "A train covers 180 km in 2.5 hours. How far does it go in 4 hours? Show each step.",
+    "Write a Python function that merges two sorted lists, and explain it.",
+    "Tell a story about a lighthouse keeper who finds a map.",
+    "Compare hash tables with balanced trees.",
+    "Prove that the square root of 2 is irrational.",
+    "Plan three days in Lisbon for someone who likes old maps.",
+    "How does a vaccine train the immune system?",
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a Hugging Face model: its name or folder")
+    add("--url", help="measure this running vLLM or SGLang server, which serves MODEL, not the built-in engine")
+    add("--capture", metavar="FILE", type=Path, help="write the rollout with no fix here; .gz compresses it")
+    add("--prompts", metavar="FILE", type=Path, help="one prompt a line: text, or a JSON list of token ids")
+    add("--sequences", type=int, default=16, help="completions to sample, cycling through the prompts (default: 16)")
+    add("--max-new-tokens", type=int, default=64, help="the longest completion (default: 64)")
+    add("--temperature", type=float, default=1.0)
+    add("--top-p", type=float, default=1.0)
+    add("--top-k", type=int, default=0)
+    add("--seed", type=int, default=0)
+    add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="default: %(default)s")
+    add("--trust-remote-code", action="store_true", help="run the code in the model's repository")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Prints the table. Unusable input raises `TimError`."""
+    sampling = Sampling(args.temperature, args.top_p, args.top_k)
+    if min(args.sequences, args.max_new_tokens) < 1:
+        raise TimError("--sequences and --max-new-tokens must be at least 1")
+    if args.url and (sampling.temperature != 1 or sampling.truncates):
+        raise TimError(
+            "--url measures at temperature 1 with no truncation, since a server does not say whether its "
+            "log-probs include them. Leave out --temperature, --top-p and --top-k"
+        )
+    if args.capture and (args.capture.is_dir() or not args.capture.parent.is_dir()):
+        raise TimError(f"cannot write {args.capture}: --capture needs a file in a folder that exists")
+    try:
+        torch.empty(0, device=args.device)
+    except (RuntimeError, AssertionError) as error:
+        raise TimError(f"--device {args.device} is not available: {error}") from error
+    server = Server(args.url) if args.url else None
+    prompts = _prompts(args)
+
+    def load(dtype: torch.dtype) -> Any:
+        return _pretrained("AutoModelForCausalLM", args, dtype=dtype).to(args.device)
+
+    if server:
+        report = probe_server(load, server, prompts, args.max_new_tokens, args.seed)
+    else:
+        report = probe(load, prompts, args.max_new_tokens, sampling, args.seed)
+    engine = f"{server.engine} at {server.url}" if server else "the built-in engine"
+    print(f"{args.model}: {engine} against one teacher-forced pass in bf16 on {args.device}\n\n{report}")
+    if args.capture:
+        text = "".join(json.dumps(record) + "\n" for record in report.capture_records()).encode()
+        try:
+            args.capture.write_bytes(gzip.compress(text) if args.capture.suffix == ".gz" else text)
+        except OSError as error:
+            raise TimError(f"cannot write {args.capture}: {error}") from error
+        print(f"Wrote {args.capture}")
+    return 0
+
+
+def encode_prompt(tokenizer: Any, text: str) -> list[int]:
+    if not tokenizer.chat_template:
+        return list(tokenizer(text)["input_ids"])
+    messages = [{"role": "user", "content": text}]
+    return list(tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"])
+
+
+def _prompts(args: argparse.Namespace) -> list[list[int]]:
+    try:
+        lines = args.prompts.read_text(encoding="utf-8").splitlines() if args.prompts else PROMPTS
+    except (OSError, UnicodeError) as error:
+        raise TimError(f"cannot read --prompts: {error}") from error
+    lines = [line for line in lines if line.strip()][: args.sequences]
+    if not lines:
+        raise TimError(f"{args.prompts} holds no prompt")
+    given = [_token_ids(line) for line in lines]
+    tokenizer = None if all(given) else _pretrained("AutoTokenizer", args)
+    prompts = [ids or encode_prompt(tokenizer, line) for ids, line in zip(given, lines, strict=True)]
+    if not all(prompts):
+        raise TimError(f"{args.model} has no usable tokenizer: give --prompts as JSON lists of token ids")
+    return [prompts[index % len(prompts)] for index in range(args.sequences)]
+
+
+def _token_ids(line: str) -> list[int] | None:
+    try:
+        ids = json.loads(line)
+    except ValueError:
+        return None
+    return ids if isinstance(ids, list) and all(type(token) is int for token in ids) else None
+
+
+def _pretrained(kind: str, args: argparse.Namespace, **options: Any) -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise TimError("tim probe needs transformers: pip install transformers") from error
+    try:
+        return getattr(transformers, kind).from_pretrained(
+            args.model, trust_remote_code=args.trust_remote_code, **options
+        )
+    except (OSError, ValueError) as error:
+        raise TimError(f"{kind} cannot load {args.model}: {error}") from error
