@@ -1,7 +1,10 @@
 """Replay and the float32 head under FSDP2, wrapped as veRL wraps a model."""
 
 import copy
+import os
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -50,6 +53,20 @@ def test_one_rank_equals_an_unsharded_bf16_copy(tmp_path, tied):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="forks")
 def test_two_ranks_with_different_routes(tmp_path):
-    torch.multiprocessing.start_processes(check, (2, tmp_path / "store", False), nprocs=2, start_method="fork")
+    # Each rank is a pytest process of its own, so that it imports the tests as this one does.
+    command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::test_as_one_of_two_ranks"]
+    environment = {**os.environ, "TIM_TEST_STORE": str(tmp_path / "store")}
+    root = Path(__file__).parents[2]
+    ranks = [subprocess.Popen(command, cwd=root, env={**environment, "RANK": str(rank)}) for rank in range(2)]
+    try:
+        assert [rank.wait(120) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+if "TIM_TEST_STORE" in os.environ:
+
+    def test_as_one_of_two_ranks():
+        check(int(os.environ["RANK"]), 2, os.environ["TIM_TEST_STORE"], tied=False)

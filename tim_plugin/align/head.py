@@ -37,7 +37,7 @@ def find_head(model: Any) -> nn.Module:
     return head
 
 
-def _projections(head: Any, model: Any) -> list[nn.Module]:
+def _projections(head: Any, model: Any) -> list[nn.Linear]:
     """The linear layers under PEFT's wrappers. LoRA adds its update to their output, in their output's type."""
     for inner in ("_fsdp_wrapped_module", "base_layer"):
         if inner in head._modules:

@@ -87,7 +87,10 @@ class Server:
         return list(choice["token_ids"]), list(choice["logprobs"]["token_logprobs"]), top, routes
 
     def _sglang(self, prompt: list[int], max_new_tokens: int, layout: RouteLayout | None) -> tuple[Any, ...]:
-        body = {"input_ids": prompt, "sampling_params": {"max_new_tokens": max_new_tokens, **_PLAIN_SAMPLING}}
+        body: dict[str, Any] = {
+            "input_ids": prompt,
+            "sampling_params": {"max_new_tokens": max_new_tokens, **_PLAIN_SAMPLING},
+        }
         body |= {"return_logprob": True, "top_logprobs_num": 2, "return_routed_experts": layout is not None}
         meta = self._call("/generate", body)["meta_info"]
         steps = meta["output_token_logprobs"]
