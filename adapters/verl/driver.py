@@ -10,7 +10,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from torch import Tensor
 
-from tim_adapters.verl import agent_trace, conflicts, launch, loss, workers
+from tim_adapters.verl import agent_trace, conflicts, launch, loss, sglang_routes, workers
 from tim_adapters.verl.support import require_method, require_supported_verl
 from tim_plugin import TimError, __version__
 from tim_plugin.registry import LOSSES
@@ -55,6 +55,9 @@ class Driver:
         workers.confirm_versions(roles)
         workers.call_each(self._actors, loss.install, OmegaConf.to_container(self._config.tim, resolve=True))
         workers.call_each(agents, agent_trace.install)
+        rollout = self._config.actor_rollout_ref.rollout
+        if rollout.name == "sglang" and rollout.enable_rollout_routing_replay:
+            workers.call_each(roles["rollout server"], sglang_routes.install)
         print(self._summary(roles), flush=True)
         try:
             yield
