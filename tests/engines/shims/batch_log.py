@@ -1,0 +1,35 @@
+"""Saves each step's batch as veRL's trainer holds it, and at one chosen step sends every token to other experts."""
+
+import functools
+import os
+from pathlib import Path
+
+import torch
+import transfer_queue as tq
+from tensordict import TensorDict
+
+_FIELDS = ["input_ids", "routed_experts", "rollout_log_probs", "old_log_probs"]
+
+
+def install(trainer_base):
+    recompute = trainer_base.PPOTrainer._compute_old_log_prob
+
+    @functools.wraps(recompute)
+    def logged(self, batch, metrics):
+        where = {"keys": batch.keys, "partition_id": batch.partition_id}
+        if str(self.global_steps) == os.environ.get("TIM_TEST_REROUTED_STEP"):
+            _reroute(where)
+        result = recompute(self, batch, metrics)
+        data = tq.kv_batch_get(**where, select_fields=_FIELDS)
+        rows = [{name: data[name][row].clone() for name in _FIELDS} for row in range(len(batch))]
+        torch.save(rows, Path(os.environ["TIM_TEST_FOLDER"], f"batch{self.global_steps}.pt"))
+        return result
+
+    trainer_base.PPOTrainer._compute_old_log_prob = logged
+
+
+def _reroute(where):
+    rows = tq.kv_batch_get(**where, select_fields=["routed_experts"])["routed_experts"].unbind()
+    experts = 1 + max(int(row.max()) for row in rows)
+    shifted = torch.nested.as_nested_tensor([(row + 1) % experts for row in rows], layout=torch.jagged)
+    tq.kv_batch_put(**where, fields=TensorDict({"routed_experts": shifted}, batch_size=len(rows)))

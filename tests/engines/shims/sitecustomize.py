@@ -1,0 +1,29 @@
+"""Python imports this at start-up, so the shims reach Ray's workers and the engines' own subprocesses alike.
+
+Each shim loads only in the processes that import its target.
+"""
+
+import functools
+import importlib
+
+import address_log
+import wrapt
+
+_SHIMS = {
+    "vllm.platforms": "cpu_vllm_platform",
+    "vllm.v1.worker.cpu_worker": "cpu_vllm_kernels",
+    "megatron.core": "cpu_megatron_cuda",
+    "megatron.core.models.gpt.gpt_layer_specs": "cpu_megatron_layers",
+    "torchvision.extension": "cpu_torchvision",
+    "sglang.srt.state_capturer.base": "cpu_sglang",
+    "verl.trainer.ppo.v1.trainer_base": "batch_log",
+}
+
+
+def _install(shim, target):
+    importlib.import_module(shim).install(target)
+
+
+address_log.install()
+for target, shim in _SHIMS.items():
+    wrapt.register_post_import_hook(functools.partial(_install, shim), target)

@@ -1,0 +1,72 @@
+"""What each engine and trainer needs, beyond a user's launch line, to run on a CPU."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+_ROLLOUT, _MEGATRON = "actor_rollout_ref.rollout", "actor_rollout_ref.actor.megatron"
+_SERVER = {
+    f"{_ROLLOUT}.load_format": "dummy",  # so that only veRL's sync can give the engine the model
+    f"{_ROLLOUT}.enable_rollout_routing_replay": True,
+    f"{_ROLLOUT}.enforce_eager": True,
+    f"{_ROLLOUT}.max_num_seqs": 64,
+    f"{_ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes": 4,
+}
+
+
+@dataclass(frozen=True)
+class Stack:
+    packages: tuple[str, ...]  # folders made by install.sh
+    settings: dict[str, Any]
+    environment: dict[str, str] = field(default_factory=dict)
+    removed: tuple[str, ...] = ()  # settings of +tim_platform=cpu that do not apply
+
+
+VLLM = Stack(
+    ("vllm", "serving"),
+    {
+        **_SERVER,
+        f"{_ROLLOUT}.name": "vllm",
+        f"{_ROLLOUT}.max_num_batched_tokens": 256,
+        f"+{_ROLLOUT}.enable_sleep_mode": False,  # CUDA's allocator; veRL still sends the engine to sleep and wakes it
+        f"+{_ROLLOUT}.engine_kwargs.vllm.block_size": 32,
+        f"+{_ROLLOUT}.engine_kwargs.vllm.kv_cache_memory_bytes": 16 << 20,
+        f"+{_ROLLOUT}.engine_kwargs.vllm.compilation_config.custom_ops": ["none"],
+    },
+    {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"},
+)
+
+SGLANG_ARGUMENTS = {
+    "device": "cpu",
+    "attention_backend": "torch_native",
+    "grammar_backend": "none",
+    "disable_overlap_schedule": True,
+    "enable_memory_saver": False,
+    "max_total_tokens": 4096,
+    "chunked_prefill_size": 256,
+}
+SGLANG = Stack(
+    ("sglang", "serving"),
+    {
+        **_SERVER,
+        f"{_ROLLOUT}.name": "sglang",
+        **{f"+{_ROLLOUT}.engine_kwargs.sglang.{name}": value for name, value in SGLANG_ARGUMENTS.items()},
+    },
+    {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_USE_CPU_ENGINE": "1"},
+)
+
+MEGATRON = Stack(
+    ("megatron",),
+    {
+        "model_engine": "megatron",
+        "actor_rollout_ref.actor.strategy": "megatron",
+        "actor_rollout_ref.model.use_remove_padding": True,  # veRL packs the routes whatever this says
+        f"{_MEGATRON}.vanilla_mbridge": True,
+        f"{_MEGATRON}.router_replay.mode": "R3",
+        # The backward pass then runs the routers again, and has to find the same routes.
+        f"{_MEGATRON}.override_transformer_config.recompute_granularity": "full",
+        f"{_MEGATRON}.override_transformer_config.recompute_method": "uniform",
+        f"{_MEGATRON}.override_transformer_config.recompute_num_layers": 1,
+    },
+    {"VERL_ENGINE_DEVICE": "cuda"},  # the only key under which veRL registers this engine
+    ("actor_rollout_ref.actor.fsdp_config", "actor_rollout_ref.ref.fsdp_config"),
+)

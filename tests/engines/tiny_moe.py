@@ -1,0 +1,69 @@
+"""The model that the engines run, and transformers in float32 as the reference for it."""
+
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from tim_plugin.cli import demo_task
+
+LAYERS, EXPERTS, TOP_K = 2, 8, 2
+
+
+def write_model(folder: Path) -> None:
+    """The demo's model, with weights large enough that wrong weights or wrong experts show in the log-probs."""
+    demo_task.write_tiny_moe(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<a>", "<b>", "<c>"][: -len(tokenizer) % 4])  # tensor parallelism splits the vocabulary
+    tokenizer.save_pretrained(folder)
+    config = AutoConfig.from_pretrained(folder)
+    config.update(
+        {
+            "vocab_size": len(tokenizer),
+            "num_hidden_layers": LAYERS,
+            "num_experts": EXPERTS,
+            "num_experts_per_tok": TOP_K,
+            "initializer_range": 0.1,
+            "head_dim": 32,  # the least that vLLM's CPU attention accepts
+            "norm_topk_prob": True,  # mbridge assumes it for this family
+        }
+    )
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        # Padding can be sampled, and a norm over its all-zero embedding would swamp Megatron's gradient.
+        torch.nn.init.normal_(model.get_input_embeddings().weight, std=config.initializer_range)
+    model.save_pretrained(folder)
+
+
+@torch.no_grad()
+def score(folder: Path, sequences: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """For each sequence, the log-probs [tokens - 1] and the routes [tokens, layers, top-k] under the saved weights."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    results = []
+    for ids in sequences:
+        output = model(ids[None], output_router_logits=True)
+        log_probs = output.logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+        results.append((log_probs, torch.stack(output.router_logits, 1).topk(TOP_K).indices))
+    return results
+
+
+def replay(folder: Path, sequences: list[Tensor], routes: list[Tensor]) -> tuple[list[Tensor], Tensor]:
+    """With the experts fixed: each sequence's log-probs, and the gradient of their sum for each layer's router."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    routers, results = [layer.mlp.gate for layer in model.model.layers], []
+
+    def choose(experts: Tensor, router: torch.nn.Module, inputs: tuple[Tensor], _: object) -> tuple[Tensor, ...]:
+        logits = inputs[0] @ router.weight.T
+        return logits, logits.gather(1, experts).softmax(-1), experts
+
+    for ids, chosen in zip(sequences, routes, strict=True):
+        hooks = [router.register_forward_hook(partial(choose, chosen[:, i])) for i, router in enumerate(routers)]
+        log_probs = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+        log_probs.sum().backward()
+        results.append(log_probs.detach())
+        for hook in hooks:
+            hook.remove()
+    return results, torch.stack([router.weight.grad for router in routers])
