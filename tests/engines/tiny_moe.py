@@ -10,18 +10,19 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from tim_plugin.cli import demo_task
 
 LAYERS, EXPERTS, TOP_K = 2, 8, 2
+VOCABULARY = 16  # even, since tensor parallelism splits it
 
 
 def write_model(folder: Path) -> None:
     """The demo's model, with weights large enough that wrong weights or wrong experts show in the log-probs."""
     demo_task.write_tiny_moe(folder)
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    tokenizer.add_tokens(["<a>", "<b>", "<c>"][: -len(tokenizer) % 4])  # tensor parallelism splits the vocabulary
+    tokenizer.add_tokens([f"<{index}>" for index in range(len(tokenizer), VOCABULARY)])
     tokenizer.save_pretrained(folder)
     config = AutoConfig.from_pretrained(folder)
     config.update(
         {
-            "vocab_size": len(tokenizer),
+            "vocab_size": VOCABULARY,
             "num_hidden_layers": LAYERS,
             "num_experts": EXPERTS,
             "num_experts_per_tok": TOP_K,
