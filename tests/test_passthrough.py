@@ -1,7 +1,8 @@
 import pytest
 
 from tim_plugin import TimError, Trajectory
-from tim_plugin.passthrough import Audit, EngineCall, audit
+from tim_plugin.calls import EngineCall
+from tim_plugin.passthrough import Audit, audit
 
 CALL = EngineCall([1, 2], [3, 4, 5], 7)
 

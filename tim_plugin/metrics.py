@@ -21,6 +21,7 @@ _RATIOS = {
     "rejected_sequence_ratio": ("dropped_sequences", "offered_sequences"),
     "ppo_k1": ("ppo_k1", "ppo_tokens"),
     "ppo_k3": ("ppo_k3", "ppo_tokens"),
+    "rerouted_ratio": ("rerouted_sites", "replayed_sites"),
     "partial_ratio": ("partial", "versioned"),
     "passthrough_checked_ratio": ("checked", "trajectories"),
     "on_policy_token_ratio": ("on_policy_tokens", "tokens"),

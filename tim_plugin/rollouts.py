@@ -1,6 +1,6 @@
 """A training batch as the trainer's driver holds it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -15,7 +15,7 @@ class Rollouts:
     """Rows of whole `token_ids`, and [rows, response tokens] tensors, padded on the right.
 
     `audits` is None for a row whose engine calls were not seen. `trainer_version` is the version of the weights
-    behind `old_log_probs`, which is None under bypass.
+    behind `old_log_probs`, which is None under bypass. `load_routes` fetches the routes of some rows.
     """
 
     ids: Sequence[str]
@@ -27,6 +27,7 @@ class Rollouts:
     advantages: Tensor
     audits: Sequence[Audit | None]
     trainer_version: int
+    load_routes: Callable[[list[int]], Sequence[Tensor]] | None = None
 
     def real_rows(self) -> list[int]:
         """The rows that are not padding."""
@@ -47,7 +48,7 @@ class Rollouts:
         response = values.masked_fill(self.mask[row] == 0, 0)[: len(self.token_ids[row]) - prompt]
         return [0] * prompt + response.tolist()
 
-    def trajectory(self, row: int) -> Trajectory:
+    def trajectory(self, row: int, routes: Tensor | None = None) -> Trajectory:
         mask = [int(sampled) for sampled in self.spread(row, self.mask[row])]
         audit = self.audits[row]
         versions: list[int | None] = [None] * len(mask)
@@ -58,4 +59,5 @@ class Rollouts:
             mask=mask,
             rollout_log_probs=self.spread(row, self.rollout_log_probs[row]),
             weight_versions=versions if audit and audit.versions else None,
+            routes=routes,
         )

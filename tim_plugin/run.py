@@ -89,16 +89,16 @@ class Run:
         rows = rollouts.real_rows()
         audits = {row: audit for row in rows if (audit := rollouts.audits[row])}
         sums = metrics.version_sums(a.versions[-1][2] - a.versions[0][2] for a in audits.values() if a.versions)
-        if not self.config.token_passthrough:
-            return sums
         for row, audit in audits.items():
-            if audit.problem:
+            if audit.problem and self.config.token_passthrough:
                 raise TimError(
                     f"The trainer's tokens are not the engine's in trajectory {rollouts.ids[row]}, {audit.problem}. "
                     "The agent loop has to pass sampled ids on unchanged, and never re-encode their text. "
                     "To train on them anyway, set ++tim.token_passthrough=false"
                 )
-        return sums | {"trajectories": len(rows), "checked": len(audits)}
+            if audit.fault:
+                raise TimError(f"Trajectory {rollouts.ids[row]} cannot be trained on: {audit.fault}")
+        return sums | {"trajectories": len(rows), "checked": len(audits)} if self.config.token_passthrough else sums
 
     def _measure(self, log_probs: Mapping[int, Tensor]) -> Sums:
         assert self._rollouts
@@ -119,13 +119,21 @@ class Run:
         if not self.capture or step % wanted.every:
             return
 
+        # A uniform sample, so that statistics of a capture estimate the batch's.
+        rows = sorted(
+            random.Random(step).sample(list(trainer_log_probs), min(wanted.sequences, len(trainer_log_probs)))
+        )
+        try:
+            routes = dict(zip(rows, rollouts.load_routes(rows), strict=True)) if rollouts.load_routes else {}
+        except Exception as error:
+            self.capture.fail(step, f"{type(error).__name__}: {error}")
+            return
+
         def records() -> Iterator[dict[str, Any]]:
-            # A uniform sample, so that statistics of a capture estimate the batch's.
-            rows = random.Random(step).sample(list(trainer_log_probs), min(wanted.sequences, len(trainer_log_probs)))
-            for row in sorted(rows):
+            for row in rows:
                 advantage = rollouts.advantages[row][rollouts.mask[row].bool()].float().mean()
                 yield capture_record(
-                    rollouts.trajectory(row),
+                    rollouts.trajectory(row, routes.get(row)),
                     rollouts.spread(row, trainer_log_probs[row]),
                     id=rollouts.ids[row],
                     step=step,

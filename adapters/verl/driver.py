@@ -10,12 +10,13 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from torch import Tensor
 
-from tim_adapters.verl import agent_trace, conflicts, launch, loss, sglang_routes, workers
+from tim_adapters.verl import agent_trace, alignment, alignment_settings, conflicts, launch, loss, workers
 from tim_adapters.verl.support import require_method, require_supported_verl
 from tim_plugin import TimError, __version__
 from tim_plugin.registry import LOSSES
 from tim_plugin.rollouts import Rollouts
 from tim_plugin.run import Run
+from tim_plugin.tally import Sums
 
 # These average over sequences whatever `loss_agg_mode` says.
 _SEQUENCE_MEAN_LOSSES = ("sapo", "geo_mean")
@@ -29,7 +30,9 @@ class Driver:
                 require_method(hooks.__base__, name, *inspect.signature(hook).parameters)
         self.settings = launch.prepare(config)
         self._config = config
+        self.layout = alignment.find_layout(config) if self.settings.routing_replay else None
         self._actors: list[Any] = []
+        self._unchecked_servers: list[Any] = []
         self._seconds = 0.0
         actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
         per_sequence = actor.loss_agg_mode.startswith("seq-") or conflicts.loss_mode(config) in _SEQUENCE_MEAN_LOSSES
@@ -39,13 +42,14 @@ class Driver:
     @contextmanager
     def attached(self, trainer: Any, agent_loop_manager: Any) -> Iterator[None]:
         """Set up every worker, for the duration of `fit`."""
-        self._actors = trainer.actor_rollout_wg.workers
+        tim, config, self._actors = self.settings, self._config, trainer.actor_rollout_wg.workers
         agents = getattr(agent_loop_manager, "agent_loop_workers", [])
-        if not agents and self.settings.token_passthrough:
-            raise TimError(
-                f"{type(agent_loop_manager).__name__} has no agent_loop_workers, so its tokens cannot be checked. "
-                "Set ++tim.token_passthrough=false"
-            )
+        for switch in ("token_passthrough", "routing_replay", "sampling_replay"):
+            if not agents and getattr(tim, switch):
+                raise TimError(
+                    f"{type(agent_loop_manager).__name__} has no agent_loop_workers, so its engine calls cannot be "
+                    f"followed. Set ++tim.{switch}=false"
+                )
         managers = (getattr(trainer, name, None) for name in ("llm_server_manager", "standalone_server_manager"))
         roles = {
             "training worker": self._actors,
@@ -53,16 +57,24 @@ class Driver:
             "rollout server": [server for manager in managers if manager for server in manager.server_handles],
         }
         workers.confirm_versions(roles)
-        workers.call_each(self._actors, loss.install, OmegaConf.to_container(self._config.tim, resolve=True))
-        workers.call_each(agents, agent_trace.install)
-        rollout = self._config.actor_rollout_ref.rollout
-        if rollout.name == "sglang" and rollout.enable_rollout_routing_replay:
-            workers.call_each(roles["rollout server"], sglang_routes.install)
+        block, sets = OmegaConf.to_container(config.tim, resolve=True), alignment_settings.replays_sets(config, tim)
+        workers.call_each(self._actors, loss.install, block)
+        if tim.routing_replay or tim.fp32_lm_head or sets:
+            workers.call_each(self._actors, alignment.install_trainer, block, self.layout, sets)
+        wanted = agent_trace.Wanted(self.layout, sets, alignment_settings.folded_temperature(config, tim))
+        workers.call_each(agents, agent_trace.install, wanted)
+        alignment.install_servers(roles["rollout server"], config, tim)
+        self._unchecked_servers = roles["rollout server"]
         print(self._summary(roles), flush=True)
         try:
             yield
         finally:
             self._run.close()
+
+    def check_servers(self, tokenizer: Any) -> None:
+        """Once, when the servers have their first weights."""
+        servers, self._unchecked_servers = self._unchecked_servers, []
+        alignment.check_server_heads(servers, self._config, self.settings, tokenizer)
 
     @contextmanager
     def timed(self) -> Iterator[None]:
@@ -75,9 +87,12 @@ class Driver:
 
     def after_update(self) -> None:
         with self.timed():
-            reports = [report for report in workers.call_each(self._actors, loss.drain) if report]
+            answers = workers.call_each(self._actors, _drain)
+            reports = [report for report, _ in answers if report]
             first_log_probs = {row: values for report in reports for row, values in report.first_log_probs.items()}
-            self._run.after_update([report.sums for report in reports], first_log_probs)
+            self._run.after_update(
+                [*(report.sums for report in reports), *(sums for _, sums in answers)], first_log_probs
+            )
         self._seconds += max(report.seconds for report in reports)
 
     def end_step(self) -> dict[str, float]:
@@ -92,6 +107,14 @@ class Driver:
         lines = [("rollout", f"log-probs from {self._config.actor_rollout_ref.rollout.name}")]
         if tim.token_passthrough:
             lines.append(("both", "token_passthrough: trained ids are checked against the engine's"))
+        if self.layout:
+            shape = f"top {self.layout.top_k} of {self.layout.experts} experts in {len(self.layout.moe_layers)} layers"
+            lines.append(("both", f"routing_replay: the engine's {shape}"))
+        if tim.fp32_lm_head:
+            lines.append(("both", "fp32_lm_head: the output projection runs in float32"))
+        if tim.sampling_replay:
+            over = "engine's kept tokens" if alignment_settings.replays_sets(self._config, tim) else "whole vocabulary"
+            lines.append(("both", f"sampling_replay: log-probs are after the temperature, over the {over}"))
         if tim.bypass:
             lines.append(("trainer", "bypass: no recompute; mismatch is measured on the first mini-batch"))
         for needs_policy, when in ((False, "on the whole batch"), (True, "in each forward pass")):
@@ -105,6 +128,10 @@ class Driver:
         lines.append(("trainer", f"capture: {where}"))
         heading = f"tim-plugin {__version__} is on; same version on {confirmed}"
         return "\n".join([heading, *(f"  tim | {side:<7} | {text}" for side, text in lines)])
+
+
+def _drain(process: Any) -> tuple[loss.Report | None, Sums]:
+    return loss.drain(process), alignment.drain_trainer(process)
 
 
 def require_log_probs(fields: Any) -> None:

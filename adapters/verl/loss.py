@@ -10,16 +10,13 @@ from verl.trainer.ppo.core_algos import agg_loss, get_policy_loss_fn, register_p
 from verl.workers.utils.padding import no_padding_2_padding
 
 from tim_adapters.verl.conflicts import loss_options
+from tim_adapters.verl.fields import ROW_FIELD, WEIGHTS_FIELD
 from tim_plugin import Batch, TimConfig
 from tim_plugin.batch import clean
 from tim_plugin.config import parse_config
 from tim_plugin.corrections.policy import PolicyStage
 from tim_plugin.registry import LOSSES
 from tim_plugin.tally import Sums
-
-# The fields that the driver adds to a batch: the weights so far, and each row's place in the whole batch.
-WEIGHTS_FIELD = "tim_weights"
-ROW_FIELD = "tim_row"
 
 
 class Report(NamedTuple):

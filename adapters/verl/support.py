@@ -8,7 +8,7 @@ from tim_plugin import TimError
 
 SUPPORTED_VERL = "0.9.1"
 ALLOW_UNTESTED = "TIM_ALLOW_UNTESTED_VERL"
-UNAVAILABLE_SWITCHES = ("routing_replay", "fp32_lm_head", "sampling_replay", "exact")
+UNAVAILABLE_SWITCHES = ("exact",)
 
 
 def is_supported(verl_version: str) -> bool:

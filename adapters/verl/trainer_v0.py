@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from verl.trainer.ppo.ray_trainer import RayPPOTrainer
 
-from tim_adapters.verl.agent_trace import TRACE_FIELD, read_trace
+from tim_adapters.verl.agent_trace import read_trace
 from tim_adapters.verl.driver import Driver, require_log_probs
-from tim_adapters.verl.loss import ROW_FIELD, WEIGHTS_FIELD
+from tim_adapters.verl.fields import ROW_FIELD, TRACE_FIELD, WEIGHTS_FIELD
 from tim_plugin.batch import fill_unusable
 from tim_plugin.rollouts import Rollouts
 
@@ -20,6 +20,10 @@ class Hooks(RayPPOTrainer):
     def fit(self) -> Any:
         with self.tim.attached(self, self.async_rollout_manager):
             return super().fit()
+
+    def _get_gen_batch(self, batch: Any) -> Any:
+        self.tim.check_servers(self.tokenizer)  # they are asleep when `fit` starts
+        return super()._get_gen_batch(batch)
 
     def _compute_old_log_prob(self, batch: Any) -> Any:
         batch.batch[_SAMPLED_FIELD] = batch.batch["response_mask"]  # veRL's own rejection replaces that field
@@ -54,6 +58,7 @@ def _weigh(trainer: Hooks, batch: Any) -> torch.Tensor:
         attended = data["attention_mask"].bool()
         token_ids = data["input_ids"][attended].split(attended.sum(-1).tolist())
         traces = batch.non_tensor_batch.get(TRACE_FIELD, [None] * len(batch))
+        layout = trainer.tim.layout
         rollouts = Rollouts(
             ids=[f"{uid}_{row}" for row, uid in enumerate(batch.non_tensor_batch["uid"])],
             token_ids=token_ids,
@@ -64,5 +69,7 @@ def _weigh(trainer: Hooks, batch: Any) -> torch.Tensor:
             advantages=data["advantages"],
             audits=list(map(read_trace, traces, token_ids)),
             trainer_version=trainer.global_steps - 1,
+            load_routes=layout
+            and (lambda rows: [data["routed_experts"][r][attended[r]].to(layout.dtype) for r in rows]),
         )
         return trainer.tim.before_update(rollouts, trainer.global_steps)

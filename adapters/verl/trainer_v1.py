@@ -1,5 +1,6 @@
 """Hooks for veRL's V1 trainers (`sync`, `colocate_async`, `separate_async`), whose batches live in TransferQueue."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,9 +9,9 @@ from tensordict import TensorDict
 from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 from verl.workers.utils.padding import response_to_nested
 
-from tim_adapters.verl.agent_trace import TRACE_FIELD, read_trace
+from tim_adapters.verl.agent_trace import read_trace
 from tim_adapters.verl.driver import Driver, require_log_probs
-from tim_adapters.verl.loss import ROW_FIELD, WEIGHTS_FIELD
+from tim_adapters.verl.fields import ROW_FIELD, TRACE_FIELD, WEIGHTS_FIELD
 from tim_plugin.batch import fill_unusable
 from tim_plugin.rollouts import Rollouts
 
@@ -20,6 +21,7 @@ class Hooks(PPOTrainer):
 
     def fit(self, agent_loop_manager: Any) -> Any:
         with self.tim.attached(self, agent_loop_manager):
+            self.tim.check_servers(self.tokenizer)
             return super().fit(agent_loop_manager)
 
     def step(self, metrics: dict[str, Any], timing_raw: dict[str, float]) -> Any:
@@ -58,6 +60,7 @@ class Hooks(PPOTrainer):
                 advantages=advantages,
                 audits=list(map(read_trace, traces, token_ids)),
                 trainer_version=self.global_steps - 1,
+                load_routes=self.tim.layout and functools.partial(_routes, batch, self.tim.layout.dtype),
             )
             weights = self.tim.before_update(rollouts, self.global_steps)
             fields = {WEIGHTS_FIELD: response_to_nested(weights, data["loss_mask"])}
@@ -73,6 +76,12 @@ class Hooks(PPOTrainer):
 
 def _get(batch: Any, *fields: str) -> Any:
     return tq.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=list(fields))
+
+
+def _routes(batch: Any, dtype: torch.dtype, rows: list[int]) -> list[torch.Tensor]:
+    keys = [batch.keys[row] for row in rows]
+    data = tq.kv_batch_get(keys=keys, partition_id=batch.partition_id, select_fields=["routed_experts"])
+    return [routes.to(dtype) for routes in data["routed_experts"].unbind()]
 
 
 def _put(batch: Any, **fields: torch.Tensor) -> Any:

@@ -1,4 +1,4 @@
-"""Imported by veRL in every process of a test run. Saves each update's batch and weights; changes no value."""
+"""Imported by veRL in every process of a test run. Saves each update's batch and weights."""
 
 import os
 from pathlib import Path
@@ -51,6 +51,18 @@ def _watch_v1(module):
         for row, key in zip(rows, args[0].keys, strict=True):
             row["segment"] = torch.tensor(int(key.split("_")[-1]))
         return _record(trainer, rows, lambda: original(*args, **kwargs))
+
+
+@wrapt.when_imported("tim_adapters.verl.cpu.server")
+def _break_routes(module):
+    """The one change of a value, on request: from some weight version on, the engine's routes are all zero."""
+    version = os.environ.get("SPY_ZERO_ROUTES_AT")
+
+    @wrapt.patch_function_wrapper(module, "TokenOutput")
+    def output(original, _, args, kwargs):
+        if str(kwargs["extra_fields"]["global_steps"]) == version:
+            kwargs["routed_experts"] = kwargs["routed_experts"] * 0
+        return original(*args, **kwargs)
 
 
 @wrapt.when_imported("verl.trainer.ppo.ray_trainer")

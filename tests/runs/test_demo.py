@@ -67,9 +67,10 @@ def test_from_a_wheel_the_reward_rises(tmp_path, source):
     rewards = [metrics["critic/score/mean"] for metrics in steps]
     assert fmean(rewards[-5:]) > fmean(rewards[:5]) + 0.2
     # The server starts from random weights, so this stays small only if every sync lands.
-    assert all(0 < metrics["tim/k3"] < 0.01 for metrics in steps)
+    assert all(metrics["tim/k3"] < 0.01 for metrics in steps)
     assert "step 30/30" in output and "Reward went from" in output and "tim | trainer | tis(" in output
-    assert len(captures(out / "captures")) == 30 * 16
+    assert "routing_replay: the engine's top 2 of 4" in output and "routing replay + FP32 head" in output
+    assert ["routes" in record for record in captures(out / "captures")] == [True] * 30 * 16
 
 
 def test_from_a_git_url_with_a_pretrained_model_nothing_leaves_loopback(tmp_path, source, monkeypatch):
@@ -80,7 +81,7 @@ def test_from_a_git_url_with_a_pretrained_model_nothing_leaves_loopback(tmp_path
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     trace = tmp_path / "trace"
     strace = ["strace", "-f", "--seccomp-bpf", "-qq", "-o", trace, "-e", "trace=connect"]
-    arguments = ["--model", PRETRAINED, "--steps", "2", "--recipe", "monitor"]
+    arguments = ["--model", PRETRAINED, "--steps", "2"]
     _, steps, _ = demo(tmp_path, f"git+{source.as_uri()}", *arguments, prefix=strace)
 
     assert len(steps) == 2

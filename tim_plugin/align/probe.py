@@ -1,8 +1,7 @@
 """Measures a model's mismatch before training, and what each fix removes."""
 
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -10,11 +9,11 @@ from torch import Tensor
 
 from tim_plugin.align.head import use_fp32_lm_head
 from tim_plugin.align.head_check import log_probs_are_float32
-from tim_plugin.align.route_codec import encode_routes
 from tim_plugin.align.routers import route_layout
 from tim_plugin.align.routes import RouteLayout
 from tim_plugin.align.servers import Server
 from tim_plugin.batch import Batch
+from tim_plugin.doctor.capture import capture_record
 from tim_plugin.engine.offline import complete, replay_of, score_logits, teacher_force
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.engine.scheduler import Scheduler
@@ -78,22 +77,8 @@ class ProbeReport:
 
     def capture_records(self) -> list[dict[str, Any]]:
         """The measurement with no fix, as the lines of a capture file."""
-        sampling, records = self.rollout.sampling, []
-        for trajectory, scores in zip(self.rollout.trajectories, self.rows["none"].trainer_log_probs, strict=True):
-            record = {
-                "format": 1,
-                "token_ids": list(trajectory.token_ids),
-                "mask": list(trajectory.mask),
-                "rollout_log_probs": _nulls_elsewhere(trajectory.rollout_log_probs, trajectory.mask),
-                "trainer_log_probs": _nulls_elsewhere(scores.tolist(), trajectory.mask),
-                "temperature": sampling.temperature,
-                "top_p": sampling.top_p,
-                "top_k": sampling.top_k,
-            }
-            if trajectory.routes is not None:
-                record["routes"] = encode_routes(trajectory.routes)
-            records.append(record)
-        return records
+        pairs = zip(self.rollout.trajectories, self.rows["none"].trainer_log_probs, strict=True)
+        return [capture_record(one, scores.tolist(), **asdict(self.rollout.sampling)) for one, scores in pairs]
 
 
 def probe(
@@ -205,7 +190,3 @@ def _layout(model: Any) -> tuple[RouteLayout | None, list[str]]:
             model.config, "is_moe", False
         )
         return None, [f"Routing replay is not measured: {error}."] if has_experts else []
-
-
-def _nulls_elsewhere(values: Sequence[float], mask: Sequence[int]) -> list[float | None]:
-    return [value if sampled and math.isfinite(value) else None for value, sampled in zip(values, mask, strict=True)]

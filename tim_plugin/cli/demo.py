@@ -21,7 +21,7 @@ _PROMPTS, _SAMPLES = 8, 8
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="a Hugging Face name or folder (default: a tiny random MoE, no download)")
-    parser.add_argument("--recipe", default="tis", help="as in +tim=RECIPE (default: %(default)s)")
+    parser.add_argument("--recipe", help="as in +tim=RECIPE (default: moe, or dense for a dense model)")
     parser.add_argument("--steps", type=int, help="training steps (default: 30, or 12 with --model)")
     parser.add_argument("--quantization", choices=QUANTIZATIONS, help="of the rollout's weights, for a large mismatch")
     parser.add_argument("--out", type=Path, help="a new or empty folder for the results (default: tim-demo/TIME)")
@@ -37,12 +37,14 @@ def run(args: argparse.Namespace) -> int:
         raise TimError(f"--steps is {steps}; expected at least 1")
     started = time.monotonic()
     _prepare(out, args.model, steps)
+    probed = demo_task.probe_model(out / "model")
+    recipe = args.recipe or probed.recipe
 
     settings = {**verl_settings(out, steps, pretrained=bool(args.model)), "++tim.capture.dir": out / "captures"}
     settings["actor_rollout_ref.rollout.quantization"] = args.quantization
-    command = verl_command(f"+tim={args.recipe}", *as_overrides(settings), *args.overrides)
+    command = verl_command(f"+tim={recipe}", *as_overrides(settings), *args.overrides)
     (out / "command.sh").write_text(f"VERL_PLATFORM=cpu {shlex.join(command)}\n", encoding="utf-8")
-    print(f"Starting veRL with +tim={args.recipe}, which takes about a minute. Its output goes to {out / 'verl.log'}")
+    print(f"Starting veRL with +tim={recipe}, which takes about a minute. Its output goes to {out / 'verl.log'}")
 
     history = []
     for metrics in _train(command, out):
@@ -52,6 +54,7 @@ def run(args: argparse.Namespace) -> int:
         raise TimError(f"veRL ended without training a step. See {out / 'verl.log'}")
     demo_report.plot(history, out / "demo.png")
     print(f"\n{demo_report.summary(history)}\n")
+    print(f"What each fix removes from the untrained model's mismatch, as `tim probe` shows it:\n\n{probed}\n")
     print(f"Done in {time.monotonic() - started:.0f} s. Plot: {out / 'demo.png'}")
     print("Beside it: metrics.jsonl, captures/, and the veRL launch line in command.sh")
     return 0

@@ -4,6 +4,10 @@ import random
 from pathlib import Path
 from typing import Any
 
+from tim_plugin.align.probe import ProbeReport, probe
+from tim_plugin.cli.probe import encode_prompt
+from tim_plugin.engine.sampler import Sampling
+
 RESPONSE_TOKENS = 8
 _DIGITS = "123"
 _PROMPT = "Repeat this digit : {digit}"
@@ -67,6 +71,18 @@ def write_tiny_moe(folder: Path) -> None:
     with torch.random.fork_rng():
         torch.manual_seed(0)
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+
+
+def probe_model(folder: Path) -> ProbeReport:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    prompts = [encode_prompt(tokenizer, _PROMPT.format(digit=digit)) for digit in _DIGITS] * 16
+
+    def load(dtype: Any) -> Any:
+        return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+
+    return probe(load, prompts, RESPONSE_TOKENS, Sampling())
 
 
 def write_pretrained(name: str, folder: Path) -> None:

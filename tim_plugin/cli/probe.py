@@ -1,4 +1,4 @@
-"""`tim probe MODEL`: a model's mismatch, and what each fix removes."""
+"""Measure a model's mismatch, and what each fix removes, before training."""
 
 import argparse
 import gzip
@@ -88,7 +88,7 @@ def encode_prompt(tokenizer: Any, text: str) -> list[int]:
 
 def _prompts(args: argparse.Namespace) -> list[list[int]]:
     try:
-        lines = args.prompts.read_text(encoding="utf-8").splitlines() if args.prompts else PROMPTS
+        lines = args.prompts.read_text(encoding="utf-8-sig").split("\n") if args.prompts else PROMPTS
     except (OSError, UnicodeError) as error:
         raise TimError(f"cannot read --prompts: {error}") from error
     lines = [line for line in lines if line.strip()][: args.sequences]

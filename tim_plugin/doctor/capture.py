@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tim_plugin.align.route_codec import encode_routes
 from tim_plugin.errors import TimError
 from tim_plugin.passthrough import turn_starts
 from tim_plugin.trajectory import Trajectory
@@ -39,6 +40,7 @@ def capture_record(
         "trainer_log_probs": None if trainer_log_probs is None else sampled(trainer_log_probs),
         "turns": turn_starts(trajectory.mask),
         "weight_versions": trajectory.weight_versions,
+        "routes": None if trajectory.routes is None else encode_routes(trajectory.routes),
         **facts,
     }
     return {key: value for key, value in record.items() if value is not None}
@@ -85,7 +87,7 @@ class CaptureWriter:
     def write(self, step: int, records: Iterable[dict[str, Any]]) -> None:
         """`records` is consumed on the thread, so a generator's cost and errors stay there too."""
         if not self.wait(_PATIENCE_SECONDS):
-            self._fail(step, "the previous capture is still being written")
+            self.fail(step, "the previous capture is still being written")
             return
         self._thread = threading.Thread(target=self._write, args=(step, records), daemon=True)
         self._thread.start()
@@ -101,8 +103,8 @@ class CaptureWriter:
             self.directory.mkdir(parents=True, exist_ok=True)
             write_capture(self.directory / f"step-{step:07d}-{self._run}.jsonl", records)
         except Exception as error:
-            self._fail(step, f"{type(error).__name__}: {error}")
+            self.fail(step, f"{type(error).__name__}: {error}")
 
-    def _fail(self, step: int, reason: str) -> None:
+    def fail(self, step: int, reason: str) -> None:
         self.failures += 1
         self._warn(f"The capture of step {step} was not written to {self.directory}: {reason}. Training goes on.")

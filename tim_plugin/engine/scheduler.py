@@ -78,7 +78,7 @@ class Scheduler:
     ) -> None:
         self.model = model
         self._recorder = record_routes(model) if routing_replay else None
-        self._records_sets = sampling_replay
+        self.records_sets = sampling_replay
         self.max_batch = max_batch
         self.context_length: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         self.waiting: deque[Request] = deque()
@@ -146,7 +146,7 @@ class Scheduler:
             request.token_ids.append(token)
             request.log_probs.append(log_prob)
             request.argmax_ids.append(argmax)
-        if self._records_sets:
+        if self.records_sets:
             whole = not sampling.truncates
             sets = SamplingSets.whole(len(requests)) if whole else SamplingSets.from_mask(log_probs > -torch.inf)
             for request, ids in zip(requests, sets.ids.cpu().split(sets.sizes.tolist()), strict=True):

@@ -7,7 +7,7 @@ import ray._private.ray_constants
 import ray._private.services
 from omegaconf import DictConfig, open_dict
 
-from tim_adapters.verl.cpu.install import ROLLOUT_NAME
+from tim_adapters.verl.alignment_settings import BUILT_IN
 from tim_plugin import TimError
 from tim_plugin.engine.precision import QUANTIZATIONS
 from tim_plugin.errors import suggest
@@ -58,7 +58,7 @@ def _check(config: DictConfig) -> None:
         raise TimError(
             "the CPU platform runs on one machine. Set trainer.nnodes=1, and n_gpus_per_node for more ranks."
         )
-    if rollout.name != ROLLOUT_NAME:
+    if rollout.name != BUILT_IN:
         return
     for key in ("tensor_model_parallel_size", "data_parallel_size", "pipeline_model_parallel_size"):
         if rollout[key] != 1:

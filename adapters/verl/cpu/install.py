@@ -12,9 +12,9 @@ import torch.distributed
 import wrapt
 from verl.plugin.platform import PlatformRegistry
 
+from tim_adapters.verl.alignment_settings import BUILT_IN
 from tim_adapters.verl.cpu.platform import CpuPlatform
 
-ROLLOUT_NAME = "tim"
 _PACKAGE = "tim_adapters.verl.cpu"
 
 
@@ -53,13 +53,11 @@ def _copy_snapshots(fsdp_utils: Any) -> None:
 
 
 def _register_adapter(base: ModuleType) -> None:
-    base._ROLLOUT_REGISTRY[ROLLOUT_NAME, "async"] = f"{_PACKAGE}.rollout.ServerAdapter"
+    base._ROLLOUT_REGISTRY[BUILT_IN, "async"] = f"{_PACKAGE}.rollout.ServerAdapter"
 
 
 def _register_replica(replica: ModuleType) -> None:
-    replica.RolloutReplicaRegistry.register(
-        ROLLOUT_NAME, lambda: importlib.import_module(f"{_PACKAGE}.rollout").Replica
-    )
+    replica.RolloutReplicaRegistry.register(BUILT_IN, lambda: importlib.import_module(f"{_PACKAGE}.rollout").Replica)
 
 
 def _poll_quickly(replay_buffer: ModuleType) -> None:

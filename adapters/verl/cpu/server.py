@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.rollout.replica import TokenOutput
 
-from tim_plugin import TimError
+from tim_adapters.verl.fields import SETS_FIELD
+from tim_plugin import TimError, use_fp32_lm_head
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.engine.scheduler import Request, Scheduler, stop_ids
 from tim_plugin.engine.weights import WeightLoader
@@ -31,7 +32,9 @@ class Server:
             model = AutoModelForCausalLM.from_pretrained(
                 model_config.local_path, config=model_config.hf_config, **options
             )
-        self.scheduler = Scheduler(model.eval(), config.max_num_seqs)
+        self.scheduler = Scheduler(
+            model.eval(), config.max_num_seqs, routing_replay=config.enable_rollout_routing_replay
+        )
         self.loader = WeightLoader(model, config.quantization)
         self.loader.load(list(model.state_dict().items()))  # under LoRA, the base weights may never be sent
         self.stop_ids = stop_ids(model_config.hf_config, model_config.generation_config)
@@ -40,6 +43,11 @@ class Server:
         self._results: dict[Request, asyncio.Future[str]] = {}
         self._decoder: asyncio.Task[None] | None = None
         self._paused = self._rejecting = False
+
+    async def align(self, fp32_lm_head: bool, sampling_replay: bool) -> None:
+        if fp32_lm_head:
+            use_fp32_lm_head(self.scheduler.model)
+        self.scheduler.records_sets = sampling_replay
 
     async def load_weights(
         self, tensors: list[tuple[str, Tensor]], version: int | None, adapter_config: dict[str, Any] | None
@@ -66,11 +74,16 @@ class Server:
             if self._decoder is None or self._decoder.done():
                 self._decoder = asyncio.create_task(self._decode())
             stop_reason = await result
+        extra_fields: dict[str, Any] = {"global_steps": version}
+        if sets := request.sampling_sets:
+            extra_fields[SETS_FIELD] = [ids.tolist() for ids in sets.ids.split(sets.sizes[len(prompt_ids) :].tolist())]
+        routes = request.routes
         return TokenOutput(
             token_ids=request.token_ids,
             log_probs=request.log_probs if sampling_params.get("logprobs") else None,
             stop_reason=stop_reason,
-            extra_fields={"global_steps": version},
+            routed_experts=None if routes is None else routes[:-1].numpy(),  # as vLLM: none for the last token
+            extra_fields=extra_fields,
         )
 
     def _request(self, prompt_ids: list[int], params: dict[str, Any]) -> Request:

@@ -26,6 +26,7 @@ RECIPES = {
     "srs-k3-corr-ratio": {"sequence_rejection": REJECTION | {"ratio": "corr", "estimator": "k3"}},
     "srs-k3-ppo-ratio": {"sequence_rejection": REJECTION | {"ratio": "ppo", "estimator": "k3"}},
 }
+RECIPES["dense"] = RECIPES["moe"] = RECIPES["tis"]
 for k in ("k1", "k3"):
     RECIPES[f"tis-srs-{k}-corr-ratio"] = RECIPES["tis"] | {
         "sequence_rejection": REJECTION | {"ratio": "corr", "estimator": k}
@@ -36,6 +37,7 @@ for k in ("k1", "k3"):
 def test_each_recipe_sets_what_its_name_says(name):
     tim = prepare(composed(f"+tim={name}"))
     assert (tim.corrections, tim.bypass) == (RECIPES[name], name == "bypass")
+    assert (tim.routing_replay, tim.fp32_lm_head) == (name == "moe", name in ("dense", "moe"))
 
 
 def test_recipes_combine_and_the_command_line_wins():

@@ -14,7 +14,8 @@ from verl.workers.utils.losses import ppo_loss
 
 from tests import reference
 from tests.batches import from_ratios, random_batch, reference_rows
-from tim_adapters.verl.loss import ROW_FIELD, WEIGHTS_FIELD, CorrectedLoss
+from tim_adapters.verl.fields import ROW_FIELD, WEIGHTS_FIELD
+from tim_adapters.verl.loss import CorrectedLoss
 from tim_plugin import metrics, register_loss
 from tim_plugin.config import parse_config
 from tim_plugin.corrections.apply import correct_batch

@@ -1,0 +1,97 @@
+"""Derives veRL's and the engines' settings from the three alignment switches, or refuses the combination."""
+
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from tim_adapters import vllm
+from tim_plugin import TimConfig, TimError
+
+SWITCHES = ("routing_replay", "fp32_lm_head", "sampling_replay")
+BUILT_IN = "tim"
+_ROOT = "actor_rollout_ref"
+_SPECULATIVE = (
+    "rollout.engine_kwargs.vllm.speculative_config",
+    "rollout.engine_kwargs.sglang.speculative_algorithm",
+)
+
+
+def replays_sets(config: DictConfig, tim: TimConfig) -> bool:
+    """Only the built-in engine returns the tokens that it kept."""
+    return tim.sampling_replay and config[_ROOT].rollout.name == BUILT_IN
+
+
+def folded_temperature(config: DictConfig, tim: TimConfig) -> float:
+    """The temperature that the engine applies by itself, by which each request's is therefore divided."""
+    rollout = config[_ROOT].rollout
+    return float(rollout.temperature) if tim.sampling_replay and rollout.name == "vllm" else 1.0
+
+
+def needs_vllm_plugin(config: DictConfig, tim: TimConfig) -> bool:
+    return config[_ROOT].rollout.name == "vllm" and (tim.fp32_lm_head or folded_temperature(config, tim) != 1)
+
+
+def derive(config: DictConfig, tim: TimConfig) -> None:
+    if not any(getattr(tim, switch) for switch in SWITCHES):
+        return
+    _refuse(config, tim)
+    engine, megatron = config[_ROOT].rollout.name, config[_ROOT].actor.strategy == "megatron"
+    settings: dict[str, Any] = {}
+    if tim.routing_replay:
+        settings["rollout.enable_rollout_routing_replay"] = True
+        if megatron:
+            settings["actor.megatron.router_replay.mode"] = "R3"
+    if not megatron and (tim.fp32_lm_head or replays_sets(config, tim)):
+        settings["model.use_fused_kernels"] = False  # they read the head's weight themselves; ours take their place
+    if engine == "sglang" and tim.fp32_lm_head:
+        settings["rollout.engine_kwargs.sglang.enable_fp32_lm_head"] = True
+    if engine == "vllm" and tim.sampling_replay:
+        settings["rollout.logprobs_mode"] = "raw_logprobs"
+    if needs_vllm_plugin(config, tim):
+        ours = {"fp32_lm_head": tim.fp32_lm_head, "temperature": folded_temperature(config, tim)}
+        settings[f"rollout.engine_kwargs.vllm.additional_config.{vllm.CONFIG_KEY}"] = ours
+        OmegaConf.update(config, f"ray_kwargs.ray_init.runtime_env.env_vars.{vllm.ENABLE}", "1", force_add=True)
+    for key, value in settings.items():
+        OmegaConf.update(config, f"{_ROOT}.{key}", value, force_add=True)
+
+
+def _refuse(config: DictConfig, tim: TimConfig) -> None:
+    def get(key: str) -> Any:
+        return OmegaConf.select(config, f"{_ROOT}.{key}")
+
+    def refuse(switches: tuple[str, ...], what: str, fix: str) -> None:
+        for switch in switches:
+            if getattr(tim, switch):
+                raise TimError(f"tim.{switch} does not work with {what}. {fix}, or set ++tim.{switch}=false")
+
+    engine, strategy = get("rollout.name"), get("actor.strategy")
+    if engine not in ("vllm", "sglang", BUILT_IN):
+        refuse(SWITCHES, f"the rollout engine {engine!r}", f"Set {_ROOT}.rollout.name to vllm or sglang")
+    if strategy not in ("fsdp", "fsdp2", "megatron"):
+        refuse(SWITCHES, f"the trainer {strategy!r}", "Train with fsdp, fsdp2 or megatron")
+    if any(map(get, _SPECULATIVE)) or (get("model.mtp.enable") and get("model.mtp.enable_rollout")):
+        refuse(SWITCHES, "speculative decoding", "Turn it off in the rollout")
+    if get("rollout.disaggregation.enabled"):
+        refuse(SWITCHES, "prefill-decode disaggregation", f"Set {_ROOT}.rollout.disaggregation.enabled=false")
+
+    adapter = (get("model.lora_rank") or get("model.lora.rank") or get("model.lora_adapter_path")) and not get(
+        "model.lora.merge"
+    )
+    if engine == "vllm" and adapter:
+        refuse(("fp32_lm_head",), "a LoRA adapter served by vLLM", f"Set {_ROOT}.model.lora.merge=true")
+    if engine == "sglang" and get("rollout.engine_kwargs.sglang.enable_fp32_lm_head") is False:
+        refuse(("fp32_lm_head",), "engine_kwargs.sglang.enable_fp32_lm_head=false", "Remove that override")
+    if engine == "vllm" and isinstance(get("rollout.engine_kwargs.vllm.additional_config"), str):
+        refuse(SWITCHES[1:], "additional_config given as text", "Give its keys as overrides")
+    if engine == "vllm" and get("rollout.engine_kwargs.vllm.logprobs_mode"):
+        refuse(("sampling_replay",), "engine_kwargs.vllm.logprobs_mode", "Remove that override")
+    if replays_sets(config, tim):
+        if strategy == "megatron":
+            refuse(("sampling_replay",), "the built-in engine under Megatron", "Use vllm or sglang")
+        if get("actor.calculate_sum_pi_squared") or OmegaConf.select(config, "distillation.enabled"):
+            refuse(("sampling_replay",), "calculate_sum_pi_squared or distillation", "Turn that off")
+    if strategy == "megatron":
+        if get("actor.megatron.router_replay.mode") == "R2":
+            refuse(("routing_replay",), "router_replay.mode=R2, which replays the trainer's routes", "Remove that")
+        if get("model.use_fused_kernels"):
+            refuse(("fp32_lm_head",), "Megatron's fused kernels", f"Set {_ROOT}.model.use_fused_kernels=false")

@@ -1,0 +1,12 @@
+"""The `vllm.general_plugins` entry point. It does nothing unless TIM_VLLM=1."""
+
+import os
+
+ENABLE = "TIM_VLLM"
+# The key in vLLM's `additional_config`: {"fp32_lm_head": bool, "temperature": float}.
+CONFIG_KEY = "tim"
+
+
+def register() -> None:
+    if os.environ.get(ENABLE) == "1":
+        import tim_adapters.vllm.logits  # noqa: F401  (registers once, though vLLM may call this again)

@@ -1,0 +1,89 @@
+"""One of two gloo ranks that put veRL's real FSDP engine, aligned, through the cases in input.pt."""
+
+import contextlib
+import json
+import os
+
+import torch
+import torch.distributed as dist
+from verl.models.transformers import monkey_patch
+from verl.trainer.config import CheckpointConfig
+from verl.utils import tensordict_utils as tu
+from verl.workers.config import FSDPEngineConfig, FSDPOptimizerConfig, HFModelConfig
+from verl.workers.engine import EngineRegistry
+
+from tim_adapters.verl.fields import SETS_FIELD
+from tim_adapters.verl.fsdp_engine import AlignedEngine
+
+
+def packed_attention(query, key, value, mask, length, *, position_ids, **_):
+    """Stands in for the FlashAttention kernel, the only one around which veRL builds sequence parallelism."""
+    sequence = (position_ids[0] == 0).cumsum(0)
+    allowed = (sequence[:, None] == sequence).tril()
+    heads_first = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    return torch.nn.functional.scaled_dot_product_attention(*heads_first, allowed, enable_gqa=True).transpose(1, 2)
+
+
+def build(case):
+    model = HFModelConfig(
+        path=case["model"],
+        load_tokenizer=False,
+        override_config={"attn_implementation": "sdpa"},
+        use_remove_padding=case["packed"],
+        enable_gradient_checkpointing=True,
+        **case["lora"],
+    )
+    fsdp = FSDPEngineConfig(
+        strategy="fsdp2",
+        use_torch_compile=False,
+        mixed_precision={"param_dtype": case["dtype"]},
+        ulysses_sequence_parallel_size=case["sp"],
+    )
+    engine = EngineRegistry.new("language_model", "fsdp2", model, fsdp, FSDPOptimizerConfig(), CheckpointConfig())
+    engine.initialize()
+    if case["sp"] > 1:
+        monkey_patch._flash_attention_forward = packed_attention
+        engine.module.config._attn_implementation_internal = "flash_attention_2"
+    return engine
+
+
+def run(case):
+    engine = build(case)
+    aligned = AlignedEngine(engine, case["routes"] is not None, case["head"], case["sets"] is not None)
+
+    def nested(rows):
+        return torch.nested.as_nested_tensor(list(rows), layout=torch.jagged)
+
+    ids = case["ids"]
+    fields = {
+        "input_ids": nested(ids),
+        "position_ids": nested(torch.arange(len(row)) for row in ids),
+        "loss_mask": nested(torch.ones(len(row) - 1) for row in ids),
+    }
+    if case["routes"] is not None:
+        fields["routed_experts"] = nested(case["routes"])
+    if case["sets"] is not None:
+        fields[SETS_FIELD] = [json.dumps(sets) for sets in case["sets"]]
+    settings = {"temperature": case["temperature"], "use_remove_padding": case["packed"], "calculate_entropy": True}
+    settings |= {
+        "use_dynamic_bsz": case["packed"],
+        "max_token_len_per_gpu": 24,
+        "micro_batch_size_per_gpu": case["size"],
+    }
+    data = tu.get_tensordict(fields, settings | {"return_model_output": True})
+
+    def loss(model_output, **_):
+        pairs = zip(model_output["log_probs"].unbind(), model_output["entropy"].unbind(), strict=True)
+        return sum(log_probs[:-1].sum() + 0.1 * entropy[:-1].sum() for log_probs, entropy in pairs), {}
+
+    with engine.train_mode(), engine.disable_adapter() if case["reference"] else contextlib.nullcontext():
+        output = engine.forward_backward_batch(data, loss, forward_only=case["reference"])
+        gradients = {n: p.grad.full_tensor() for n, p in engine.module.named_parameters() if p.grad is not None}
+    log_probs = torch.cat([row[:-1] for row in output["model_output"]["log_probs"].unbind()])
+    return {"log_probs": log_probs, "gradients": gradients, "chunked": bool(aligned._scaling), **aligned.drain()}
+
+
+if __name__ == "__main__":
+    rank = int(os.environ["RANK"])
+    dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+    torch.save({name: run(case) for name, case in torch.load("input.pt").items()}, f"output{rank}.pt")

@@ -1,0 +1,63 @@
+"""The alignment switches in real runs on the built-in engine."""
+
+import re
+
+import pytest
+
+from tests.runs.launcher import ACTOR, ROLLOUT, captures, train
+from tim_plugin.align.route_codec import decode_routes
+
+pytestmark = pytest.mark.slow
+# Truncation alone would give a k1 near 0.4 here, and a k3 near 0.08.
+ALIGNED = ("+tim=moe", "++tim.sampling_replay=true", f"{ROLLOUT}.temperature=0.7", f"{ROLLOUT}.top_p=0.7")
+CAPTURE = "++tim.capture.dir=captures"
+
+
+def check(run, steps):
+    assert list(run.steps) == steps
+    for metrics in run.steps.values():
+        assert abs(metrics["tim/k1"]) < 0.01 and metrics["tim/k3"] < 1e-3
+        assert metrics["tim/ppo_k3"] < 1e-9  # the update replays what the recompute did
+        assert metrics["tim/rerouted_ratio"] < 0.1
+    # Sets apply to the reference policy too, or it would start far from the policy that it is a copy of.
+    assert run.steps[1]["actor/kl_loss"] < 1e-3
+    records = captures(run.folder / "captures")
+    assert records
+    for record in records:
+        routes = decode_routes(record["routes"])
+        assert routes.shape == (len(record["token_ids"]), 2, 2) and routes.element_size() == 1
+        assert (routes[:-1] >= 0).all() and (routes[-1] == -1).all()
+
+
+def test_v1_with_lora_until_the_routes_turn_corrupt(tmp_path, tiny_moe):
+    run = train(
+        tmp_path,
+        tiny_moe,
+        *ALIGNED,
+        CAPTURE,
+        "actor_rollout_ref.model.lora_rank=4",
+        "actor_rollout_ref.model.target_modules=[q_proj,v_proj]",
+        "actor_rollout_ref.model.use_fused_kernels=true",
+        f"{ACTOR}.use_kl_loss=true",
+        steps=3,
+        env={"SPY_ZERO_ROUTES_AT": "2"},
+        fails=True,
+    )
+    check(run, [1, 2])
+    assert re.search(r"Trajectory \S+ cannot be trained on: .*'single_turn_agent' are all zero", run.log)
+
+
+def test_the_older_trainer_packed_with_a_reference_model(tmp_path, tiny_moe):
+    run = train(
+        tmp_path,
+        tiny_moe,
+        *ALIGNED,
+        CAPTURE,
+        "trainer.use_v1=false",
+        "actor_rollout_ref.model.use_remove_padding=true",
+        "actor_rollout_ref.model.enable_gradient_checkpointing=true",
+        f"{ACTOR}.use_dynamic_bsz=true",
+        f"{ACTOR}.ppo_max_token_len_per_gpu=140",
+        f"{ACTOR}.use_kl_loss=true",
+    )
+    check(run, [1, 2])

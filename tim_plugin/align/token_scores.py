@@ -1,0 +1,102 @@
+"""Makes a model's forward pass return log-probs and entropy in place of logits.
+
+The work happens inside the model's own modules, where FSDP has the head's weight gathered.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tim_plugin.align.head import find_head
+from tim_plugin.align.head_log_probs import head_log_probs
+from tim_plugin.align.sampling_sets import SamplingSets, log_probs_over_sets
+
+# Logits that show what a model does after its head: one small enough to be linear, two between, and one past any cap.
+_PROBE = (1e-3, 1.001, -20.01, 1e6)
+
+
+class LogitScaling(NamedTuple):
+    """The model's logits are softcap(scale · the head's output)."""
+
+    scale: float
+    softcap: float | None
+
+
+def find_logit_scaling(model: Any, forward: Callable[[], Any]) -> LogitScaling | None:
+    """Learn it from one call of `forward`, whatever the config calls it.
+
+    None if the head is more than a matrix, as under LoRA, or the model does something else to its output.
+    """
+    layer = _plain_head(model)
+    if layer is None:
+        return None
+    probe = torch.tensor(_PROBE)
+    with torch.no_grad(), _forward_replaced(layer, lambda x: probe.to(x.device).repeat(*x.shape[:-1], 1)):
+        found = forward().logits.flatten(0, -2)[0].float().cpu()
+    if found.shape != probe.shape:
+        return None
+    scale = (found[0] / probe[0]).item()
+    softcap = found[-1].item() if found[-1] < scale * probe[-1] / 2 else None
+    expected = (probe * scale / softcap).tanh() * softcap if softcap else probe * scale
+    return LogitScaling(scale, softcap) if torch.allclose(found, expected, rtol=1e-5) else None
+
+
+@contextmanager
+def token_scores(
+    model: Any, tokens: Tensor, temperature: Tensor, sets: SamplingSets | None, scaling: LogitScaling | None
+) -> Iterator[None]:
+    """Inside, `model(...)` returns {"log_probs", "entropy"}, each float32 and shaped like `tokens`, the next tokens.
+
+    With `scaling`, the head runs in float32 a block at a time. Without, the model's own logits are used.
+    """
+    scores: list[Tensor] = []
+
+    def from_hidden_states(hidden_states: Tensor) -> Tensor:
+        assert layer is not None and scaling is not None
+        options: dict[str, Any] = {"bias": layer.bias, "sets": sets, **scaling._asdict()}
+        return torch.stack(head_log_probs(hidden_states, layer.weight, tokens, temperature, **options), -1)
+
+    def take(_: Any, args: Any, output: Tensor) -> Tensor:
+        scores.extend(output.unbind(-1))
+        return torch.zeros_like(output)  # for the model to scale and cap, unused
+
+    def finish(_: Any, args: Any, output: Any) -> dict[str, Tensor]:
+        log_probs, entropy = scores or _from_logits(output.logits, tokens, temperature, sets)
+        return {"log_probs": log_probs, "entropy": entropy}
+
+    with ExitStack() as stack:
+        if scaling and (layer := _plain_head(model)) is not None:
+            stack.enter_context(_forward_replaced(layer, from_hidden_states))
+            stack.enter_context(find_head(model).register_forward_hook(take))
+        # Ahead of FSDP's hook, which has to see the tensors that the backward pass starts from.
+        root = model._modules.get("_fsdp_wrapped_module", model)
+        stack.enter_context(root.register_forward_hook(finish, prepend=True))
+        yield
+
+
+def _from_logits(logits: Tensor, tokens: Tensor, temperature: Tensor, sets: SamplingSets | None) -> list[Tensor]:
+    logits = (logits.float() / temperature[..., None]).flatten(0, -2)
+    log_probs = log_probs_over_sets(logits, tokens.flatten(), sets or SamplingSets.whole(len(logits)))
+    entropy = logits.logsumexp(-1) - (logits.softmax(-1) * logits).sum(-1)
+    return [log_probs.view(tokens.shape), entropy.view(tokens.shape)]
+
+
+def _plain_head(model: Any) -> nn.Linear | None:
+    head: Any = find_head(model)
+    head = head._modules.get("_fsdp_wrapped_module", head)
+    return head if type(head).forward is nn.Linear.forward else None
+
+
+@contextmanager
+def _forward_replaced(layer: nn.Module, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    attributes = vars(layer)
+    previous, attributes["forward"] = attributes.get("forward"), forward
+    try:
+        yield
+    finally:
+        del attributes["forward"]
+        if previous is not None:
+            attributes["forward"] = previous
