@@ -14,6 +14,19 @@ _SPECULATIVE = (
     "rollout.engine_kwargs.vllm.speculative_config",
     "rollout.engine_kwargs.sglang.speculative_algorithm",
 )
+_ROUTES, _HEAD, _TRANSFORMER = SWITCHES[:1], SWITCHES[1:2], "actor.megatron.override_transformer_config"
+# The switches, a setting that they cannot work with, and its values that are harmless.
+_MEGATRON_CONFLICTS = (
+    (_ROUTES, "actor.megatron.router_replay.mode", ("disabled", "R3")),
+    (_ROUTES, "model.use_remove_padding", (True,)),
+    (_ROUTES, "actor.megatron.pad_to_length", (False,)),
+    (_ROUTES, f"{_TRANSFORMER}.moe_expert_capacity_factor", ("null",)),
+    (_HEAD, "model.use_fused_kernels", (False,)),
+    (_HEAD, f"{_TRANSFORMER}.defer_embedding_wgrad_compute", (False,)),
+    (_ROUTES + _HEAD, "model.mtp.enable", (False,)),
+    (_ROUTES + _HEAD, "actor.megatron.dynamic_context_parallel", (False,)),
+    (_ROUTES + _HEAD, "actor.megatron.use_megatron_fsdp", (False,)),
+)
 
 
 def replays_sets(config: DictConfig, tim: TimConfig) -> bool:
@@ -78,9 +91,9 @@ def _refuse(config: DictConfig, tim: TimConfig) -> None:
         "model.lora.merge"
     )
     if engine == "vllm" and adapter:
-        refuse(("fp32_lm_head",), "a LoRA adapter served by vLLM", f"Set {_ROOT}.model.lora.merge=true")
+        refuse(_HEAD, "a LoRA adapter served by vLLM", f"Set {_ROOT}.model.lora.merge=true")
     if engine == "sglang" and get("rollout.engine_kwargs.sglang.enable_fp32_lm_head") is False:
-        refuse(("fp32_lm_head",), "engine_kwargs.sglang.enable_fp32_lm_head=false", "Remove that override")
+        refuse(_HEAD, "engine_kwargs.sglang.enable_fp32_lm_head=false", "Remove that override")
     if engine == "vllm" and isinstance(get("rollout.engine_kwargs.vllm.additional_config"), str):
         refuse(SWITCHES[1:], "additional_config given as text", "Give its keys as overrides")
     if engine == "vllm" and get("rollout.engine_kwargs.vllm.logprobs_mode"):
@@ -90,8 +103,6 @@ def _refuse(config: DictConfig, tim: TimConfig) -> None:
             refuse(("sampling_replay",), "the built-in engine under Megatron", "Use vllm or sglang")
         if get("actor.calculate_sum_pi_squared") or OmegaConf.select(config, "distillation.enabled"):
             refuse(("sampling_replay",), "calculate_sum_pi_squared or distillation", "Turn that off")
-    if strategy == "megatron":
-        if get("actor.megatron.router_replay.mode") == "R2":
-            refuse(("routing_replay",), "router_replay.mode=R2, which replays the trainer's routes", "Remove that")
-        if get("model.use_fused_kernels"):
-            refuse(("fp32_lm_head",), "Megatron's fused kernels", f"Set {_ROOT}.model.use_fused_kernels=false")
+    for switches, key, harmless in _MEGATRON_CONFLICTS if strategy == "megatron" else ():
+        if get(key) not in (None, *harmless):
+            refuse(switches, f"Megatron's {key}={get(key)}", f"Set {_ROOT}.{key}={harmless[0]}")

@@ -63,7 +63,7 @@ def test_one_switch_sets_both_sides(overrides, derived):
         ("++tim.sampling_replay=true @model.mtp.enable=true @model.mtp.enable_rollout=true", "speculative"),
         ("+tim=dense @model.lora_rank=8", "LoRA adapter served by vLLM.*lora.merge=true"),
         ("+tim=moe model_engine=megatron @actor.megatron.router_replay.mode=R2", "R2"),
-        ("+tim=dense model_engine=megatron @model.use_fused_kernels=true", "fused kernels"),
+        ("+tim=dense model_engine=megatron @model.use_fused_kernels=true", "use_fused_kernels=False"),
     ],
 )
 def test_a_combination_that_cannot_work_is_refused_by_name(overrides, message):
