@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tim_plugin import TimError
-from tim_plugin.align.sampling_sets import SamplingSets, estimate_sets, log_probs_over_sets
+from tim_plugin.align.sampling_sets import SamplingSets, log_probs_over_sets
 from tim_plugin.engine.sampler import Sampling
 
 LOGITS = torch.tensor([[0.5, 0.3, 0.15, 0.05]] * 2).log()
@@ -23,7 +23,6 @@ def test_a_token_outside_the_trainers_own_top_k_gets_a_finite_log_prob():
     token, sets = torch.tensor([2]), SamplingSets.from_lists([[0, 2]])
     assert Sampling(top_k=2).log_probs(LOGITS)[0, 2] == -math.inf
     assert log_probs_over_sets(LOGITS[:1], token, sets).item() == pytest.approx(math.log(0.15 / 0.65))
-    assert estimate_sets(LOGITS[:1], token, top_k=2)[0] == SamplingSets.from_lists([[0, 1, 2]])
 
 
 def test_values_and_gradients_match_float64():
@@ -34,22 +33,6 @@ def test_values_and_gradients_match_float64():
     exact = torch.stack([(masses[i, tokens[i]] / masses[i, lists[i] or slice(None)].sum()).log() for i in range(3)])
     (ours.sum() + exact.sum()).backward()
     torch.testing.assert_close((ours, logits.grad), (exact.float(), wide.grad.float()))
-
-
-def test_estimated_sets_leave_the_stated_bias():
-    """The engine keeps tokens 0 and 1; the trainer, whose second token is less likely, keeps 2 as well."""
-    trainer = torch.tensor([[0.5, 0.24, 0.2, 0.06]] * 2).log()
-    true_d = (trainer.diagonal() - math.log(0.74)) - (LOGITS.diagonal() - math.log(0.8))
-    sets, log_mass = estimate_sets(trainer, TOKENS, top_p=0.75)
-    old = log_probs_over_sets(trainer, TOKENS, sets)
-    after_truncation, whole_vocabulary = LOGITS.diagonal() - math.log(0.8), LOGITS.diagonal() - log_mass
-    assert (old - after_truncation - true_d).tolist() == pytest.approx([math.log(0.74 / 0.94)] * 2, abs=1e-6)
-    assert (old - whole_vocabulary - true_d).tolist() == pytest.approx([math.log(0.74 / 0.8)] * 2, abs=1e-6)
-
-
-def test_joint_top_p_counts_the_probabilities_before_top_k():
-    sizes = [estimate_sets(LOGITS, TOKENS, top_p=0.82, top_k=3, joint=joint)[0].sizes[0] for joint in (False, True)]
-    assert sizes == [2, 3]
 
 
 def test_indexing_and_joining():

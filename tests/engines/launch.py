@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -16,17 +17,23 @@ HERE = Path(__file__).parent
 _TIMEOUT_SECONDS = 600
 
 
-def launch(command: list[str], folder: Path, *stacks: Stack, **variables: str) -> None:
-    environment, log = _environment(folder, stacks) | variables, folder / "output.log"
-    with log.open("wb") as sink:
+@contextlib.contextmanager
+def running(command: list[str], folder: Path, *stacks: Stack, **variables: str) -> Iterator[psutil.Popen]:
+    environment = _environment(folder, stacks) | variables
+    with (folder / "output.log").open("wb") as sink:
         process = psutil.Popen(command, env=environment, cwd=folder, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink)
     try:
-        code = process.wait(_TIMEOUT_SECONDS)
+        yield process
     finally:
-        if process.is_running():  # after a time-out or an interrupt, Ray and the engine would outlive the test
+        if process.is_running():  # Ray and the engine would outlive the test
             for member in [*process.children(recursive=True), process]:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     member.kill()
+
+
+def launch(command: list[str], folder: Path, *stacks: Stack, **variables: str) -> None:
+    with running(command, folder, *stacks, **variables) as process:
+        code, log = process.wait(_TIMEOUT_SECONDS), folder / "output.log"
     if code != 0:
         pytest.fail(f"exit code {code}. The end of {log}:\n{log.read_text('utf-8', 'replace')[-6000:]}", pytrace=False)
 

@@ -6,7 +6,6 @@ from typing import Any
 _ROLLOUT, _MEGATRON = "actor_rollout_ref.rollout", "actor_rollout_ref.actor.megatron"
 _SERVER = {
     f"{_ROLLOUT}.load_format": "dummy",  # so that only veRL's sync can give the engine the model
-    f"{_ROLLOUT}.enable_rollout_routing_replay": True,
     f"{_ROLLOUT}.enforce_eager": True,
     f"{_ROLLOUT}.max_num_seqs": 64,
     f"{_ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes": 4,
@@ -61,7 +60,6 @@ MEGATRON = Stack(
         "actor_rollout_ref.actor.strategy": "megatron",
         "actor_rollout_ref.model.use_remove_padding": True,  # veRL packs the routes whatever this says
         f"{_MEGATRON}.vanilla_mbridge": True,
-        f"{_MEGATRON}.router_replay.mode": "R3",
         # The backward pass then runs the routers again, and has to find the same routes.
         f"{_MEGATRON}.override_transformer_config.recompute_granularity": "full",
         f"{_MEGATRON}.override_transformer_config.recompute_method": "uniform",

@@ -1,13 +1,14 @@
-"""`main_ppo +tim=tis` with veRL's own rollout servers and trainers, over the makers' packages."""
+"""`main_ppo +tim=moe` with veRL's own rollout servers and trainers, over the makers' packages."""
 
 import math
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from tests.engines import tiny_moe
 from tests.engines.stacks import MEGATRON, SGLANG, VLLM
-from tests.engines.training import Training, train
+from tests.engines.training import TEMPERATURE, TOP_K, Training, train
 
 pytestmark = pytest.mark.slow
 
@@ -16,26 +17,14 @@ STEPS = 3
 SMALL_K3 = 2e-3
 
 
-@pytest.fixture(scope="module")
-def vllm_fsdp(tmp_path_factory: pytest.TempPathFactory) -> Training:
-    return train(tmp_path_factory.mktemp("vllm_fsdp"), VLLM, steps=STEPS)
+STACKS = {"vllm_fsdp": (VLLM,), "vllm_megatron": (VLLM, MEGATRON), "sglang_fsdp": (SGLANG,)}
 
 
-@pytest.fixture(scope="module")
-def sglang_fsdp(tmp_path_factory: pytest.TempPathFactory) -> Training:
-    return train(tmp_path_factory.mktemp("sglang_fsdp"), SGLANG, steps=STEPS)
-
-
-@pytest.fixture(scope="module")
-def vllm_megatron(tmp_path_factory: pytest.TempPathFactory) -> Training:
+@pytest.fixture(scope="module", params=STACKS)
+def run(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Training:
     """With one more step, in which the trainer is handed wrong routes."""
-    folder, last = tmp_path_factory.mktemp("vllm_megatron"), STEPS + 1
-    return train(folder, VLLM, MEGATRON, steps=last, TIM_TEST_REROUTED_STEP=str(last))
-
-
-@pytest.fixture(params=["vllm_fsdp", "vllm_megatron", "sglang_fsdp"])
-def run(request: pytest.FixtureRequest) -> Training:
-    return request.getfixturevalue(request.param)
+    folder, last = tmp_path_factory.mktemp(request.param), STEPS + 1
+    return train(folder, *STACKS[request.param], steps=last, TIM_TEST_REROUTED_STEP=str(last))
 
 
 def k3(run: Training, step: int, sampled: str, reference: str | None = None) -> float:
@@ -44,7 +33,7 @@ def k3(run: Training, step: int, sampled: str, reference: str | None = None) -> 
     if reference:
         expected = [row[reference] for row in rows]
     else:
-        scores = tiny_moe.score(run.folder / "model", [row["input_ids"] for row in rows])
+        scores = tiny_moe.score(run.folder / "model", [row["input_ids"] for row in rows], TEMPERATURE)
         expected = [log_probs[-len(row[sampled]) :] for row, (log_probs, _) in zip(rows, scores, strict=True)]
     d = torch.cat(expected).double() - torch.cat([row[sampled] for row in rows]).double()
     return (d.expm1() - d).mean().item()
@@ -85,11 +74,26 @@ def test_the_engine_s_routes_reach_the_trainer(run: Training) -> None:
     assert torch.cat(agree).float().mean() > 0.95  # bf16 breaks a few near-ties the other way
 
 
-def test_megatron_follows_the_routes_it_is_given(vllm_megatron: Training) -> None:
-    *faithful, rerouted = vllm_megatron.metric("tim/k3")
+def test_the_trainer_follows_the_routes_it_is_given(run: Training) -> None:
+    *faithful, rerouted = run.metric("tim/k3")
     assert rerouted > 20 * max(faithful)
     # Had the update routed by itself, it would be as far from the recompute as the rollout is.
-    assert vllm_megatron.metric("tim/ppo_k3")[-1] < rerouted / 1000
+    assert run.metric("tim/ppo_k3")[-1] < rerouted / 1000
+    *faithful, rerouted = run.metric("tim/rerouted_ratio")
+    assert max(faithful) < 0.1 and rerouted > 0.9
+
+
+def test_the_engine_truncates_at_the_temperature_and_reports_the_whole_distribution(run: Training) -> None:
+    model = AutoModelForCausalLM.from_pretrained(run.folder / "model", dtype=torch.float32)
+    ranks, kept = [], []
+    for row in run.batch(1):
+        start = len(row["input_ids"]) - len(row["rollout_log_probs"])
+        probs = (model(row["input_ids"][None]).logits[0, start - 1 : -1].detach() / TEMPERATURE).softmax(-1)
+        ranks.append((probs > probs.gather(1, row["input_ids"][start:, None])).sum(-1))
+        kept.append(probs.topk(TOP_K).values.sum(-1))
+    assert (torch.cat(ranks) < TOP_K).float().mean() > 0.97  # near-ties aside
+    # Log-probs over the kept tokens would put k1 at this or above.
+    assert abs(run.metric("tim/k1")[0]) < -torch.cat(kept).log().mean() / 20
 
 
 def test_python_sockets_stay_on_loopback(run: Training) -> None:

@@ -40,13 +40,13 @@ def write_model(folder: Path) -> None:
 
 
 @torch.no_grad()
-def score(folder: Path, sequences: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+def score(folder: Path, sequences: list[Tensor], temperature: float = 1.0) -> list[tuple[Tensor, Tensor]]:
     """For each sequence, the log-probs [tokens - 1] and the routes [tokens, layers, top-k] under the saved weights."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     results = []
     for ids in sequences:
         output = model(ids[None], output_router_logits=True)
-        log_probs = output.logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+        log_probs = (output.logits[0, :-1] / temperature).log_softmax(-1).gather(1, ids[1:, None])[:, 0]
         results.append((log_probs, torch.stack(output.router_logits, 1).topk(TOP_K).indices))
     return results
 

@@ -13,6 +13,15 @@ from tests.engines.stacks import Stack
 from tim_plugin.cli import demo_task
 from tim_plugin.cli.demo import as_overrides, verl_command, verl_settings
 
+TEMPERATURE, TOP_K = 0.7, 4
+RECIPE = (
+    "+tim=moe",
+    "++tim.sampling_replay=true",
+    f"actor_rollout_ref.rollout.temperature={TEMPERATURE}",
+    f"actor_rollout_ref.rollout.top_k={TOP_K}",
+    "actor_rollout_ref.rollout.top_p=0.9",
+)
+
 
 @dataclass(frozen=True)
 class Training:
@@ -36,7 +45,7 @@ def train(folder: Path, *stacks: Stack, steps: int, overrides: tuple[str, ...] =
     for stack in stacks:
         settings |= stack.settings
     removals = [f"~{key}" for stack in stacks for key in stack.removed]
-    command = verl_command("+tim=tis", *as_overrides(settings), *removals, *overrides)
+    command = verl_command(*RECIPE, *as_overrides(settings), *removals, *overrides)
     tiny_moe.write_model(folder / "model")
     demo_task.write_dataset(folder / "data.parquet", settings["data.train_batch_size"] * steps)
     launch(command, folder, *stacks, **environment)

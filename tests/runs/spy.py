@@ -53,16 +53,18 @@ def _watch_v1(module):
         return _record(trainer, rows, lambda: original(*args, **kwargs))
 
 
-@wrapt.when_imported("tim_adapters.verl.cpu.server")
+@wrapt.when_imported("verl.workers.rollout.replica")
 def _break_routes(module):
-    """The one change of a value, on request: from some weight version on, the engine's routes are all zero."""
+    """The one change of a value, on request: under one version of the weights, the engine's routes are all zero."""
     version = os.environ.get("SPY_ZERO_ROUTES_AT")
 
-    @wrapt.patch_function_wrapper(module, "TokenOutput")
-    def output(original, _, args, kwargs):
-        if str(kwargs["extra_fields"]["global_steps"]) == version:
-            kwargs["routed_experts"] = kwargs["routed_experts"] * 0
-        return original(*args, **kwargs)
+    def zero_routes(output, **fields):
+        if str(fields["extra_fields"]["global_steps"]) == version:
+            fields["routed_experts"] = fields["routed_experts"] * 0
+        original(output, **fields)
+
+    if version:
+        original, module.TokenOutput.__init__ = module.TokenOutput.__init__, zero_routes
 
 
 @wrapt.when_imported("verl.trainer.ppo.ray_trainer")

@@ -74,16 +74,16 @@ class SamplingSets:
         return positions, ids, whole
 
 
-def truncate(logits: Tensor, top_p: float, top_k: int, joint: bool = False) -> Tensor:
+def truncate(logits: Tensor, top_p: float, top_k: int) -> Tensor:
     """`logits`, already divided by the temperature, with -inf outside top-k and top-p.
 
-    top-p counts the probabilities that top-k left, renormalised; with `joint`, the original ones.
+    top-p counts the probabilities that top-k left, renormalised.
     """
     kept = logits
     if 0 < top_k < logits.shape[-1]:
         kept = logits.masked_fill(logits < logits.topk(top_k).values[..., -1:], -torch.inf)
     if top_p < 1:
-        probs, order = (logits if joint else kept).softmax(-1).sort(descending=True, stable=True)
+        probs, order = kept.softmax(-1).sort(descending=True, stable=True)
         beyond = probs.cumsum(-1) - probs >= top_p
         kept = kept.masked_fill(torch.empty_like(beyond).scatter_(-1, order, beyond), -torch.inf)
     return kept
@@ -97,24 +97,6 @@ def log_probs_over_sets(logits: Tensor, tokens: Tensor, sets: SamplingSets, temp
     # The engine's own operations in its order, so that equal logits give equal bits.
     log_probs = _tempered(logits, temperature).masked_fill(outside, -torch.inf).log_softmax(-1)
     return log_probs.gather(-1, tokens[:, None])[:, 0]
-
-
-@torch.no_grad()
-def estimate_sets(
-    logits: Tensor, tokens: Tensor, temperature: float = 1.0, top_p: float = 1.0, top_k: int = 0, joint: bool = False
-) -> tuple[SamplingSets, Tensor]:
-    """For an engine that cannot return its sets: the old policy's own, each with the sampled token added.
-
-    Also returns the log of the mass that each set holds. Use the sets for old and θ alike.
-
-    - An engine that reports log-probs after truncation is then comparable as it is. What remains in d is
-      log(old's mass on the engine's set / old's mass on this one): 0 wherever the two sets agree.
-    - For one that reports over the whole vocabulary, subtract the log-mass from its log-probs. d is then the
-      whole-vocabulary difference, which is off by log(old's mass on the engine's set / the engine's mass on it).
-    """
-    logits = _tempered(logits, temperature)
-    kept = (truncate(logits, top_p, top_k, joint) > -torch.inf).scatter_(-1, tokens[:, None], True)
-    return SamplingSets.from_mask(kept), logits.masked_fill(~kept, -torch.inf).logsumexp(-1) - logits.logsumexp(-1)
 
 
 def _tempered(logits: Tensor, temperature: float) -> Tensor:

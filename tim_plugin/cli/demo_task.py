@@ -99,4 +99,7 @@ def write_pretrained(name: str, folder: Path) -> None:
     tokenizer.chat_template = tokenizer.chat_template or _TEMPLATE
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     model.save_pretrained(folder)
+    if "ForCausalLM" not in model.config.architectures[0]:  # veRL would load GPT2LMHeadModel without its head
+        model.config.architectures = [f"{type(model.base_model).__name__.removesuffix('Model')}ForCausalLM"]
+        model.config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

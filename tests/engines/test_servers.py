@@ -1,0 +1,74 @@
+"""`tim probe --url` against the makers' own HTTP servers, each started with and without the float32 head."""
+
+import json
+import socket
+import sys
+import time
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.engines import tiny_moe
+from tests.engines.launch import running
+from tests.engines.stacks import SGLANG, SGLANG_ARGUMENTS, VLLM
+from tim_plugin import TimError
+from tim_plugin.align.probe import probe_server
+from tim_plugin.align.servers import Server
+
+pytestmark = pytest.mark.slow
+PROMPTS = torch.randint(2, tiny_moe.VOCABULARY, (64, 6), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+def vllm(fp32):
+    arguments = ["vllm.entrypoints.openai.api_server", "--model=model", "--enforce-eager", "--block-size=32"]
+    arguments += [f"--kv-cache-memory-bytes={16 << 20}", '--compilation-config={"custom_ops":["none"]}']
+    return [*arguments, "--additional-config", json.dumps({"tim": {"fp32_lm_head": fp32}})], VLLM, {"TIM_VLLM": "1"}
+
+
+def sglang(fp32):
+    options = SGLANG_ARGUMENTS | {"enable_fp32_lm_head": fp32, "disable_cuda_graph": True, "skip_server_warmup": True}
+    flags = [
+        f"--{name.replace('_', '-')}" + f"={value}" * (value is not True) for name, value in options.items() if value
+    ]
+    return ["sglang.launch_server", "--model-path=model", *flags], SGLANG, {}
+
+
+def probed(folder, arguments, stack, variables):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    command = [sys.executable, "-m", *arguments, "--enable-return-routed-experts", "--host=127.0.0.1", f"--port={port}"]
+
+    def load(dtype):
+        return AutoModelForCausalLM.from_pretrained(folder / "model", dtype=dtype)
+
+    with running(command, folder, stack, **variables) as process:
+        for _ in range(400):
+            assert process.poll() is None, (folder / "output.log").read_text()[-6000:]
+            try:
+                server = Server(f"http://127.0.0.1:{port}")
+            except TimError:
+                time.sleep(1)
+            else:
+                report = probe_server(load, server, PROMPTS, 48)
+                print(f"{server.engine}\n{report}")
+                return {fix: row.metrics for fix, row in report.rows.items()}
+    pytest.fail("the server did not come up")
+
+
+@pytest.mark.parametrize("engine", [vllm, sglang])
+def test_each_switch_lowers_the_mismatch(engine, tmp_path):
+    tiny_moe.write_model(tmp_path / "model")
+    # Logits around 20, as a trained model's are, which bf16 holds to within 1/16.
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    model.model.embed_tokens.weight.data[:, 0] = 1
+    model.lm_head.weight.data[:, 0] = 4
+    model.save_pretrained(tmp_path / "model")
+
+    stock, fixed = (probed(tmp_path, *engine(fp32)) for fp32 in (False, True))
+    assert "FP32 head, trainer only" in stock and "FP32 head" in fixed  # told from the engine's own numbers
+    assert stock["routing replay"]["tim/k3"] < stock["none"]["tim/k3"]
+    assert fixed["routing replay"]["tim/k3"] > 2 * fixed["routing replay + FP32 head"]["tim/k3"]
+    assert fixed["FP32 head"]["tim/k3"] > fixed["routing replay + FP32 head"]["tim/k3"]
+    assert stock["routing replay"]["tim/k3"] > 2 * fixed["routing replay + FP32 head"]["tim/k3"]
