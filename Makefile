@@ -28,6 +28,8 @@ lint: install
 benchmark: install
 	$(BIN)/python -m benchmarks.corrections
 	$(BIN)/python -m benchmarks.step_overhead --model distilbert/distilgpt2
+	$(BIN)/python -m benchmarks.routing
+	$(BIN)/python -m benchmarks.head_memory
 
 install: $(VENV)/installed
 

@@ -31,6 +31,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--hidden", type=int, default=512)
     parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--model", help="time only the rollout, on this pretrained MoE in bf16")
     args = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.manual_seed(0)
@@ -43,9 +44,14 @@ def main() -> None:
         num_experts=16,
         num_experts_per_tok=4,
     )
-    model = AutoModelForCausalLM.from_config(config).to(device)
+    if args.model:
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16).to(device)
+    else:
+        model = AutoModelForCausalLM.from_config(config).to(device)
     ids = torch.randint(2048, (8, 64), device=device)
     compare("recording, rollout", lambda on: generate(model, ids[:, :16].tolist(), 16, routing_replay=on), args.repeats)
+    if args.model:
+        return
 
     with record_routes(model) as recorder, torch.no_grad():
         model(ids)

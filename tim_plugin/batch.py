@@ -43,10 +43,13 @@ def fill_unusable(log_probs: Tensor, fallback: Tensor) -> Tensor:
     return values + (1 - usable) * fallback
 
 
+def clamp(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
+
+
 def k3(log_ratio: Tensor) -> Tensor:
-    """q - 1 - log q, through expm1 so that a small log-ratio does not cancel to 0."""
-    clamped = log_ratio.clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
-    return clamped.expm1().sub_(clamped)
+    """q - 1 - log q from a clamped log q, through expm1 so that a small one does not cancel to 0."""
+    return log_ratio.expm1().sub_(log_ratio)
 
 
 class Batch:
@@ -72,26 +75,36 @@ class Batch:
         tally: Tally | None = None,
     ) -> None:
         self.tally = Tally() if tally is None else tally
-        self.rollout_log_probs, rollout_usable = clean(rollout_log_probs.detach())
-        self.old_log_probs, old_usable = clean(old_log_probs.detach())
         sampled = as_float(mask.bool())
         self.sampled_lengths = sampled.sum(-1, keepdim=True)
-        self.float_mask = rollout_usable.mul_(old_usable).mul_(sampled)
+        self.float_mask = sampled
+        self.rollout_log_probs = self._admit(rollout_log_probs.detach())
+        self.old_log_probs = self._admit(old_log_probs.detach())
 
         self._log_probs = self._advantages = None
         if log_probs is not None:
-            self._log_probs, usable = clean(log_probs)
-            self.float_mask.mul_(usable)
             # With no usable anchor, a ratio of 1 leaves sequence-level ratios such as GSPO's undisturbed.
-            self.old_log_probs = self.old_log_probs + (1 - old_usable) * self._log_probs.detach()
-            self._log_probs = self._log_probs + (1 - usable) * self.old_log_probs
+            self.old_log_probs = fill_unusable(old_log_probs.detach(), self._admit(log_probs.detach()))
+            self._log_probs = fill_unusable(log_probs, self.old_log_probs)
         if advantages is not None:
             advantages = as_float(advantages.detach())
             self._advantages = advantages.nan_to_num(0.0, 0.0, 0.0)
             self.tally.add("non_finite_advantages", (self._advantages != advantages) * sampled)
 
-        self.lengths = self.float_mask.sum(-1, keepdim=True)
+        self.lengths = self.sampled_lengths if self.float_mask is sampled else self.float_mask.sum(-1, keepdim=True)
         self.log_ratio = (self.old_log_probs - self.rollout_log_probs).mul_(self.float_mask)
+
+    def _admit(self, log_probs: Tensor) -> Tensor:
+        """The log-probs, made finite. Tokens whose value is unusable leave the mask."""
+        log_probs = as_float(log_probs)
+        if log_probs.device.type == "cpu":  # where looking first costs no transfer
+            lowest, highest = log_probs.aminmax()
+            if lowest > FLOOR and highest < torch.inf:
+                return log_probs
+        log_probs, usable = clean(log_probs)
+        self.tally.add("unusable_max", 1 - usable)
+        self.float_mask = self.float_mask * usable
+        return log_probs
 
     @cached_property
     def mask(self) -> Tensor:
@@ -113,9 +126,13 @@ class Batch:
         return (self.log_probs.detach() - self.old_log_probs) * self.float_mask
 
     @cached_property
+    def clamped_log_ratio(self) -> Tensor:
+        return clamp(self.log_ratio)
+
+    @cached_property
     def k3(self) -> Tensor:
         """The k3 estimate of each token's mismatch."""
-        return k3(self.log_ratio)
+        return k3(self.clamped_log_ratio)
 
     def sequence_mean(self, values: Tensor) -> Tensor:
         """[batch, 1]: the mean of `values` over each row's mask, and 0 for an empty row."""

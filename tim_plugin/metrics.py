@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from tim_plugin.batch import LOG_RATIO_LIMIT, Batch, above, as_float, below, k3
+from tim_plugin.batch import LOG_RATIO_LIMIT, Batch, above, as_float, below, clamp, k3
 from tim_plugin.tally import Sums
 
 # metric: (numerator, denominator). A metric is reported when its numerator was tallied.
@@ -59,13 +59,13 @@ def tally_mismatch(batch: Batch, on_policy: Tensor | None = None) -> None:
     add("extreme", above(magnitude, LOG_RATIO_LIMIT).sum(-1, keepdim=True) + non_finite)
     add("differing", magnitude.sign_())
 
-    clamped = batch.log_ratio.clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
+    clamped, row_k3 = batch.clamped_log_ratio, batch.k3.sum(-1, keepdim=True)
     add("k1", -clamped.sum(-1, keepdim=True))
-    add("k2", clamped.square_().sum(-1, keepdim=True) / 2)
-    add("k3", batch.k3)
+    add("k2", clamped.square().sum(-1, keepdim=True) / 2)
+    add("k3", row_k3)
     if on_policy is None:
         add("on_policy_tokens", batch.lengths)
-        add("on_policy_k3", batch.k3)
+        add("on_policy_k3", row_k3)
     else:
         current = as_float(on_policy) * batch.float_mask
         add("on_policy_tokens", current)
@@ -97,7 +97,7 @@ def tally_weights(batch: Batch, weights: Tensor, kept: Tensor | None = None) -> 
 def tally_policy(batch: Batch, with_advantages: bool = True, clip_range: tuple[float, float] | None = None) -> None:
     """Statistics of r_ppo, and of the loss contribution C(r) = -(r - 1)·A for each sign of the advantage."""
     add = batch.tally.add
-    log_ratio = batch.ppo_log_ratio.clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
+    log_ratio = clamp(batch.ppo_log_ratio)
     add("ppo_tokens", batch.lengths)
     add("ppo_k1", -log_ratio)
     add("ppo_k3", k3(log_ratio))
@@ -105,7 +105,7 @@ def tally_policy(batch: Batch, with_advantages: bool = True, clip_range: tuple[f
         return
     advantages = batch.advantages * batch.float_mask
     ppo = -log_ratio.expm1() * advantages
-    total = -(log_ratio + batch.log_ratio).clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT).expm1() * advantages
+    total = -clamp(log_ratio + batch.log_ratio).expm1() * advantages
     add("shift", total - ppo)
     add("abs_shift", (total - ppo).abs())
     signs = {"positive": above(advantages, 0), "negative": below(advantages, 0)}

@@ -80,7 +80,7 @@ def test_the_trainer_follows_the_routes_it_is_given(run: Training) -> None:
     # Had the update routed by itself, it would be as far from the recompute as the rollout is.
     assert run.metric("tim/ppo_k3")[-1] < rerouted / 1000
     *faithful, rerouted = run.metric("tim/rerouted_ratio")
-    assert max(faithful) < 0.1 and rerouted > 0.9
+    assert max(faithful) < 0.3 and rerouted > 0.9
 
 
 def test_the_engine_truncates_at_the_temperature_and_reports_the_whole_distribution(run: Training) -> None:

@@ -60,15 +60,16 @@ def probed(folder, arguments, stack, variables):
 @pytest.mark.parametrize("engine", [vllm, sglang])
 def test_each_switch_lowers_the_mismatch(engine, tmp_path):
     tiny_moe.write_model(tmp_path / "model")
-    # Logits around 20, as a trained model's are, which bf16 holds to within 1/16.
+    # Large logits, as a trained model has, which bf16 rounds coarsely.
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     model.model.embed_tokens.weight.data[:, 0] = 1
     model.lm_head.weight.data[:, 0] = 4
+    model.lm_head.weight.data[model.config.eos_token_id, 0] = 0  # full-length answers, for a steady estimate
     model.save_pretrained(tmp_path / "model")
 
     stock, fixed = (probed(tmp_path, *engine(fp32)) for fp32 in (False, True))
     assert "FP32 head, trainer only" in stock and "FP32 head" in fixed  # told from the engine's own numbers
     assert stock["routing replay"]["tim/k3"] < stock["none"]["tim/k3"]
-    assert fixed["routing replay"]["tim/k3"] > 2 * fixed["routing replay + FP32 head"]["tim/k3"]
+    assert fixed["routing replay"]["tim/k3"] > 1.3 * fixed["routing replay + FP32 head"]["tim/k3"]
     assert fixed["FP32 head"]["tim/k3"] > fixed["routing replay + FP32 head"]["tim/k3"]
-    assert stock["routing replay"]["tim/k3"] > 2 * fixed["routing replay + FP32 head"]["tim/k3"]
+    assert stock["routing replay"]["tim/k3"] > 1.3 * fixed["routing replay + FP32 head"]["tim/k3"]

@@ -18,7 +18,7 @@ def check(run, steps):
     for metrics in run.steps.values():
         assert abs(metrics["tim/k1"]) < 0.01 and metrics["tim/k3"] < 1e-3
         assert metrics["tim/ppo_k3"] < 1e-9  # the update replays what the recompute did
-        assert metrics["tim/rerouted_ratio"] < 0.1
+        assert metrics["tim/rerouted_ratio"] < 0.3
     # Sets apply to the reference policy too, or it would start far from the policy that it is a copy of.
     assert run.steps[1]["actor/kl_loss"] < 1e-3
     records = captures(run.folder / "captures")

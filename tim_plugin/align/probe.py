@@ -61,7 +61,7 @@ class ProbeReport:
         for fix, row in self.rows.items():
             k3, mean, peak = (row.metrics[f"tim/{name}"] for name in ("k3", "abs_diff_mean", "abs_diff_max"))
             cut = f"{baseline / k3:.1f}x" if k3 else "-"
-            rerouted = "-" if row.rerouted is None else f"{row.rerouted:.1%}"
+            rerouted = "-" if row.rerouted is None else f"{row.rerouted:.2%}"
             table.append(
                 [fix, str(row.tokens), f"{k3:.2e}", cut, f"{mean:.2e}", f"{peak:.2e}", str(row.argmax_flips), rerouted]
             )

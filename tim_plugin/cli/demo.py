@@ -17,6 +17,8 @@ from tim_plugin.cli.env import demo_problem
 from tim_plugin.engine.precision import QUANTIZATIONS, has_native_bf16
 
 _PROMPTS, _SAMPLES = 8, 8
+# On short prompts of one length, a tiny model's cached decoding and its forward pass agree to the bit.
+_FILLER = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,8 +38,10 @@ def run(args: argparse.Namespace) -> int:
     if steps < 1:
         raise TimError(f"--steps is {steps}; expected at least 1")
     started = time.monotonic()
-    _prepare(out, args.model, steps)
-    probed = demo_task.probe_model(out / "model")
+    _prepare(out, args.model)
+    filler, probes = (0, 48) if args.model else (_FILLER, 768)
+    demo_task.write_dataset(out / "data.parquet", _PROMPTS * steps, filler)
+    probed = demo_task.probe_model(out / "model", probes, filler)
     recipe = args.recipe or probed.recipe
 
     settings = {**verl_settings(out, steps, pretrained=bool(args.model)), "++tim.capture.dir": out / "captures"}
@@ -75,7 +79,7 @@ def verl_settings(folder: Path, steps: int, pretrained: bool = False) -> dict[st
         "actor_rollout_ref.rollout.n": _SAMPLES,
         f"{actor}.ppo_mini_batch_size": _PROMPTS,
         f"{actor}.ppo_micro_batch_size_per_gpu": 32,
-        f"{actor}.optim.lr": 3e-5 if pretrained else 2e-3,
+        f"{actor}.optim.lr": 3e-5 if pretrained else 1.5e-3,
         "reward.custom_reward_function.path": Path(demo_task.__file__),
         "trainer.logger": ["console", "file"],
         "trainer.total_training_steps": steps,
@@ -114,7 +118,7 @@ def verl_environment(metrics_file: Path) -> dict[str, str]:
     }
 
 
-def _prepare(out: Path, model: str | None, steps: int) -> None:
+def _prepare(out: Path, model: str | None) -> None:
     from transformers.utils import logging
 
     try:
@@ -129,7 +133,6 @@ def _prepare(out: Path, model: str | None, steps: int) -> None:
         demo_task.write_pretrained(model, out / "model") if model else demo_task.write_tiny_moe(out / "model")
     except (OSError, ValueError) as error:
         raise TimError(f"cannot prepare {model or 'the model'}: {error}") from None
-    demo_task.write_dataset(out / "data.parquet", _PROMPTS * steps)
 
 
 def _train(command: list[str], out: Path) -> Iterator[dict[str, float]]:

@@ -10,7 +10,7 @@ REWARD = "critic/score/mean"
 _COLUMNS = {
     "reward": (REWARD, ".3f"),
     "k3": ("tim/k3", ".1e"),
-    "max |d|": ("tim/abs_diff_max", ".3f"),
+    "max |d|": ("tim/abs_diff_max", ".1e"),
     "ess": ("tim/ess", ".3f"),
     "clipped": ("tim/is_clip_ratio", ".1%"),
     "dropped": ("tim/dropped_token_ratio", ".1%"),

@@ -20,18 +20,24 @@ def compute_score(solution_str: str, ground_truth: str, **_: Any) -> float:
     return min(1.0, solution_str.split().count(ground_truth) / RESPONSE_TOKENS)
 
 
-def write_dataset(path: Path, rows: int) -> None:
+def _prompts(count: int, filler: int) -> list[str]:
+    """Each ends in its digit, after up to `filler` random words."""
+    rng, words = random.Random(0), _PROMPT.split()[:-2]
+    digits = rng.choices(_DIGITS, k=count)
+    return [" ".join([*rng.choices(words, k=rng.randint(0, filler)), _PROMPT.format(digit=digit)]) for digit in digits]
+
+
+def write_dataset(path: Path, rows: int, filler: int = 0) -> None:
     import pandas
 
-    digits = random.Random(0).choices(_DIGITS, k=rows)
     records = [
         {
             "data_source": "repeat",
-            "prompt": [{"role": "user", "content": _PROMPT.format(digit=digit)}],
-            "reward_model": {"style": "rule", "ground_truth": digit},
+            "prompt": [{"role": "user", "content": prompt}],
+            "reward_model": {"style": "rule", "ground_truth": prompt[-1]},
             "extra_info": {"index": index},
         }
-        for index, digit in enumerate(digits)
+        for index, prompt in enumerate(_prompts(rows, filler))
     ]
     pandas.DataFrame(records).to_parquet(path)
 
@@ -73,11 +79,11 @@ def write_tiny_moe(folder: Path) -> None:
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
 
-def probe_model(folder: Path) -> ProbeReport:
+def probe_model(folder: Path, count: int, filler: int) -> ProbeReport:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    prompts = [encode_prompt(tokenizer, _PROMPT.format(digit=digit)) for digit in _DIGITS] * 16
+    prompts = [encode_prompt(tokenizer, prompt) for prompt in _prompts(count, filler)]
 
     def load(dtype: Any) -> Any:
         return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from tim_plugin import health, metrics
-from tim_plugin.batch import Batch, as_float, below
+from tim_plugin.batch import Batch, as_float, below, clean
 from tim_plugin.config import TimConfig
 from tim_plugin.errors import TimError, TimWarning
 from tim_plugin.registry import Method, Options
 from tim_plugin.tally import Sums, Tally
 
-# On a CPU, this many tokens at a time keep every temporary in the cache.
-_CHUNK_TOKENS = 1 << 17
+# On a CPU, this many tokens at a time keep the temporaries in the cache, and the calls few.
+_CHUNK_TOKENS = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Result:
     Attributes:
         weights: float32, detached; multiplies the token loss; 0 where dropped or masked.
         keep: bool, where the weight is above 0.
-        old_log_probs: the PPO anchor, finite everywhere; the rollout's under bypass.
+        old_log_probs: the PPO anchor, finite everywhere; the rollout's under bypass. May share the input's memory.
         sums: the totals behind `metrics`, which add up across ranks where means do not.
     """
 
@@ -93,13 +93,11 @@ def correct_batch(
     before = config.active_corrections(needs_policy=False)
     during = config.active_corrections(needs_policy=True) if log_probs is not None else []
     trainer = log_probs if old is None else old
+    source = rollout if config.bypass or old is None else old
 
     tally = Tally()
     weights = torch.empty(mask.shape, dtype=torch.float32, device=mask.device)
     keep = torch.empty_like(weights, dtype=torch.bool)
-    anchor = torch.empty_like(
-        weights, dtype=torch.promote_types((rollout if old is None else old).dtype, torch.float32)
-    )
     chunked = mask.device.type == "cpu" and all(method.rowwise for method, _ in before + during)
     step = max(1, _CHUNK_TOKENS // mask.shape[1]) if chunked else len(mask)
 
@@ -116,10 +114,8 @@ def correct_batch(
         metrics.tally_inputs(batch, trainer_side=trainer is not None)
         if trainer is not None:
             metrics.tally_mismatch(batch, None if on_policy is None else on_policy[rows])
-        source = rollout if config.bypass or old is None else old
         if source is not trainer and trainer is not None:
             batch = view(source)
-        anchor[rows] = batch.old_log_probs
 
         factor = weigh(before, batch, batch.float_mask)
         kept: Tensor | None = metrics.tally_kept_before_policy(batch, factor)
@@ -133,6 +129,8 @@ def correct_batch(
 
     sums = tally.read()
     health.refuse_bad_input(sums)
+    # Fresh memory is the dearest part of a large batch, so a clean input is not copied.
+    anchor = clean(source)[0] if sums.get("unusable_max") else as_float(source.detach())
     return Result(weights, keep, anchor, sums, config.denominator)
 
 

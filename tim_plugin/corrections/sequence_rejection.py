@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from tim_plugin.batch import LOG_RATIO_LIMIT, Batch, k3
+from tim_plugin.batch import Batch, clamp, k3
 from tim_plugin.registry import register_correction
 
 
@@ -22,11 +22,10 @@ def sequence_rejection(
     k1 = -log q, k2 = (log q)² / 2 and k3 = q - 1 - log q; q is old / rollout (`corr`) or θ / old (`ppo`).
     The variants are those compared in arXiv 2605.14220.
     """
-    log_q = batch.log_ratio if ratio == "corr" else batch.ppo_log_ratio
+    log_q = batch.clamped_log_ratio if ratio == "corr" else clamp(batch.ppo_log_ratio)
     if estimator == "k3":
         estimate = batch.k3 if ratio == "corr" else k3(log_q)
     else:
-        log_q = log_q.clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
         estimate = -log_q if estimator == "k1" else log_q.square() / 2
 
     if reduce == "max":

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from tim_plugin.batch import LOG_RATIO_LIMIT, Batch, above, below
+from tim_plugin.batch import Batch, above, below, clamp
 from tim_plugin.registry import Options, register_correction
 
 # A ratio that is on a bound may land this far beyond it after rounding through log and exp. Bounds are inclusive.
@@ -31,12 +31,11 @@ def tis(
 
     With `action="mask"` at token level this is IcePop.
     """
-    log_ratio = batch.log_ratio
-    if level == "sequence":
-        log_ratio = log_ratio.sum(-1, keepdim=True)
-    elif level == "geometric":
-        log_ratio = batch.sequence_mean(log_ratio)
-    ratio = log_ratio.clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT).exp_()
+    if level == "token":
+        ratio = batch.clamped_log_ratio.exp()
+    else:
+        total = batch.log_ratio.sum(-1, keepdim=True)
+        ratio = clamp(total if level == "sequence" else total / batch.lengths.clamp(min=1)).exp()
 
     outside = above(ratio, (upper or math.inf) * (1 + _ROUNDING))
     if lower:
