@@ -59,6 +59,11 @@ def _weigh(trainer: Hooks, batch: Any) -> torch.Tensor:
         token_ids = data["input_ids"][attended].split(attended.sum(-1).tolist())
         traces = batch.non_tensor_batch.get(TRACE_FIELD, [None] * len(batch))
         layout = trainer.tim.layout
+
+        def load_routes(rows: list[int]) -> list[torch.Tensor]:
+            assert layout
+            return [data["routed_experts"][row][attended[row]].to(layout.dtype) for row in rows]
+
         rollouts = Rollouts(
             ids=[f"{uid}_{row}" for row, uid in enumerate(batch.non_tensor_batch["uid"])],
             token_ids=token_ids,
@@ -69,7 +74,6 @@ def _weigh(trainer: Hooks, batch: Any) -> torch.Tensor:
             advantages=data["advantages"],
             audits=list(map(read_trace, traces, token_ids)),
             trainer_version=trainer.global_steps - 1,
-            load_routes=layout
-            and (lambda rows: [data["routed_experts"][r][attended[r]].to(layout.dtype) for r in rows]),
+            load_routes=load_routes if layout else None,
         )
         return trainer.tim.before_update(rollouts, trainer.global_steps)

@@ -60,7 +60,7 @@ class Hooks(PPOTrainer):
                 advantages=advantages,
                 audits=list(map(read_trace, traces, token_ids)),
                 trainer_version=self.global_steps - 1,
-                load_routes=self.tim.layout and functools.partial(_routes, batch, self.tim.layout.dtype),
+                load_routes=functools.partial(_routes, batch, self.tim.layout.dtype) if self.tim.layout else None,
             )
             weights = self.tim.before_update(rollouts, self.global_steps)
             fields = {WEIGHTS_FIELD: response_to_nested(weights, data["loss_mask"])}
