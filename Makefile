@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-gpu lint benchmark install
+.PHONY: demo test test-slow lint benchmark install
 
 demo: install
 	$(BIN)/tim demo $(ARGS)
@@ -14,9 +14,6 @@ test: install
 test-slow: install
 	tests/engines/install.sh $(VENV)
 	$(BIN)/pytest -m slow -n 2 --dist loadfile $(ARGS)
-
-test-gpu: install
-	$(BIN)/pytest -rs tests/gpu
 
 # mypy has to find adapters/ under the name that it is installed as.
 lint: install

@@ -9,6 +9,7 @@ from contextlib import nullcontext
 import torch
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
+from benchmarks.hardware import describe
 from tim_plugin import generate, record_routes, replay_routes
 
 
@@ -34,6 +35,7 @@ def main() -> None:
     parser.add_argument("--model", help="time only the rollout, on this pretrained MoE in bf16")
     args = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    print(describe(device))
     torch.manual_seed(0)
     config = Qwen3MoeConfig(
         vocab_size=2048,

@@ -90,8 +90,8 @@ def _refuse(config: DictConfig, tim: TimConfig) -> None:
     adapter = (get("model.lora_rank") or get("model.lora.rank") or get("model.lora_adapter_path")) and not get(
         "model.lora.merge"
     )
-    if engine == "vllm" and adapter:
-        refuse(_HEAD, "a LoRA adapter served by vLLM", f"Set {_ROOT}.model.lora.merge=true")
+    if engine != BUILT_IN and adapter:
+        refuse(SWITCHES, f"a LoRA adapter served by {engine}", f"Set {_ROOT}.model.lora.merge=true")
     if engine == "sglang" and get("rollout.engine_kwargs.sglang.enable_fp32_lm_head") is False:
         refuse(_HEAD, "engine_kwargs.sglang.enable_fp32_lm_head=false", "Remove that override")
     if engine == "vllm" and isinstance(get("rollout.engine_kwargs.vllm.additional_config"), str):

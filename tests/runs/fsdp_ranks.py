@@ -62,6 +62,8 @@ def run(case):
     }
     if case["routes"] is not None:
         fields["routed_experts"] = nested(case["routes"])
+    if case["images"]:
+        fields["multi_modal_inputs"] = case["images"]
     if case["sets"] is not None:
         fields[SETS_FIELD] = [json.dumps(sets) for sets in case["sets"]]
     settings = {"temperature": case["temperature"], "use_remove_padding": case["packed"], "calculate_entropy": True}

@@ -14,6 +14,7 @@ from tim_plugin import replay_routes
 
 pytestmark = pytest.mark.slow
 VOCABULARY, LENGTHS = 48, (9, 4, 12, 6)
+IMAGE_TOKEN = VOCABULARY - 1
 SIZES = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2, "pad_token_id": None}
 MOE = SIZES | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "head_dim": 8}
@@ -25,7 +26,8 @@ MODELS = {
     "qwen3_vl_moe": {
         "text_config": MOE
         | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}},
-        "vision_config": VISION | {"deepstack_visual_indexes": []},
+        "vision_config": VISION | {"deepstack_visual_indexes": [0], "patch_size": 2},
+        "image_token_id": IMAGE_TOKEN,
     },
 }
 BASE = {"model": "qwen3_moe", "routes": True, "sets": True, "head": True, "packed": False, "size": 2, "sp": 1}
@@ -55,7 +57,8 @@ def results(tmp_path_factory):
     torch.manual_seed(0)
     for name, options in MODELS.items():
         loader(name).from_config(AutoConfig.for_model(name, **options)).save_pretrained(folder / name)
-    ids = [torch.randint(VOCABULARY, (length,)) for length in LENGTHS]
+    ids = [torch.randint(IMAGE_TOKEN, (length,)).index_fill(0, torch.tensor(1), IMAGE_TOKEN) for length in LENGTHS]
+    images = [{"pixel_values": torch.randn(4, 24), "image_grid_thw": torch.tensor([[1, 2, 2]])} for _ in ids]
     routes = [torch.rand(length, 2, 4).argsort(-1)[..., :2].to(torch.int8) for length in LENGTHS]
     for rows in routes:
         rows[-1] = -1
@@ -65,6 +68,7 @@ def results(tmp_path_factory):
     cases = {name: BASE | changes for name, changes in CASES.items()}
     for case in cases.values():
         case |= {"ids": ids, "routes": routes if case["routes"] else None, "sets": sets if case["sets"] else None}
+        case["images"] = images if "_vl_" in case["model"] else None
     torch.save(cases, folder / "input.pt")
 
     shared = {"VERL_PLATFORM": "cpu", "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -88,9 +92,13 @@ def expected(folder, case):
     everything = []
     for index, ids in enumerate(case["ids"]):
         replays = case["routes"] is not None and not case["reference"]
+        image = case["images"][index] if case["images"] else {}
         with replay_routes(model, case["routes"][index][None]) if replays else contextlib.nullcontext():
             with torch.autocast("cpu", torch.bfloat16, enabled=case["dtype"] == "bf16"):
-                logits = model(ids[None]).logits[0, :-1] / case["temperature"]
+                logits = (
+                    model(ids[None], position_ids=torch.arange(len(ids))[None], **image).logits[0, :-1]
+                    / case["temperature"]
+                )
             kept = case["sets"][index][1:] if case["sets"] else [slice(None)] * len(logits)
             log_probs = torch.stack(
                 [row[t] - row[k].logsumexp(0) for row, t, k in zip(logits, ids[1:], kept, strict=True)]

@@ -1,0 +1,62 @@
+"""`main_ppo +tim=moe` on one GPU, with each engine and trainer that is installed, and nothing replaced."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tim_plugin.cli import demo, demo_task
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+ROLLOUT = "actor_rollout_ref.rollout"
+
+
+@pytest.mark.parametrize("trainer", ["fsdp", "fsdp2", "megatron"])
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_the_two_sides_agree_at_every_step(tmp_path, engine, trainer):
+    for package in [engine, "megatron"] if trainer == "megatron" else [engine]:
+        if not importlib.util.find_spec(package):
+            pytest.skip(f"needs {package}")
+    demo_task.write_tiny_moe(tmp_path / "model")
+    config = AutoConfig.from_pretrained(tmp_path / "model")
+    # Sizes that GPU kernels accept.
+    config.update({"vocab_size": 128, "hidden_size": 512, "head_dim": 128, "moe_intermediate_size": 256})
+    config.update({"num_experts": 8, "norm_topk_prob": True, "initializer_range": 0.04})
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path / "model")
+    demo_task.write_dataset(tmp_path / "data.parquet", 64)
+
+    settings = demo.verl_settings(tmp_path, steps=3) | {
+        "model_engine": "megatron" if trainer == "megatron" else "dp",
+        "actor_rollout_ref.actor.strategy": trainer,
+        "actor_rollout_ref.actor.optim.lr": 1e-4,
+        f"{ROLLOUT}.name": engine,
+        f"{ROLLOUT}.tensor_model_parallel_size": 1,
+        f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu": 32,
+        f"{ROLLOUT}.temperature": 0.7,
+        f"{ROLLOUT}.top_k": 4,
+        "trainer.n_gpus_per_node": 1,
+        "++tim.sampling_replay": True,
+        "++ray_kwargs.ray_init.address": "local",
+    }
+    # As the CPU platform does: Ray's API server would ask the cloud metadata address where it runs.
+    main = (
+        "import runpy, ray._private.services as services;"
+        "services.start_api_server = lambda *_, **__: ('', None);"
+        "runpy.run_module('verl.trainer.main_ppo', run_name='__main__', alter_sys=True)"
+    )
+    offline = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "VLLM_NO_USAGE_STATS": "1", "RES_OPTIONS": "attempts:0"}
+    offline |= dict.fromkeys(("VLLM_HOST_IP", "SGLANG_HOST_IP"), "127.0.0.1")
+    environment = os.environ | offline | {"VERL_FILE_LOGGER_PATH": str(tmp_path / "metrics.jsonl")}
+    command = [sys.executable, "-c", main, "+tim=moe", *demo.as_overrides(settings)]
+    subprocess.run(command, cwd=tmp_path, env=environment, check=True, timeout=1200)
+
+    steps = [json.loads(line)["data"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    assert len(steps) == 3
+    for metrics in steps:
+        assert metrics["tim/k3"] < 2e-3 and metrics["tim/ppo_k3"] < 1e-4
+        assert metrics["tim/rerouted_ratio"] < 0.3 and metrics["tim/passthrough_checked_ratio"] == 1
