@@ -12,7 +12,7 @@ from tests.engines.training import TEMPERATURE, TOP_K, Training, train
 
 pytestmark = pytest.mark.slow
 
-STEPS = 3
+STEPS = 2
 # Rounding to bf16 gives about 1e-4 here, and weights that are one update old about 0.5.
 SMALL_K3 = 2e-3
 
@@ -22,9 +22,8 @@ STACKS = {"vllm_fsdp": (VLLM,), "vllm_megatron": (VLLM, MEGATRON), "sglang_fsdp"
 
 @pytest.fixture(scope="module", params=STACKS)
 def run(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Training:
-    """With one more step, in which the trainer is handed wrong routes."""
-    folder, last = tmp_path_factory.mktemp(request.param), STEPS + 1
-    return train(folder, *STACKS[request.param], steps=last, TIM_TEST_REROUTED_STEP=str(last))
+    """Once the batch of step 1 has been saved, the trainer is handed wrong routes for it."""
+    return train(tmp_path_factory.mktemp(request.param), *STACKS[request.param], steps=STEPS)
 
 
 def k3(run: Training, step: int, sampled: str, reference: str | None = None) -> float:
@@ -50,17 +49,15 @@ def test_both_sides_start_as_the_saved_model(run: Training, side: str) -> None:
     assert k3(run, 1, side) < SMALL_K3
 
 
-@pytest.mark.parametrize("step", range(2, STEPS + 1))
-def test_updates_reach_the_engine(run: Training, step: int) -> None:
-    assert k3(run, step, "rollout_log_probs", "old_log_probs") < SMALL_K3
-    assert k3(run, step, "rollout_log_probs") > 10 * SMALL_K3, "the update is too small to show a missed sync"
+def test_the_update_reaches_the_engine(run: Training) -> None:
+    assert k3(run, 2, "rollout_log_probs", "old_log_probs") < SMALL_K3
+    assert k3(run, 2, "rollout_log_probs") > 10 * SMALL_K3, "the update is too small to show a missed sync"
 
 
 def test_the_logged_k3_is_the_batch_s(run: Training) -> None:
-    logged = run.metric("tim/k3")
-    expected = [k3(run, step, "rollout_log_probs", "old_log_probs") for step in range(1, len(logged) + 1)]
-    assert min(expected) > 0
-    assert logged == pytest.approx(expected, rel=1e-3)
+    expected = k3(run, 2, "rollout_log_probs", "old_log_probs")
+    assert expected > 0
+    assert run.metric("tim/k3")[1] == pytest.approx(expected, rel=1e-3)
 
 
 def test_the_engine_s_routes_reach_the_trainer(run: Training) -> None:
@@ -75,12 +72,12 @@ def test_the_engine_s_routes_reach_the_trainer(run: Training) -> None:
 
 
 def test_the_trainer_follows_the_routes_it_is_given(run: Training) -> None:
-    *faithful, rerouted = run.metric("tim/k3")
-    assert rerouted > 20 * max(faithful)
+    rerouted = run.metric("tim/k3")[0]
+    assert rerouted > 20 * k3(run, 1, "rollout_log_probs", "old_log_probs")
     # Had the update routed by itself, it would be as far from the recompute as the rollout is.
-    assert run.metric("tim/ppo_k3")[-1] < rerouted / 1000
-    *faithful, rerouted = run.metric("tim/rerouted_ratio")
-    assert max(faithful) < 0.3 and rerouted > 0.9
+    assert run.metric("tim/ppo_k3")[0] < rerouted / 1000
+    rerouted, faithful = run.metric("tim/rerouted_ratio")
+    assert faithful < 0.3 and rerouted > 0.9
 
 
 def test_the_engine_truncates_at_the_temperature_and_reports_the_whole_distribution(run: Training) -> None:
@@ -92,8 +89,9 @@ def test_the_engine_truncates_at_the_temperature_and_reports_the_whole_distribut
         ranks.append((probs > probs.gather(1, row["input_ids"][start:, None])).sum(-1))
         kept.append(probs.topk(TOP_K).values.sum(-1))
     assert (torch.cat(ranks) < TOP_K).float().mean() > 0.97  # near-ties aside
-    # Log-probs over the kept tokens would put k1 at this or above.
-    assert abs(run.metric("tim/k1")[0]) < -torch.cat(kept).log().mean() / 20
+    # Log-probs over the kept tokens would be higher than the trainer's by the log of their mass, or more.
+    gap = torch.cat([row["rollout_log_probs"] - row["old_log_probs"] for row in run.batch(1)]).mean()
+    assert gap.abs() < -torch.cat(kept).log().mean() / 20
 
 
 def test_python_sockets_stay_on_loopback(run: Training) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tests.engines import tiny_moe
-from tests.engines.launch import HERE, launch
+from tests.engines.launch import launch
 from tests.engines.stacks import Stack
 from tim_plugin.cli import demo_task
 from tim_plugin.cli.demo import as_overrides, verl_command, verl_settings
@@ -42,8 +42,7 @@ class Training:
 
 def train(folder: Path, *stacks: Stack, steps: int, overrides: tuple[str, ...] = (), **environment: str) -> Training:
     settings: dict[str, Any] = verl_settings(folder, steps)
-    settings["reward.custom_reward_function.path"] = HERE / "programs" / "reward.py"
-    settings["actor_rollout_ref.actor.optim.lr"] = 3e-3  # so that a missed sync would show
+    settings["actor_rollout_ref.actor.optim.lr"] = 2e-3  # so that a missed sync would show
     for stack in stacks:
         settings |= stack.settings
     removals = [f"~{key}" for stack in stacks for key in stack.removed]

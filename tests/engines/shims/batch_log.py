@@ -1,4 +1,4 @@
-"""Saves each step's batch as veRL's trainer holds it, and at one chosen step sends every token to other experts."""
+"""Saves each step's batch as veRL's trainer holds it, and then, at step 1, sends each token to other experts."""
 
 import functools
 import os
@@ -17,12 +17,13 @@ def install(trainer_base):
     @functools.wraps(recompute)
     def logged(self, batch, metrics):
         where = {"keys": batch.keys, "partition_id": batch.partition_id}
-        if str(self.global_steps) == os.environ.get("TIM_TEST_REROUTED_STEP"):
-            _reroute(where)
         result = recompute(self, batch, metrics)
         data = tq.kv_batch_get(**where, select_fields=_FIELDS)
         rows = [{name: data[name][row].clone() for name in _FIELDS} for row in range(len(batch))]
         torch.save(rows, Path(os.environ["TIM_TEST_FOLDER"], f"batch{self.global_steps}.pt"))
+        if self.global_steps == 1:  # while the policy is still uncertain enough for its experts to matter
+            _reroute(where)
+            return recompute(self, batch, metrics)
         return result
 
     trainer_base.PPOTrainer._compute_old_log_prob = logged
