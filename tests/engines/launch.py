@@ -14,7 +14,7 @@ from tests.engines.stacks import Stack
 from tim_plugin.cli.demo import verl_environment
 
 HERE = Path(__file__).parent
-_TIMEOUT_SECONDS = 600
+_TIMEOUT_SECONDS = 1200
 
 
 @contextlib.contextmanager

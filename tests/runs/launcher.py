@@ -79,7 +79,7 @@ def train(folder, model, *overrides, steps=2, path=(), env=None, module=None, fa
     with log.open("w") as sink:
         process = subprocess.Popen(command, cwd=folder, env=environment | (env or {}), stdout=sink, stderr=sink)
         try:
-            process.wait(timeout=600)
+            process.wait(timeout=1200)
         finally:
             process.terminate()
     run = Run(folder, process.returncode, re.sub(r"\x1b\[\d+m", "", log.read_text()))

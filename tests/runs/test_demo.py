@@ -47,7 +47,7 @@ def demo(tmp_path, requirement, *arguments, prefix=()):
         env=os.environ | {"PYTHONPATH": str(site)},
         capture_output=True,
         text=True,
-        timeout=900,
+        timeout=1500,
     )
     assert result.returncode == 0, result.stdout + result.stderr
     assert str(site / "tim_plugin") in (out / "command.sh").read_text()

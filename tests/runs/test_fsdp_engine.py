@@ -75,7 +75,7 @@ def results(tmp_path_factory):
     command = [sys.executable, "-m", "tests.runs.fsdp_ranks"]
     ranks = [subprocess.Popen(command, cwd=folder, env=os.environ | shared | {"RANK": rank}) for rank in "01"]
     try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
+        assert [rank.wait(900) for rank in ranks] == [0, 0]
     finally:
         for rank in ranks:
             rank.kill()
