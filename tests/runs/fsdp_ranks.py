@@ -24,6 +24,15 @@ def packed_attention(query, key, value, mask, length, *, position_ids, **_):
     return torch.nn.functional.scaled_dot_product_attention(*heads_first, allowed, enable_gqa=True).transpose(1, 2)
 
 
+def all_to_all(outputs, inputs, group, async_op):
+    """Stands in for NCCL's, where gloo can only exchange one whole tensor."""
+    sent = torch.stack(inputs)
+    received = torch.empty_like(sent)
+    dist.all_to_all_single(received, sent, group=group)
+    for output, part in zip(outputs, received, strict=True):
+        output.copy_(part)
+
+
 def build(case):
     model = HFModelConfig(
         path=case["model"],
@@ -42,6 +51,8 @@ def build(case):
     engine = EngineRegistry.new("language_model", "fsdp2", model, fsdp, FSDPOptimizerConfig(), CheckpointConfig())
     engine.initialize()
     if case["sp"] > 1:
+        if torch.__version__ < "2.13":
+            dist.all_to_all = all_to_all
         monkey_patch._flash_attention_forward = packed_attention
         engine.module.config._attn_implementation_internal = "flash_attention_2"
     return engine
