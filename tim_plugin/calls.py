@@ -42,13 +42,18 @@ class EngineCall:
         routes, tokens = as_routes(routes, "the engine's routes"), len(self.prompt_ids) + len(self.sampled_ids)
         if routes.dim() != 3 or not tokens - 1 <= len(routes) <= tokens:
             raise TimError(f"the engine returned routes shaped {list(routes.shape)} for {tokens} tokens")
-        parts: list[Tensor] = []
+        shared, source = 0, self
         for call in reversed(earlier):
-            if call._route_parts and (shared := call.common_length(self.prompt_ids)) > len(call.prompt_ids):
-                for part in call._route_parts:
-                    parts.append(part[:shared])
-                    shared -= len(parts[-1])
-                break
+            length = call.common_length(self.prompt_ids) if call._route_parts else 0
+            if length > max(shared, len(call.prompt_ids)):
+                shared, source = length, call
+                # Short of that, it may be a discarded attempt that only began alike.
+                if length == len(call.prompt_ids) + len(call.sampled_ids):
+                    break
+        parts: list[Tensor] = []
+        for part in source._route_parts:
+            parts.append(part[:shared])
+            shared -= len(parts[-1])
         self._route_parts = (*parts, routes[sum(map(len, parts)) : tokens - 1].clone())
 
     def routes(self) -> Tensor | None:

@@ -32,6 +32,15 @@ class CaptureConfig(_Block):
     sequences: PositiveInt = 16
 
 
+class AgentConfig(_Block):
+    """A user's `async def agent(client, sample)` as veRL's agent loop. docs/agents.md describes each key."""
+
+    function: str | None = None
+    keep_reasoning: bool = False
+    overflow_reward: float = Field(0.0, allow_inf_nan=False)
+    on_error: Literal["stop", "skip"] = "stop"
+
+
 class TimConfig(_Block):
     """docs/configuration.md describes each key. Validating a config imports its plugins."""
 
@@ -45,6 +54,7 @@ class TimConfig(_Block):
     corrections: dict[str, dict[str, Any]] = {}
     losses: dict[str, dict[str, Any]] = {}
     plugins: list[str] = []
+    agent: AgentConfig | None = None
     capture: CaptureConfig = Field(default_factory=lambda: CaptureConfig.model_validate({}))
     guard: Literal["none", "warn", "stop"] = "warn"
 

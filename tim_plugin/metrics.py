@@ -24,6 +24,7 @@ _RATIOS = {
     "rerouted_ratio": ("rerouted_sites", "replayed_sites"),
     "partial_ratio": ("partial", "versioned"),
     "passthrough_checked_ratio": ("checked", "trajectories"),
+    "reencoding_differs_ratio": ("reencoding_differs", "checked"),
     "on_policy_token_ratio": ("on_policy_tokens", "tokens"),
     "experimental/sign_imbalance": ("shift", "abs_shift"),
     **{

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -16,12 +17,14 @@ class Audit:
         problem: None when every trained token is accounted for.
         versions: (start, end, weight version) for each sampled part.
         fault: why it cannot be trained on even with the token check off.
+        reencoding_differs: whether encoding its text again would give other ids.
         sources: (start, end, call) for each sampled part.
     """
 
     problem: str | None
     versions: list[tuple[int, int, int]]
     fault: str | None = None
+    reencoding_differs: bool = False
     sources: list[tuple[int, int, EngineCall]] = field(default_factory=list, compare=False)
 
     def routes(self) -> Tensor | None:
@@ -65,6 +68,12 @@ def audit(token_ids: list[int], mask: Sequence[int], calls: Sequence[EngineCall]
         problem = f"at index {index} the trainer has id {token_ids[index]}, where the engine had {engine}"
     turn = sum(start <= first for start in turn_starts(mask))
     return Audit(f"turn {turn}: {problem}", versions, sources=sources)
+
+
+def reencoding_differs(tokenizer: Any, token_ids: list[int]) -> bool:
+    """Whether a trainer that was handed these tokens as text would get other ids."""
+    text = tokenizer.decode(token_ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+    return tokenizer.encode(text, add_special_tokens=False, verbose=False) != token_ids
 
 
 def turn_starts(mask: Sequence[int]) -> list[int]:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import entry_points
 from pathlib import Path
+from types import ModuleType
 
 from tim_plugin.errors import TimError
 
@@ -20,11 +21,15 @@ def load_plugins(plugins: Iterable[str] = ()) -> None:
     """Import every installed plugin, then the given modules and .py files, each once in a process."""
     _load_installed()
     for plugin in plugins:
-        with _loading(f"tim.plugins entry {plugin!r}"):
-            if plugin.endswith(".py"):
-                _import_file(Path(plugin).expanduser().resolve())
-            else:
-                importlib.import_module(plugin)
+        import_plugin(plugin, "tim.plugins entry")
+
+
+def import_plugin(plugin: str, key: str) -> ModuleType:
+    """A module or a .py file, named in the config under `key`."""
+    with _loading(f"{key} {plugin!r}"):
+        if plugin.endswith(".py"):
+            return _import_file(Path(plugin).expanduser().resolve())
+        return importlib.import_module(plugin)
 
 
 @functools.cache
@@ -45,11 +50,11 @@ def _loading(what: str) -> Iterator[None]:
         ) from error
 
 
-def _import_file(path: Path) -> None:
+def _import_file(path: Path) -> ModuleType:
     # Named after the whole path, so that a file called json.py shadows nothing.
     name = f"tim_file_{hashlib.sha256(bytes(path)).hexdigest()[:8]}_{path.stem.replace('.', '_')}"
     if name in sys.modules:
-        return
+        return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
@@ -58,3 +63,4 @@ def _import_file(path: Path) -> None:
     except BaseException:
         del sys.modules[name]
         raise
+    return module

@@ -98,7 +98,10 @@ class Run:
                 )
             if audit.fault:
                 raise TimError(f"Trajectory {rollouts.ids[row]} cannot be trained on: {audit.fault}")
-        return sums | {"trajectories": len(rows), "checked": len(audits)} if self.config.token_passthrough else sums
+        if not self.config.token_passthrough:
+            return sums
+        differing = sum(audit.reencoding_differs for audit in audits.values())
+        return sums | {"trajectories": len(rows), "checked": len(audits), "reencoding_differs": differing}
 
     def _measure(self, log_probs: Mapping[int, Tensor]) -> Sums:
         assert self._rollouts

@@ -3,6 +3,7 @@
 Faults travel to the trainer with the trajectory, because veRL's V1 logs an agent loop's exception and trains on.
 """
 
+import asyncio
 import functools
 import json
 import zlib
@@ -20,7 +21,8 @@ from tim_adapters.verl.support import require_method
 from tim_plugin import TimError
 from tim_plugin.align.routes import RouteLayout, signed, validate_routes
 from tim_plugin.calls import EngineCall
-from tim_plugin.passthrough import Audit, audit
+from tim_plugin.config import AgentConfig
+from tim_plugin.passthrough import Audit, audit, reencoding_differs
 
 
 class Wanted(NamedTuple):
@@ -29,6 +31,7 @@ class Wanted(NamedTuple):
     layout: RouteLayout | None = None
     sets: bool = False
     folded_temperature: float = 1.0
+    reencoding: bool = False
 
 
 @dataclass
@@ -36,13 +39,14 @@ class _Rollout:
     loop: str
     calls: list[EngineCall] = field(default_factory=list)
     fault: str | None = None
+    validating: bool = False
 
 
 _rollout: ContextVar[_Rollout | None] = ContextVar("tim_rollout", default=None)
 
 
-def install(worker: Any, wanted: Wanted) -> None:
-    run = require_method(worker, "_run_agent_loop", "agent_name")
+def install(worker: Any, wanted: Wanted, agent: AgentConfig | None = None) -> None:
+    run = require_method(worker, "_run_agent_loop", "sampling_params", "trajectory", "agent_name")
     postprocess = require_method(worker, "_agent_loop_postprocess", "output", "validate")
     # On the base class, to see each part of a rollout that a subclass resumes under new weights.
     generate = require_method(LLMServerClient, "generate", "prompt_ids", "sampling_params")
@@ -65,17 +69,20 @@ def install(worker: Any, wanted: Wanted) -> None:
             rollout.calls.append(call)
         return output
 
-    async def traced_run(*args: Any, agent_name: str, **kwargs: Any) -> Any:
-        token = _rollout.set(_Rollout(agent_name))
+    async def traced_run(sampling_params: Any, trajectory: Any, *, agent_name: str, **kwargs: Any) -> Any:
+        token = _rollout.set(_Rollout(agent_name, validating=trajectory["validate"]))
         try:
-            return await run(*args, agent_name=agent_name, **kwargs)
+            return await run(sampling_params, trajectory, agent_name=agent_name, **kwargs)
         finally:
             _rollout.reset(token)
 
     async def traced_postprocess(output: Any, validate: bool, **kwargs: Any) -> Any:
         if not validate and (rollout := _rollout.get()):
             for segment in output if isinstance(output, list) else [output]:
-                _attach(segment, rollout, wanted)
+                ids, differs = [*segment.prompt_ids, *segment.response_ids], False
+                if wanted.reencoding:
+                    differs = await asyncio.to_thread(reencoding_differs, worker.tokenizer, ids)
+                _attach(segment, rollout, wanted, differs)
         return await postprocess(output, validate, **kwargs)
 
     LLMServerClient.generate = traced_generate
@@ -83,19 +90,31 @@ def install(worker: Any, wanted: Wanted) -> None:
     worker._agent_loop_postprocess = traced_postprocess
     if wanted.layout and wanted.layout.dtype == torch.int8:
         _queue_routes_as_int8()
+    if agent:
+        from tim_adapters.verl import agent_loop
+
+        agent_loop.install(worker, agent)
+
+
+def fail(reason: str) -> None:
+    """End the run once the current rollout reaches the trainer. One in validation never does, so that raises."""
+    rollout = _rollout.get()
+    if rollout is None or rollout.validating:
+        raise TimError(reason)
+    rollout.fault = reason
 
 
 def read_trace(trace: str | None, token_ids: Any) -> Audit | None:
     """The audit of the ids that reached the trainer."""
     if not trace:
         return None
-    problem, versions, fault, checksum = json.loads(trace)
+    problem, versions, fault, checksum, differs = json.loads(trace)
     if problem is None and checksum != _checksum(token_ids):
         problem = "whose ids changed between the agent loop and the trainer"
-    return Audit(problem, [tuple(part) for part in versions], fault)
+    return Audit(problem, [tuple(part) for part in versions], fault, differs)
 
 
-def _attach(output: Any, rollout: _Rollout, wanted: Wanted) -> None:
+def _attach(output: Any, rollout: _Rollout, wanted: Wanted, differs: bool = False) -> None:
     token_ids = [*output.prompt_ids, *output.response_ids]
     mask = [0] * len(output.prompt_ids) + list(output.response_mask)
     result, fault = _audit(output, token_ids, mask, rollout.calls), rollout.fault
@@ -103,7 +122,7 @@ def _attach(output: Any, rollout: _Rollout, wanted: Wanted) -> None:
     if wanted.sets:
         fields[SETS_FIELD] = json.dumps(result.sampling_sets(len(token_ids)))
         if any(mask) and not result.sources:
-            fault = f"the agent loop {rollout.loop!r} did not sample through veRL's client, so it has no sampling sets"
+            fault = fault or f"the agent loop {rollout.loop!r} did not use veRL's client, so it has no sampling sets"
     if layout := wanted.layout:
         try:
             given = result.routes() if result.sources else output.routed_experts
@@ -112,8 +131,8 @@ def _attach(output: Any, rollout: _Rollout, wanted: Wanted) -> None:
             # veRL has to be able to batch this trajectory, or the fault would never arrive.
             fault, routes = fault or str(error), torch.full((len(token_ids), len(layout.moe_layers), layout.top_k), -1)
         output.routed_experts = routes.numpy()
-    traced = rollout.calls or fault
-    fields[TRACE_FIELD] = json.dumps([result.problem, result.versions, fault, _checksum(token_ids)]) if traced else None
+    trace = [None if rollout.fault else result.problem, result.versions, fault, _checksum(token_ids), differs]
+    fields[TRACE_FIELD] = json.dumps(trace) if rollout.calls or fault else None
 
 
 def _audit(output: Any, token_ids: list[int], mask: list[int], calls: list[EngineCall]) -> Audit:

@@ -61,8 +61,9 @@ class Driver:
         workers.call_each(self._actors, loss.install, block)
         if tim.routing_replay or tim.fp32_lm_head or sets:
             workers.call_each(self._actors, alignment.install_trainer, block, self.layout, sets)
-        wanted = agent_trace.Wanted(self.layout, sets, alignment_settings.folded_temperature(config, tim))
-        workers.call_each(agents, agent_trace.install, wanted)
+        temperature = alignment_settings.folded_temperature(config, tim)
+        wanted = agent_trace.Wanted(self.layout, sets, temperature, tim.token_passthrough)
+        workers.call_each(agents, agent_trace.install, wanted, tim.agent)
         alignment.install_servers(roles["rollout server"], config, tim)
         self._unchecked_servers = roles["rollout server"]
         print(self._summary(roles), flush=True)
@@ -107,6 +108,8 @@ class Driver:
         lines = [("rollout", f"log-probs from {self._config.actor_rollout_ref.rollout.name}")]
         if tim.token_passthrough:
             lines.append(("both", "token_passthrough: trained ids are checked against the engine's"))
+        if tim.agent:
+            lines.append(("rollout", f"agent: {tim.agent.function}, through an OpenAI endpoint on loopback"))
         if self.layout:
             shape = f"top {self.layout.top_k} of {self.layout.experts} experts in {len(self.layout.moe_layers)} layers"
             lines.append(("both", f"routing_replay: the engine's {shape}"))

@@ -7,7 +7,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from tim_adapters.verl import alignment_settings, conflicts
+from tim_adapters.verl import agent_settings, alignment_settings, conflicts
 from tim_adapters.verl.plugin import PRESENCE_CHECK
 from tim_adapters.verl.support import UNAVAILABLE_SWITCHES, require_supported_verl
 from tim_plugin import TimConfig, TimError, __version__
@@ -21,9 +21,13 @@ def launch(config: DictConfig, on_cpu: bool) -> None:
         _require_main_ppo(config)
         tim = prepare(config)
         conflicts.require_known_loss(config)
+        if tim.agent:
+            agent_settings.derive(config, tim.agent)
         with open_dict(config):
             # Workers have another working directory.
             config.tim.plugins = [_absolute(name) if name.endswith(".py") else name for name in tim.plugins]
+            if tim.agent and ".py:" in (function := str(tim.agent.function)):
+                config.tim.agent.function = _absolute(function)
             if tim.capture.dir:
                 config.tim.capture.dir = _absolute(tim.capture.dir)
             config.tim_plugin_version = f"${{{PRESENCE_CHECK}:'{__version__}'}}"

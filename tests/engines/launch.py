@@ -31,10 +31,10 @@ def running(command: list[str], folder: Path, *stacks: Stack, **variables: str) 
                     member.kill()
 
 
-def launch(command: list[str], folder: Path, *stacks: Stack, **variables: str) -> None:
+def launch(command: list[str], folder: Path, *stacks: Stack, fails: bool = False, **variables: str) -> None:
     with running(command, folder, *stacks, **variables) as process:
         code, log = process.wait(_TIMEOUT_SECONDS), folder / "output.log"
-    if code != 0:
+    if bool(code) != fails:
         pytest.fail(f"exit code {code}. The end of {log}:\n{log.read_text('utf-8', 'replace')[-6000:]}", pytrace=False)
 
 

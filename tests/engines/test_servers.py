@@ -1,4 +1,4 @@
-"""`tim probe --url` against the makers' own HTTP servers, each started with and without the float32 head."""
+"""`tim probe` and `tim proxy` against the makers' own HTTP servers, each started with and without the float32 head."""
 
 import json
 import socket
@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from tests.engines import tiny_moe
 from tests.engines.launch import running
 from tests.engines.stacks import SGLANG, SGLANG_ARGUMENTS, VLLM
+from tests.proxy.command import compare, converse, tim_proxy
 from tim_plugin import TimError
 from tim_plugin.align.probe import probe_server
 from tim_plugin.align.servers import Server
@@ -34,7 +35,7 @@ def sglang(fp32):
     return ["sglang.launch_server", "--model-path=model", *flags], SGLANG, {}
 
 
-def probed(folder, arguments, stack, variables):
+def probed(folder, arguments, stack, variables, then=lambda server: None):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
@@ -53,12 +54,15 @@ def probed(folder, arguments, stack, variables):
             else:
                 report = probe_server(load, server, PROMPTS, 48)
                 print(f"{server.engine}\n{report}")
+                then(server)
                 return {fix: row.metrics for fix, row in report.rows.items()}
     pytest.fail("the server did not come up")
 
 
-@pytest.mark.parametrize("engine", [vllm, sglang])
-def test_each_switch_lowers_the_mismatch(engine, tmp_path):
+@pytest.fixture(scope="module", params=[vllm, sglang])
+def served(request, tmp_path_factory):
+    """The model's folder, the probe's rows without and with the float32 head, and the proxy's records."""
+    engine, tmp_path, records = request.param, tmp_path_factory.mktemp("served"), []
     tiny_moe.write_model(tmp_path / "model")
     # Large logits, as a trained model has, which bf16 rounds coarsely.
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
@@ -67,7 +71,22 @@ def test_each_switch_lowers_the_mismatch(engine, tmp_path):
     model.lm_head.weight.data[model.config.eos_token_id, 0] = 0  # full-length answers, for a steady estimate
     model.save_pretrained(tmp_path / "model")
 
-    stock, fixed = (probed(tmp_path, *engine(fp32)) for fp32 in (False, True))
+    def talk(server):
+        with tim_proxy("--model", tmp_path / "model", "--url", server.url, "--routing-replay") as url:
+            records.extend(converse(url, stop="3"))
+
+    return tmp_path / "model", probed(tmp_path, *engine(False)), probed(tmp_path, *engine(True), talk), records
+
+
+def test_the_proxy_records_each_turn_s_tokens_log_probs_and_routes(served):
+    model, _, _, records = served
+    assert [len(record["turns"]) for record in records] == [3] * 8
+    gap, agreement = compare(model, records)
+    assert gap < 0.15 and agreement > 0.95  # bf16 against float32
+
+
+def test_each_switch_lowers_the_mismatch(served):
+    _, stock, fixed, _ = served
     assert "FP32 head, trainer only" in stock and "FP32 head" in fixed  # told from the engine's own numbers
     assert stock["routing replay"]["tim/k3"] < stock["none"]["tim/k3"]
     assert fixed["routing replay"]["tim/k3"] > 1.3 * fixed["routing replay + FP32 head"]["tim/k3"]

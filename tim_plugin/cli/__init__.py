@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 from tim_plugin import TimError, __version__
-from tim_plugin.cli import demo, env, probe, recipes
+from tim_plugin.cli import demo, env, probe, proxy, recipes
 
-_COMMANDS = {"demo": demo, "probe": probe, "recipes": recipes, "env": env}
+_COMMANDS = {"demo": demo, "probe": probe, "proxy": proxy, "recipes": recipes, "env": env}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,83 @@
+"""An OpenAI agent and veRL's own loops in one batch, over the makers' engines."""
+
+import shutil
+from collections import Counter
+
+import pandas
+import pytest
+from transformers import AutoTokenizer
+
+from examples.calculator import model, train
+from tests.engines.launch import HERE, launch
+from tests.engines.stacks import SGLANG, VLLM
+from tests.engines.training import Training
+from tests.proxy.command import compare
+from tests.runs.launcher import ROOT, captures
+from tim_plugin.cli.demo import as_overrides, verl_command
+
+pytestmark = pytest.mark.slow
+LOOPS = ["tim_agent", "tool_agent", "single_turn_agent", "tool_agent"]
+
+
+@pytest.fixture(scope="module")
+def calculator(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("calculator")
+    model.write_model(folder)
+    return folder
+
+
+def test_the_example_learns_to_use_its_calculator(calculator, tmp_path, monkeypatch):
+    monkeypatch.setattr(model, "write_model", lambda folder: shutil.copytree(calculator, folder))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    assert train.main(tmp_path) == 0, (tmp_path / "verl.log").read_text()[-6000:]
+    run = Training(tmp_path)
+    reward, turns = run.metric("critic/score/mean"), run.metric("num_turns/mean")
+    assert sum(reward[-3:]) / 3 > reward[0] + 0.15 and turns[-1] > turns[0]
+    assert set(run.metric("tim/passthrough_checked_ratio")) == {1}
+
+
+@pytest.fixture(scope="module", params=[VLLM, SGLANG], ids=["vllm", "sglang"])
+def run(request, calculator, tmp_path_factory):
+    folder, rollout = tmp_path_factory.mktemp("agents"), "actor_rollout_ref.rollout"
+    shutil.copytree(calculator, folder / "model")
+    model.write_dataset(folder / "data.parquet", 12)
+    pandas.read_parquet(folder / "data.parquet").assign(agent_name=LOOPS * 3).to_parquet(folder / "data.parquet")
+    settings = train.settings(folder, 3) | request.param.settings
+    settings |= {
+        "++tim.agent.function": f"{HERE / 'programs' / 'agents.py'}:agent",
+        "++tim.capture.sequences": 999,
+        f"{rollout}.multi_turn.function_tool_path": HERE / "programs" / "agent_tools.py",
+        "data.train_batch_size": len(LOOPS),
+        "data.shuffle": False,
+        "actor_rollout_ref.actor.ppo_mini_batch_size": len(LOOPS),
+        "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu": 8,
+        "actor_rollout_ref.actor.optim.lr": 1e-12,  # so that the saved model stays the reference
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(ROOT))
+        launch(verl_command("+tim=[moe,agent]", *as_overrides(settings)), folder, request.param, fails=True)
+    return Training(folder)
+
+
+def test_every_turn_of_every_loop_keeps_its_tokens_log_probs_and_routes(run):
+    records = [record for record in captures(run.folder / "captures") if record["step"] == 2]
+    segments = Counter(record["id"].rpartition("_")[0] for record in records)
+    assert Counter(segments.values()) == {2: 8, 1: 24}  # the agent's draft is a sequence of its own
+    tokenizer = AutoTokenizer.from_pretrained(run.folder / "model")
+    for count in (1, 2):  # veRL's tool loop, and ours
+        several = [r for r in records if segments[r["id"].rpartition("_")[0]] == count and len(r["turns"]) > 1]
+        assert any("<|im_start|>tool" in tokenizer.decode(record["token_ids"]) for record in several)
+    gap, agreement = compare(run.folder / "model", records)
+    assert gap < 0.3 and agreement > 0.95  # bf16 against float32
+    assert run.metric("tim/k3")[1] < 2e-3
+    assert run.metric("tim/passthrough_checked_ratio") == [1, 1]
+    assert all(0 <= share < 0.5 for share in run.metric("tim/reencoding_differs_ratio"))
+
+
+def test_a_parameter_that_cannot_be_honoured_ends_the_run(run):
+    assert "cannot be trained on: the agent" in (log := (run.folder / "output.log").read_text())
+    assert "temperature cannot be honoured. The run samples and scores with 1" in log
+
+
+def test_python_sockets_stay_on_loopback(run):
+    assert {call.split()[1] for call in run.socket_calls if not call.startswith("bind")} <= {"127.0.0.1", "::1"}

@@ -1,0 +1,65 @@
+"""Runs `tim proxy` as a user does, and checks its records against transformers."""
+
+import asyncio
+import contextlib
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import openai
+import torch
+from transformers import AutoModelForCausalLM
+
+from tim_plugin import Trajectory, record_routes, score
+from tim_plugin.align.route_codec import decode_routes
+
+
+@contextlib.contextmanager
+def tim_proxy(*arguments):
+    command = [Path(sys.executable).with_name("tim"), "proxy", "--port=0", *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield re.search(r"(http://\S+)/sessions/ID/v1", process.stdout.readline())[1]
+        finally:
+            process.send_signal(signal.SIGTERM)
+
+
+def converse(url, stop, sessions=8):
+    """The records of three-turn conversations held at once. Every other one streams."""
+
+    async def talk(client, index):
+        client = client.with_options(base_url=f"{url}/sessions/{index}/v1")
+        messages, options = [], {"model": "any", "max_tokens": 12, "stop": stop if index % 4 < 2 else None}
+        for question in ("Repeat this digit : 1", "2 3", "digit"):
+            messages.append({"role": "user", "content": question})
+            if index % 2:
+                chunks = await client.chat.completions.create(messages=messages, stream=True, **options)
+                text = "".join([chunk.choices[0].delta.content or "" async for chunk in chunks])
+            else:
+                text = (await client.chat.completions.create(messages=messages, **options)).choices[0].message.content
+            assert not options["stop"] or stop not in text
+            messages.append({"role": "assistant", "content": text})
+
+    async def talk_all():
+        async with openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0) as client:
+            await asyncio.gather(*(talk(client, index) for index in range(sessions)))
+
+    asyncio.run(talk_all())
+    return [record for index in range(sessions) for record in httpx.get(f"{url}/sessions/{index}/trajectories").json()]
+
+
+@torch.no_grad()
+def compare(folder, records):
+    """Against the model in float32: the largest gap in log-probs under replay, and the share of routes that agree."""
+    model, gaps, agree = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), [], []
+    for record in records:
+        log_probs, routes = [value or 0.0 for value in record["rollout_log_probs"]], decode_routes(record["routes"])
+        (scored,) = score(model, [Trajectory(record["token_ids"], record["mask"], log_probs, routes=routes)])
+        gaps.append((scored - torch.tensor(log_probs)).abs().max())
+        with record_routes(model) as recorder:
+            model(torch.tensor([record["token_ids"]]))
+        agree.append((recorder.routes[0, :-1].sort().values == routes[:-1].sort().values).all(-1))
+    return max(gaps).item(), torch.cat(agree).float().mean().item()

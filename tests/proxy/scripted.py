@@ -1,0 +1,119 @@
+"""An engine that says what it is told to, and a proxy in front of it on a real socket."""
+
+import asyncio
+import contextlib
+import json
+import threading
+import zlib
+from array import array
+from collections import deque
+
+import torch
+
+from tim_plugin.align.server_protocol import Answer
+from tim_plugin.proxy import responses, server
+from tim_plugin.proxy.app import create_app
+from tim_plugin.proxy.limits import Limits
+from tim_plugin.proxy.request import parse_request
+from tim_plugin.proxy.session import Session, Settings
+from tim_plugin.proxy.sessions import Sessions
+from tim_plugin.proxy.template import Template
+
+ABORT = "abort"
+
+
+def fingerprints(ids):
+    """For each position, a number that depends on every token up to it."""
+    marks, mark = [], 0
+    for token in ids:
+        marks.append(mark := zlib.crc32(array("i", [token]), mark))
+    return marks
+
+
+def log_prob(mark, version):
+    return -(mark % 9973 + 1) / 1000 - version
+
+
+def route(mark, version):
+    """One layer's two experts: the first tells the context, the second the weights."""
+    return [[mark % 64, 64 + version % 64]]
+
+
+class Engine:
+    """An entry of `script` is a coroutine function that answers a query, or ids, with ABORT for a weight update."""
+
+    def __init__(self):
+        self.script, self.version, self.queries = deque(), 0, []
+
+    async def generate(self, query):
+        self.queries.append(query)
+        ids = self.script.popleft()
+        if callable(ids):
+            return await ids(query)
+        finish, version = "stop", self.version
+        if ABORT in ids[: query.max_new_tokens]:
+            at = ids.index(ABORT)
+            self.script.appendleft(ids[at + 1 :])
+            ids, finish, self.version = ids[:at], "abort", version + 1
+        elif len(ids) > query.max_new_tokens:
+            ids, finish = ids[: query.max_new_tokens], "length"
+        marks = fingerprints(query.prompt_ids + ids)
+        routes = torch.tensor([route(mark, version) for mark in marks[query.routes_from : -1]], dtype=torch.int8)
+        return Answer(
+            ids, [log_prob(mark, version) for mark in marks[len(query.prompt_ids) :]], finish, version, routes
+        )
+
+
+class Talk:
+    """One session, with no HTTP."""
+
+    def __init__(self, tokenizer, template=None, context_length=4096, **settings):
+        self.tokenizer, self.engine = tokenizer, Engine()
+        self.session = Session(template or Template(tokenizer), self.engine, Settings(context_length, **settings))
+
+    async def choices(self, messages, **options):
+        request = parse_request(json.dumps({"messages": messages, **options}).encode())
+        return responses.completion(request, "m", await self.session.complete(request), self.session.template)[
+            "choices"
+        ]
+
+    def ask(self, messages, reply, **options):
+        """The model answers with `reply`: ids, or text that it spells letter by letter, as no tokenizer would."""
+        self.engine.script.append(spell(self.tokenizer, reply) if isinstance(reply, str) else reply)
+        return asyncio.run(self.choices(messages, **options))[0]["message"]
+
+    @property
+    def prompt(self):
+        return self.engine.queries[-1].prompt_ids
+
+
+def encode(tokenizer, text):
+    """With no space put in front."""
+    return tokenizer.encode(tokenizer.eos_token + text, add_special_tokens=False)[1:]
+
+
+def spell(tokenizer, text):
+    added, ids = tokenizer.added_tokens_decoder, []
+    for token in encode(tokenizer, text):
+        letters = tokenizer.convert_ids_to_tokens(token)
+        whole = token in added or letters.startswith("<0x")
+        ids += [token] if whole else tokenizer.convert_tokens_to_ids(list(letters))
+    return [*ids, tokenizer.eos_token_id]
+
+
+@contextlib.contextmanager
+def served(app):
+    listener, web = server.listen("127.0.0.1", 0), server.Server(app, embedded=True)
+    thread = threading.Thread(target=web.run, args=([listener],))
+    thread.start()
+    try:
+        yield server.url_of(listener)
+    finally:
+        web.should_exit = True
+        thread.join()
+
+
+def proxy(tokenizer, engine, key=None, limits=None, capture=None, timeout=30):
+    template, settings = Template(tokenizer), Settings(4096, timeout=timeout)
+    sessions = Sessions(lambda: Session(template, engine, settings), limits or Limits(), capture)
+    return served(create_app(sessions, "policy", key))

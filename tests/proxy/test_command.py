@@ -1,0 +1,53 @@
+import asyncio
+import socket
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from tests.proxy.command import compare, converse, tim_proxy
+from tests.runs.launcher import captures
+from tim_plugin.align.server_protocol import Query
+from tim_plugin.cli import main
+from tim_plugin.proxy.builtin_engine import BuiltinEngine
+
+
+def test_the_built_in_engine_s_records_match_the_model_and_are_saved_at_shutdown(tiny_moe, tmp_path):
+    with tim_proxy("--model", tiny_moe, "--capture", tmp_path / "captures") as url:
+        records = converse(url, stop="3")
+    assert [len(record["turns"]) for record in records] == [3] * 8
+    gap, agreement = compare(tiny_moe, records)
+    assert gap < 1e-4 and agreement > 0.99
+    assert captures(tmp_path / "captures") == records
+
+
+def test_the_built_in_engine_gives_up_a_cancelled_or_stopped_request(tiny_moe):
+    model, passes = AutoModelForCausalLM.from_pretrained(tiny_moe), []
+    model.model.register_forward_hook(lambda *_: passes.append(1))
+
+    async def run():
+        engine = BuiltinEngine(model, lambda ids: "x" * len(ids), routing_replay=False)
+        doomed = asyncio.create_task(engine.generate(Query([4, 5], 200)))
+        await asyncio.sleep(0)
+        doomed.cancel()
+        answer = await engine.generate(Query([4, 5], 200, stop=["xxx"]))
+        await engine._runner
+        return answer
+
+    assert 3 <= len(asyncio.run(run()).token_ids) <= 4 and len(passes) < 10
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        (["--host=0.0.0.0"], "Set a key in TIM_PROXY_KEY"),
+        (["--url=localhost:1"], "expected one like http://"),
+        (["--chat-template=missing.jinja"], "missing.jinja"),
+        (["--port=TAKEN"], "cannot listen on 127.0.0.1"),
+    ],
+)
+def test_start_up_errors_name_the_fix(arguments, message, tiny_moe, capsys, monkeypatch):
+    monkeypatch.delenv("TIM_PROXY_KEY", raising=False)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        arguments = [argument.replace("TAKEN", str(taken.getsockname()[1])) for argument in arguments]
+        assert main(["proxy", f"--model={tiny_moe}", "--port=0", *arguments]) == 2
+    assert message in capsys.readouterr().err

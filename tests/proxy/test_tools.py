@@ -1,0 +1,60 @@
+import copy
+
+import pytest
+
+from tests.proxy.styles import OFFLINE, SCHEMA, TOOLS, style
+from tim_plugin.proxy.request import ApiError
+from tim_plugin.proxy.template import Template
+from tim_plugin.proxy.tools import Tools
+
+
+def tools(name, listed=TOOLS):
+    return Tools(listed, Template(style(name).tokenizer).tool_format)
+
+
+@pytest.mark.parametrize("name", OFFLINE)
+def test_several_calls_keep_their_order_types_and_whitespace(name):
+    calls = [{"text": " 12\n{日本}", "times": 12}, {"text": "7"}, {}]
+    start, read = tools(name).read("\n".join(map(style(name).call, calls)))
+    assert (start, read) == (0, [("repeat", arguments) for arguments in calls])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        '{"name": "repeat", "arguments": {"text": ',
+        '{"name": 3}',
+        "[1]",
+        '{"name": "repeat", "arguments": [1]}',
+        '{"name": "repeat", "arguments": {"times": NaN}}',
+        '{"name": "repeat", "arguments": {"text": "\\ud800"}}',
+        "[" * 5000,
+    ],
+)
+def test_a_malformed_call_stays_text(call):
+    text = f"Well <tool_call>{call}</tool_call>"
+    assert tools("chatml").read(text) == (len(text), [])
+
+
+def test_an_answer_in_json_is_no_call_where_calls_are_bare_json():
+    assert tools("llama").read('{"name": "Ada", "parameters": {}}')[1] == []
+
+
+def test_a_call_that_breaks_a_strict_schema_stays_text():
+    def strict(schema):
+        return tools("chatml", [{"function": {"name": "repeat", "parameters": schema, "strict": True}}])
+
+    call = style("chatml").call
+    assert strict(SCHEMA).read(call({"times": 2}))[1] and not strict(SCHEMA).read(call({"times": "two"}))[1]
+    with pytest.raises(ApiError, match="cannot be checked"):
+        strict({"$ref": "#/missing"}).read(call({}))
+
+
+@pytest.mark.parametrize(
+    "old, new", [("{{ tools | tojson }}", ""), ("'arguments': call.function.arguments", "'arguments': {}")]
+)
+def test_tools_are_refused_where_the_template_hides_them_or_garbles_calls(old, new):
+    tokenizer = copy.deepcopy(style("chatml").tokenizer)
+    tokenizer.chat_template = tokenizer.chat_template.replace(old, new)
+    with pytest.raises(ApiError, match="tools cannot be honoured"):
+        Tools(TOOLS, Template(tokenizer).tool_format)

@@ -1,0 +1,135 @@
+"""Serve OpenAI's chat API in front of an engine, and record the very tokens that it samples."""
+
+import argparse
+import asyncio
+import math
+import os
+import socket
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tim_plugin.align.routers import route_layout
+from tim_plugin.align.routes import RouteLayout
+from tim_plugin.align.server_protocol import Query
+from tim_plugin.cli.pretrained import load_pretrained
+from tim_plugin.engine.scheduler import stop_ids
+from tim_plugin.errors import TimError
+from tim_plugin.proxy import require_packages
+from tim_plugin.proxy.access import is_loopback
+from tim_plugin.proxy.limits import Limits
+
+KEY, ENGINE_KEY = "TIM_PROXY_KEY", "TIM_ENGINE_KEY"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", required=True, help="a Hugging Face model: its name or folder")
+    add("--url", help=f"a vLLM or SGLang server that serves it, with any key in {ENGINE_KEY} (default: built-in)")
+    add("--host", default="127.0.0.1", help=f"any but loopback needs a key in {KEY} (default: %(default)s)")
+    add("--port", type=int, default=8100, help="0 picks a free one (default: %(default)s)")
+    add("--capture", metavar="FOLDER", type=Path, help="write each session there when it ends")
+    add("--routing-replay", action="store_true", help="insist on routes (default: record them if they come)")
+    add("--keep-reasoning", action="store_true", help="keep reasoning in context, even if agent or template drops it")
+    add("--chat-template", metavar="FILE", type=Path, help="a Jinja template to use instead of the model's")
+    add("--timeout", type=_positive, default=600.0, help="seconds for one completion (default: %(default)g)")
+    add("--idle-timeout", type=_positive, default=Limits.idle_seconds, help="seconds (default: %(default)g)")
+    add("--max-sessions", type=_count, default=Limits.sessions, help="open at once (default: %(default)s)")
+    add("--max-body-bytes", type=_count, default=Limits.body_bytes, help="of a request (default: %(default)s)")
+    add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="of the built-in engine")
+    add("--trust-remote-code", action="store_true", help="run the code in the model's repository")
+
+
+def run(args: argparse.Namespace) -> int:
+    require_packages("tim proxy")
+    from tim_plugin.proxy import server
+
+    key = os.environ.get(KEY) or None
+    if not key and not is_loopback(args.host):
+        raise TimError(f"anyone who can reach --host {args.host!r} could use the proxy. Set a key in {KEY}")
+    try:
+        if args.capture:
+            args.capture.mkdir(parents=True, exist_ok=True)
+        source = args.chat_template and args.chat_template.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise TimError(f"--capture or --chat-template cannot be used: {error}") from None
+    if args.capture and not os.access(args.capture, os.W_OK):
+        raise TimError(f"cannot write to --capture {args.capture}")
+    with server.listen(args.host, args.port) as listener:
+        asyncio.run(_serve(args, listener, key, source))
+    return 0
+
+
+async def _serve(args: argparse.Namespace, listener: socket.socket, key: str | None, source: str | None) -> None:
+    from tim_plugin.proxy import server
+    from tim_plugin.proxy.app import create_app
+    from tim_plugin.proxy.session import Session, Settings
+    from tim_plugin.proxy.sessions import Sessions
+    from tim_plugin.proxy.template import Template
+
+    tokenizer, config = (load_pretrained(kind, args) for kind in ("AutoTokenizer", "AutoConfig"))
+    tokenizer.chat_template = tokenizer.chat_template if source is None else source
+    try:
+        generation = load_pretrained("GenerationConfig", args)
+    except TimError:  # it is optional
+        generation = None
+    template = Template(tokenizer, stop_ids(config.get_text_config(), generation))
+    layout = _layout(config, args)
+    engine, context, where = await (_remote(args, layout) if args.url else _builtin(args, layout, template))
+    context = (
+        context or getattr(config.get_text_config(), "max_position_embeddings", None) or tokenizer.model_max_length
+    )
+    settings = Settings(context, keep_reasoning=args.keep_reasoning, timeout=args.timeout)
+    limits = Limits(args.max_body_bytes, args.max_sessions, args.idle_timeout)
+    sessions = Sessions(lambda: Session(template, engine, settings), limits, args.capture)
+    routes = "none" if not layout else "recorded" if args.routing_replay or not args.url else "recorded if they come"
+    print(
+        f"Serving {args.model} from {where} at {server.url_of(listener)}/sessions/ID/v1\n"
+        f"  context: {context} tokens; routes: {routes}; tools: {'yes' if template.tool_format else 'refused'}",
+        flush=True,
+    )
+    await server.Server(create_app(sessions, args.model, key)).serve([listener])
+
+
+async def _remote(args: argparse.Namespace, layout: RouteLayout | None) -> tuple[Any, int | None, str]:
+    from tim_plugin.proxy.http_engine import HttpEngine
+
+    engine = HttpEngine(args.url, layout, os.environ.get(ENGINE_KEY))
+    await engine.connect()
+    if args.routing_replay and (await engine.generate(Query([1, 2], 1))).routes is None:
+        raise TimError(f"{engine.url} returns no routes. Start it with --enable-return-routed-experts")
+    return engine, engine.protocol.context_length, f"{engine.protocol.engine} at {engine.url}"
+
+
+async def _builtin(args: argparse.Namespace, layout: RouteLayout | None, template: Any) -> tuple[Any, None, str]:
+    from tim_plugin.proxy.builtin_engine import BuiltinEngine
+
+    model = load_pretrained("AutoModelForCausalLM", args, dtype="auto")
+    try:
+        model.to(args.device)
+    except (RuntimeError, AssertionError) as error:
+        raise TimError(f"--device {args.device} is not available: {error}") from None
+    return BuiltinEngine(model, template.decode, layout is not None), None, f"the built-in engine in {model.dtype}"
+
+
+def _layout(config: Any, args: argparse.Namespace) -> RouteLayout | None:
+    from transformers import AutoModel
+
+    try:
+        with torch.device("meta"):
+            return route_layout(AutoModel.from_config(config, trust_remote_code=args.trust_remote_code))
+    except (ValueError, ImportError) as error:  # a dense model, above all
+        if args.routing_replay:
+            raise TimError(f"--routing-replay cannot be used: {error}") from None
+        return None
+
+
+def _positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError("expected a number above 0")
+    return float(text)
+
+
+def _count(text: str) -> int:
+    return int(_positive(str(int(text))))

@@ -1,0 +1,177 @@
+"""Reads tool calls in the form in which the model's chat template writes them.
+
+The form is learnt by rendering a made-up call, and is accepted only if that call can be read back.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any, NamedTuple
+
+from pydantic_core import from_json
+
+from tim_plugin.proxy.request import ApiError
+
+_NAME, _ARGUMENTS = "trial_tool", {"first_key": "first_value", "second_key": "second_value"}
+_SCHEMA = {"type": "object", "properties": {key: {"type": "string", "description": key} for key in _ARGUMENTS}}
+_TOOL = {"type": "function", "function": {"name": _NAME, "description": "A trial.", "parameters": _SCHEMA}}
+_TAG = re.compile(r"<[^<>]*>|\[[A-Z_]+\]")
+_JSON_START = re.compile(r"[{\[]")
+_JSON = json.JSONDecoder()
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ToolFormat:
+    """How calls are spelled.
+
+    Attributes:
+        opener: starts the calls. If empty, a reply that calls a tool is nothing but JSON.
+        name: finds each call's name. None where a call is one JSON object, name included.
+        pair: finds an argument's key and value. None where the arguments are JSON.
+        writes_calls: whether the template renders `tool_calls` at all.
+        text_arguments, no_content: how the template wants a message with calls.
+    """
+
+    opener: str
+    name: re.Pattern[str] | None = None
+    pair: re.Pattern[str] | None = None
+    writes_calls: bool = True
+    text_arguments: bool = False
+    no_content: str | None = ""
+
+    def read(self, text: str, schemas: Mapping[str, Any]) -> tuple[int, list[Call]]:
+        """Where the calls in `text` start, and the calls. There are none if any is malformed."""
+        start = text.find(self.opener)
+        if start < 0:
+            return len(text), []
+        try:
+            if self.name:
+                calls = list(self._named_calls(text[start:], schemas))
+            else:
+                calls = list(self._json_calls(text[start:], schemas))
+            # Python's parser takes what a client's does not: NaN, lone surrogates and any depth.
+            from_json(json.dumps(calls), allow_inf_nan=False)
+        except (ValueError, RecursionError):
+            calls = []
+        return (start, calls) if calls else (len(text), [])
+
+    def message(self, content: str, calls: Sequence[tuple[str, str, Any]]) -> dict[str, Any]:
+        """An assistant message for the template, from (id, name, arguments) triples."""
+        if not self.writes_calls:
+            listed = [{"name": name, "arguments": arguments} for _, name, arguments in calls]
+            return {"role": "assistant", "content": content + self.opener + json.dumps(listed, ensure_ascii=False)}
+        written = []
+        for identity, name, arguments in calls:
+            if self.text_arguments and not isinstance(arguments, str):
+                arguments = json.dumps(arguments, ensure_ascii=False)
+            written.append({"id": identity, "type": "function", "function": {"name": name, "arguments": arguments}})
+        return {"role": "assistant", "content": content or self.no_content, "tool_calls": written}
+
+    def _json_calls(self, text: str, schemas: Mapping[str, Any]) -> Iterator[Call]:
+        position = 0
+        while position < len(text) and (found := text.find(self.opener, position)) >= 0:
+            rest = text[found + len(self.opener) :].lstrip(" \n\t;,")
+            if not self.opener:  # Llama may lead with a special token
+                rest = rest[tag.end() :].lstrip() if (tag := _TAG.match(rest)) else rest
+            value, end = _JSON.raw_decode(rest)
+            for call in value if isinstance(value, list) else [value]:
+                if not isinstance(call, dict) or not isinstance(call.get("name"), str):
+                    raise ValueError("not a call")
+                arguments = call.get("arguments", call.get("parameters", {}))
+                arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+                # With no opener, only the name tells a call from an answer in JSON.
+                if not isinstance(arguments, dict) or not (self.opener or call["name"] in schemas):
+                    raise ValueError("not a call")
+                yield Call(call["name"], arguments)
+            position = len(text) - len(rest[end:].lstrip())
+
+    def _named_calls(self, text: str, schemas: Mapping[str, Any]) -> Iterator[Call]:
+        assert self.name
+        position = 0
+        while found := self.name.search(text, position):
+            if self.pair:
+                following = self.name.search(text, found.end())
+                position = following.start() if following else len(text)
+                pairs = self.pair.findall(text, found.end(), position)
+                yield Call(found[1], {key: _typed(value, schemas.get(found[1]), key) for key, value in pairs})
+            else:
+                arguments, position = _JSON.raw_decode(text, text.index("{", found.end()))
+                yield Call(found[1], arguments)
+
+
+def learn_tool_format(render: Callable[..., str], added_tokens: Sequence[str]) -> ToolFormat | None:
+    """None if the template does not show the model its tools, or writes calls that cannot be read."""
+    question = {"role": "user", "content": "TrialQuestion"}
+    try:
+        prompt = render([question], [_TOOL])
+        before, _, _ = render([question, {"role": "assistant", "content": "TrialAnswer"}], [_TOOL], False).partition(
+            "TrialAnswer"
+        )
+    except ApiError:
+        return None
+    if _NAME not in prompt:
+        return None
+    ignores_calls = True
+    for text_arguments, no_content in product((False, True), ("", None)):
+        writer = ToolFormat("", text_arguments=text_arguments, no_content=no_content)
+        try:
+            text = render([question, writer.message("", [("a1b2c3d4e", _NAME, _ARGUMENTS)])], [_TOOL], False)
+        except ApiError:
+            continue
+        if text.count(_NAME) > before.count(_NAME):
+            ignores_calls = False
+            text = text.removeprefix(before)
+            # The last tag ends the turn, and is no part of a reply's text.
+            ending = [tag.start() for tag in _TAG.finditer(text) if not text[tag.end() :].strip()]
+            text = text[: ending[0] if ending else None].strip()
+            form = _guess(text, writer)
+            if form and form.read(text, {_NAME: _SCHEMA})[1] == [Call(_NAME, _ARGUMENTS)]:
+                return form
+    # Some templates only tell the model, in words, to answer with a token and then JSON.
+    openers = [token for token in added_tokens if token in prompt and re.search("(tool|function).?call", token, re.I)]
+    return ToolFormat(openers[0], writes_calls=False) if openers and ignores_calls else None
+
+
+def _guess(text: str, writer: ToolFormat) -> ToolFormat | None:
+    lead, _, rest = text.partition(_NAME)
+    tag = _TAG.match(lead)
+    if "{" in lead:
+        start = _JSON_START.search(lead, tag.end() if tag else 0)
+        return replace(writer, opener=lead[: start.start()].strip()) if start else None
+    if not lead.strip():
+        return None
+    form = replace(writer, opener=tag[0] if tag else lead.strip(), name=re.compile(_from_tag(lead) + r"([\w.-]+)"))
+    if '"first_key"' in rest and "{" in rest:
+        return form
+    pieces = re.fullmatch("(.*?)first_key(.*?)first_value(.*?)second_key.*", rest, re.S)
+    closer = pieces and _TAG.search(pieces[3])
+    if not pieces or not closer:
+        return None
+    # A newline around a value is layout; further whitespace belongs to the value.
+    between, after = (re.escape(piece).replace("\\\n", "\n?") for piece in (pieces[2], pieces[3][: closer.end()]))
+    return replace(form, pair=re.compile(f"{_from_tag(pieces[1])}([^<>\n]+?){between}(.*?){after}", re.S))
+
+
+def _from_tag(text: str) -> str:
+    """A pattern for `text` from the start of its last tag."""
+    return re.escape(text[max(text.rfind("<"), text.rfind("["), 0) :].strip()) + r"\s*"
+
+
+def _typed(value: str, schema: Any, key: str) -> Any:
+    """Tags carry only text, so the tool's schema says whether 7 is a number."""
+    try:
+        if schema["properties"][key]["type"] == "string":
+            return value
+    except (LookupError, TypeError):
+        pass
+    try:
+        return json.loads(value)
+    except ValueError:
+        return value
