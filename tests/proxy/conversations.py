@@ -155,7 +155,7 @@ class Conversation:
         """It reads as the template says, holds past replies as sampled, and no special token that a user typed."""
 
         def plain(text):
-            return re.sub(r"\s|</?think>|\ufffd", "", text)
+            return re.sub(r"\s|</?think>|Results:|\ufffd", "", text)  # `shown` has its calls as text
 
         whole = not any("\ufffd" in message["content"] for message in self.shown)
         if whole:  # some decoders garble the bytes around half a character

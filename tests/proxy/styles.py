@@ -43,15 +43,16 @@ _LLAMA = (
     "{% else %}{{ m.content | trim }}{% endif %}<|eot_id|>{% endfor %}"
     "{% if add_generation_prompt %}<|start_header_id|>assistant<|end_header_id|>\n\n{% endif %}"
 )
-# The prompt opens the reasoning, history never shows it, and arguments have to be text.
+# The prompt opens the reasoning, history never shows it, arguments have to be text, and calls mark the next result.
 _DEEPSEEK = (
-    "<|bos|>{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}"
+    "<|bos|>{% if tools %}{{ tools | tojson }}{% endif %}{% set seen = namespace(call=false) %}{% for m in messages %}"
     "{% if m.role == 'system' %}{{ m.content }}{% elif m.role == 'user' %}<|User|>{{ m.content }}"
-    "{% elif m.role == 'tool' %}<|output|>{{ m.content }}<|/output|>"
+    "{% elif m.role == 'tool' %}{{ 'Results:' if seen.call }}{% set seen.call = false %}"
+    "<|output|>{{ m.content }}<|/output|>"
     "{% else %}{% if loop.first or loop.previtem.role != 'tool' %}<|Assistant|>{% endif %}"
     "{{ m.content.split('</think>')[-1] }}{% if m.tool_calls %}<|calls|>{% for call in m.tool_calls %}"
     "{{ '<|call|>function<|sep|>' + call.function.name + '\n```json\n' + call.function.arguments + '\n```<|/call|>' }}"
-    "{% endfor %}<|/calls|>{% endif %}<|eos|>{% endif %}{% endfor %}"
+    "{% endfor %}<|/calls|>{% set seen.call = true %}{% endif %}<|eos|>{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}{% if messages[-1].role != 'tool' %}<|Assistant|>{% endif %}<think>\n{% endif %}"
 )
 

@@ -69,6 +69,7 @@ def test_a_tool_loop_is_one_trajectory_that_encodes_only_what_is_new(name, monke
         assert messages[-1]["content"] is None
         messages.append({"role": "tool", "content": f"result {len(messages)}", "tool_call_id": call["id"]})
     assert trained(talk) == [(thought + model.call(ARGUMENTS) + model.tokenizer.eos_token) * 4]
+    assert model.tokenizer.decode(talk.prompt).count("Results:") == 3 * (name == "deepseek")
     assert len(encoded) == 4 and len(set(map(len, encoded[1:]))) == 1
 
 
@@ -200,3 +201,13 @@ def test_the_template_s_end_of_turn_token_stops_a_reply():
     tokenizer = copy.deepcopy(style("chatml").tokenizer)
     tokenizer.add_special_tokens({"eos_token": "<|endoftext|>"})
     assert Template(tokenizer).stop_ids == set(tokenizer.convert_tokens_to_ids(["<|endoftext|>", "<|im_end|>"]))
+
+
+def test_a_template_with_channels_is_refused():
+    tokenizer = copy.deepcopy(style("chatml").tokenizer)
+    tokenizer.chat_template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}{{ '<|final|>' if m.role == 'assistant' }}{{ m.content }}"
+        "<|im_end|>{% endfor %}{{ '<|im_start|>assistant' if add_generation_prompt }}"
+    )
+    with pytest.raises(TimError, match="channels"):
+        Template(tokenizer)

@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
-from tim_plugin.proxy.reply import Reply, split_opening, split_reasoning
+from tim_plugin.proxy.reasoning import END_THINK, THINK, split_opening, split_reasoning
+from tim_plugin.proxy.reply import Reply
 from tim_plugin.proxy.request import Message
-from tim_plugin.proxy.template import END_THINK, THINK, Template
+from tim_plugin.proxy.template import Template
 
 _MARK = f"@{secrets.token_hex(8)}"
 # A reply's reasoning through to its answer, or the answer alone.
@@ -82,6 +83,8 @@ class History:
         prompt = self._trace(said)
         written = [self._write(*pair, index) for index, pair in enumerate(zip(said, prompt.echoes, strict=True))]
         text = self._template.render(written, tools, strftime_now=self._now, **options)
+        if (form := self._template.tool_format) and form.stand_in:
+            text = text.replace(form.stand_in, "")
         position = 0
         for match in _PLACEHOLDER.finditer(text):
             echo, before, position = (
@@ -166,7 +169,9 @@ class History:
         if reasoning and template.reasons and not template.has_reasoning_field:
             content = f"{THINK}\n{reasoning}\n{END_THINK}\n\n{content}"
         written: dict[str, Any] = {"role": message.role, "content": content}
-        if message.tool_calls and echo is None and template.tool_format:
+        if message.tool_calls and template.tool_format and echo:
+            written = template.tool_format.placeholder(content)
+        elif message.tool_calls and template.tool_format:
             calls = [(call.id, call.function.name, _parsed(call.function.arguments)) for call in message.tool_calls]
             written = template.tool_format.message(content, template.escape(calls))
         if reasoning and template.has_reasoning_field:

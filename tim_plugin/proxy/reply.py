@@ -5,7 +5,8 @@ import secrets
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 
-from tim_plugin.proxy.template import END_THINK, THINK, Template
+from tim_plugin.proxy.reasoning import END_THINK, THINK, split_reasoning
+from tim_plugin.proxy.template import Template
 from tim_plugin.proxy.tools import Tools
 
 
@@ -62,17 +63,3 @@ class Reply:
             return encode(self._template.escape(self.text[start:end])) + stop
         left, right = self.text[start : length(first)], self.text[length(last) : end]
         return encode(left) + self._body[first:last] + encode(right) + stop
-
-
-def split_reasoning(text: str) -> tuple[str, str]:
-    """The reasoning, and the answer after it."""
-    reasoning, _, answer = text.partition(END_THINK)
-    return reasoning.lstrip().removeprefix(THINK).strip(), answer.lstrip()
-
-
-def split_opening(text: str) -> tuple[str, str]:
-    """`text` before its last run of whitespace and think tags, and that run."""
-    head = text.rstrip()
-    while head.endswith((THINK, END_THINK)):
-        head = head[: head.rindex("<")].rstrip()
-    return head, text[len(head) :]

@@ -7,10 +7,10 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from tim_plugin.errors import TimError
+from tim_plugin.proxy.reasoning import END_THINK, THINK, split_opening
 from tim_plugin.proxy.request import ApiError, unsupported
 from tim_plugin.proxy.tool_format import learn_tool_format
 
-THINK, END_THINK = "<think>", "</think>"
 # Text is encoded separately on either side of this. No client can know it.
 _BREAK = f"@{secrets.token_hex(8)}@"
 _ANSWER = "TrialAnswer"
@@ -24,15 +24,21 @@ class Template:
             raise TimError("the tokenizer has no chat template. Give the model one, or use its instruct version")
         self._tokenizer, self._options = tokenizer, dict(options or {})
         self._source = str(tokenizer.chat_template)
-        self.reasons = END_THINK in self._source
+        self.reasons = THINK in self._source or END_THINK in self._source
         self.has_reasoning_field = "reasoning_content" in self._source
         turns = [{"role": "user", "content": "TrialQuestion"}, {"role": "assistant", "content": _ANSWER}]
         try:
-            trial = self.render([*turns, turns[0]])
+            asking, trial = self.render(turns[:1]), self.render([*turns, turns[0]])
         except ApiError as error:
             raise TimError(f"a plain conversation cannot be rendered. {error}") from None
         if _ANSWER not in trial:
             raise TimError("the chat template leaves out the assistant's earlier messages")
+        header, asking = split_opening(trial.partition(_ANSWER)[0])[0], split_opening(asking)[0]
+        if header != asking and header.startswith(asking):
+            raise TimError(
+                f"the chat template has the model open its answer with {header[len(asking) :]!r}. "
+                "Formats with channels, such as Harmony, are not supported"
+            )
 
         added = {index: token for index, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
         # Some tokenizers do not mark their role tokens as special.

@@ -17,6 +17,7 @@ from tim_plugin.proxy.request import ApiError
 _NAME, _ARGUMENTS = "trial_tool", {"first_key": "first_value", "second_key": "second_value"}
 _SCHEMA = {"type": "object", "properties": {key: {"type": "string", "description": key} for key in _ARGUMENTS}}
 _TOOL = {"type": "function", "function": {"name": _NAME, "description": "A trial.", "parameters": _SCHEMA}}
+_QUESTION, _CALL = {"role": "user", "content": "TrialQuestion"}, ("a1b2c3d4e", _NAME, _ARGUMENTS)
 _TAG = re.compile(r"<[^<>]*>|\[[A-Z_]+\]")
 _JSON_START = re.compile(r"[{\[]")
 _JSON = json.JSONDecoder()
@@ -37,6 +38,8 @@ class ToolFormat:
         pair: finds an argument's key and value. None where the arguments are JSON.
         writes_calls: whether the template renders `tool_calls` at all.
         text_arguments, no_content: how the template wants a message with calls.
+        stand_in: the text of the made-up call, if the template writes tool results otherwise after a message with
+            no call. Replies are then rendered with that call, which is taken out again.
     """
 
     opener: str
@@ -45,6 +48,7 @@ class ToolFormat:
     writes_calls: bool = True
     text_arguments: bool = False
     no_content: str | None = ""
+    stand_in: str = ""
 
     def read(self, text: str, schemas: Mapping[str, Any]) -> tuple[int, list[Call]]:
         """Where the calls in `text` start, and the calls. There are none if any is malformed."""
@@ -73,6 +77,10 @@ class ToolFormat:
                 arguments = json.dumps(arguments, ensure_ascii=False)
             written.append({"id": identity, "type": "function", "function": {"name": name, "arguments": arguments}})
         return {"role": "assistant", "content": content or self.no_content, "tool_calls": written}
+
+    def placeholder(self, content: str) -> dict[str, Any]:
+        """A message for the template in place of one with calls. Remove `stand_in` from the rendered text."""
+        return self.message(content, [_CALL]) if self.stand_in else {"role": "assistant", "content": content}
 
     def _json_calls(self, text: str, schemas: Mapping[str, Any]) -> Iterator[Call]:
         position = 0
@@ -108,35 +116,47 @@ class ToolFormat:
 
 def learn_tool_format(render: Callable[..., str], added_tokens: Sequence[str]) -> ToolFormat | None:
     """None if the template does not show the model its tools, or writes calls that cannot be read."""
-    question = {"role": "user", "content": "TrialQuestion"}
     try:
-        prompt = render([question], [_TOOL])
-        before, _, _ = render([question, {"role": "assistant", "content": "TrialAnswer"}], [_TOOL], False).partition(
-            "TrialAnswer"
-        )
+        prompt = render([_QUESTION], [_TOOL])
+        answered = render([_QUESTION, {"role": "assistant", "content": "TrialAnswer"}], [_TOOL], False)
     except ApiError:
         return None
     if _NAME not in prompt:
         return None
+    before, _, closing = answered.partition("TrialAnswer")
     ignores_calls = True
     for text_arguments, no_content in product((False, True), ("", None)):
         writer = ToolFormat("", text_arguments=text_arguments, no_content=no_content)
         try:
-            text = render([question, writer.message("", [("a1b2c3d4e", _NAME, _ARGUMENTS)])], [_TOOL], False)
+            text = render([_QUESTION, writer.message("", [_CALL])], [_TOOL], False)
         except ApiError:
             continue
         if text.count(_NAME) > before.count(_NAME):
             ignores_calls = False
             text = text.removeprefix(before)
-            # The last tag ends the turn, and is no part of a reply's text.
+            # Where turns end with a tag, the last one is no part of a reply's text.
             ending = [tag.start() for tag in _TAG.finditer(text) if not text[tag.end() :].strip()]
-            text = text[: ending[0] if ending else None].strip()
+            text = text[: ending[0] if ending and closing.strip() else None].strip()
             form = _guess(text, writer)
             if form and form.read(text, {_NAME: _SCHEMA})[1] == [Call(_NAME, _ARGUMENTS)]:
-                return form
+                return _with_stand_in(form, text, render)
     # Some templates only tell the model, in words, to answer with a token and then JSON.
     openers = [token for token in added_tokens if token in prompt and re.search("(tool|function).?call", token, re.I)]
     return ToolFormat(openers[0], writes_calls=False) if openers and ignores_calls else None
+
+
+def _with_stand_in(form: ToolFormat, call: str, render: Callable[..., str]) -> ToolFormat:
+    def rendered(candidate: ToolFormat) -> str:
+        turn = [candidate.placeholder("TrialAnswer"), {"role": "tool", "content": "1", "tool_call_id": _CALL[0]}]
+        try:
+            return "".join(render([_QUESTION, *turn, *turn], [_TOOL]).replace(call, "").split())
+        except ApiError:
+            return ""
+
+    faithful = replace(form, stand_in=call)
+    text = rendered(faithful)
+    usable = text.count("TrialAnswer") == 2 and _NAME not in text.partition("TrialAnswer")[2]
+    return faithful if usable and text != rendered(form) else form
 
 
 def _guess(text: str, writer: ToolFormat) -> ToolFormat | None:

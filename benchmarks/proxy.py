@@ -1,0 +1,169 @@
+"""The proxy's cost: time added to a request, 256 sessions at once, and turn 100 of a long conversation.
+
+The engine is a stand-in that speaks SGLang's protocol and answers at once, so that only the proxy is timed.
+"""
+
+import argparse
+import asyncio
+import json
+import multiprocessing
+import random
+import re
+import statistics
+import subprocess
+import sys
+import time
+import zlib
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import Any
+
+import httpx
+from fastapi import FastAPI, Request, Response
+from pydantic_core import from_json, to_json
+from transformers import AutoTokenizer
+
+from benchmarks.hardware import describe
+from tim_plugin.align.server_protocol import Answer, Query
+from tim_plugin.proxy import responses, server
+from tim_plugin.proxy.request import parse_request
+from tim_plugin.proxy.session import Session, Settings
+from tim_plugin.proxy.template import Template
+
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+REPLY_TOKENS = 64
+
+
+def reply_to(prompt: list[int], length: int = REPLY_TOKENS) -> list[int]:
+    """Tokens that depend on the whole prompt, so that a mixed-up session shows."""
+    return [*random.Random(zlib.crc32(to_json(prompt))).choices(range(300, 40_000), k=length - 1), 0]
+
+
+def serve_engine(listener: Any) -> None:
+    async def models(_: Request) -> Response:
+        return Response(to_json({"data": [{"id": MODEL, "owned_by": "sglang"}]}))
+
+    async def generate(request: Request) -> Response:
+        ids = reply_to(from_json(await request.body())["input_ids"])
+        return Response(to_json({"meta_info": {"output_token_logprobs": [[-0.5, token, None] for token in ids]}}))
+
+    app = FastAPI()
+    app.add_route("/v1/models", models)
+    app.add_route("/generate", generate, ["POST"])
+    server.Server(app).run([listener])
+
+
+def added_time(proxy: str, engine: str, tokenizer: Any) -> None:
+    """Four-turn conversations, each request followed by the same one sent straight to the engine."""
+    connections = [HTTPConnection(url.removeprefix("http://")) for url in (proxy, engine)]
+
+    def post(connection: HTTPConnection, path: str, body: Any) -> tuple[float, Any]:
+        data, started = json.dumps(body).encode(), time.perf_counter()
+        connection.request("POST", path, data)
+        answer = connection.getresponse().read()
+        return (time.perf_counter() - started) * 1000, json.loads(answer)
+
+    through, direct = [], []
+    for session in range(250):
+        messages = []
+        for turn in range(4):
+            messages.append({"role": "user", "content": f"Question {session}.{turn}: " + "what comes next? " * 10})
+            took, answer = post(connections[0], f"/sessions/t{session}/v1/chat/completions", {"messages": messages})
+            through.append(took)
+            ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
+            direct.append(post(connections[1], "/generate", {"input_ids": ids})[0])
+            messages.append(answer["choices"][0]["message"])
+    slow, fast = statistics.median(through), statistics.median(direct)
+    print(
+        f"median request: {slow:.2f} ms through the proxy, {fast:.2f} ms direct: {slow - fast:.2f} ms added (target 2)"
+    )
+
+
+async def concurrent(proxy: str, tokenizer: Any, sessions: int = 256, turns: int = 4) -> None:
+    tls = httpx.create_ssl_context()
+
+    async def talk(index: int) -> bool:
+        async with httpx.AsyncClient(base_url=f"{proxy}/sessions/c{index}", verify=tls, timeout=120) as client:
+            messages = []
+            for turn in range(turns):
+                messages.append({"role": "user", "content": f"session {index} turn {turn}"})
+                answer = await client.post("/v1/chat/completions", json={"messages": messages})
+                messages.append(answer.json()["choices"][0]["message"])
+            (record,) = (await client.get("/trajectories")).json()
+        ids = record["token_ids"]
+        own = re.findall(r"session (\d+) turn", tokenizer.decode(ids)) == [str(index)] * turns
+        whole = [ids[start : start + REPLY_TOKENS] == reply_to(ids[:start]) for start in record["turns"]]
+        return own and whole == [True] * turns
+
+    started = time.perf_counter()
+    intact = sum(await asyncio.gather(*map(talk, range(sessions))))
+    print(
+        f"{intact} of {sessions} concurrent sessions of {turns} turns intact, in {time.perf_counter() - started:.1f} s"
+    )
+
+
+class _Instant:
+    async def generate(self, query: Query) -> Answer:
+        ids = reply_to(query.prompt_ids[-50:], 500)
+        return Answer(ids, [-0.5] * len(ids), "stop")
+
+
+async def long_conversation(tokenizer: Any, repeats: int = 9) -> None:
+    """From the request's bytes to the engine's, and from its tokens to the reply's bytes, in one process."""
+    template, encoded = Template(tokenizer), []
+    encode = template.encode
+
+    def counted(text: str, starts_prompt: bool = False) -> tuple[int, ...]:
+        encoded.append(len(ids := encode(text, starts_prompt)))
+        return ids
+
+    template.encode = counted  # type: ignore[method-assign]
+    messages: list[dict[str, Any]] = []
+    session, counts, ours, theirs = Session(template, _Instant(), Settings(1 << 17)), {}, [], []
+
+    async def ask(number: int) -> tuple[float, dict[str, Any]]:
+        text = f"{number:04} " + "The quick brown fox jumps over the lazy dog again. " * 42
+        body = to_json({"messages": [*messages, {"role": "user", "content": text}]})
+        encoded.clear()
+        started = time.perf_counter()
+        request = parse_request(body)
+        choices = await session.complete(request)
+        to_json([token for piece in choices[0][1].pieces for token in piece])
+        to_json(whole := responses.completion(request, MODEL, choices, template))
+        return time.perf_counter() - started, whole | {"asked": from_json(body)["messages"]}
+
+    for turn in range(1, 100):
+        _, whole = await ask(turn)
+        counts[turn], messages = sum(encoded), [*whole["asked"], whole["choices"][0]["message"]]
+    for attempt in range(repeats):
+        took, whole = await ask(100 + attempt)
+        ours.append(took)
+        started = time.perf_counter()
+        tokenizer.apply_chat_template(whole["asked"], add_generation_prompt=True)
+        theirs.append(time.perf_counter() - started)
+    fast, slow = statistics.median(ours) * 1000, statistics.median(theirs) * 1000
+    print(f"turn 100, {whole['usage']['prompt_tokens']} tokens: encodes {sum(encoded)} tokens (turn 2: {counts[2]})")
+    print(f"  {fast:.1f} ms against {slow:.0f} ms to re-encode: {fast / slow:.3f} (target 0.1)")
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    print(describe())
+    listener = server.listen("127.0.0.1", 0)
+    engine, url = multiprocessing.Process(target=serve_engine, args=(listener,), daemon=True), server.url_of(listener)
+    engine.start()
+    tokenizer = AutoTokenizer.from_pretrained(MODEL, clean_up_tokenization_spaces=False)
+    command = [str(Path(sys.executable).with_name("tim")), "proxy", "--model", MODEL, "--url", url, "--port=0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stdout
+            proxy = process.stdout.readline().split()[-1].partition("/sessions")[0]
+            added_time(proxy, url, tokenizer)
+            asyncio.run(concurrent(proxy, tokenizer))
+        finally:
+            process.terminate()
+    asyncio.run(long_conversation(tokenizer))
+
+
+if __name__ == "__main__":
+    main()
