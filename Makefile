@@ -27,6 +27,7 @@ benchmark: install
 	$(BIN)/python -m benchmarks.step_overhead --model distilbert/distilgpt2
 	$(BIN)/python -m benchmarks.routing
 	$(BIN)/python -m benchmarks.head_memory
+	$(BIN)/python -m benchmarks.proxy
 
 install: $(VENV)/installed
 

@@ -46,3 +46,11 @@ def test_each_token_keeps_the_routes_and_set_that_it_was_generated_with(requests
 def test_routes_for_another_number_of_tokens_are_refused():
     with pytest.raises(TimError, match=r"shaped \[2, 1, 1\] for 5 tokens"):
         EngineCall([1, 2, 3], [4, 5], 0).keep_routes(torch.zeros(2, 1, 1, dtype=torch.int16), [])
+
+
+def test_a_discarded_attempt_that_began_alike_lends_no_routes():
+    kept, discarded, later = EngineCall([1], [2, 3], 0), EngineCall([1], [2, 9], 1), EngineCall([1, 2, 3, 4], [5], 2)
+    for index, call in enumerate(calls := [kept, discarded, later]):
+        rows = len(call.prompt_ids) + len(call.sampled_ids) - 1
+        call.keep_routes(torch.full((rows, 1, 1), call.weight_version), calls[:index])
+    assert later.routes().flatten().tolist() == [0, 0, 2, 2]

@@ -1,8 +1,10 @@
 import pytest
 
+from tests.proxy.scripted import spell
+from tests.proxy.styles import style
 from tim_plugin import TimError, Trajectory
 from tim_plugin.calls import EngineCall
-from tim_plugin.passthrough import Audit, audit
+from tim_plugin.passthrough import Audit, audit, reencoding_differs
 
 CALL = EngineCall([1, 2], [3, 4, 5], 7)
 
@@ -52,3 +54,9 @@ def test_a_difference_is_located(ids, mask, problem):
 def test_a_trajectory_out_of_step_is_refused():
     with pytest.raises(TimError, match="rollout_log_probs has 4 entries for 5 token ids"):
         Trajectory([1, 2, 3, 4, 5], [0, 1, 1, 1, 1], [0.0] * 4)
+
+
+def test_reencoding_differs_only_for_tokens_that_the_tokenizer_would_not_choose():
+    tokenizer = style("llama").tokenizer
+    assert reencoding_differs(tokenizer, spell(tokenizer, "the answer"))
+    assert not reencoding_differs(tokenizer, tokenizer.encode("the answer<|eot_id|>"))

@@ -54,6 +54,11 @@ def test_altered_tokens_stop_the_run_unless_the_check_is_off():
     assert "tim/passthrough_checked_ratio" not in step(start({"token_passthrough": False}), batch)
 
 
+def test_the_share_that_reencoding_would_change_is_logged():
+    batch = rollouts(audits=[Audit(None, [], reencoding_differs=True), Audit(None, []), None])
+    assert step(start({}), batch)["tim/reencoding_differs_ratio"] == 0.5
+
+
 def test_tokens_that_could_not_be_checked_are_reported(capsys):
     assert step(start({}), rollouts(audits=[Audit(None, []), None, None]))["tim/passthrough_checked_ratio"] == 0.5
     assert "1 of 2 trajectories did not come through" in capsys.readouterr().err

@@ -19,6 +19,7 @@ REJECTION = {"threshold": 0.001, "reduce": "mean"}
 RECIPES = {
     "monitor": {},
     "bypass": {},
+    "agent": {},
     "tis": {"tis": {"level": "token", "action": "clip", "lower": None, "upper": 2}},
     "icepop": {"tis": {"level": "token", "action": "mask", "lower": 0.5, "upper": 5}},
     "m2po": {"m2po": {"threshold": 0.04, "variant": "mismatch"}},
