@@ -30,8 +30,13 @@ def rollouts(**changes):
     return Rollouts(**fields | changes)
 
 
-def start(block):
-    return Run(parse_config(block), "tokens", {"temperature": 0.7})
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(tmp_path_factory.mktemp("run"))
+
+
+def start(block, **facts):
+    return Run(parse_config(block), "tokens", {"temperature": 0.7} | facts, "anomalies")
 
 
 def step(run, batch, number=6):

@@ -1,9 +1,11 @@
-"""One training run, seen from the trainer's driver: checks, corrections, metrics and captures for each step."""
+"""One training run, seen from the trainer's driver: each step's checks, corrections, metrics and captures."""
 
 import random
+import shlex
 import sys
+import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -14,12 +16,18 @@ from tim_plugin.batch import Batch
 from tim_plugin.config import TimConfig
 from tim_plugin.corrections.apply import correct_batch
 from tim_plugin.doctor.capture import CaptureWriter, capture_record
+from tim_plugin.doctor.checksums import Checksums
+from tim_plugin.doctor.findings import Finding
+from tim_plugin.doctor.guard import Guard, describe
+from tim_plugin.doctor.sync import EngineRecord
 from tim_plugin.errors import TimError
 from tim_plugin.rollouts import Rollouts
 from tim_plugin.tally import Sums, merge
 
 # The run stops after this many steps in a row with nothing left to train on.
 EMPTY_STEP_LIMIT = 5
+# A filter that discards more than this share of a batch's rows is an anomaly.
+_DISCARDED = 0.5
 
 
 class Run:
@@ -27,14 +35,28 @@ class Run:
 
     Args:
         mean_over: what the policy loss is a mean over.
-        sampling: the configured temperature, top_p and top_k, for the captures.
+        facts: the run's settings for captures and the guard: temperature, top_p, top_k, max_lag and quantization.
+        anomaly_dir: where the guard saves the batch of an anomaly.
     """
 
-    def __init__(self, config: TimConfig, mean_over: Literal["tokens", "sequences"], sampling: Mapping[str, Any]):
+    def __init__(
+        self,
+        config: TimConfig,
+        mean_over: Literal["tokens", "sequences"],
+        facts: Mapping[str, Any],
+        anomaly_dir: str,
+    ) -> None:
         self.config = config
         self.capture = CaptureWriter(config.capture.dir, warn) if config.capture.dir else None
         self._mean_over = mean_over
-        self._sampling = sampling
+        self._facts = facts
+        self._guard = Guard(facts) if config.guard != "none" else None
+        self._anomaly_dir = anomaly_dir
+        self._engines: dict[str, EngineRecord] = {}
+        self._sync_findings: list[Finding] = []
+        self._anomalies = 0
+        self.guard_seconds = 0.0
+        self._examined: tuple[Tensor, list[int]] | None = None
         self._updates: list[Sums] = []
         self._rollouts: Rollouts | None = None
         self._step = 0
@@ -50,7 +72,8 @@ class Run:
             self.config, rollouts.rollout_log_probs, old, rollouts.mask, None, None, rollouts.on_policy()
         )
         if old is not None and not self._updates:
-            self._capture(rollouts, {row: old[row] for row in rollouts.real_rows()})
+            self._observe(rollouts, old, rollouts.real_rows())
+        self.note_filter("A correction", result.sums["dropped_sequences"], result.sums["offered_sequences"])
         self._updates.append(result.sums | traced)
         return result.weights.mul_(result.loss_scale(self._mean_over))
 
@@ -65,7 +88,7 @@ class Run:
 
     def end_step(self) -> dict[str, float]:
         """The step's metrics. Raises once it is clear that the run is not training."""
-        sums, self._updates, self._rollouts = merge(self._updates), [], None
+        sums, self._updates, self._rollouts, self._examined = merge(self._updates), [], None, None
         self._empty_steps = self._empty_steps + 1 if health.all_dropped(sums) else 0
         if self._empty_steps >= EMPTY_STEP_LIMIT:
             raise TimError(
@@ -73,13 +96,42 @@ class Run:
                 f"{health.drop_advice(self.config, sums)}"
             )
         for kind, message in health.concerns(self.config, sums).items() if self.config.guard != "none" else ():
-            self._warned[kind] += 1
-            if self._warned[kind] <= 3 or self._warned[kind] % 10 == 0:
+            if self._is_due(kind):
                 warn(f"Step {self._step}: {message}")
         report = metrics.report(sums)
         if self.capture:
             report["tim/capture_failures"] = float(self.capture.failures)
+        if self._guard:
+            report |= {"tim/guard/anomalies": float(self._anomalies), "tim/guard/seconds": self.guard_seconds}
+            self._anomalies, self.guard_seconds = 0, 0.0
+        if self._engines:
+            report["tim/guard/sync_verified_ratio"] = min(engine.verified for engine in self._engines.values())
         return report
+
+    def after_sync(self, sent: Checksums, held: Mapping[str, Checksums], version: int | None) -> None:
+        """Compare each engine with what was sent. A fault is told at once, and acted on with the next batch."""
+        found: dict[str, Finding] = {}
+        for name, checksums in held.items():
+            engine = self._engines.setdefault(name, EngineRecord(name, bool(self._facts.get("quantization"))))
+            for finding in engine.check(sent, checksums, version):
+                found.setdefault(finding.fix, finding)  # one engine of many is example enough
+        self.report_sync(list(found.values()))
+
+    def report_sync(self, findings: list[Finding]) -> None:
+        if findings:
+            self._sync_findings = findings
+            if self._is_due("sync"):
+                warn(f"A weight sync did not land. {describe(findings)}")
+
+    def note_filter(self, name: str, dropped: float, offered: float) -> None:
+        """A filter is about to discard `dropped` of the batch's `offered` rows."""
+        if self._guard and dropped > _DISCARDED * offered:
+            self._alarm(
+                "filter",
+                f"{name} discards {dropped / offered:.0%} of the batch's rows, which biases training and can hide a "
+                "bug. The tim/ mismatch metrics are from before it. Find the cause with `tim doctor`, and then choose "
+                "a threshold with `tim calibrate`.",
+            )
 
     def close(self) -> None:
         if self.capture and not self.capture.wait():
@@ -103,30 +155,67 @@ class Run:
     def _measure(self, log_probs: Mapping[int, Tensor]) -> Sums:
         assert self._rollouts
         rollouts, rows = self._rollouts, sorted(log_probs)
-        trainer = torch.zeros(len(rows), rollouts.mask.shape[1])
-        for values, row in zip(trainer, rows, strict=True):
-            values[: len(log_probs[row])] = log_probs[row]
+        trainer = torch.zeros(rollouts.mask.shape)
+        for row in rows:
+            trainer[row, : len(log_probs[row])] = log_probs[row]
         batch = Batch(
-            rollout_log_probs=rollouts.rollout_log_probs[rows], old_log_probs=trainer, mask=rollouts.mask[rows]
+            rollout_log_probs=rollouts.rollout_log_probs[rows], old_log_probs=trainer[rows], mask=rollouts.mask[rows]
         )
         metrics.tally_mismatch(batch, rollouts.on_policy()[rows])
-        real = set(rollouts.real_rows())
-        self._capture(rollouts, {row: values for row, values in zip(rows, trainer, strict=True) if row in real})
+        self._observe(rollouts, trainer, [row for row in rollouts.real_rows() if row in log_probs])
         return batch.tally.read()
 
-    def _capture(self, rollouts: Rollouts, trainer_log_probs: Mapping[int, Tensor]) -> None:
+    def _observe(self, rollouts: Rollouts, trainer: Tensor, rows: list[int]) -> None:
+        """Once a step, with the old policy's log-probs of `rows`."""
         step, wanted = self._step, self.config.capture
-        if not self.capture or step % wanted.every:
+        if self.capture and step % wanted.every == 0:
+            # A uniform sample, so that statistics of a capture estimate the batch's.
+            sample = sorted(random.Random(step).sample(rows, min(wanted.sequences, len(rows))))
+            self._write(self.capture, rollouts, trainer, sample)
+        if not self._guard:
             return
+        started = time.perf_counter()
+        faults, self._sync_findings = self._sync_findings, []
+        findings, examined = self._guard.examine(rollouts, trainer, rows, step, bool(self._engines))
+        self._examined = trainer, examined
+        self.guard_seconds += time.perf_counter() - started
+        if findings := faults or findings:  # wrong weights explain whatever shape the gap has
+            self._alarm(findings[0].cause, describe(findings))
 
-        # A uniform sample, so that statistics of a capture estimate the batch's.
-        rows = sorted(
-            random.Random(step).sample(list(trainer_log_probs), min(wanted.sequences, len(trainer_log_probs)))
-        )
+    def _alarm(self, kind: str, message: str) -> None:
+        self._anomalies += 1
+        stops = self.config.guard == "stop"
+        if not self._is_due(f"guard/{kind}") and not stops:
+            return
+        message = f"Step {self._step}: the guard found an anomaly. {message} {self._save_anomaly()}".rstrip()
+        if stops:
+            raise TimError(f"{message}\nTo train on regardless, set ++tim.guard=warn")
+        warn(message)
+
+    def _save_anomaly(self) -> str:
+        if not self._rollouts or not self._examined:
+            return ""
         try:
-            routes = dict(zip(rows, rollouts.load_routes(rows), strict=True)) if rollouts.load_routes else {}
+            writer = CaptureWriter(self._anomaly_dir, warn, "anomaly")
+        except TimError as error:
+            return f"No capture was saved: {error}."
+        self._write(writer, self._rollouts, *self._examined)
+        self._examined = None
+        if not writer.wait() or writer.failures:
+            return ""
+        return f"To look closer: tim doctor {shlex.quote(str(writer.path(self._step)))}"
+
+    def _is_due(self, kind: str) -> bool:
+        """The first three times, and then every tenth."""
+        self._warned[kind] += 1
+        return self._warned[kind] <= 3 or self._warned[kind] % 10 == 0
+
+    def _write(self, writer: CaptureWriter, rollouts: Rollouts, trainer: Tensor, rows: Sequence[int]) -> None:
+        step = self._step
+        try:
+            routes = dict(zip(rows, rollouts.load_routes(list(rows)), strict=True)) if rollouts.load_routes else {}
         except Exception as error:
-            self.capture.fail(step, f"{type(error).__name__}: {error}")
+            writer.fail(step, f"{type(error).__name__}: {error}")
             return
 
         def records() -> Iterator[dict[str, Any]]:
@@ -134,15 +223,15 @@ class Run:
                 advantage = rollouts.advantages[row][rollouts.mask[row].bool()].float().mean()
                 yield capture_record(
                     rollouts.trajectory(row, routes.get(row)),
-                    rollouts.spread(row, trainer_log_probs[row]),
+                    rollouts.spread(row, trainer[row]),
                     id=rollouts.ids[row],
                     step=step,
                     trainer_version=rollouts.trainer_version,
                     advantage=advantage.item() if advantage.isfinite() else None,
-                    **self._sampling,
+                    **self._facts,
                 )
 
-        self.capture.write(step, records())
+        writer.write(step, records())
 
 
 def warn(message: str) -> None:

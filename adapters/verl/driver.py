@@ -10,7 +10,17 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from torch import Tensor
 
-from tim_adapters.verl import agent_trace, alignment, alignment_settings, conflicts, launch, loss, workers
+from tim_adapters.verl import (
+    agent_trace,
+    alignment,
+    alignment_settings,
+    conflicts,
+    guard,
+    guard_settings,
+    launch,
+    loss,
+    workers,
+)
 from tim_adapters.verl.support import require_method, require_supported_verl
 from tim_plugin import TimError, __version__
 from tim_plugin.registry import LOSSES
@@ -37,7 +47,10 @@ class Driver:
         actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
         per_sequence = actor.loss_agg_mode.startswith("seq-") or conflicts.loss_mode(config) in _SEQUENCE_MEAN_LOSSES
         sampling = {"temperature": rollout.temperature, "top_p": float(rollout.top_p), "top_k": max(rollout.top_k, 0)}
-        self._run = Run(self.settings, "sequences" if per_sequence else "tokens", sampling)
+        facts = sampling | guard_settings.facts(config)
+        folder = guard_settings.anomaly_dir(config, self.settings)
+        self._run = Run(self.settings, "sequences" if per_sequence else "tokens", facts, folder)
+        self._guard = guard.Guard(config, self._run) if self.settings.guard != "none" else None
 
     @contextmanager
     def attached(self, trainer: Any, agent_loop_manager: Any) -> Iterator[None]:
@@ -65,6 +78,8 @@ class Driver:
         workers.call_each(agents, agent_trace.install, wanted)
         alignment.install_servers(roles["rollout server"], config, tim)
         self._unchecked_servers = roles["rollout server"]
+        if self._guard:
+            self._guard.attach(trainer)
         print(self._summary(roles), flush=True)
         try:
             yield
@@ -83,7 +98,10 @@ class Driver:
         self._seconds += time.perf_counter() - started
 
     def before_update(self, rollouts: Rollouts, step: int) -> Tensor:
-        return self._run.before_update(rollouts, step)
+        weights = self._run.before_update(rollouts, step)
+        if self._guard:
+            self._guard.check_filter()
+        return weights
 
     def after_update(self) -> None:
         with self.timed():
@@ -124,6 +142,7 @@ class Driver:
             lines.append(("trainer", f"loss {_call(mode, conflicts.loss_options(tim, mode))}"))
         lines.append(("trainer", f"denominator: {tim.denominator}" if tim.corrections else "no tim correction"))
         lines.append(("trainer", "metrics under tim/ at every step"))
+        lines.append(("both", f"guard: {self._guard.summary() if self._guard else 'off'}"))
         where = f"{socket.gethostname()}:{capture.directory}" if capture else "off (++tim.capture.dir=FOLDER)"
         lines.append(("trainer", f"capture: {where}"))
         heading = f"tim-plugin {__version__} is on; same version on {confirmed}"

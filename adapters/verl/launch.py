@@ -7,7 +7,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from tim_adapters.verl import alignment_settings, conflicts
+from tim_adapters.verl import alignment_settings, conflicts, guard_settings
 from tim_adapters.verl.plugin import PRESENCE_CHECK
 from tim_adapters.verl.support import UNAVAILABLE_SWITCHES, require_supported_verl
 from tim_plugin import TimConfig, TimError, __version__
@@ -49,10 +49,9 @@ def prepare(config: DictConfig) -> TimConfig:
     for switch in UNAVAILABLE_SWITCHES:
         if getattr(tim, switch):
             raise TimError(f"tim.{switch} is not available in tim-plugin {__version__}. Set ++tim.{switch}=false")
-    if tim.guard == "stop":
-        raise TimError(f"tim.guard=stop is not available in tim-plugin {__version__}. Set ++tim.guard=warn")
     conflicts.refuse(config, tim)
     alignment_settings.derive(config, tim)
+    guard_settings.derive(config, tim)
 
     with open_dict(config):
         config.tim = block

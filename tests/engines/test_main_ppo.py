@@ -54,6 +54,12 @@ def test_the_update_reaches_the_engine(run: Training) -> None:
     assert k3(run, 2, "rollout_log_probs") > 10 * SMALL_K3, "the update is too small to show a missed sync"
 
 
+def test_the_guard_reads_the_engine_s_weights_and_objects_only_to_the_wrong_routes(run: Training) -> None:
+    assert min(run.metric("tim/guard/sync_verified_ratio")) > 0.95  # a padded vocabulary still adds up
+    assert "A weight sync did not land" not in (run.folder / "output.log").read_text("utf-8", "replace")
+    assert run.metric("tim/guard/anomalies") == [1, 0]
+
+
 def test_the_logged_k3_is_the_batch_s(run: Training) -> None:
     expected = k3(run, 2, "rollout_log_probs", "old_log_probs")
     assert expected > 0

@@ -73,7 +73,7 @@ def test_two_ranks_and_another_micro_batch_size_give_the_same_update_and_metrics
     other = train(tmp_path, tiny_moe, *RECIPE, "trainer.n_gpus_per_node=2", f"{ACTOR}.ppo_micro_batch_size_per_gpu=1")
     assert "same version on 2 training workers" in other.log
     assert distance(run.updates[0], other.updates[0]["after"]) < 1e-4
-    ours = [name for name in other.steps[1] if name.startswith("tim/") and name != "tim/seconds"]
+    ours = [name for name in other.steps[1] if name.startswith("tim/") and not name.endswith("/seconds")]
     assert {n: other.steps[1][n] for n in ours} == pytest.approx({n: run.steps[1][n] for n in ours}, rel=1e-4, abs=1e-6)
     check_step(other, 2, before=CORRECTIONS)
 
@@ -81,7 +81,7 @@ def test_two_ranks_and_another_micro_batch_size_give_the_same_update_and_metrics
 @pytest.mark.slow
 def test_a_resumed_run_repeats_the_step_and_keeps_the_earlier_captures(run, tmp_path, tiny_moe):
     folder = run.folder / "captures"
-    earlier = {path: path.read_bytes() for path in folder.iterdir()}
+    earlier = {path: path.read_bytes() for path in folder.glob("*.jsonl")}
     resume = ("trainer.resume_mode=resume_path", f"trainer.resume_from_path={run.folder}/checkpoints/global_step_1")
     resumed = train(tmp_path, tiny_moe, *RECIPE, *resume, f"++tim.capture.dir={folder}")
     assert list(resumed.steps) == [2]

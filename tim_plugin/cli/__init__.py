@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 from tim_plugin import TimError, __version__
-from tim_plugin.cli import demo, env, probe, recipes
+from tim_plugin.cli import calibrate, demo, doctor, env, probe, recipes
 
-_COMMANDS = {"demo": demo, "probe": probe, "recipes": recipes, "env": env}
+_COMMANDS = {"demo": demo, "probe": probe, "doctor": doctor, "calibrate": calibrate, "recipes": recipes, "env": env}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

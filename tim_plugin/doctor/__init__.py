@@ -1,1 +1,1 @@
-"""Capture files."""
+"""Explains a mismatch: capture files, hypotheses, reports, calibration and the live guard."""

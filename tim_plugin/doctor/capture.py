@@ -1,6 +1,7 @@
 """Writes capture files. docs/capture.md describes the format."""
 
 import errno
+import gzip
 import json
 import math
 import os
@@ -8,7 +9,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -47,12 +48,13 @@ def capture_record(
 
 
 def write_capture(path: Path, records: Iterable[dict[str, Any]]) -> None:
-    """Write a file that appears whole or not at all."""
+    """Write a file that appears whole or not at all, gzipped if its name ends in .gz."""
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with partial.open("w", encoding="utf-8") as file:
-            for record in records:
-                file.write(json.dumps(record, allow_nan=False, separators=(",", ":")) + "\n")
+        with partial.open("wb") as file:
+            with gzip.GzipFile(path.name, "wb", 6, file) if path.suffix == ".gz" else nullcontext(file) as sink:
+                for record in records:
+                    sink.write(json.dumps(record, allow_nan=False, separators=(",", ":")).encode() + b"\n")
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -64,10 +66,10 @@ def write_capture(path: Path, records: Iterable[dict[str, Any]]) -> None:
 class CaptureWriter:
     """One file a step, written on a thread, so that no failure and no stalled disk reaches training."""
 
-    def __init__(self, directory: str, warn: Callable[[str], None]) -> None:
+    def __init__(self, directory: str, warn: Callable[[str], None], prefix: str = "step") -> None:
         self.directory = Path(directory).expanduser().absolute()
         self.failures = 0
-        self._warn = warn
+        self._warn, self._prefix = warn, prefix
         # In every name, so that a resumed run, or another one in the same folder, overwrites nothing.
         self._run = f"{time.strftime('%Y%m%dT%H%M%S')}-{secrets.token_hex(3)}"
         self._thread: threading.Thread | None = None
@@ -83,6 +85,9 @@ class CaptureWriter:
                     "Choose another folder, or set ++tim.capture.dir=null"
                 ) from None
             warn(f"{self.directory} is full. Captures are skipped until there is room.")
+
+    def path(self, step: int) -> Path:
+        return self.directory / f"{self._prefix}-{step:07d}-{self._run}.jsonl"
 
     def write(self, step: int, records: Iterable[dict[str, Any]]) -> None:
         """`records` is consumed on the thread, so a generator's cost and errors stay there too."""
@@ -101,7 +106,7 @@ class CaptureWriter:
     def _write(self, step: int, records: Iterable[dict[str, Any]]) -> None:
         try:
             self.directory.mkdir(parents=True, exist_ok=True)
-            write_capture(self.directory / f"step-{step:07d}-{self._run}.jsonl", records)
+            write_capture(self.path(step), records)
         except Exception as error:
             self.fail(step, f"{type(error).__name__}: {error}")
 

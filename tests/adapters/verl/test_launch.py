@@ -120,7 +120,7 @@ def test_verls_own_corrections_stay_as_they_are_beside_ours(overrides):
         ("+tim=tis ++tim.capture.dir=???", "tim.capture.dir: Missing"),
         ("+tim=tis +async_training.x=1", "would have no effect"),
         ("+tim=tis ++tim.exact=true", "tim.exact is not available"),
-        ("+tim=tis ++tim.guard=stop", "not available"),
+        ("+tim=tis ++tim.guard=stop actor_rollout_ref.rollout.name=trtllm", "cannot read the weights of"),
         ("+tim_platform=cpu", "VERL_PLATFORM=cpu"),
     ],
 )

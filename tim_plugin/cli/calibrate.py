@@ -1,0 +1,63 @@
+"""Propose a TIS bound and a rejection threshold from a capture, as overrides to paste."""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+
+from tim_plugin.cli.doctor import CAPTURE_HELP
+from tim_plugin.doctor import terminal
+from tim_plugin.doctor.calibration import Calibrator
+from tim_plugin.doctor.diagnosis import diagnose
+from tim_plugin.doctor.readers import read_rows
+from tim_plugin.doctor.rows import Row
+from tim_plugin.doctor.survey import Survey
+from tim_plugin.errors import TimError
+
+# Below this, a share as small as a budget is a matter of a few rows.
+_FEW_ROWS = 200
+# A large gap with no pattern may be meant, as under quantisation, and non-finite tokens are dropped in any case.
+_NO_BUGS = ("unknown", "non_finite")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("capture", metavar="CAPTURE", type=Path, help=CAPTURE_HELP)
+    add("--budget", type=share, default=0.05, help="the most that may be dropped, as 0.05 or 5%% (default: 5%%)")
+    add("--json", action="store_true", help="print JSON in place of the tables")
+    add("--force", action="store_true", help="propose even if the capture shows a bug")
+
+
+def share(text: str) -> float:
+    return float(text[:-1]) / 100 if text.endswith("%") else float(text)
+
+
+def run(args: argparse.Namespace) -> int:
+    notes: list[str] = []
+    return propose(read_rows(args.capture, notes), notes, args)
+
+
+def propose(rows: Iterable[Row], notes: list[str], args: argparse.Namespace) -> int:
+    """0 with a proposal, and 1 if the rows show a bug, which no threshold should hide."""
+    calibrator = Calibrator()
+    survey = Survey.of(calibrator.watch(rows))
+    if survey.rows and not survey.is_compared:
+        raise TimError(f"{survey.sample[0].where}: trainer_log_probs is missing, and thresholds need both sides")
+    findings = diagnose(survey).findings
+    calibration = calibrator.propose(args.budget)
+    bugs = [finding for finding in findings if finding.cause not in _NO_BUGS]
+    notes += [f"The capture shows {each.cause}. {each.evidence} Fix: {each.fix}" for each in findings]
+    if calibration.rows < _FEW_ROWS:
+        notes.append(f"{calibration.rows} trajectories are few, so other batches may drop more or less than this.")
+    overrides = [] if bugs and not args.force else calibration.overrides
+    for note in notes:
+        print(terminal.printable(note), file=sys.stderr)
+    if args.json:
+        print(json.dumps(asdict(calibration) | {"overrides": overrides, "notes": notes}, indent=2))
+    elif overrides:
+        print(f"{terminal.candidates(calibration)}\n\n{' '.join(overrides)}")
+    else:
+        print(f"No proposal: a correction would hide {bugs[0].cause}, which is a bug. Fix it first, or pass --force.")
+    return 0 if overrides else 1

@@ -1,0 +1,54 @@
+"""Name the cause of the mismatch in a capture."""
+
+import argparse
+import json
+from pathlib import Path
+
+import torch
+
+from tim_plugin.doctor import page, terminal
+from tim_plugin.doctor.diagnosis import diagnose
+from tim_plugin.doctor.models import load_models, load_tokenizer
+from tim_plugin.doctor.readers import read_rows
+from tim_plugin.doctor.survey import Survey
+from tim_plugin.errors import TimError
+
+CAPTURE_HELP = "a capture, a dump of slime, NeMo-RL or veRL, or a folder of them"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("capture", metavar="CAPTURE", type=Path, help=CAPTURE_HELP)
+    add("--model", metavar="M", help="the trainer's checkpoint at a captured step, to test each cause by rescoring")
+    add("--earlier", metavar="M", nargs="+", action="extend", default=[], help="older checkpoints that a side may hold")
+    add("--json", action="store_true", help="print JSON in place of the summary")
+    add("--html", metavar="FILE", type=Path, help="write a self-contained report")
+    add("--tokenizer", metavar="M", help="show tokens as text in the report (default: that of --model)")
+    add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="default: %(default)s")
+    add("--trust-remote-code", action="store_true", help="run the code in the model's repository")
+
+
+def run(args: argparse.Namespace) -> int:
+    """0 when healthy, and 1 with findings. Unusable input raises `TimError`."""
+    if args.earlier and not args.model:
+        raise TimError("--earlier needs --model, the checkpoint that the trainer held")
+    if not args.capture.exists():
+        raise TimError(f"cannot read {args.capture}: No such file or directory")
+    if args.html and (args.html.is_dir() or not args.html.parent.is_dir()):
+        raise TimError(f"cannot write {args.html}: --html needs a file in a folder that exists")
+    if args.html and args.html.exists() and args.html.samefile(args.capture):
+        raise TimError(f"--html {args.html} would overwrite the capture")
+    source = args.html and (args.tokenizer or args.model)
+    tokenizer = load_tokenizer(source, args.trust_remote_code) if source else None
+    if source and args.tokenizer and tokenizer is None:
+        raise TimError(f"--tokenizer {args.tokenizer} has no tokenizer that transformers can load")
+    models = load_models(args.model, args.earlier, args.device, args.trust_remote_code) if args.model else (None, {})
+    notes: list[str] = []
+    diagnosis = diagnose(Survey.of(read_rows(args.capture, notes)), *models, notes)
+    if args.html:
+        try:
+            args.html.write_text(page.render(diagnosis, str(args.capture), tokenizer), "utf-8", "replace")
+        except OSError as error:
+            raise TimError(f"cannot write {args.html}: {error.strerror}") from None
+    print(json.dumps(diagnosis.as_json(), indent=2, allow_nan=False) if args.json else terminal.summary(diagnosis))
+    return 0 if diagnosis.healthy else 1

@@ -1,0 +1,117 @@
+"""Chooses a TIS bound and a rejection threshold from a capture, for a budget of dropped data."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tim_plugin.doctor.rows import Array, Row
+from tim_plugin.doctor.survey import blocks
+from tim_plugin.doctor.table import Table
+from tim_plugin.errors import TimError
+
+BOUNDS = (1.25, 1.5, 2.0, 3.0, 5.0, 10.0)
+# The proposed bound clips at most this part of the budget, since a clip biases the gradient and drops nothing.
+_CLIP_PART = 0.1
+
+
+@dataclass(frozen=True)
+class Clip:
+    """The shares of tokens that are clipped and of weight that is cut off."""
+
+    upper: float
+    clipped: float
+    cut_weight: float
+    ess: float
+    length_bias: float
+
+
+@dataclass(frozen=True)
+class Rejection:
+    """The shares that are dropped, and the rest with the proposed clip."""
+
+    threshold: float
+    sequences: float
+    tokens: float
+    ess: float
+    length_bias: float
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """`length_bias` is the relative change in the mean length of an answer, when each counts by its mean weight."""
+
+    budget: float
+    rows: int
+    clips: list[Clip]
+    rejections: list[Rejection]
+    clip: Clip
+    rejection: Rejection
+
+    @property
+    def overrides(self) -> list[str]:
+        return [
+            f"++tim.corrections.tis.upper={self.clip.upper:g}",
+            f"++tim.corrections.sequence_rejection.threshold={np.format_float_positional(self.rejection.threshold)}",
+        ]
+
+
+class Calibrator:
+    """Keeps a few sums for each row, so that a capture of any size streams through."""
+
+    def __init__(self) -> None:
+        self._parts: list[Array] = []
+
+    def watch(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """Passes the rows on, so that one reading serves a diagnosis too."""
+        for block in blocks(rows):
+            table = Table.of(block)
+            table = table.where(table.finite)
+            ratio = np.exp(table.d)
+            columns = [table.row_sums(), table.row_sums(table.k3), table.row_sums(ratio)]
+            for upper in BOUNDS:
+                weights = ratio.clip(max=upper)
+                columns += map(table.row_sums, (ratio > upper, weights, weights**2))
+            self._parts.append(np.stack(columns)[:, columns[0] > 0])
+            yield from block
+
+    def propose(self, budget: float) -> Calibration:
+        """The tightest settings that drop at most `budget` of the tokens, and of the sequences."""
+        if not 0 <= budget < 1:
+            raise TimError(f"the budget is {budget:g}; expected a share from 0 to below 1, such as 0.05 or 5%")
+        if not sum(part.shape[1] for part in self._parts):
+            raise TimError("no sampled token has a finite log-prob on both sides, so there is nothing to calibrate on")
+        sums = np.concatenate(self._parts, 1)
+        lengths, scores, whole = sums[0], sums[1] / sums[0], sums[2].sum()
+        by_bound = dict(zip(BOUNDS, sums[3:].reshape(len(BOUNDS), 3, -1), strict=True))
+
+        def effects(upper: float, kept: Array) -> tuple[float, float]:
+            _, weights, squares = by_bound[upper] * kept
+            if not weights.any():
+                return 0.0, 0.0
+            mean_length = weights.sum() / (weights / lengths).sum()
+            return weights.sum() ** 2 / (lengths.sum() * squares.sum()), mean_length / lengths.mean() - 1
+
+        clips = [
+            Clip(upper, over.sum() / lengths.sum(), max(1 - weights.sum() / whole, 0), *effects(upper, lengths > 0))
+            for upper, (over, weights, _) in by_bound.items()
+        ]
+        clip = next((each for each in clips if each.clipped <= _CLIP_PART * budget), clips[-1])
+        order = np.argsort(-scores)
+        dropped = np.maximum(lengths[order].cumsum() / lengths.sum(), np.arange(1, len(order) + 1) / len(order))
+
+        def rejection(share: float) -> Rejection:
+            threshold = _round_up(scores[order[min(np.searchsorted(dropped, share, "right"), len(order) - 1)]])
+            lost = scores > threshold
+            return Rejection(threshold, lost.mean(), lengths[lost].sum() / lengths.sum(), *effects(clip.upper, ~lost))
+
+        rejections = dict.fromkeys(rejection(budget * factor) for factor in (4, 2, 1, 0.5, 0.2, 0))
+        return Calibration(budget, len(lengths), clips, list(rejections), clip, rejection(budget))
+
+
+def _round_up(value: float) -> float:
+    """To three digits, with room for training's float32."""
+    value = max(value * 1.0001, 1e-9)
+    unit = 10.0 ** (math.floor(math.log10(value)) - 2)
+    return float(f"{math.ceil(value / unit) * unit:.3g}")

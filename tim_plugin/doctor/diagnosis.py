@@ -1,0 +1,95 @@
+"""From a survey to a verdict."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from tim_plugin.doctor import shapes
+from tim_plugin.doctor.experiment import experiment, with_trainer
+from tim_plugin.doctor.findings import Finding
+from tim_plugin.doctor.survey import Survey
+from tim_plugin.errors import TimError
+
+# k3 in arXiv 2510.11370.
+REFERENCES = {"a dense model in bf16": 6e-4, "a MoE with routing replay": 7.5e-4, "an unstable MoE": 1.5e-3}
+
+
+@dataclass
+class Diagnosis:
+    """`findings` has the likeliest cause first. `notes` say what was examined, and what could not be."""
+
+    survey: Survey
+    findings: list[Finding]
+    notes: list[str]
+
+    @property
+    def healthy(self) -> bool:
+        return not self.findings
+
+    @property
+    def verdict(self) -> str:
+        if self.healthy:
+            return "Healthy: no sign of a fault."
+        cause = self.findings[0].cause
+        return "Mismatch of unknown cause." if cause == "unknown" else f"Mismatch. Likeliest cause: {cause}."
+
+    def as_json(self) -> dict[str, Any]:
+        findings = [asdict(finding) for finding in self.findings]
+        return {"healthy": self.healthy, "metrics": self.survey.metrics, "findings": findings, "notes": self.notes}
+
+
+def diagnose(
+    survey: Survey, model: Any = None, earlier: Mapping[str, Any] | None = None, notes: Iterable[str] = ()
+) -> Diagnosis:
+    """`model` holds the trainer's weights, and `earlier` older ones by name: all in float32 and evaluation mode."""
+    notes = list(notes)
+    if not survey.rows:
+        raise TimError(" ".join(["the capture holds no trajectory with a sampled token, where mask is 1.", *notes]))
+    certain = shapes.certain_findings(survey)
+    if not survey.is_compared:
+        if model is None and not certain:
+            raise TimError(
+                f"{survey.sample[0].where}: trainer_log_probs is missing, as in every row, so there is nothing to "
+                "compare the engine with. Pass --model, whose log-probs then stand in for the trainer's"
+            )
+        if model is None or any(finding.share == 1 for finding in certain):
+            return Diagnosis(survey, certain, [*notes, "With no trainer_log_probs, only the engine's were checked."])
+        survey = Survey.of(with_trainer(survey, model))
+        certain = list({each.cause: each for each in [*shapes.certain_findings(survey), *certain]}.values())
+        notes.append("The capture has no trainer_log_probs, so --model stands in for the trainer, on a sample.")
+
+    shape = shapes.from_shape(survey)
+    findings = [shape] if shape else []
+    if model is not None:
+        outcome = experiment(survey, model, earlier or {})
+        notes += outcome.notes
+        if outcome.findings is not None:
+            findings = _reconcile(outcome.findings, shape, outcome.gap, survey)
+    if lagging := survey.sums["tokens"] - survey.sums["on_policy_tokens"]:
+        notes.append(
+            f"{lagging / survey.sums['tokens']:.0%} of the tokens are declared to come from older weights. Their gap "
+            "is taken as lag, and searched only for shifts, filler and non-finite values."
+        )
+    return Diagnosis(survey, _ranked(certain, findings, survey), notes)
+
+
+def _reconcile(tested: list[Finding], shape: Finding | None, gap: float, survey: Survey) -> list[Finding]:
+    """Experiments outrank patterns, but they see only one step, and only its current tokens."""
+    if shape is None:
+        return tested
+    if not tested:
+        worst = max((gap for _, _, gap in survey.by_step.means().values()), default=0.0)
+        return [shape] if worst > 3 * gap or shape.cause == "token_shift" else []
+    if shape.cause == "stale_weights":  # wrong weights that were right some steps ago
+        return [replace(shape, share=each.share) if each.cause == "wrong_weights" else each for each in tested]
+    return tested
+
+
+def _ranked(certain: list[Finding], findings: list[Finding], survey: Survey) -> list[Finding]:
+    if any(finding.cause == "token_shift" for finding in findings):  # a shift leaves padding at a row's edge
+        edges = {key for key, found in survey.defects.items() if found.tokens <= 3 * found.rows}
+        certain = [finding for finding in certain if (finding.cause, finding.side) not in edges]
+    # The other findings' shares are of the gap that the filler leaves.
+    rest = 1 - sum(found.gap for found in survey.defects.values()) / max(survey.gap, 1e-30)
+    findings = [replace(finding, share=finding.share * rest) for finding in findings]
+    return sorted([*certain, *findings], key=lambda finding: (finding.cause == "unknown", -finding.share))

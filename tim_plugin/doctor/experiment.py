@@ -1,0 +1,207 @@
+"""Diagnosis with a model: which side departs from it, and which changes reproduce that side."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from tim_plugin.doctor import hypotheses, shapes
+from tim_plugin.doctor.findings import Finding, Side
+from tim_plugin.doctor.hypotheses import precision, stale_prefix_cache, stale_weights, wrong_weights
+from tim_plugin.doctor.lab import Lab, max_positions
+from tim_plugin.doctor.rows import Array, Row
+from tim_plugin.doctor.search import Fit, explain
+from tim_plugin.doctor.survey import Survey, current_tokens, step_of
+from tim_plugin.doctor.table import Table, is_finite
+from tim_plugin.errors import TimError
+
+# What one rescoring may cost: logits kept, and parameters times tokens. Each has a floor and a ceiling in tokens.
+_LOGITS, _WORK = 16e6, 6e10
+_MOST_ROWS, _MOST_STEPS = 16, 16
+# A side matches the model within this many times the measured noise.
+_TOLERANCE = 2.5
+# A gap that nothing explains is let pass below this k3, which healthy runs on GPUs reach.
+_ORDINARY_K3 = 1e-3
+
+
+@dataclass
+class Outcome:
+    """`findings` is None where the model says nothing about the capture. `gap` is the mean |d| that was examined."""
+
+    findings: list[Finding] | None
+    notes: list[str] = field(default_factory=list)
+    gap: float = 0.0
+
+
+def with_trainer(survey: Survey, model: Any) -> list[Row]:
+    """Some rows of a capture that has only the engine's log-probs, with the model's in the trainer's place."""
+    rows = _of_best_step(survey, model, set())
+    if not rows:
+        raise TimError("no sampled token has a finite log-prob and a context that --model can score")
+    lab = Lab(model, {}, _select(rows, model))
+    filled = []
+    for index, row in enumerate(lab.rows):
+        mask, trainer, own = np.zeros_like(row.mask), np.zeros_like(row.rollout), lab.table.row == index
+        mask[lab.table.position[own]], trainer[lab.table.position[own]] = True, lab.scores()[own]
+        filled.append(replace(row, mask=mask, trainer=trainer))
+    return filled
+
+
+def experiment(survey: Survey, model: Any, earlier: Mapping[str, Any]) -> Outcome:
+    rows = _of_best_step(survey, model, shapes.suspect_steps(survey))
+    if not rows:
+        return Outcome(None, ["No token comes from the trainer's version of the weights, so --model was not used."])
+    lab = Lab(model, earlier, _select(rows, model))
+    table, noise = lab.table, _noise(lab)
+    gap = float(table.gap.mean())
+    is_beyond_noise = gap > 1.5 * noise
+
+    def fitted(values: Array) -> Fit:
+        costly = is_beyond_noise and Fit(lab, values).distance() > 1.5 * noise
+        return explain(lab, values, hypotheses.CHEAP + hypotheses.COSTLY * costly, noise)
+
+    fits: dict[Side, Fit] = {"engine": fitted(table.rollout), "trainer": fitted(table.trainer)}
+    astray = [side for side, fit in fits.items() if fit.distance() > max(_TOLERANCE * noise, gap / 4)]
+    step = "" if lab.settings.step is None else f" of step {lab.settings.step}"
+    distances = " and ".join(f"{Fit(lab, fit.target).distance():.2g} from the {side}" for side, fit in fits.items())
+    notes = [
+        f"Rescored {len(table)} tokens in {len(lab.rows)} rows{step}. By mean |d| the model is {distances}; "
+        f"bfloat16 rounding moves it by {noise:.2g}."
+    ]
+    if len(astray) == 2:
+        notes.append(
+            "Neither side matches --model, so this reports only what the capture shows. "
+            "Pass the checkpoint that the trainer held at that step."
+        )
+        return Outcome(None, notes)
+    findings = _explained(lab, fits, noise)
+    whole = current_tokens(rows[:256])
+    if astray and table.k3.mean() > _ORDINARY_K3 and gap > _TOLERANCE * noise:
+        share = 1 - sum(finding.share for finding in findings)
+        findings.append(_unexplained(fits[astray[0]], astray[0], share, noise, whole))
+    return Outcome(findings, notes, gap)
+
+
+def _noise(lab: Lab) -> float:
+    rounded = torch.from_numpy(lab.scores((precision.Bfloat16(),)))
+    for values in map(torch.from_numpy, (lab.table.rollout, lab.table.trainer)):
+        if values.bfloat16().double().equal(values):  # this side's softmax is in bfloat16 too
+            rounded = rounded.bfloat16().double()
+    return max(float(np.abs(rounded.numpy() - lab.scores()).mean()), 1e-4)
+
+
+def _explained(lab: Lab, fits: Mapping[Side, Fit], noise: float) -> list[Finding]:
+    """The changes that set the two sides apart. One that both sides share is no mismatch."""
+    table, engine, trainer = lab.table, fits["engine"], fits["trainer"]
+
+    def left(engine: Fit, trainer: Fit) -> float:
+        return float(np.abs(table.d - (trainer.scores() - engine.scores())).mean())
+
+    gap, rest = float(table.gap.mean()), left(engine, trainer)
+    if rest > 0.8 * gap or gap < 1e-4:
+        return []
+    worth = {
+        hypothesis: left(engine.without(hypothesis), trainer.without(hypothesis)) - rest
+        for hypothesis in {**engine.changes, **trainer.changes}
+    }
+    worth = {hypothesis: value for hypothesis, value in worth.items() if value > max(0.25 * rest, 0.02 * gap)}
+    findings = []
+    for hypothesis, value in worth.items():
+        if hypothesis in hypotheses.COSTLY and gap < 2 * noise:
+            continue
+        effects = {side: np.abs(fit.scores() - fit.without(hypothesis).scores()).mean() for side, fit in fits.items()}
+        side = max(effects, key=effects.__getitem__)
+        fit = fits[side]
+        changes = Counter(filter(None, fit.changes[hypothesis]))
+        when, fix = changes.most_common(1)[0][0].describe(lab, side)
+        some = f", in {changes.total()} of {len(lab.rows)} rows" if changes.total() < len(lab.rows) else ""
+        evidence = (
+            f"The model reproduces the {side}'s log-probs when {when}{some}: mean |d| falls from "
+            f"{fit.without(hypothesis).distance():.2g} to {fit.distance():.2g}."
+        )
+        share = (1 - rest / gap) * value / sum(worth.values())
+        findings.append(Finding(hypothesis.CAUSE, side, share, evidence, fix, tested=True))
+    return findings
+
+
+def _unexplained(fit: Fit, side: Side, share: float, noise: float, whole: Table) -> Finding:
+    row = fit.lab.settings
+    if fit.changes:
+        whole = replace(fit.lab.table, rollout=fit.target, trainer=fit.scores())
+    patterns = hypotheses.PLACES + (stale_prefix_cache,) * (side == "engine")
+    if found := shapes.first_match(patterns, whole):
+        return replace(found, side=side, share=found.share * share)
+    if not wrong_weights.is_a_policy(whole):
+        return shapes.unknown(whole, side, share, tested=True)
+    if side == "engine" and row.quantization:
+        evidence = f"The trainer matches the model, and the engine, which runs in {row.quantization!r}, does not."
+        return Finding(precision.CAUSE, side, share, evidence, precision.FIX)
+    if side == "trainer" and (row.trainer_version if row.trainer_version is not None else step_of(row) - 1) > 0:
+        evidence = (
+            f"The engine matches --model, and the trainer has moved away from it (mean |d| {fit.distance():.2g}). "
+            "If that checkpoint is older than this step, the engine still holds it; if not, the trainer is at fault."
+        )
+        return Finding(stale_weights.CAUSE, "engine", share, evidence, stale_weights.FIX, tested=True)
+    return wrong_weights.by_elimination(side, share, fit.distance(), noise)
+
+
+def _of_best_step(survey: Survey, model: Any, suspects: set[int]) -> list[Row]:
+    """The rows of the step that the model is nearest to: the worst few, and then any."""
+    by_step: dict[int, list[Row]] = {}
+    for row in dict.fromkeys([*survey.broken[: _MOST_ROWS // 2], *survey.sample]):
+        if (not suspects or step_of(row) in suspects) and (row.trainer is not None) == survey.is_compared:
+            by_step.setdefault(step_of(row), []).append(row)
+    for step, rows in by_step.items():
+        by_step[step] = [row for row in rows if _scorable(row, model).any()]
+    steps = sorted(step for step, rows in by_step.items() if rows)
+    if len(steps) <= 1:
+        return by_step[steps[0]] if steps else []
+
+    def distance(step: int) -> float:
+        lab = Lab(model, {}, _select(by_step[step][:2], model))
+        engine, trainer = (np.abs(side - lab.scores()).mean() for side in (lab.table.rollout, lab.table.trainer))
+        return float(np.fmin(trainer, 2 * engine))  # a stale engine matches a checkpoint at every later step too
+
+    spaced = np.unique(np.linspace(0, len(steps) - 1, _MOST_STEPS).round().astype(int))
+    nearest = min(spaced, key=lambda index: distance(steps[index]))
+    reach = min(len(steps) // _MOST_STEPS, _MOST_STEPS)
+    around = steps[max(nearest - reach, 0) : nearest + reach + 1]
+    return by_step[min(around, key=distance) if reach else steps[nearest]]
+
+
+def _scorable(row: Row, model: Any) -> Array:
+    tokens = row.mask & is_finite(row.rollout) & (True if row.lag is None else row.lag == 0)
+    tokens[0] = tokens[max_positions(model) :] = False
+    if row.trainer is not None:
+        tokens &= is_finite(row.trainer)
+    return tokens
+
+
+def _select(rows: Sequence[Row], model: Any) -> Table:
+    """As many of the first rows' tokens as one rescoring can afford."""
+    vocabulary = model.get_input_embeddings().num_embeddings
+    room = np.clip(_WORK / model.num_parameters(), 768, 16384)
+    sampling = [(row.temperature, row.top_p, row.top_k) for row in rows[:256]]
+    rows = [row for row, each in zip(rows, sampling, strict=False) if each == sampling[0]][:_MOST_ROWS]
+    rows = rows[: max(6, int(np.searchsorted(np.cumsum([len(row.mask) for row in rows]), room)))]
+    for row in rows:
+        if row.token_ids.max() >= vocabulary:
+            raise TimError(f"{row.where}: token_ids holds {row.token_ids.max()}, but --model has {vocabulary} tokens")
+    is_compared = rows[0].trainer is not None
+    table = current_tokens(rows) if is_compared else Table.of(rows)
+    each = int(np.clip(_LOGITS / vocabulary, 256, 2048)) // len(rows)
+    keep, kept_rows = np.zeros(len(table), bool), []
+    for index, row in enumerate(rows):
+        own = np.flatnonzero(table.row == index)
+        own = own[_scorable(row, model)[table.position[own]]]
+        if len(own):
+            # A window from just before the row goes wrong, since all that follows it need not be run.
+            gaps = np.nan_to_num(table.gap[own]) if is_compared else np.zeros(len(own))
+            start = max(min(int((gaps >= gaps.max() / 3).argmax()) - each // 4, len(own) - each), 0)
+            keep[own[start : start + each]] = True
+            kept_rows.append(index)
+    table = table.where(keep)
+    return replace(table, rows=[rows[index] for index in kept_rows], row=np.searchsorted(kept_rows, table.row))

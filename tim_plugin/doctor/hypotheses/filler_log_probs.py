@@ -1,0 +1,34 @@
+"""Padding under the mask: a run of one value, where the other side says that the tokens were not certain."""
+
+import numpy as np
+
+from tim_plugin.doctor.rows import Array
+from tim_plugin.doctor.table import Table, is_finite
+
+CAUSE = "filler_log_probs"
+WHAT = "filler: runs of zeros or of one value, where the tokens were not certain"
+FIX = {
+    "engine": "Find the code that pads the rollout's log-probs, in the agent loop or where a rollout is resumed or "
+    "cut. Tokens that the engine did not sample, such as tool output or an added end token, need mask 0. "
+    "Greedy sampling gives zeros too.",
+    "trainer": "The trainer scored fewer tokens than the mask covers. Check its maximum length, and where it pads.",
+}
+
+
+def mark(table: Table) -> Array:
+    values, other = table.rollout, np.where(is_finite(table.trainer), table.trainer, 0.0)
+    if not len(values):
+        return np.zeros(0, bool)
+    if not values.any() and np.count_nonzero(table.row_sums()) > 1 and not other.any():
+        return np.isnan(table.trainer)  # with nothing to compare with, only whole batches of zeros are suspect
+    starts = np.flatnonzero((table.offset == 0) | (values != np.roll(values, 1)))
+    lengths = np.diff(starts, append=len(values))
+    lowest, highest = np.minimum.reduceat(other, starts), np.maximum.reduceat(other, starts)
+    mean = np.add.reduceat(other, starts) / lengths
+    ends_turn = np.append(table.offset[starts[1:]] == 0, True)
+    # Under top-p, a token that is alone in the kept set has an honest 0.
+    honest = np.log([row.top_p for row in table.rows])[table.row[starts]] - 0.15
+    zeros = ((lowest < honest - 1) & (lengths >= np.where(ends_turn, 2, 4))) | ((mean < honest) & (lengths >= 8))
+    zeros |= ends_turn & (lowest < honest - 3)
+    constant = (lengths >= 8) & (highest - lowest > 1) & is_finite(values[starts])
+    return np.repeat(np.where(values[starts] == 0, zeros, constant), lengths)

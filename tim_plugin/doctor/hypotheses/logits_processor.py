@@ -1,0 +1,83 @@
+"""One side penalises tokens that have already appeared."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tim_plugin.doctor.findings import Finding, Side
+from tim_plugin.doctor.lab import PENALTY, Change, Lab
+from tim_plugin.doctor.search import Fit
+from tim_plugin.doctor.table import Table
+
+CAUSE = "logits_processor"
+_FIX = (
+    "Turn the penalty off: actor_rollout_ref.rollout.repetition_penalty=1.0, and no presence or frequency penalty in "
+    "the agent loop's requests or the model's generation_config.json."
+)
+
+
+def from_shape(table: Table) -> Finding | None:
+    firsts = []
+    for row in table.rows:
+        first = np.zeros(len(row.token_ids), bool)
+        first[np.unique(row.token_ids, return_index=True)[1]] = True
+        firsts.append(first)
+    starts = np.cumsum([0, *map(len, firsts)])
+    repeated = ~np.concatenate(firsts)[starts[table.row] + table.position]
+    again, new = table.d[repeated & table.uncertain], table.d[~repeated & table.uncertain]
+    if min(len(again), len(new)) < 16:
+        return None
+    # A penalty takes from repeated tokens, and every new one gains by it.
+    if again.mean() < 0.02 or (again > 0).mean() < 0.65 or new.clip(min=0).sum() > 0.1 * np.abs(new).sum():
+        return None
+    evidence = (
+        f"The engine gives less than the trainer to tokens that have appeared before (mean d {again.mean():+.2f}), "
+        f"and more to new ones ({new.mean():+.2f})."
+    )
+    return Finding(CAUSE, "engine", table.share((table.d > 0) == repeated), evidence, _FIX)
+
+
+@dataclass(frozen=True)
+class Penalty(Change):
+    """As vLLM defines them. Some engines leave the prompt out of the repetition penalty."""
+
+    kind: str
+    with_prompt: bool
+    value: float
+    stage = PENALTY
+
+    def process(self, lab: Lab, logits: Tensor) -> Tensor:
+        if (key := (CAUSE, self.with_prompt)) not in lab.memo:
+            lab.memo[key] = _seen(lab, self.with_prompt)
+        place, counts = lab.memo[key]
+        seen = logits[place]
+        if self.kind == "repetition":
+            seen = torch.where(seen > 0, seen / self.value, seen * self.value)
+        else:
+            seen = seen - self.value * (counts.to(seen.device) if self.kind == "frequency" else 1)
+        return logits.index_put(place, seen)
+
+    def describe(self, lab: Lab, side: Side) -> tuple[str, str]:
+        return f"a {self.kind} penalty of {self.value:.2f} is applied", _FIX
+
+
+def _seen(lab: Lab, with_prompt: bool) -> tuple[tuple[Tensor, Tensor], Tensor]:
+    """The places in the logits of the ids that came before each token, and how often each did."""
+    parts = []
+    for index, (row, position) in enumerate(zip(lab.table.row, lab.table.position, strict=True)):
+        start = 0 if with_prompt else position - lab.table.offset[index]
+        ids, counts = np.unique(lab.token_ids[row][start:position], return_counts=True)
+        parts.append(np.stack([np.full(len(ids), index), ids, counts]))
+    tokens, ids, counts = torch.from_numpy(np.concatenate(parts, 1))
+    return (tokens, ids), counts
+
+
+def trials(fit: Fit) -> Iterator[Change]:
+    for with_prompt in (True, False):
+        yield from fit.tune(functools.partial(Penalty, "repetition", with_prompt), 1.0, (0.5, 3.0))
+    for kind in ("presence", "frequency"):
+        yield from fit.tune(functools.partial(Penalty, kind, False), 0.0, (-2.5, 2.5))

@@ -1,0 +1,64 @@
+"""Rows that are packed into one sequence attend to the rows before them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tim_plugin.doctor.findings import Finding, Side
+from tim_plugin.doctor.lab import TOKENS, Change, Lab, Pass
+from tim_plugin.doctor.search import Fit
+from tim_plugin.doctor.table import Table
+
+CAUSE = "packing_leak"
+_FIX = (
+    "Give the attention kernel each row's boundaries (position_ids that restart at 0, or cu_seqlens), with a kernel "
+    "that honours them. Until then, turn packing off: actor_rollout_ref.model.use_remove_padding=false."
+)
+_MOST_ADDED = 8192
+
+
+def from_shape(table: Table) -> Finding | None:
+    """The first row of a pack has no one to attend to."""
+    packed = table.spread([row.pack is not None for row in table.rows])
+    follows = packed & table.spread([bool(row.neighbours) for row in table.rows])
+    first, later = table.level(packed & ~follows), table.level(follows)
+    if not later > 3 * first:
+        return None
+    evidence = f"The first row of each pack is clean (median |d| {first:.2g}), and the rest are not ({later:.2g})."
+    return Finding(CAUSE, "trainer", table.share(follows) * (1 - first / later), evidence, _FIX)
+
+
+@dataclass(frozen=True)
+class Leak(Change):
+    """Up to `rows` rows come before each one, and its positions restart or run on."""
+
+    rows: int
+    restart: bool
+    stage = TOKENS
+    per_row = True
+
+    def prepare(self, lab: Lab, run: Pass) -> None:
+        positions = []
+        for index, row in enumerate(run.rows):
+            parts = [*lab.rows[row].neighbours[-self.rows :], run.token_ids[index]]
+            before = np.concatenate(parts)[: -len(parts[-1])][-_MOST_ADDED:]
+            run.prepend(index, before.clip(max=lab.model.get_input_embeddings().num_embeddings - 1))
+            positions.append(np.concatenate([np.arange(len(part)) for part in parts])[-len(run.token_ids[index]) :])
+        run.positions = positions if self.restart else None
+
+    def describe(self, lab: Lab, side: Side) -> tuple[str, str]:
+        return "each row also attends to the rows packed before it", _FIX
+
+
+def trials(fit: Fit) -> Iterator[Change]:
+    rows = fit.lab.rows
+    most = max(len(row.neighbours) for row in rows)
+    if any(row.pack is not None for row in rows):
+        counts = [most] if most else []
+    else:
+        # With no packs named, the file's order is a guess, and worth its cost only if some rows are spared.
+        errors = fit.lab.table.row_means(fit.errors())
+        counts = list(range(1, most + 1)) if errors.max() > 5 * errors.min() else []
+    for count in counts:
+        yield from (Leak(count, restart) for restart in (True, False))

@@ -1,0 +1,69 @@
+"""One side holds its weights or its KV cache in fewer bits."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tim_plugin.doctor.findings import Side
+from tim_plugin.doctor.lab import Change, Lab, Pass, replaced
+from tim_plugin.doctor.search import Fit
+
+CAUSE = "precision"
+FIX = (
+    "If the quantisation is not meant, turn it off: actor_rollout_ref.rollout.quantization=null, and the engine's "
+    "kv_cache_dtype=auto. If it is meant, this is no bug, and `tim calibrate` proposes a correction."
+)
+_LARGEST = {"fp8": 448.0, "int8": 127.0, "int4": 7.0}
+_KEPT_WHOLE = re.compile(r"embed|\bwte\b|\bwpe\b|lm_head|router|\bgate\.weight")
+
+
+def _rounded(values: Tensor, kind: str, per: str) -> Tensor:
+    if per == "none":
+        return values.clamp(-448, 448).to(torch.float8_e4m3fn).to(values.dtype)
+    if per == "group" and values.shape[-1] % 128 == 0:
+        return _rounded(values.unflatten(-1, (-1, 128)), kind, "row").flatten(-2)
+    dims = {"tensor": (-2, -1), "column": (-2,)}.get(per, (-1,))
+    scale = values.abs().amax(dims, keepdim=True).clamp(min=1e-12) / _LARGEST[kind]
+    return (_rounded(values / scale, kind, "none") if kind == "fp8" else (values / scale).round()) * scale
+
+
+@dataclass(frozen=True)
+class Bfloat16(Change):
+    """Ordinary 16-bit arithmetic, by which the noise is measured."""
+
+    def prepare(self, lab: Lab, run: Pass) -> None:
+        run.contexts.append(replaced(list(run.model.parameters()), Tensor.bfloat16))
+
+
+@dataclass(frozen=True)
+class Weights(Change):
+    kind: str
+    per: str
+
+    def prepare(self, lab: Lab, run: Pass) -> None:
+        weights = [w for name, w in run.model.named_parameters() if w.dim() > 1 and not _KEPT_WHOLE.search(name)]
+        run.contexts.append(replaced(weights, lambda values: _rounded(values, self.kind, self.per)))
+
+    def describe(self, lab: Lab, side: Side) -> tuple[str, str]:
+        scales = "no scale" if self.per == "none" else f"a scale for each {self.per}"
+        return f"the weights are rounded to {self.kind}, with {scales}", FIX
+
+
+@dataclass(frozen=True)
+class Cache(Change):
+    def prepare(self, lab: Lab, run: Pass) -> None:
+        run.edit_cache = lambda _, keys, values: (_rounded(keys, "fp8", "none"), _rounded(values, "fp8", "none"))
+
+    def describe(self, lab: Lab, side: Side) -> tuple[str, str]:
+        return "the KV cache is rounded to fp8", FIX
+
+
+def trials(fit: Fit) -> Iterator[Change]:
+    modules = {type(module).__name__ for module in fit.lab.model.modules()}
+    # GPT-2's Conv1D stores its matrices transposed.
+    for per in ("column",) * ("Conv1D" in modules) + ("row", "tensor"):
+        yield from (Weights(kind, per) for kind in _LARGEST)
+    yield from (Weights("fp8", "none"), Weights("int4", "group"), Cache())

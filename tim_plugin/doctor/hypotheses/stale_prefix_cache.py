@@ -1,0 +1,79 @@
+"""The engine reuses a prompt's keys and values from before a weight update."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tim_plugin.doctor.findings import Finding, Side
+from tim_plugin.doctor.lab import Change, Lab, Pass
+from tim_plugin.doctor.search import Fit
+from tim_plugin.doctor.table import Table
+
+CAUSE = "stale_prefix_cache"
+_FIX = (
+    "Flush the engine's prefix cache at every weight sync, or turn it off: "
+    "actor_rollout_ref.rollout.enable_prefix_caching=false for vLLM, and "
+    "+actor_rollout_ref.rollout.engine_kwargs.sglang.disable_radix_cache=true for SGLang."
+)
+
+
+def from_shape(table: Table) -> Finding | None:
+    """The prompt's hold on a token fades as the answer grows, and rows that missed the cache are clean."""
+    means, present = table.row_means(table.gap), table.row_sums() > 0
+    hit = means > np.quantile(means[present], 0.9) / 5
+    tokens = table.spread(hit)
+    distance = table.position - table.spread([row.prompt_length for row in table.rows])
+    near, far = np.quantile(distance[tokens], [0.15, 0.5]) if tokens.any() else (0, 0)
+    early, late = table.level(tokens & (distance <= near)), table.level(tokens & (distance >= far))
+    spared = table.level(tokens) > 4 * table.level(~tokens)
+    if not early > (1.25 if spared else 2.2) * late:
+        return None
+    evidence = (
+        f"In {hit.sum()} of {present.sum()} rows the gap is largest right after the prompt (median |d| {early:.2g}) "
+        f"and then fades ({late:.2g}), so the two sides differ on the prompt, not on the weights that decode."
+    )
+    return Finding(CAUSE, "engine", table.share(tokens), evidence, _FIX)
+
+
+@dataclass(frozen=True)
+class CachedPrefix(Change):
+    """`lengths` has the number of cached tokens in each row."""
+
+    name: str
+    lengths: tuple[int, ...]
+    per_row = True
+
+    def prepare(self, lab: Lab, run: Pass) -> None:
+        old, cached = lab.start(run.rows), {}
+        old.model, old.token_ids, old.added, old.routes = lab.earlier[self.name], run.token_ids, run.added, run.routes
+        old.edit_cache = lambda layer, keys, values: cached.setdefault(layer, (keys, values))
+        lab.forward(old)
+        lengths = torch.tensor([self.lengths[row] for row in run.rows])
+
+        def mix(layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+            hit = (torch.arange(keys.shape[2]) < lengths[:, None])[:, None, :, None].to(keys.device)
+            return cached[layer][0].where(hit, keys), cached[layer][1].where(hit, values)
+
+        run.edit_cache = mix
+
+    def describe(self, lab: Lab, side: Side) -> tuple[str, str]:
+        return f"the prompt's keys and values come from {self.name}", _FIX
+
+
+def trials(fit: Fit) -> Iterator[Change]:
+    lab = fit.lab
+    prompts = [row.token_ids[: row.prompt_length] for row in lab.rows]
+    lengths = np.array([len(prompt) for prompt in prompts])
+
+    def common(left: np.ndarray, right: np.ndarray) -> int:
+        size = min(len(left), len(right))
+        return int(np.append(left[:size] == right[:size], False).argmin())
+
+    shared = [min((n for other in prompts if (n := common(one, other)) > 1), default=0) for one in prompts]
+    # An engine recomputes the prompt's last token, and may cache whole blocks only, or only a system prompt.
+    cuts = (lengths - 1, lengths, (lengths - 1) // 16 * 16, np.minimum(shared, lengths - 1), lengths // 2)
+    for name in lab.earlier:
+        yield from dict.fromkeys(CachedPrefix(name, tuple(cut.tolist())) for cut in cuts if cut.any())

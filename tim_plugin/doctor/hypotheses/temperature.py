@@ -1,0 +1,72 @@
+"""The two sides divide the logits by different temperatures."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from tim_plugin.doctor.findings import Finding, Side
+from tim_plugin.doctor.lab import TEMPERATURE, Change, Lab
+from tim_plugin.doctor.search import Fit
+from tim_plugin.doctor.table import Table
+
+CAUSE = "temperature"
+_FIX = {
+    "engine": "Have the engine sample at the configured temperature and report log-probs after it. In vLLM: "
+    "actor_rollout_ref.rollout.logprobs_mode=processed_logprobs. In SGLang: unset SGLANG_RETURN_ORIGINAL_LOGPROB. "
+    "Check that the agent loop and the model's generation_config.json set no other temperature.",
+    "trainer": "Divide the trainer's logits by actor_rollout_ref.rollout.temperature, once, before the softmax.",
+}
+
+
+def from_shape(table: Table) -> Finding | None:
+    """The colder side gives more to the likeliest token and less to rare ones, so d follows the log-prob."""
+    mean = (table.rollout + table.trainer) / 2
+    if len(table) < 2 or mean.std() < 1e-6 or table.d.std() < 0.02:
+        return None
+    correlation = np.corrcoef(mean, table.d)[0, 1]
+    ratio = table.trainer.std() / max(table.rollout.std(), 1e-9)
+    configured = table.rows[0].temperature or 1.0
+    # The trainer is the colder side if the engine leaves out a temperature below 1, or the trainer one above 1.
+    side: Side = "unknown" if configured == 1 else "engine" if (correlation > 0) == (configured < 1) else "trainer"
+    favourites = table.d[(np.maximum(table.rollout, table.trainer) > np.log(0.5)) & (table.gap > 1e-3)]
+    agree = (np.sign(favourites) == np.sign(correlation)).mean() if len(favourites) >= 20 else None
+    if len(table) < 32:
+        fits = (
+            configured != 1 and abs(correlation) > 0.99 and abs(abs(np.log(ratio)) / abs(np.log(configured)) - 1) < 0.1
+        )
+    elif agree is not None:
+        fits = agree > 0.95 and abs(correlation) > 0.35
+    else:
+        fits = abs(correlation) > 0.7 and 0.25 < ratio < 4
+    if not fits:
+        return None
+    evidence = (
+        f"The gap follows the token's probability (correlation {correlation:+.2f}): the "
+        f"{'trainer' if correlation > 0 else 'engine'} gives more to likely tokens and less to rare ones, as a lower "
+        f"temperature does. The configured one is {configured:g}."
+    )
+    rest = table.d - np.polyval(np.polyfit(mean, table.d, 1), mean)
+    fix = _FIX.get(side) or " ".join(_FIX.values())
+    return Finding(CAUSE, side, 1 - np.abs(rest).mean() / table.gap.mean(), evidence, fix)
+
+
+@dataclass(frozen=True)
+class Scale(Change):
+    """The configured temperature over the one that was used."""
+
+    factor: float
+    stage = TEMPERATURE
+
+    def process(self, lab: Lab, logits: Tensor) -> Tensor:
+        return logits * self.factor
+
+    def describe(self, lab: Lab, side: Side) -> tuple[str, str]:
+        return f"the temperature is {lab.temperature / self.factor:.2f}, not {lab.temperature:g}", _FIX[side]
+
+
+def trials(fit: Fit) -> Iterator[Change]:
+    if fit.lab.temperature != 1:
+        yield Scale(fit.lab.temperature)
+    yield from fit.tune(Scale, 1.0, (0.25, 5.0))

@@ -1,0 +1,69 @@
+"""One side's log-probs sit beside the wrong tokens."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tim_plugin.doctor.findings import Finding, Side
+from tim_plugin.doctor.lab import SCORES, Change, Lab, Setup
+from tim_plugin.doctor.rows import Array
+from tim_plugin.doctor.search import Fit
+from tim_plugin.doctor.table import Table
+
+CAUSE = "token_shift"
+_SHIFTS = (1, -1, 2, -2, 3, -3)
+_FIX = (
+    "Line the log-probs up with the tokens: entry i is log p(token i | tokens before i), which comes from the logits "
+    "at i - 1. Check the slice where the prompt ends, and any token added to or cut from the ids alone."
+)
+
+
+def _sources(table: Table, shift: int) -> tuple[Array, Array]:
+    """For each token, the one `shift` places on, and whether the table has it."""
+    source = (np.arange(len(table)) + shift).clip(0, len(table) - 1)
+    return source, (table.row[source] == table.row) & (table.position[source] == table.position + shift)
+
+
+def _places(shift: int) -> str:
+    return f"{abs(shift)} place{'s' * (abs(shift) > 1)} {'later' if shift > 0 else 'earlier'}"
+
+
+def from_shape(table: Table) -> Finding | None:
+    found = []
+    for shift in _SHIFTS:
+        source, exists = _sources(table, shift)
+        before, after = table.gap * exists, np.abs(table.trainer[source] - table.rollout) * exists
+        rows = (table.row_sums(after) < 0.4 * table.row_sums(before)) & (table.row_sums(exists) >= 3)
+        tokens = table.spread(rows)
+        if (tokens & exists).sum() >= 6 and table.share(tokens) > 0.5:
+            share = table.share(tokens) * (1 - after[tokens].sum() / before[tokens].sum())
+            evidence = f"In {rows.sum()} rows, the engine's log-probs match the trainer's from {_places(shift)}."
+            found.append(Finding(CAUSE, "unknown", share, evidence, _FIX))
+    return max(found, key=lambda finding: finding.share, default=None)
+
+
+@dataclass(frozen=True)
+class Shift(Change):
+    """At a turn's edge the lab lacks the source, so the value is taken as given: `edges`."""
+
+    shift: int
+    edges: tuple[float, ...]
+    stage = SCORES + 1
+    per_row = True
+
+    def adjust(self, lab: Lab, scores: Array, earlier: Setup) -> Array:
+        source, exists = _sources(lab.table, self.shift)
+        shifted = scores[source]
+        shifted[~exists] = self.edges
+        return shifted
+
+    def describe(self, lab: Lab, side: Side) -> tuple[str, str]:
+        return f"each is taken from the token {_places(self.shift)}", _FIX
+
+
+def trials(fit: Fit) -> Iterator[Change]:
+    for shift in _SHIFTS:
+        _, exists = _sources(fit.lab.table, shift)
+        if exists.mean() > 0.6:
+            yield Shift(shift, tuple(fit.target[~exists]))

@@ -1,0 +1,76 @@
+"""One side renormalises over the tokens that top-p, top-k or min-p kept, and the other does not."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from tim_plugin.doctor.findings import Finding, Side
+from tim_plugin.doctor.lab import SCORES, Change, Lab, Setup
+from tim_plugin.doctor.rows import Array
+from tim_plugin.doctor.search import Fit
+from tim_plugin.doctor.table import Table
+
+CAUSE = "truncated_sampling"
+_TOP_P = (0.99, 0.98, 0.97, 0.96, 0.95, 0.92, 0.9, 0.85, 0.8, 0.75, 0.7, 0.6, 0.5)
+_TOP_K = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 25, 32, 40, 50, 64, 100, 200, 500, 1000)
+_MIN_P = (0.01, 0.02, 0.05, 0.1, 0.2)
+_FIX = {
+    "engine": "Set ++tim.sampling_replay=true, or sample from the whole distribution: "
+    "actor_rollout_ref.rollout.top_p=1 actor_rollout_ref.rollout.top_k=-1. If the run asks for no truncation, the "
+    "engine takes it from elsewhere, such as the model's generation_config.json.",
+    "trainer": "The trainer truncates its distribution and the engine reports the whole one. Remove the trainer's "
+    "truncation, or set ++tim.sampling_replay=true, which treats both sides alike.",
+}
+
+
+def from_shape(table: Table) -> Finding | None:
+    """d is the log of the kept mass, so it is never above 0. Two different policies would cross."""
+    d, row = table.d, table.rows[0]
+    configured = row.top_p < 1 or row.top_k > 0
+    if len(d) < (2 if configured else 32) or d.mean() > -0.01 or d.mean() < (-5 if configured else -1.5):
+        return None
+    above = d.clip(min=0).sum() / table.gap.sum()
+    # Honest ratios average 1, however far apart the two policies are.
+    ratios = np.exp(d)
+    if above > (0.15 if configured else 0.03) or 1 - ratios.mean() < 6 * ratios.std() / np.sqrt(len(d)):
+        return None
+    settings = f"top_p={row.top_p:g}, top_k={row.top_k}" if configured else "no truncation, by the capture"
+    evidence = (
+        f"The engine's probability is the higher one nearly everywhere, as if renormalised over {ratios.mean():.0%} "
+        f"of the mass. The run has {settings}."
+    )
+    return Finding(CAUSE, "engine", 1 - 2 * above, evidence, _FIX["engine"])
+
+
+@dataclass(frozen=True)
+class Truncate(Change):
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    stage = SCORES
+
+    def adjust(self, lab: Lab, scores: Array, earlier: Setup) -> Array:
+        cumulative = lab.cumulative(earlier)
+        mass = cumulative[:, min(self.top_k, cumulative.shape[1]) - 1, None]  # the last column with no top-k
+        if self.top_p < 1:
+            mass = cumulative.gather(1, torch.searchsorted(cumulative, mass * self.top_p))
+        if self.min_p:
+            likely = cumulative[:, :1024].diff() >= self.min_p * cumulative[:, :1]
+            mass = cumulative.gather(1, likely.sum(1, keepdim=True))
+        return np.minimum(scores - mass[:, 0].log().numpy(), 0)
+
+    def describe(self, lab: Lab, side: Side) -> tuple[str, str]:
+        used = [f"{name}={value:g}" for name, value in vars(self).items() if value != getattr(Truncate, name)]
+        return f"probabilities are renormalised over the tokens kept by {', '.join(used)}", _FIX[side]
+
+
+def trials(fit: Fit) -> Iterator[Change]:
+    row = fit.lab.settings
+    if row.top_p < 1 or row.top_k:
+        yield Truncate(row.top_p, row.top_k)
+    yield from (Truncate(top_p=top_p) for top_p in _TOP_P)
+    yield from (Truncate(top_k=top_k) for top_k in _TOP_K)
+    yield from (Truncate(min_p=min_p) for min_p in _MIN_P)
+    yield from (Truncate(top_p, top_k) for top_p in (0.95, 0.9, 0.8) for top_k in (20, 40, 50))

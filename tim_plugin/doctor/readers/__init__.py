@@ -1,0 +1,57 @@
+"""Reads captures and other frameworks' dumps, recognised by their content, one row at a time."""
+
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+
+from tim_plugin.doctor.readers import dumps, json_lines
+from tim_plugin.doctor.rows import Array, Row, parse_row
+from tim_plugin.errors import TimError
+
+_SUFFIXES = (".jsonl", ".ndjson", ".gz", ".pt", ".bin", ".pkl", ".dp")
+# veRL's folders of dumps hold this beside each batch; it is the prompts alone.
+_NOT_ROLLOUTS = ("new_batch.dp",)
+_UNPACKED_NEIGHBOURS, _OPEN_PACKS = 7, 4096
+
+
+def read_rows(path: Path, notes: list[str]) -> Iterator[Row]:
+    """The rows of a file or folder that have a sampled token. What was passed over is added to `notes`."""
+    try:
+        for file in _files(path):
+            yield from _with_neighbours(_read_file(file, notes))
+    except OSError as error:
+        raise TimError(f"cannot read {error.filename or path}: {error.strerror or error}") from None
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    found = [file for file in sorted(path.rglob("*")) if file.suffix.lower() in _SUFFIXES and file.is_file()]
+    files = [file for file in found if not file.name.startswith(".") and file.name not in _NOT_ROLLOUTS]
+    if not files:
+        raise TimError(f"{path} holds no capture: no file in it ends in {', '.join(_SUFFIXES)}")
+    return files
+
+
+def _read_file(path: Path, notes: list[str]) -> Iterator[Row]:
+    with path.open("rb") as file:
+        is_binary = file.peek(2).startswith((b"PK", b"\x80"))
+        for record, where, names in dumps.read(path, file) if is_binary else json_lines.read(path, file, notes):
+            row = parse_row(record, where, names)
+            if row.mask.any():
+                yield row
+
+
+def _with_neighbours(rows: Iterator[Row]) -> Iterator[Row]:
+    recent: deque[Array] = deque(maxlen=_UNPACKED_NEIGHBOURS)
+    packs: dict[tuple[int | None, str], tuple[Array, ...]] = {}
+    for row in rows:
+        if row.pack is None:
+            row.neighbours = tuple(recent)
+            recent.append(row.token_ids)
+        else:
+            row.neighbours = packs.pop((row.step, row.pack), ())
+            packs[row.step, row.pack] = (*row.neighbours[-255:], row.token_ids)
+            if len(packs) > _OPEN_PACKS:
+                del packs[next(iter(packs))]
+        yield row

@@ -1,0 +1,94 @@
+"""Our captures and NeMo-RL's `train_data_step*.jsonl`, plain or gzipped."""
+
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import from_json
+
+from tim_plugin.errors import TimError
+
+# A record under a capture's keys, its place in the file, and the file's own names for those keys.
+Entry = tuple[Mapping[str, Any], str, Mapping[str, str]]
+MAX_LINE = 1 << 27
+_NEMO = {
+    "token_ids": "token_ids",
+    "mask": "token_loss_mask",
+    "rollout_log_probs": "generation_logprobs",
+    "trainer_log_probs": "prev_logprobs",
+}
+
+
+def read(path: Path, file: io.BufferedReader, notes: list[str]) -> Iterator[Entry]:
+    for value, where in _values(path, file, notes):
+        if not isinstance(value, dict):
+            raise TimError(f"{where}: expected a JSON object with token_ids, mask and rollout_log_probs")
+        if "generation_logprobs" in value:
+            yield _from_nemo(value, path), where, _NEMO
+        elif "token_ids" not in value and {"input", "output"} <= value.keys():
+            raise TimError(
+                f"{where}: token_ids is missing. veRL's rollout_data_dir holds only text; "
+                "write a capture with ++tim.capture.dir=FOLDER"
+            )
+        else:
+            yield value, where, {}
+
+
+def _values(path: Path, file: io.BufferedReader, notes: list[str]) -> Iterator[tuple[Any, str]]:
+    number, is_first = 0, True
+    try:
+        stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+        text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors="replace")
+        while line := text.readline(MAX_LINE + 1):
+            number += 1
+            where = f"{path}, line {number}"
+            if is_first and (line.lstrip().startswith("[") or line.strip() == "{"):  # one JSON document
+                line += text.read(MAX_LINE)
+            if len(line) > MAX_LINE:
+                raise TimError(f"{where} is longer than {MAX_LINE >> 20} MiB. Write one trajectory a line")
+            # Joined files have a byte-order mark in the middle, and a crash can leave zeros at the end.
+            if not (line := line.strip("\ufeff\0\x1a \t\n")):
+                continue
+            try:
+                value = from_json(line, allow_inf_nan=True)
+            except ValueError as error:
+                if is_first or not str(error).startswith("EOF") or text.read(4096).strip():
+                    raise TimError(f"{where} is not JSON: {str(error).replace('line 1 ', '')}") from None
+                notes.append(f"{where} is cut short, and was left out.")
+                return
+            if is_first and isinstance(value, list):
+                yield from ((item, f"{path}, record {index}") for index, item in enumerate(value, 1))
+            else:
+                yield value, where
+            is_first = False
+    except EOFError:
+        notes.append(f"{path} is cut short after line {number}, and the rest was left out.")
+    except (zlib.error, gzip.BadGzipFile) as error:
+        raise TimError(f"{path}, line {number + 1}: the gzip data is damaged: {error}") from None
+
+
+def _from_nemo(line: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Each field is a padded batch of one."""
+
+    def field(name: str) -> Any:
+        value = line.get(name)
+        return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+    length = field("input_lengths") if isinstance(field("input_lengths"), int) else None
+    record = {
+        key: field(name)[:length] if isinstance(field(name), list) else field(name) for key, name in _NEMO.items()
+    }
+    if isinstance(mask := record["mask"], list) and mask:
+        mask[0] = 0  # position 0 has no log-prob
+        advantages = field("advantages")
+        sampled = next((index for index, flag in enumerate(mask) if flag), 0)
+        record["advantage"] = (
+            advantages[sampled] if isinstance(advantages, list) and sampled < len(advantages) else advantages
+        )
+    step = re.search(r"step(\d{1,12})", path.name)
+    return record | {"step": int(step[1]) if step else None}

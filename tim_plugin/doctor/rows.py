@@ -1,0 +1,144 @@
+"""One trajectory as the doctor holds it, and the checks that every reader's records go through."""
+
+import math
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tim_plugin.doctor.capture import FORMAT
+from tim_plugin.errors import TimError
+
+Array = NDArray[Any]
+MAX_TOKENS = 1 << 22
+# Rounding can put a log-prob slightly above 0.
+_LOG_PROB_LIMIT = 1e-3
+
+
+@dataclass(eq=False, slots=True)
+class Row:
+    """Arrays of one length, prompt included. `lag` is how many versions older than the trainer a token's weights are.
+
+    `neighbours` are the ids of the rows before this one: those of its pack, or else of the file.
+    """
+
+    where: str
+    token_ids: Array
+    mask: Array
+    rollout: Array
+    trainer: Array | None = None
+    lag: Array | None = None
+    max_lag: int | None = None
+    step: int | None = None
+    trainer_version: int | None = None
+    temperature: float | None = None
+    top_p: float = 1.0
+    top_k: int = 0
+    quantization: str | None = None
+    advantage: float = math.nan
+    routes: str | None = None
+    pack: str | None = None
+    neighbours: tuple[Array, ...] = ()
+
+    @property
+    def prompt_length(self) -> int:
+        return int(self.mask.argmax())
+
+
+def parse_row(record: Mapping[str, Any], where: str, names: Mapping[str, str]) -> Row:
+    """`record` has the keys of a capture line. `names` gives a key's name in the user's file, for errors."""
+    try:
+        return _parse(record, where)
+    except _BadField as error:
+        key, problem = error.args
+        raise TimError(f"{where}: {names.get(key, key)}{problem}") from None
+
+
+class _BadField(Exception):
+    pass
+
+
+def _parse(record: Mapping[str, Any], where: str) -> Row:
+    if record.get("format", FORMAT) != FORMAT:
+        raise _BadField("format", f" is {reprlib.repr(record['format'])}, and this release reads format {FORMAT}")
+    ids = _numbers(record, "token_ids", None)
+    _require(ids, "token_ids", (ids >= 0) & (ids < 2**31) & (ids == np.floor(ids)), "a token id")
+    flags = _numbers(record, "mask", len(ids))
+    mask = flags == 1
+    _require(flags, "mask", mask | (flags == 0), "0 or 1")
+    row = Row(where, ids.astype(np.int32), mask, _log_probs(record, "rollout_log_probs", mask))
+    if record.get("trainer_log_probs") is not None:
+        row.trainer = _log_probs(record, "trainer_log_probs", mask)
+    row.step, row.trainer_version = _whole(record, "step"), _whole(record, "trainer_version")
+    row.max_lag, row.top_k = _whole(record, "max_lag"), max(_whole(record, "top_k") or 0, 0)
+    row.temperature = _number(record, "temperature", 0, 1e3)
+    row.top_p = _number(record, "top_p", 1e-9, 1) or 1.0
+    if isinstance(advantage := record.get("advantage"), int | float) and abs(advantage) < 1e30:
+        row.advantage = advantage
+    if record.get("weight_versions") is not None:
+        versions = _numbers(record, "weight_versions", len(ids))
+        if row.trainer_version is not None:
+            row.lag = np.fmax(row.trainer_version - versions, 0)  # an unknown version counts as current
+    row.routes, row.quantization = _text(record, "routes"), _text(record, "quantization")
+    row.pack = None if record.get("pack") is None else str(record["pack"])
+    return row
+
+
+def _numbers(record: Mapping[str, Any], key: str, length: int | None) -> Array:
+    """float64, with NaN for null."""
+    given = record.get(key)
+    if given is None:
+        raise _BadField(key, " is missing")
+    if not isinstance(given, list | np.ndarray):
+        raise _BadField(key, f" is {reprlib.repr(given)}; expected a list with one entry for each token")
+    if len(given) > MAX_TOKENS:
+        raise _BadField(key, f" has {len(given)} entries, and the limit is {MAX_TOKENS}")
+    if length is not None and len(given) != length:
+        raise _BadField(key, f" has {len(given)} entries for {length} token ids")
+    try:
+        return (
+            np.fromiter(given, np.float64) if isinstance(given, list) else given.astype(np.float64).reshape(len(given))
+        )
+    except (TypeError, ValueError, OverflowError):
+        index = next(
+            i for i, v in enumerate(given) if not (v is None or (isinstance(v, int | float) and abs(v) < 1e300))
+        )
+        raise _BadField(key, f"[{index}] is {reprlib.repr(given[index])}; expected a number") from None
+
+
+def _require(values: Array, key: str, good: Array, expected: str) -> None:
+    if not good.all():
+        index = int(good.argmin())
+        found = "null or NaN" if np.isnan(values[index]) else f"{values[index]:g}"
+        raise _BadField(key, f"[{index}] is {found}; expected {expected}")
+
+
+def _log_probs(record: Mapping[str, Any], key: str, mask: Array) -> Array:
+    values = _numbers(record, key, len(mask))
+    positive = mask & (values > _LOG_PROB_LIMIT) & (values < np.inf)
+    _require(values, key, ~positive, "a log-prob, at most 0. Check that these are not probabilities or logits")
+    return values
+
+
+def _number(record: Mapping[str, Any], key: str, lowest: float, highest: float) -> float | None:
+    value = record.get(key)
+    if value is not None and not (isinstance(value, int | float) and lowest <= value <= highest):
+        raise _BadField(key, f" is {reprlib.repr(value)}; expected a number from {lowest:g} to {highest:g}")
+    return value
+
+
+def _whole(record: Mapping[str, Any], key: str) -> int | None:
+    value = _number(record, key, -1, 1e15)
+    if value is not None and value % 1:
+        raise _BadField(key, f" is {value}; expected a whole number")
+    return None if value is None else int(value)
+
+
+def _text(record: Mapping[str, Any], key: str) -> str | None:
+    value = record.get(key)
+    if value is not None and not isinstance(value, str):
+        raise _BadField(key, f" is {reprlib.repr(value)}; expected text")
+    return value

@@ -1,0 +1,80 @@
+"""What the two sides' log-probs reveal with no model."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tim_plugin.doctor import hypotheses
+from tim_plugin.doctor.findings import Finding, Side
+from tim_plugin.doctor.hypotheses import stale_weights, token_shift
+from tim_plugin.doctor.rows import Row
+from tim_plugin.doctor.survey import Survey, current_tokens, sound_tokens, step_of
+from tim_plugin.doctor.table import Table
+
+_MOST_TOKENS = 1 << 18
+
+
+def certain_findings(survey: Survey) -> list[Finding]:
+    """Defects and declared versions, which no experiment can overturn."""
+    findings = []
+    for (cause, side), found in survey.defects.items():
+        hypothesis = next(each for each in hypotheses.DEFECTS if cause == each.CAUSE)
+        evidence = (
+            f"{found.tokens} of {survey.sampled} sampled tokens, in {found.rows} rows, have log-probs from the {side} "
+            f"that are {hypothesis.WHAT}. The first: {found.first}."
+        )
+        # An infinite gap has no share, so tokens are counted instead.
+        share = found.gap / survey.gap if found.gap else found.tokens / survey.sampled
+        findings.append(Finding(cause, side, share, evidence, hypothesis.FIX[side]))
+    stuck = stale_weights.from_versions(survey.least_lag, survey.sample[0].max_lag)
+    return [stuck, *findings] if stuck else findings
+
+
+def suspect_steps(survey: Survey) -> set[int]:
+    limit = Table.of(survey.sample[:1]).noise_k3
+    return {step for step, (_, k3, _) in survey.by_step.means().items() if k3 > limit}
+
+
+def from_shape(survey: Survey, history: Mapping[int, tuple[int, float, float]] | None = None) -> Finding | None:
+    """The likeliest cause of the gap between tokens that are sound, or None if it looks like rounding.
+
+    `history` stands in for the survey's own profile of steps.
+    """
+    steps = suspect_steps(survey)
+    rows = _limited([row for row in survey.sample if step_of(row) in steps] or survey.sample)
+    sound = sound_tokens(rows)
+    # Lag cannot pass for a shift, so that is looked for among all tokens.
+    if sound.is_large and (shift := token_shift.from_shape(sound)):
+        return shift
+    table = sound.where(sound.lag == 0)
+    if not table.is_large and survey.broken:
+        table = current_tokens(_limited(survey.broken))
+    elif not table.is_large:
+        return first_match(hypotheses.DISTORTIONS, table)
+    onset = stale_weights.from_steps(history or survey.by_step.means(), table.noise_k3)
+    # Training sharpens a policy, so weights that fall behind can look like a temperature.
+    return first_match(hypotheses.PLACES, table) or onset or first_match(hypotheses.PATTERNS, table) or unknown(table)
+
+
+def first_match(candidates: Iterable[Any], table: Table) -> Finding | None:
+    return next(filter(None, (each.from_shape(table) for each in candidates)), None) if len(table) else None
+
+
+def unknown(table: Table, side: Side = "unknown", share: float = 1.0, tested: bool = False) -> Finding:
+    means = np.sort(table.row_sums(table.gap))[::-1]
+    holding = int(np.searchsorted(means.cumsum(), 0.9 * means.sum())) + 1
+    evidence = (
+        f"k3 is {table.k3.mean():.2g} and mean |d| {table.gap.mean():.2g}, more than rounding explains, with 90% of "
+        f"the gap in {holding} of {np.count_nonzero(table.row_sums())} rows examined. "
+        f"No {'experiment reproduces' if tested else 'known pattern fits'} it."
+    )
+    if tested:
+        fix = "Look at the worst trajectories with --html, and at any code that handles log-probs after the model."
+    else:
+        fix = "Run tim doctor with --model set to the checkpoint of that step, and --earlier to the one before."
+    return Finding("unknown", side, share, evidence, fix, tested)
+
+
+def _limited(rows: Sequence[Row]) -> Sequence[Row]:
+    return rows[: int(np.searchsorted(np.cumsum([len(row.mask) for row in rows]), _MOST_TOKENS)) + 1]

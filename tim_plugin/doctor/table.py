@@ -1,0 +1,122 @@
+"""The sampled tokens of some rows, side by side in flat columns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+
+import numpy as np
+
+from tim_plugin.batch import FLOOR, LOG_RATIO_LIMIT
+from tim_plugin.doctor.rows import Array, Row
+
+# A k3 above this is more than 16-bit arithmetic usually gives. With a model, the noise is measured instead.
+NOISE_K3 = 0.01
+# A quantised engine may be this far off by design.
+QUANTIZED_K3 = 0.3
+# A row whose mean |d| is above this is broken, however small a share of the batch it is.
+_BROKEN_ROW, _BROKEN_ROW_TOKENS = 0.7, 16
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """`row` indexes `rows`, `position` the row's ids. `turn` counts from 0, and `offset` from the turn's start."""
+
+    rows: Sequence[Row]
+    row: Array
+    position: Array
+    turn: Array
+    offset: Array
+    rollout: Array
+    trainer: Array
+    lag: Array
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> "Table":
+        """A missing trainer's log-probs are NaN."""
+        lengths = np.array([len(row.mask) for row in rows])
+        sampled = np.flatnonzero(np.concatenate([row.mask for row in rows]))
+
+        def column(name: str, absent: float) -> Array:
+            parts = [getattr(row, name) for row in rows]
+            if all(part is None for part in parts):
+                return np.full(len(sampled), absent)
+            filled = [np.full(n, absent) if part is None else part for part, n in zip(parts, lengths, strict=True)]
+            return np.concatenate(filled)[sampled]
+
+        row = np.repeat(np.arange(len(rows)), lengths)[sampled]
+        position = sampled - (lengths.cumsum() - lengths)[row]
+        new_row = np.diff(row, prepend=-1) != 0
+        new_turn = new_row | (np.diff(position, prepend=0) != 1)
+        turns, index = new_turn.cumsum(), np.arange(len(row))
+        turn = turns - np.maximum.accumulate(turns * new_row)
+        offset = index - np.maximum.accumulate(index * new_turn)
+        return cls(rows, row, position, turn, offset, column("rollout", 0), column("trainer", np.nan), column("lag", 0))
+
+    def __len__(self) -> int:
+        return len(self.row)
+
+    def where(self, keep: Array) -> "Table":
+        if keep.dtype == bool and keep.all():
+            return self
+        return replace(self, **{field.name: getattr(self, field.name)[keep] for field in fields(self)[1:]})
+
+    def spread(self, values: Sequence[float] | Array) -> Array:
+        """A value for each row, as a value for each token."""
+        return np.asarray(values)[self.row]
+
+    def row_sums(self, values: Array | None = None) -> Array:
+        """Without `values`, each row's count of tokens."""
+        return np.bincount(self.row, values, len(self.rows))
+
+    def row_means(self, values: Array) -> Array:
+        return self.row_sums(values) / np.maximum(self.row_sums(), 1)
+
+    @cached_property
+    def finite(self) -> Array:
+        return is_finite(self.rollout) & is_finite(self.trainer)
+
+    @cached_property
+    def d(self) -> Array:
+        return (self.trainer - self.rollout).clip(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
+
+    @cached_property
+    def gap(self) -> Array:
+        """|d|. Shares of "the gap" are shares of its sum, which a few wild tokens sway less than they do k3."""
+        return np.abs(self.d)
+
+    @cached_property
+    def k3(self) -> Array:
+        return np.expm1(self.d) - self.d
+
+    @cached_property
+    def uncertain(self) -> Array:
+        """Tokens that can show a fault. Where both sides are sure of a token, they agree whatever is wrong."""
+        return np.minimum(self.rollout, self.trainer) < -0.1
+
+    @property
+    def noise_k3(self) -> float:
+        return QUANTIZED_K3 if any(row.quantization for row in self.rows) else NOISE_K3
+
+    @property
+    def is_large(self) -> bool:
+        """Whether the gap is beyond rounding, leaving out the few tokens that one flipped expert can throw far."""
+        kept = len(self) - min(len(self) // 20, max(3, len(self) // 100))
+        return kept > 0 and bool(np.partition(self.k3, kept - 1)[:kept].mean() > self.noise_k3)
+
+    @property
+    def broken_rows(self) -> Array:
+        limit = _BROKEN_ROW * (1 if self.noise_k3 == NOISE_K3 else 3)
+        return (self.row_means(self.gap.clip(max=3 * limit)) > limit) & (self.row_sums() >= _BROKEN_ROW_TOKENS)
+
+    def share(self, tokens: Array) -> float:
+        """The share of the gap that lies on `tokens`."""
+        return float(self.gap[tokens].sum() / max(self.gap.sum(), 1e-30))
+
+    def level(self, tokens: Array) -> float:
+        """The median gap of the uncertain ones among `tokens`. NaN, which fails any comparison, if there are few."""
+        gaps = self.gap[tokens & self.uncertain]
+        return float(np.median(gaps)) + 1e-6 if len(gaps) >= 8 else np.nan
+
+
+def is_finite(log_probs: Array) -> Array:
+    return (log_probs > FLOOR) & (log_probs < np.inf)
