@@ -6,7 +6,7 @@ from typing import Any
 
 from tim_plugin.doctor import shapes
 from tim_plugin.doctor.experiment import experiment, with_trainer
-from tim_plugin.doctor.findings import Finding
+from tim_plugin.doctor.findings import Finding, ranked
 from tim_plugin.doctor.survey import Survey
 from tim_plugin.errors import TimError
 
@@ -75,6 +75,10 @@ def diagnose(
 
 def _reconcile(tested: list[Finding], shape: Finding | None, gap: float, survey: Survey) -> list[Finding]:
     """Experiments outrank patterns, but they see only one step, and only its current tokens."""
+    if any(each.cause == "retokenized" for each in tested):  # a merged token shifts the rest of its row
+        shifted = sum(each.share for each in tested if each.cause == "token_shift")
+        tested = [each for each in tested if each.cause != "token_shift"]
+        tested = [replace(each, share=each.share + shifted * (each.cause == "retokenized")) for each in tested]
     if shape is None:
         return tested
     if not tested:
@@ -87,9 +91,13 @@ def _reconcile(tested: list[Finding], shape: Finding | None, gap: float, survey:
 
 def _ranked(certain: list[Finding], findings: list[Finding], survey: Survey) -> list[Finding]:
     if any(finding.cause == "token_shift" for finding in findings):  # a shift leaves padding at a row's edge
-        edges = {key for key, found in survey.defects.items() if found.tokens <= 3 * found.rows}
+        edges = {
+            key
+            for key, found in survey.defects.items()
+            if found.tokens <= 3 * found.rows or 0 < found.gap < survey.gap / 20
+        }
         certain = [finding for finding in certain if (finding.cause, finding.side) not in edges]
     # The other findings' shares are of the gap that the filler leaves.
     rest = 1 - sum(found.gap for found in survey.defects.values()) / max(survey.gap, 1e-30)
     findings = [replace(finding, share=finding.share * rest) for finding in findings]
-    return sorted([*certain, *findings], key=lambda finding: (finding.cause == "unknown", -finding.share))
+    return ranked([*certain, *findings])

@@ -10,7 +10,7 @@ import torch
 
 from tim_plugin.doctor import hypotheses, shapes
 from tim_plugin.doctor.findings import Finding, Side
-from tim_plugin.doctor.hypotheses import precision, stale_prefix_cache, stale_weights, wrong_weights
+from tim_plugin.doctor.hypotheses import logits_processor, precision, stale_prefix_cache, stale_weights, wrong_weights
 from tim_plugin.doctor.lab import Lab, max_positions
 from tim_plugin.doctor.rows import Array, Row
 from tim_plugin.doctor.search import Fit, explain
@@ -23,6 +23,8 @@ _LOGITS, _WORK = 16e6, 6e10
 _MOST_ROWS, _MOST_STEPS = 16, 16
 # A side matches the model within this many times the measured noise.
 _TOLERANCE = 2.5
+# A change has to help by this many standard errors.
+_STEADY = 4
 # A gap that nothing explains is let pass below this k3, which healthy runs on GPUs reach.
 _ORDINARY_K3 = 1e-3
 
@@ -57,10 +59,9 @@ def experiment(survey: Survey, model: Any, earlier: Mapping[str, Any]) -> Outcom
     lab = Lab(model, earlier, _select(rows, model))
     table, noise = lab.table, _noise(lab)
     gap = float(table.gap.mean())
-    is_beyond_noise = gap > 1.5 * noise
 
     def fitted(values: Array) -> Fit:
-        costly = is_beyond_noise and Fit(lab, values).distance() > 1.5 * noise
+        costly = gap > noise and Fit(lab, values).distance() > 1.25 * noise
         return explain(lab, values, hypotheses.CHEAP + hypotheses.COSTLY * costly, noise)
 
     fits: dict[Side, Fit] = {"engine": fitted(table.rollout), "trainer": fitted(table.trainer)}
@@ -77,9 +78,9 @@ def experiment(survey: Survey, model: Any, earlier: Mapping[str, Any]) -> Outcom
             "Pass the checkpoint that the trainer held at that step."
         )
         return Outcome(None, notes)
-    findings = _explained(lab, fits, noise)
+    findings = _explained(lab, fits)
     whole = current_tokens(rows[:256])
-    if astray and table.k3.mean() > _ORDINARY_K3 and gap > _TOLERANCE * noise:
+    if astray and not fits[astray[0]].rounds() and table.k3.mean() > _ORDINARY_K3 and gap > _TOLERANCE * noise:
         share = 1 - sum(finding.share for finding in findings)
         findings.append(_unexplained(fits[astray[0]], astray[0], share, noise, whole))
     return Outcome(findings, notes, gap)
@@ -93,25 +94,25 @@ def _noise(lab: Lab) -> float:
     return max(float(np.abs(rounded.numpy() - lab.scores()).mean()), 1e-4)
 
 
-def _explained(lab: Lab, fits: Mapping[Side, Fit], noise: float) -> list[Finding]:
+def _explained(lab: Lab, fits: Mapping[Side, Fit]) -> list[Finding]:
     """The changes that set the two sides apart. One that both sides share is no mismatch."""
     table, engine, trainer = lab.table, fits["engine"], fits["trainer"]
 
-    def left(engine: Fit, trainer: Fit) -> float:
-        return float(np.abs(table.d - (trainer.scores() - engine.scores())).mean())
+    def left(engine: Fit, trainer: Fit) -> Array:
+        return np.abs(table.d - (trainer.scores() - engine.scores()))
 
     gap, rest = float(table.gap.mean()), left(engine, trainer)
-    if rest > 0.8 * gap or gap < 1e-4:
+    if gap < 1e-4 or rest.mean() >= gap:
         return []
-    worth = {
-        hypothesis: left(engine.without(hypothesis), trainer.without(hypothesis)) - rest
-        for hypothesis in {**engine.changes, **trainer.changes}
-    }
-    worth = {hypothesis: value for hypothesis, value in worth.items() if value > max(0.25 * rest, 0.02 * gap)}
+    worth = {}
+    for hypothesis in {**engine.changes, **trainer.changes}:
+        gains = left(engine.without(hypothesis), trainer.without(hypothesis)) - rest
+        # By luck, a change may flip one near-tie the way that rounding did, which helps a few tokens a lot.
+        is_steady = gains.mean() > _STEADY * gains.std() / np.sqrt(len(gains)) or rest.mean() < gap / 20
+        if is_steady and gains.mean() > max(0.12 * rest.mean(), 0.02 * gap):
+            worth[hypothesis] = gains.mean()
     findings = []
     for hypothesis, value in worth.items():
-        if hypothesis in hypotheses.COSTLY and gap < 2 * noise:
-            continue
         effects = {side: np.abs(fit.scores() - fit.without(hypothesis).scores()).mean() for side, fit in fits.items()}
         side = max(effects, key=effects.__getitem__)
         fit = fits[side]
@@ -122,7 +123,7 @@ def _explained(lab: Lab, fits: Mapping[Side, Fit], noise: float) -> list[Finding
             f"The model reproduces the {side}'s log-probs when {when}{some}: mean |d| falls from "
             f"{fit.without(hypothesis).distance():.2g} to {fit.distance():.2g}."
         )
-        share = (1 - rest / gap) * value / sum(worth.values())
+        share = (1 - rest.mean() / gap) * value / sum(worth.values())
         findings.append(Finding(hypothesis.CAUSE, side, share, evidence, fix, tested=True))
     return findings
 
@@ -134,6 +135,8 @@ def _unexplained(fit: Fit, side: Side, share: float, noise: float, whole: Table)
     patterns = hypotheses.PLACES + (stale_prefix_cache,) * (side == "engine")
     if found := shapes.first_match(patterns, whole):
         return replace(found, side=side, share=found.share * share)
+    if found := logits_processor.from_excess(fit.target - fit.scores(), side, share):
+        return found
     if not wrong_weights.is_a_policy(whole):
         return shapes.unknown(whole, side, share, tested=True)
     if side == "engine" and row.quantization:

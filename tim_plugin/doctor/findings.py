@@ -24,3 +24,8 @@ class Finding:
     def caption(self) -> str:
         side = "side unknown" if self.side == "unknown" else f"in the {self.side}"
         return f"{side}, {self.share:.0%} of the gap, {'shown by rescoring' if self.tested else 'from the capture'}"
+
+
+def ranked(findings: list[Finding]) -> list[Finding]:
+    """By share, but for an infinite gap, which comes first, and what has no name, which comes last."""
+    return sorted(findings, key=lambda each: (each.cause != "non_finite", each.cause == "unknown", -each.share))

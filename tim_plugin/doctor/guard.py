@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from tim_plugin.doctor import shapes
-from tim_plugin.doctor.findings import Finding
+from tim_plugin.doctor.findings import Finding, ranked
 from tim_plugin.doctor.rows import Array, Row
 from tim_plugin.doctor.survey import Survey
 from tim_plugin.rollouts import Rollouts
@@ -54,7 +54,7 @@ class Guard:
             findings.append(shape)
         elif not self._first_step:
             self._first_step = steps
-        return sorted(findings, key=lambda each: (each.cause == "unknown", -each.share)), chosen
+        return ranked(findings), chosen
 
     def _row(self, rollouts: Rollouts, index: int, sampled: Array, rollout: Array, trainer: Array, step: int) -> Row:
         ids, prompt, audit = rollouts.token_ids[index].numpy(), rollouts.prompt_lengths[index], rollouts.audits[index]

@@ -33,6 +33,8 @@ class Change:
     stage: ClassVar[int] = FORWARD
     # Whether it may strike some rows and spare others.
     per_row: ClassVar[bool] = False
+    # Whether it rounds. Noise then tips some values the other way, so even the right change leaves part of the gap.
+    rounds: ClassVar[bool] = False
 
     def prepare(self, lab: "Lab", run: "Pass") -> None:
         """Edit a forward pass."""

@@ -13,7 +13,7 @@ _MOST_CAUSES = 3
 # A change is tried further if it leaves at most this much of the distance, and taken up by a row at the second.
 _PROGRESS, _ROW_PROGRESS = 0.93, 0.8
 # It is kept if the distance grows this many times without it: when the gap vanishes, and when it does not.
-_NEEDED, _NEEDED_ALONE = 1.25, 1.8
+_NEEDED, _NEEDED_ALONE = 1.12, 1.8
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,9 @@ class Fit:
 
     def distance(self) -> float:
         return float(self.errors().mean())
+
+    def rounds(self) -> bool:
+        return any(change and change.rounds for rows in self.changes.values() for change in rows)
 
     def adding(self, hypothesis: Any, change: Change) -> "Fit":
         return replace(self, changes={**self.changes, hypothesis: (change,) * len(self.lab.rows)})
@@ -68,7 +71,7 @@ def explain(lab: Lab, target: Array, hypotheses: Iterable[Any], noise: float) ->
     start = fit.distance()
     for _ in range(_MOST_CAUSES):
         best, before = fit, fit.distance()
-        if before < 1e-5 or (fit.changes and before <= 1.2 * noise):
+        if before < 1e-5 or (fit.changes and before <= 1.3 * noise):
             break
         for hypothesis in (each for each in hypotheses if each not in fit.changes):
             best = min(best, _best_of(fit, hypothesis, noise), key=Fit.distance)
@@ -81,7 +84,7 @@ def explain(lab: Lab, target: Array, hypotheses: Iterable[Any], noise: float) ->
             fit = min(fit, _best_of(fit.without(hypothesis), hypothesis, noise), key=Fit.distance)
 
     # A wrong hypothesis with a free number can soak up part of any large gap.
-    needed = _NEEDED if fit.distance() <= max(2 * noise, start / 10) else _NEEDED_ALONE
+    needed = _NEEDED if fit.distance() <= max(2 * noise, start / 10) or fit.rounds() else _NEEDED_ALONE
     while fit.changes:
         rest = min(map(fit.without, fit.changes), key=Fit.distance)
         if rest.distance() > needed * fit.distance():

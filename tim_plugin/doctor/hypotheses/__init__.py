@@ -25,7 +25,7 @@ from tim_plugin.doctor.hypotheses import (
 
 DEFECTS: tuple[Any, ...] = (non_finite, filler_log_probs)
 # Patterns that say where the gap is, most specific first, and those that say what it does to the distribution.
-PLACES: tuple[Any, ...] = (token_shift, packing_leak, position_ids, retokenized)
+PLACES: tuple[Any, ...] = (token_shift, packing_leak, position_ids, logits_processor, retokenized)
 DISTORTIONS: tuple[Any, ...] = (logits_processor, truncated_sampling, temperature)
 PATTERNS: tuple[Any, ...] = (*DISTORTIONS, stale_prefix_cache)
 # Experiments that are always worth their cost, and those that are run only on a gap beyond the noise.

@@ -1,4 +1,4 @@
-"""One side penalises tokens that have already appeared."""
+"""One side penalises tokens that have already appeared, or rules some out."""
 
 import functools
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tim_plugin.doctor.findings import Finding, Side
 from tim_plugin.doctor.lab import PENALTY, Change, Lab
+from tim_plugin.doctor.rows import Array
 from tim_plugin.doctor.search import Fit
 from tim_plugin.doctor.table import Table
 
@@ -39,6 +40,18 @@ def from_shape(table: Table) -> Finding | None:
         f"and more to new ones ({new.mean():+.2f})."
     )
     return Finding(CAUSE, "engine", table.share((table.d > 0) == repeated), evidence, _FIX)
+
+
+def from_excess(excess: Array, side: Side, share: float) -> Finding | None:
+    """`excess` is a side's log-probs less the model's. Tokens that are ruled out leave their mass to all others."""
+    if excess.clip(max=0).sum() < -0.1 * np.abs(excess).sum() or np.median(excess) > 0.5:
+        return None
+    evidence = (
+        f"The {side} gives nearly every token more than the model does ({excess.mean():+.2g} on average), as when "
+        "other tokens are ruled out, and no top-p, top-k or min-p that was tried fits."
+    )
+    fix = "Remove any bad words, logit bias, minimum length or grammar from that side, or apply it on both."
+    return Finding(CAUSE, side, share, evidence, fix, tested=True)
 
 
 @dataclass(frozen=True)

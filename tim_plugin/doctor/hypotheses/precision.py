@@ -42,6 +42,7 @@ class Bfloat16(Change):
 class Weights(Change):
     kind: str
     per: str
+    rounds = True
 
     def prepare(self, lab: Lab, run: Pass) -> None:
         weights = [w for name, w in run.model.named_parameters() if w.dim() > 1 and not _KEPT_WHOLE.search(name)]
@@ -54,6 +55,8 @@ class Weights(Change):
 
 @dataclass(frozen=True)
 class Cache(Change):
+    rounds = True
+
     def prepare(self, lab: Lab, run: Pass) -> None:
         run.edit_cache = lambda _, keys, values: (_rounded(keys, "fp8", "none"), _rounded(values, "fp8", "none"))
 

@@ -33,7 +33,8 @@ def from_shape(table: Table) -> Finding | None:
         return None
     evidence = (
         f"In {hit.sum()} of {present.sum()} rows the gap is largest right after the prompt (median |d| {early:.2g}) "
-        f"and then fades ({late:.2g}), so the two sides differ on the prompt, not on the weights that decode."
+        f"and then fades ({late:.2g}), so the two sides see different prompts. A stale cache is the commonest reason; "
+        "packed neighbours, wrong positions and a prompt that is encoded differently look alike."
     )
     return Finding(CAUSE, "engine", table.share(tokens), evidence, _FIX)
 
@@ -75,5 +76,8 @@ def trials(fit: Fit) -> Iterator[Change]:
     shared = [min((n for other in prompts if (n := common(one, other)) > 1), default=0) for one in prompts]
     # An engine recomputes the prompt's last token, and may cache whole blocks only, or only a system prompt.
     cuts = (lengths - 1, lengths, (lengths - 1) // 16 * 16, np.minimum(shared, lengths - 1), lengths // 2)
-    for name in lab.earlier:
-        yield from dict.fromkeys(CachedPrefix(name, tuple(cut.tolist())) for cut in cuts if cut.any())
+    if lab.earlier:
+        likeliest = [CachedPrefix(name, tuple(cuts[0].tolist())) for name in lab.earlier]
+        yield from likeliest
+        name = min(likeliest, key=lambda change: fit.adding(None, change).distance()).name
+        yield from dict.fromkeys(CachedPrefix(name, tuple(cut.tolist())) for cut in cuts[1:] if cut.any())

@@ -18,7 +18,7 @@ def read_rows(path: Path, notes: list[str]) -> Iterator[Row]:
     """The rows of a file or folder that have a sampled token. What was passed over is added to `notes`."""
     try:
         for file in _files(path):
-            yield from _with_neighbours(_read_file(file, notes))
+            yield from with_neighbours(_read_file(file, notes))
     except OSError as error:
         raise TimError(f"cannot read {error.filename or path}: {error.strerror or error}") from None
 
@@ -42,7 +42,7 @@ def _read_file(path: Path, notes: list[str]) -> Iterator[Row]:
                 yield row
 
 
-def _with_neighbours(rows: Iterator[Row]) -> Iterator[Row]:
+def with_neighbours(rows: Iterator[Row]) -> Iterator[Row]:
     recent: deque[Array] = deque(maxlen=_UNPACKED_NEIGHBOURS)
     packs: dict[tuple[int | None, str], tuple[Array, ...]] = {}
     for row in rows:
