@@ -1,7 +1,6 @@
 """The faults, each at several strengths, and the ways in which a healthy run varies."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 

@@ -42,9 +42,11 @@ def run(args: argparse.Namespace) -> int:
     tokenizer = load_tokenizer(source, args.trust_remote_code) if source else None
     if source and args.tokenizer and tokenizer is None:
         raise TimError(f"--tokenizer {args.tokenizer} has no tokenizer that transformers can load")
-    models = load_models(args.model, args.earlier, args.device, args.trust_remote_code) if args.model else (None, {})
+    model, earlier = (
+        load_models(args.model, args.earlier, args.device, args.trust_remote_code) if args.model else (None, {})
+    )
     notes: list[str] = []
-    diagnosis = diagnose(Survey.of(read_rows(args.capture, notes)), *models, notes)
+    diagnosis = diagnose(Survey.of(read_rows(args.capture, notes)), model, earlier, notes)
     if args.html:
         try:
             args.html.write_text(page.render(diagnosis, str(args.capture), tokenizer), "utf-8", "replace")

@@ -102,7 +102,7 @@ class Calibrator:
         dropped = np.maximum(lengths[order].cumsum() / lengths.sum(), np.arange(1, len(order) + 1) / len(order))
 
         def rejection(share: float) -> Rejection:
-            threshold = _round_up(scores[order[min(np.searchsorted(dropped, share, "right"), len(order) - 1)]])
+            threshold = _round_up(scores[order[min(int(np.searchsorted(dropped, share, "right")), len(order) - 1)]])
             lost = scores > threshold
             return Rejection(threshold, lost.mean(), lengths[lost].sum() / lengths.sum(), *effects(clip.upper, ~lost))
 

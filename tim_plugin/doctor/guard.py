@@ -69,7 +69,9 @@ class Guard:
             columns[2, start:end] = max(rollouts.trainer_version - version, 0)
         if not (audit and audit.versions) and self._facts.get("max_lag") != 0:
             columns[2] = 1  # in an asynchronous run, a token of unknown age may well be old
-        row = Row(f"trajectory {rollouts.ids[index]}", ids, mask, *columns, step=step, **self._facts)
+        row = Row(
+            f"trajectory {rollouts.ids[index]}", ids, mask, columns[0], columns[1], columns[2], step=step, **self._facts
+        )
         row.trainer_version = rollouts.trainer_version if audit and audit.versions else None
         return row
 

@@ -32,6 +32,7 @@ def render(diagnosis: Diagnosis, source: str, tokenizer: Any = None) -> str:
         ),
         _chart("By turn", "turn", survey.by_turn.means(), lambda turn: str(turn + 1)),
     ]
+    shown = dict.fromkeys([*(found.row for found in survey.defects.values()), *survey.worst])
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
     return template.render(
@@ -43,7 +44,7 @@ def render(diagnosis: Diagnosis, source: str, tokenizer: Any = None) -> str:
         references=REFERENCES,
         charts=[chart for chart in charts if chart],
         shades=_SHADES,
-        rows=[(row, list(_tokens(row, tokenizer))) for row in survey.worst[:_ROWS]],
+        rows=[(row, list(_tokens(row, tokenizer))) for row in list(shown)[:_ROWS]],
         has_text=tokenizer is not None,
     )
 
@@ -81,7 +82,11 @@ def _tokens(row: Row, tokenizer: Any) -> Iterator[tuple[str, str, str]]:
     trainer = row.rollout if row.trainer is None else row.trainer
     finite = is_finite(row.rollout) & is_finite(trainer)
     d = np.where(finite & row.mask, np.nan_to_num(trainer).clip(-1e4, 1) - np.nan_to_num(row.rollout).clip(-1e4, 1), 0)
-    start = max(row.prompt_length - _CONTEXT, int(np.abs(d).argmax()) - _TOKENS + _CONTEXT, 0)
+    start = max(
+        row.prompt_length - _CONTEXT,
+        int(np.where(row.mask & ~finite, np.inf, np.abs(d)).argmax()) - _TOKENS + _CONTEXT,
+        0,
+    )
     end = min(start + _TOKENS, len(d))
     if start:
         yield f"[{start} tokens] ", "context", ""

@@ -10,7 +10,7 @@ from tim_plugin.doctor.findings import Finding, Side
 from tim_plugin.doctor.hypotheses import stale_weights, token_shift
 from tim_plugin.doctor.rows import Row
 from tim_plugin.doctor.survey import Survey, current_tokens, sound_tokens, step_of
-from tim_plugin.doctor.table import Table
+from tim_plugin.doctor.table import Table, noise_k3
 
 _MOST_TOKENS = 1 << 18
 
@@ -22,7 +22,7 @@ def certain_findings(survey: Survey) -> list[Finding]:
         hypothesis = next(each for each in hypotheses.DEFECTS if cause == each.CAUSE)
         evidence = (
             f"{found.tokens} of {survey.sampled} sampled tokens, in {found.rows} rows, have log-probs from the {side} "
-            f"that are {hypothesis.WHAT}. The first: {found.first}."
+            f"that are {hypothesis.WHAT}. The first: {found.row.where}, token {found.position}."
         )
         # An infinite gap has no share, so tokens are counted instead.
         share = found.gap / survey.gap if found.gap else found.tokens / survey.sampled
@@ -32,8 +32,8 @@ def certain_findings(survey: Survey) -> list[Finding]:
 
 
 def suspect_steps(survey: Survey) -> set[int]:
-    limit = Table.of(survey.sample[:1]).noise_k3
-    return {step for step, (_, k3, _) in survey.by_step.means().items() if k3 > limit}
+    limit, steps = noise_k3(survey.sample[:1]), survey.by_step.means()
+    return {step for step, (_, k3, _) in steps.items() if k3 > limit} | set(stale_weights.parted(steps, limit))
 
 
 def from_shape(survey: Survey, history: Mapping[int, tuple[int, float, float]] | None = None) -> Finding | None:
@@ -48,11 +48,11 @@ def from_shape(survey: Survey, history: Mapping[int, tuple[int, float, float]] |
     if sound.is_large and (shift := token_shift.from_shape(sound)):
         return shift
     table = sound.where(sound.lag == 0)
+    onset = stale_weights.from_steps(history or survey.by_step.means(), noise_k3(rows))
     if not table.is_large and survey.broken:
         table = current_tokens(_limited(survey.broken))
-    elif not table.is_large:
+    elif not table.is_large and not onset:
         return first_match(hypotheses.DISTORTIONS, table)
-    onset = stale_weights.from_steps(history or survey.by_step.means(), table.noise_k3)
     # Training sharpens a policy, so weights that fall behind can look like a temperature.
     return first_match(hypotheses.PLACES, table) or onset or first_match(hypotheses.PATTERNS, table) or unknown(table)
 

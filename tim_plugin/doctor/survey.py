@@ -43,9 +43,10 @@ class Profile:
 
 @dataclass
 class Defects:
-    """The tokens on one side whose log-probs are not log-probs. `gap` is their sum of |d|."""
+    """The tokens on one side whose log-probs are not log-probs, and where the first is. `gap` is their sum of |d|."""
 
-    first: str
+    row: Row
+    position: int
     tokens: int = 0
     rows: int = 0
     gap: float = 0.0
@@ -139,10 +140,9 @@ class Survey:
         return current
 
     def _count(self, cause: str, side: str, found: Table) -> None:
-        first = f"{found.rows[found.row[0]].where}, token {found.position[0]}"
-        total = self.defects.setdefault((cause, side), Defects(first))
+        total = self.defects.setdefault((cause, side), Defects(found.rows[found.row[0]], found.position[0]))
         total.tokens += len(found)
-        total.rows += np.count_nonzero(found.row_sums())
+        total.rows += int(np.count_nonzero(found.row_sums()))
         total.gap += float(found.where(found.finite).gap.sum())
 
     def _note_lag(self, table: Table) -> None:

@@ -1,7 +1,7 @@
 """Compares what a weight sync sent with what an engine then holds."""
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -75,9 +75,8 @@ class EngineRecord:
             evidence = f"{after} holds no LoRA adapter, so it samples from the base model."
             findings.append(Finding(stale_weights.CAUSE, "engine", 1, evidence, stale_weights.FIX, True))
         if stale:
-            common = set.intersection(*map(set, stale.values())) or next(iter(stale.values()))
-            when = next(each for each, _ in self._history if each in common)
-            evidence = f"{after} still holds version {when} of {_listed(list(stale))}."
+            [(likeliest, _)] = Counter(each for versions in stale.values() for each in versions).most_common(1)
+            evidence = f"{after} still holds version {likeliest} of {_listed(list(stale))}."
             findings.append(
                 Finding(stale_weights.CAUSE, "engine", share(list(stale)), evidence, stale_weights.FIX, True)
             )

@@ -94,18 +94,14 @@ class Table:
         return np.minimum(self.rollout, self.trainer) < -0.1
 
     @property
-    def noise_k3(self) -> float:
-        return QUANTIZED_K3 if any(row.quantization for row in self.rows) else NOISE_K3
-
-    @property
     def is_large(self) -> bool:
         """Whether the gap is beyond rounding, leaving out the few tokens that one flipped expert can throw far."""
         kept = len(self) - min(len(self) // 20, max(3, len(self) // 100))
-        return kept > 0 and bool(np.partition(self.k3, kept - 1)[:kept].mean() > self.noise_k3)
+        return kept > 0 and bool(np.partition(self.k3, kept - 1)[:kept].mean() > noise_k3(self.rows))
 
     @property
     def broken_rows(self) -> Array:
-        limit = _BROKEN_ROW * (1 if self.noise_k3 == NOISE_K3 else 3)
+        limit = _BROKEN_ROW * (1 if noise_k3(self.rows) == NOISE_K3 else 3)
         return (self.row_means(self.gap.clip(max=3 * limit)) > limit) & (self.row_sums() >= _BROKEN_ROW_TOKENS)
 
     def share(self, tokens: Array) -> float:
@@ -116,6 +112,10 @@ class Table:
         """The median gap of the uncertain ones among `tokens`. NaN, which fails any comparison, if there are few."""
         gaps = self.gap[tokens & self.uncertain]
         return float(np.median(gaps)) + 1e-6 if len(gaps) >= 8 else np.nan
+
+
+def noise_k3(rows: Sequence[Row]) -> float:
+    return QUANTIZED_K3 if any(row.quantization for row in rows) else NOISE_K3
 
 
 def is_finite(log_probs: Array) -> Array:

@@ -31,6 +31,8 @@ _RULES = {
 
 def from_shape(table: Table) -> Finding | None:
     """Every row is clean up to the same position."""
+    if np.ptp(table.position) < 8:
+        return None
     best: tuple[float, int, float, float] = (0.0, 0, 0.0, 0.0)
     for edge in np.unique(np.quantile(table.position, np.linspace(0.1, 0.9, 17)).astype(int)):
         below = table.position < edge

@@ -30,7 +30,7 @@ def from_shape(table: Table) -> Finding | None:
     after = table.position >= table.spread(onsets)
     before = ~after & table.spread(np.isfinite(onsets))
     low, high = table.level(before), table.level(after)
-    if not high > 8 * low or before.sum() < 0.1 * after.sum():
+    if not high > 8 * low or before.sum() < 0.1 * after.sum() or after.sum() < 4 * np.isfinite(onsets).sum():
         return None
     evidence = (
         f"{np.isfinite(onsets).sum()} rows are clean up to some token (median |d| {low:.2g}), and wrong from there "

@@ -48,7 +48,8 @@ class CachedPrefix(Change):
     per_row = True
 
     def prepare(self, lab: Lab, run: Pass) -> None:
-        old, cached = lab.start(run.rows), {}
+        cached: dict[int, tuple[Tensor, Tensor]] = {}
+        old = lab.start(run.rows)
         old.model, old.token_ids, old.added, old.routes = lab.earlier[self.name], run.token_ids, run.added, run.routes
         old.edit_cache = lambda layer, keys, values: cached.setdefault(layer, (keys, values))
         lab.forward(old)

@@ -37,20 +37,28 @@ def from_versions(least_lag: Mapping[int, int], max_lag: int | None) -> Finding 
     return Finding(CAUSE, "engine", 1.0, evidence, FIX)
 
 
+def parted(steps: Mapping[int, tuple[int, float, float]], noise_k3: float) -> list[int]:
+    """From each step's tokens, k3 and mean gap: those that are far off, if the first step was not."""
+    if not steps or min(steps) < 0 or steps[min(steps)][1] > noise_k3:
+        return []
+    tokens, _, first = steps[min(steps)]
+    # The run's own first step is a better measure of its noise than any fixed limit, given enough tokens.
+    return [
+        step
+        for step, (count, k3, gap) in steps.items()
+        if gap > 4 * first and k3 > noise_k3 / (4 if min(count, tokens) >= 150 else 1)
+    ]
+
+
 def from_steps(steps: Mapping[int, tuple[int, float, float]], noise_k3: float) -> Finding | None:
-    """From each step's tokens, k3 and mean gap: the two sides agreed, and then parted."""
-    onset = next((step for step, (_, k3, _) in steps.items() if k3 > noise_k3), None)
-    before = [gap for step, (_, _, gap) in steps.items() if onset is not None and 0 <= step < onset]
-    if not before:
+    if not (later := parted(steps, noise_k3)):
         return None
-    after = [gap for _, k3, gap in steps.values() if k3 > noise_k3]
-    if np.median(after) < 4 * min(before[0], np.median(before)):
-        return None
+    before, after = steps[min(steps)][2], np.median([steps[step][2] for step in later])
     evidence = (
-        f"The two sides agreed at first (mean |d| {before[0]:.2g}), and parted by step {onset} "
-        f"({np.median(after):.2g}), as they do when the engine stops getting updates."
+        f"The two sides agreed at first (mean |d| {before:.2g}), and parted by step {later[0]} ({after:.2g}), "
+        "as they do when the engine stops getting updates."
     )
-    return Finding(CAUSE, "engine", 1 - min(before) / np.median(after), evidence, FIX)
+    return Finding(CAUSE, "engine", 1 - before / after, evidence, FIX)
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,10 @@ def from_shape(table: Table) -> Finding | None:
         before, after = table.gap * exists, np.abs(table.trainer[source] - table.rollout) * exists
         rows = (table.row_sums(after) < 0.4 * table.row_sums(before)) & (table.row_sums(exists) >= 3)
         tokens = table.spread(rows)
+        # A row that starts in step and slips later has had tokens merged or split.
+        opening = tokens & exists & (table.turn == 0) & (table.offset < 4)
+        if (after[opening] > before[opening]).sum() > 0.3 * opening.sum():
+            continue
         if (tokens & exists).sum() >= 6 and table.share(tokens) > 0.5:
             share = table.share(tokens) * (1 - after[tokens].sum() / before[tokens].sum())
             evidence = f"In {rows.sum()} rows, the engine's log-probs match the trainer's from {_places(shift)}."

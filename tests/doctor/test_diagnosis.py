@@ -1,0 +1,202 @@
+"""Faults are built into the benchmark's sampler and trainer, and the doctor gets only their capture."""
+
+import copy
+import math
+import random
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.doctor.accuracy import examine
+from benchmarks.doctor.faults import FAULTS, HEALTHY
+from benchmarks.doctor.models import UPDATES, Checkpoints
+from benchmarks.doctor.system import System
+from tests.doctor.records import causes, noisy, save
+
+BY_NAME = {fault.name: fault for fault in (*FAULTS, *HEALTHY)}
+
+
+def run(checkpoints, *names, **settings):
+    system = System(checkpoints, random.Random(0), rows=8, tokens=24, **settings)
+    for name in names:
+        BY_NAME[name].inject(system)
+    return system.run()
+
+
+def found(diagnosis):
+    return [(finding.cause, finding.side) for finding in diagnosis.findings]
+
+
+@pytest.mark.parametrize(
+    ("name", "evidence"),
+    [
+        ("trainer +1", "1 place earlier"),
+        ("second start token", "one more start token"),
+        ("last 12 padded", "96 of 192 sampled tokens"),
+        ("reported before 0.6", "temperature is 1.00, not 0.6"),
+        ("engine uses 0.87", "temperature is 0.87, not 1"),
+        ("configured {'top_k': 5}", "top_k=5"),
+        ("repetition 1.3", "repetition penalty of 1.30"),
+        ("1 behind", "version 3"),
+        ("one replica of two", "version 2, in 4 of 8 rows"),
+        ("packs named", "in 6 of 8 rows|packed before"),
+        ("rope_theta 1000", "rope_theta is 1000, not 10000"),
+        ("4-bit weights", "int4"),
+    ],
+)
+def test_rescoring_names_the_cause_the_side_and_the_setting(dense, name, evidence):
+    fault, diagnosis = BY_NAME[name], examine(run(dense, name), dense)
+    assert found(diagnosis) == [(fault.cause, fault.side)]
+    [finding] = diagnosis.findings
+    assert re.search(evidence, finding.evidence) and finding.share > 0.7
+    assert fault.cause == "precision" or not re.search("correction|tis|calibrate", finding.fix)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "engine -1",
+        "answer encoded again",
+        "last 3 padded",
+        "overflow",
+        "reported before 0.6",
+        "unasked {'top_k': 7}",
+        "packs named",
+    ],
+)
+def test_the_capture_alone_shows_faults_that_have_a_shape(dense, name):
+    assert examine(run(dense, name), None).findings[0].cause == BY_NAME[name].cause
+
+
+@pytest.mark.parametrize("variant", HEALTHY, ids=lambda variant: variant.name)
+def test_rounding_declared_lag_and_settings_that_both_sides_share_are_healthy(dense, variant):
+    records = run(dense, variant.name)
+    assert found(examine(records, dense)) == found(examine(records, None)) == []
+
+
+def test_two_faults_are_both_named(dense):
+    diagnosis = examine(run(dense, "trainer ignores 0.8", f"{UPDATES} behind"), dense)
+    assert set(found(diagnosis)) == {("temperature", "trainer"), ("stale_weights", "engine")}
+    assert 0.8 < sum(finding.share for finding in diagnosis.findings) <= 1
+
+
+def test_permuted_experts_are_wrong_weights_and_a_router_that_differs_is_routing(moe):
+    alone = Checkpoints(moe.architecture, moe.versions[-1:])
+    assert found(examine(run(moe, "experts permuted"), alone)) == [("wrong_weights", "engine")]
+    assert found(examine(run(moe, "router noise 1.0"), alone)) == [("routing", "trainer")]
+
+
+def test_a_prefix_cache_that_survives_an_update_on_half_the_rows(dense):
+    older = copy.deepcopy(dense.versions[0])
+    for name, weight in older.named_parameters():
+        weight *= 0.7 if "v_proj" in name else 1
+    checkpoints = Checkpoints(dense.architecture, [older, *dense.versions[1:]])
+    diagnosis = examine(run(checkpoints, "50% of rows"), checkpoints)
+    assert found(diagnosis) == [("stale_prefix_cache", "engine")]
+    assert "version 0, in 4 of 8 rows" in diagnosis.findings[0].evidence
+
+
+def test_what_nothing_explains_is_unknown(dense):
+    records, rng = run(dense), np.random.default_rng(0)
+    for record in records:
+        record["rollout_log_probs"] = [v and min(v + rng.normal(0, 0.7), -1e-3) for v in record["rollout_log_probs"]]
+    assert found(examine(records, None)) == [("unknown", "unknown")]
+    assert found(examine(records, dense)) == [("unknown", "engine")]
+
+
+def test_an_engine_that_stays_at_step_0_is_seen_over_the_steps_and_matched_to_its_version(dense):
+    records = []
+    for version in (0, 3, 4):
+        system = System(dense, random.Random(version), rows=8, tokens=24)
+        system.engine.version, system.trainer.version = 0, version
+        records += [record | {"step": version + 1} for record in system.run()]
+    assert found(examine(records, None)) == [("stale_weights", "engine")]
+    [finding] = examine(records, dense).findings
+    assert (finding.cause, finding.tested) == ("stale_weights", True) and "version 0" in finding.evidence
+    [finding] = examine(records, Checkpoints("qwen3", dense.versions[:1])).findings
+    assert "The engine matches --model" in finding.evidence
+
+
+def test_declared_versions_may_lag_but_not_stand_still(tim, tmp_path):
+    def capture(engine_version, **facts):
+        steps = [
+            noisy(2, noise=0.5, step=v + 1, trainer_version=v, weight_versions=[engine_version(v)] * 27, **facts)
+            for v in range(3, 15)
+        ]
+        return tim("doctor", save(tmp_path / "capture", [record for step in steps for record in step]))[1]
+
+    assert causes(capture(lambda version: version - 2)) == []
+    assert causes(capture(lambda version: version - 2, max_lag=0)) == ["stale_weights"]
+    assert "version 1 when the trainer is at version 14" in capture(lambda _: 1)["findings"][0]["evidence"]
+
+
+def test_an_engine_that_never_gets_the_adapter(dense, tim, tmp_path):
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    dense.versions[-1].save_pretrained(tmp_path / "base")
+    torch.manual_seed(0)
+    lora = LoraConfig(r=2, lora_alpha=1, target_modules=["v_proj"], init_lora_weights=False)
+    adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), lora)
+    adapted.save_pretrained(tmp_path / "adapter")
+    system = System(Checkpoints("qwen3", [dense.versions[-1], adapted.merge_and_unload()]), random.Random(0), 8, 24)
+    system.engine.version, system.trainer.version = 0, 1
+    code, result = tim("doctor", save(tmp_path / "capture", system.run()), "--model", tmp_path / "adapter")
+    assert (code, causes(result)) == (1, ["stale_weights"])
+    assert "the base model without its adapter" in result["findings"][0]["evidence"]
+
+
+@pytest.mark.parametrize(("names", "expected"), [((), []), (("last 12 padded",), ["filler_log_probs"])])
+def test_a_model_that_neither_side_matches_adds_nothing_to_the_capture(dense, names, expected):
+    diagnosis = examine(run(dense, *names), Checkpoints("qwen3", dense.versions[:1]))
+    assert [finding.cause for finding in diagnosis.findings] == expected
+    assert "Neither side matches --model" in diagnosis.notes[-1]
+
+
+@pytest.mark.parametrize(("names", "expected"), [((), []), (("engine uses 0.87",), [("temperature", "engine")])])
+def test_the_model_stands_in_for_a_missing_trainer(dense, names, expected):
+    diagnosis = examine([record | {"trainer_log_probs": None} for record in run(dense, *names)], dense)
+    assert found(diagnosis) == expected
+    assert diagnosis.survey.metrics["tim/k3"] > 0 and "stands in" in diagnosis.notes[0]
+
+
+@pytest.mark.parametrize("copies", [1, 100])
+def test_two_logits_reported_before_the_temperature(tim, tmp_path, copies):
+    engine, trainer = ([None, *(torch.tensor([2.0, 0]) / t).log_softmax(0).tolist()] for t in (1, 0.5))
+    assert [math.exp(t - r) for r, t in zip(engine[1:], trainer[1:], strict=True)] == pytest.approx(
+        [1.115, 0.151], abs=1e-3
+    )
+    record = {"token_ids": [3, 0, 1], "mask": [0, 1, 1], "rollout_log_probs": engine, "trainer_log_probs": trainer}
+    _, result = tim("doctor", save(tmp_path / "capture", [record | {"temperature": 0.5}] * copies))
+    assert (causes(result), result["findings"][0]["side"]) == (["temperature"], "engine")
+
+
+def test_confident_zeros_are_not_filler(tim, tmp_path):
+    table_1 = {
+        "token_ids": list(range(9)),
+        "mask": [0] + [1] * 8,
+        "rollout_log_probs": [None, -0.279, -0.063, -0.314, -0.694, 0, -0.030, 0, 0],
+        "trainer_log_probs": [None, -0.278, -0.063, -0.314, -0.827, 0, -0.038, 0, 0],
+    }
+    sure = table_1 | {"rollout_log_probs": [0] * 9, "trainer_log_probs": [-1e-4] * 9}
+    assert tim("doctor", save(tmp_path / "capture", [table_1]))[0] == 0
+    assert tim("doctor", save(tmp_path / "capture", [table_1, sure]))[0] == 0
+
+
+def test_one_broken_row_in_a_large_capture_is_found(tim, tmp_path):
+    records = noisy(2000)
+    values = records[1234]["rollout_log_probs"]
+    values[3:] = values[4:] + values[3:4]
+    assert causes(tim("doctor", save(tmp_path / "capture", records))[1]) == ["token_shift"]
+
+
+def test_models_that_cannot_be_used_are_refused(dense, moe, tim, tmp_path):
+    dense.versions[0].save_pretrained(tmp_path / "dense")
+    moe.versions[0].save_pretrained(tmp_path / "moe")
+    capture, model = save(tmp_path / "capture", noisy(token_ids=[500] * 27)), ("--model", tmp_path / "dense")
+    assert "--earlier needs --model" in tim("doctor", capture, "--earlier", tmp_path)[1]
+    assert "cannot load" in tim("doctor", capture, "--model", tmp_path)[1]
+    assert "another architecture" in tim("doctor", capture, *model, "--earlier", tmp_path / "moe")[1]
+    assert "token_ids holds 500, but --model has 192 tokens" in tim("doctor", capture, *model)[1]

@@ -1,0 +1,80 @@
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from tests.doctor.records import noisy, save
+from tim_plugin.cli import main
+
+MARKUP = ["<script>document.title=1</script>", '"><img src=x>', "</div><h1>", "{{7*7}}", "&amp;"]
+# A page beside the report, since the report itself may run no script.
+INSPECTOR = """<iframe src="report.html" width="1100" height="800" onload="
+const page = this.contentDocument, all = selector => [...page.querySelectorAll(selector)];
+document.body.textContent = JSON.stringify({
+  first: page.body.firstElementChild.textContent,
+  headings: all('h1, h3').map(each => each.textContent),
+  foreign: all('script, img, link, [src], [href]').length,
+  bars: all('svg').map(chart => [...chart.querySelectorAll('rect')].map(bar => bar.getBoundingClientRect().height)),
+  tokens: [...page.querySelector('.tokens').children].map(t => [t.textContent, getComputedStyle(t).backgroundColor]),
+  overflow: page.documentElement.scrollWidth > page.documentElement.clientWidth,
+})"></iframe>"""
+
+
+@pytest.fixture
+def capture(tmp_path):
+    records = noisy(step=1) + noisy(step=2, seed=1, token_ids=[index % 5 for index in range(27)])
+    records[-1]["rollout_log_probs"][15:], records[-1]["trainer_log_probs"][15:] = [0] * 12, [-2] * 12
+    return save(tmp_path / "<b>\x1b[2J.jsonl", records)
+
+
+def test_the_summary_gives_the_verdict_first_and_no_escape_codes(capture, capsys):
+    assert main(["doctor", str(capture)]) == 1
+    output = capsys.readouterr().out
+    assert output.startswith("Mismatch. Likeliest cause: filler_log_probs.\n\n1. filler_log_probs: in the engine, ")
+    assert "Fix: " in output and "16 trajectories, 384 sampled tokens" in output and "\x1b" not in output
+
+
+def test_the_report_never_overwrites_the_capture(capture, tim):
+    assert "would overwrite the capture" in tim("doctor", capture, "--html", capture)[1]
+
+
+@pytest.mark.slow  # so that `make test` needs no browser
+def test_the_page_in_chromium(capture, tmp_path, tim):
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    words = models.WordLevel({word: index for index, word in enumerate(MARKUP)}, unk_token=MARKUP[0])
+    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(tmp_path / "tokenizer")
+    assert tim("doctor", capture, "--html", tmp_path / "report.html", "--tokenizer", tmp_path / "tokenizer")[0] == 1
+    (tmp_path / "inspector.html").write_text(INSPECTOR)
+
+    chromium = shutil.which("chromium") or pytest.fail("this test needs chromium on PATH", pytrace=False)
+    flags = [
+        "--headless",
+        "--disable-gpu",
+        "--disable-quic",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-sync",
+        "--disable-component-update",
+        "--allow-file-access-from-files",
+        "--dump-dom",
+    ]
+    flags += ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path / 'profile'}"]
+    command = [chromium, *flags, *["--no-sandbox"] * (os.geteuid() == 0), (tmp_path / "inspector.html").as_uri()]
+    dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300).stdout
+    page = json.loads(html.unescape(re.search(r"<body>(.*)</body>", dom, re.DOTALL)[1]))
+
+    assert page["first"] == "Mismatch. Likeliest cause: filler_log_probs."
+    assert {"Over steps", "By position", "By probability", "Beside reference values"} < set(page["headings"])
+    assert "Loss contributions by the sign of the advantage" in page["headings"]
+    assert (page["foreign"], page["overflow"]) == (0, False)
+    steps, positions, *_ = page["bars"]
+    assert len(steps) == 2 and min(steps) > 0 and positions[-1] > 2 * positions[0]
+    texts, colours = zip(*page["tokens"], strict=True)
+    assert list(texts) == [MARKUP[index % 5] for index in range(27)]
+    assert [colour == colours[-1] for colour in colours] == [False] * 15 + [True] * 12
