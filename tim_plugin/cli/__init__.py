@@ -5,9 +5,11 @@ import sys
 from collections.abc import Sequence
 
 from tim_plugin import TimError, __version__
-from tim_plugin.cli import demo, env, probe, proxy, recipes
+from tim_plugin.cli import calibrate, demo, doctor, env, probe, proxy, recipes
 
-_COMMANDS = {"demo": demo, "probe": probe, "proxy": proxy, "recipes": recipes, "env": env}
+_COMMANDS = {
+    module.__name__.rpartition(".")[2]: module for module in (demo, probe, proxy, doctor, calibrate, recipes, env)
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
