@@ -62,6 +62,8 @@ def _forward(layer: nn.Linear, hidden_states: Tensor) -> Tensor:
 
 def fp32_linear(hidden_states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` without the rounding of its result."""
+    if torch.overrides.has_torch_function((hidden_states, weight)):  # so that exact mode can take the call
+        return torch.overrides.handle_torch_function(fp32_linear, (hidden_states, weight), hidden_states, weight, bias)
     hidden_states, weight, bias = operands(hidden_states, weight, bias)
     with torch.autocast(weight.device.type, enabled=False):
         if weight.dtype not in _LOW_PRECISION:

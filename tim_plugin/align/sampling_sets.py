@@ -95,11 +95,12 @@ def log_probs_over_sets(logits: Tensor, tokens: Tensor, sets: SamplingSets, temp
     outside = (~whole)[:, None].repeat(1, logits.shape[-1])
     outside[positions, ids] = False
     # The engine's own operations in its order, so that equal logits give equal bits.
-    log_probs = _tempered(logits, temperature).masked_fill(outside, -torch.inf).log_softmax(-1)
+    log_probs = tempered(logits, temperature).masked_fill(outside, -torch.inf).log_softmax(-1)
     return log_probs.gather(-1, tokens[:, None])[:, 0]
 
 
-def _tempered(logits: Tensor, temperature: float) -> Tensor:
+def tempered(logits: Tensor, temperature: float) -> Tensor:
     if not 0 < temperature < torch.inf:
         raise TimError(f"temperature is {temperature}; sampling sets need a finite one above 0")
-    return logits.float() / temperature
+    # By a tensor, as in the trainer: CUDA turns division by a number into a product, which rounds otherwise.
+    return logits.float() if temperature == 1 else logits.float() / torch.full((1,), temperature, device=logits.device)

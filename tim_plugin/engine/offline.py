@@ -1,7 +1,7 @@
 """Sampling and rescoring on a Hugging Face causal language model, with no RL framework."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,8 +13,9 @@ from tim_plugin.align.routing import RouteReplay, replay_routes
 from tim_plugin.align.sampling_sets import log_probs_over_sets
 from tim_plugin.engine.precision import fast_matmul
 from tim_plugin.engine.sampler import Sampling
-from tim_plugin.engine.scheduler import Request, Scheduler, stop_ids
+from tim_plugin.engine.scheduler import Request, Scheduler, stop_ids, without_dropout
 from tim_plugin.errors import TimError
+from tim_plugin.exact.model import is_exact, kernels_of
 from tim_plugin.trajectory import Trajectory
 
 
@@ -30,7 +31,7 @@ def generate(
     routing_replay: bool = False,
     sampling_replay: bool = False,
 ) -> list[Trajectory]:
-    """Sample one completion for each prompt, a list of ids, in a batch with a KV cache.
+    """Sample one completion for each prompt, a list of ids, with continuous batching and a KV cache.
 
     `routing_replay` records each trajectory's routes, and `sampling_replay` its sampling sets.
     """
@@ -51,11 +52,7 @@ def complete(
         Request([int(token) for token in prompt], max_new_tokens, sampling, f"{seed}/{index}", stops)
         for index, prompt in enumerate(prompts)
     ]
-    for request in requests:
-        scheduler.add(request)
-    with _without_dropout(model):
-        while scheduler.busy:
-            scheduler.step()
+    scheduler.run(requests)
     return requests
 
 
@@ -79,10 +76,11 @@ def score(
     if sampling_replay is None:
         sampling_replay = any(trajectory.sampling_sets is not None for trajectory in trajectories)
     logits = teacher_force(model, trajectories, replay_of(model, trajectories) if routing_replay else None)
-    return [
-        score_logits(trajectory, row, temperature, sampling_replay)
-        for trajectory, row in zip(trajectories, logits, strict=True)
-    ]
+    with kernels_of(model):
+        return [
+            score_logits(trajectory, row, temperature, sampling_replay)
+            for trajectory, row in zip(trajectories, logits, strict=True)
+        ]
 
 
 def replay_of(model: Any, trajectories: Sequence[Trajectory]) -> RouteReplay:
@@ -99,7 +97,7 @@ def teacher_force(model: Any, trajectories: Sequence[Trajectory], replay: RouteR
     """The logits of the trajectories, padded on the right."""
     rows = [torch.as_tensor(trajectory.token_ids, device=model.device) for trajectory in trajectories]
     pad = torch.nn.utils.rnn.pad_sequence
-    with _without_dropout(model), fast_matmul(model), replay or nullcontext():
+    with without_dropout(model), nullcontext() if is_exact(model) else fast_matmul(model), replay or nullcontext():
         return model(
             input_ids=pad(rows, batch_first=True),
             attention_mask=pad([torch.ones_like(row) for row in rows], batch_first=True),
@@ -120,14 +118,3 @@ def score_logits(trajectory: Trajectory, logits: Tensor, temperature: float, sam
         sets = trajectory.sampling_sets[sampled]
         log_probs = log_probs_over_sets(logits[sampled - 1], ids[sampled], sets, temperature or 1.0)
     return log_probs.new_zeros(len(ids)).index_put((sampled,), log_probs)
-
-
-@contextmanager
-def _without_dropout(model: Any) -> Iterator[None]:
-    training = [module for module in model.modules() if module.training]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module in training:
-            module.training = True

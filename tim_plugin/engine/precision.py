@@ -46,8 +46,12 @@ class _MatmulInFloat32(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def is_emulated(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether `dtype` is a 16-bit type that this processor has no instructions for."""
+    is_native = {torch.bfloat16: has_native_bf16, torch.float16: _has_native_float16}.get(dtype)
+    return device.type == "cpu" and is_native is not None and not is_native()
+
+
 def fast_matmul(model: Any) -> AbstractContextManager[Any]:
     """A context in which `model`'s linear layers run at a usable speed on this processor."""
-    is_native = {torch.bfloat16: has_native_bf16, torch.float16: _has_native_float16}.get(model.dtype)
-    emulated = model.device.type == "cpu" and is_native is not None and not is_native()
-    return _MatmulInFloat32(model.dtype) if emulated else nullcontext()
+    return _MatmulInFloat32(model.dtype) if is_emulated(model.device, model.dtype) else nullcontext()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tim_plugin.align.sampling_sets import truncate
+from tim_plugin.align.sampling_sets import tempered, truncate
 from tim_plugin.errors import TimError
 
 
@@ -28,7 +28,7 @@ class Sampling:
         """After temperature, top-k and top-p, like vLLM's `processed_logprobs`. Greedy reports the plain ones."""
         if self.temperature == 0:
             return logits.float().log_softmax(-1)
-        return truncate(logits.float() / self.temperature, self.top_p, self.top_k).log_softmax(-1)
+        return truncate(tempered(logits, self.temperature), self.top_p, self.top_k).log_softmax(-1)
 
     @property
     def truncates(self) -> bool:

@@ -1,0 +1,131 @@
+"""The paged KV cache, behind transformers' attention interface. The rest of the model's code is the trainer's."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tim_plugin.engine.blocks import BLOCK
+from tim_plugin.exact import kernels
+from tim_plugin.exact.model import token_rows
+from tim_plugin.exact.spans import Spans
+
+_PAGED = "tim_paged"
+_current: ContextVar["Step"] = ContextVar("tim_step")
+
+
+class Cache:
+    """Tensors with a row for each slot. Each is made at its first write, on the device of what is written."""
+
+    def __init__(self) -> None:
+        self.slots = 0
+        self.tensors: dict[Any, Tensor] = {}
+
+    def grow(self, slots: int) -> None:
+        for key, old in self.tensors.items():
+            self.tensors[key] = old.new_zeros((slots, *old.shape[1:]))
+            self.tensors[key][: self.slots] = old
+        self.slots = slots
+
+    def write(self, key: Any, slots: Tensor, values: Tensor) -> Tensor:
+        if key not in self.tensors:
+            self.tensors[key] = values.new_zeros((self.slots, *values.shape[1:]))
+        return self.tensors[key].index_copy_(0, slots, values)
+
+
+@dataclass
+class Step:
+    """Token t is at `positions[t]` of the sequence in the blocks `tables[rows[t]]`.
+
+    The first `singles` tokens are each the only one of their sequence.
+    """
+
+    cache: Cache
+    exact: bool
+    positions: Tensor
+    rows: Tensor
+    tables: Tensor
+    singles: int
+    _views: dict[Any, "_View"] = field(default_factory=dict)
+
+    def view(self, device: torch.device, window: int | None = None) -> "_View":
+        if (device, window) not in self._views:
+            self._views[device, window] = _View(self, device, window)
+        return self._views[device, window]
+
+
+class _View:
+    """What the layers on one device, with one window, share."""
+
+    def __init__(self, step: Step, device: torch.device, window: int | None) -> None:
+        slots = (step.tables.to(device)[..., None] * BLOCK + torch.arange(BLOCK, device=device)).flatten(1)
+        origin = step.rows.to(device) * slots.shape[1]
+        stop = origin + step.positions.to(device) + 1
+        self.spans = Spans(slots.flatten(), origin, origin.maximum(stop - window) if window else origin, stop)
+        self.written = self.spans.slots[stop - 1]
+        self._singles = step.singles
+
+    @functools.cached_property
+    def _divided(self) -> tuple[Tensor, Tensor, Spans]:
+        """The slots of the single tokens' keys, padded; which of them are real; and the other tokens' spans."""
+        spans, count = self.spans, self._singles
+        start, stop = spans.start[:count, None], spans.stop[:count, None]
+        keys = start + torch.arange(int((stop - start).max()) if count else 0, device=start.device)
+        others = Spans(spans.slots, spans.origin[count:], spans.start[count:], spans.stop[count:])
+        return spans.slots[keys.minimum(stop - 1)], (keys < stop)[:, None, None], others
+
+    def stock_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        (slots, real, others), count, parts = self._divided, self._singles, []
+        if count:  # the heads that share a key take the place of queries
+            keys, values = (each.index_select(0, slots.flatten()).unflatten(0, slots.shape) for each in (k, v))
+            out = torch.nn.functional.scaled_dot_product_attention(
+                q[:count].unflatten(1, (k.shape[1], -1)), keys.transpose(1, 2), values.transpose(1, 2), real, scale=scale
+            )
+            parts.append(out.flatten(1, 2))
+        for piece in others.pieces:
+            rows = others.slots[piece.keys]
+            parts.append(others.attend(piece, q[count:][piece.queries], k[rows], v[rows], scale))
+        return torch.cat(parts)
+
+
+@contextmanager
+def paged(config: Any, step: Step) -> Iterator[None]:
+    """Inside, the model of `config` takes a step's tokens as one row."""
+    _register()
+    # The property's setter would also visit sub-configs, at every step.
+    previous, token = config._attn_implementation_internal, _current.set(step)
+    config._attn_implementation_internal = _PAGED
+    try:
+        yield
+    finally:
+        config._attn_implementation_internal = previous
+        _current.reset(token)
+
+
+@functools.cache
+def _register() -> None:
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register(_PAGED, _attention)
+    AttentionMaskInterface.register(_PAGED, _window)
+
+
+def _window(local_size: int | None = None, **_: Any) -> int | None:
+    """The model hands each layer the mask of its kind, which is how a layer learns its window."""
+    return local_size
+
+
+def _attention(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, window: int | None, scaling: float | None = None, **_: Any
+) -> tuple[Tensor, None]:
+    step, scale = _current.get(), scaling or q.shape[-1] ** -0.5
+    view, q = step.view(q.device, window), token_rows(q)
+    k = step.cache.write((module, "keys"), view.written, token_rows(k))
+    v = step.cache.write((module, "values"), view.written, token_rows(v))
+    out = kernels.attention(q, k, v, view.spans, scale) if step.exact else view.stock_attention(q, k, v, scale)
+    return out[None], None

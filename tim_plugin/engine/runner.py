@@ -1,0 +1,126 @@
+"""Runs a step's tokens through the model, end to end in one row, on the paged cache."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tim_plugin.engine.attention import Cache, Step, paged
+from tim_plugin.engine.blocks import BLOCK, Blocks
+from tim_plugin.engine.graphs import Graphs
+from tim_plugin.engine.pipeline import Pipeline
+from tim_plugin.engine.precision import fast_matmul
+from tim_plugin.engine.recorder import Recorder
+from tim_plugin.engine.request import Request
+from tim_plugin.exact.model import is_exact, obstacle, whole_models
+
+# With stock kernels, nothing would notice a model that mixes tokens outside attention. So these are the tested ones.
+PAGED_FAMILIES = frozenset(
+    ["gemma3_text", "glm4_moe", "gpt2", "granite", "granitemoe", "llama", "mistral", "mixtral", "olmoe", "phi3"]
+    + ["deepseek_v3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"]
+)
+_CPU_CACHE_BYTES = 4 << 30
+
+
+class Chunk(NamedTuple):
+    request: Request
+    start: int
+    end: int
+
+
+def can_page(model: Any) -> bool:
+    if is_exact(model):
+        return True
+    stock = any(type(whole).__module__.startswith("transformers.") for whole in whole_models(model)[:1])
+    return stock and model.config.model_type in PAGED_FAMILIES and obstacle(model) is None
+
+
+def affordable_tokens(model: Any, share: float = 0.5) -> int:
+    """How many tokens' keys and values fit in `share` of a GPU's free memory, or in 4 GiB on a CPU."""
+    config = model.config
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    width = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
+    width = width or config.hidden_size // config.num_attention_heads
+    memory = torch.cuda.mem_get_info(model.device)[0] * share if model.device.type == "cuda" else _CPU_CACHE_BYTES
+    return max(BLOCK, int(memory) // (2 * config.num_hidden_layers * heads * width * model.dtype.itemsize))
+
+
+class Runner:
+    def __init__(self, model: Any, blocks: Blocks, routing_replay: bool, stages: Sequence[Any]) -> None:
+        self.model, self.blocks, self.cache = model, blocks, Cache()
+        self.pipeline = Pipeline(model, stages) if len(stages) > 1 else None
+        self.graphs: Graphs | None = None
+        self._recorder = Recorder(model) if routing_replay else None
+
+    def run(self, chunks: list[Chunk]) -> tuple[list[Request], Tensor]:
+        """The requests whose last token is among these, and their logits."""
+        if (self.blocks.highest + 1) * BLOCK > self.cache.slots:
+            self.cache.grow((min(2 * self.blocks.highest, self.blocks.capacity) + 1) * BLOCK)
+            if self.graphs:
+                self.graphs.clear()
+        ready, logits = [], []
+        try:
+            for part in self.pipeline.micro_batches(chunks) if self.pipeline else [chunks]:
+                part = sorted(part, key=lambda chunk: chunk.end - chunk.start > 1)
+                ready += [chunk.request for chunk in part if chunk.end == chunk.request.length]
+                logits.append(self._run(part))
+        except BaseException:
+            for chunk in chunks:
+                chunk.request.cached = chunk.start
+            raise
+        return ready, torch.cat(logits) if self.pipeline else logits[0]
+
+    def _run(self, chunks: list[Chunk]) -> Tensor:
+        ids = [token for request, start, end in chunks for token in request.ids(start, end)]
+        positions = [position for _, start, end in chunks for position in range(start, end)]
+        width = max(len(chunk.request.blocks) for chunk in chunks)
+        tables = [chunk.request.blocks + [0] * (width - len(chunk.request.blocks)) for chunk in chunks]
+        sizes = [chunk.end - chunk.start for chunk in chunks]
+        rows = [row for row, size in enumerate(sizes) for _ in range(size)]
+        ends = zip(chunks, accumulate(sizes), strict=True)
+        last = [end - 1 for chunk, end in ends if chunk.end == chunk.request.length]
+
+        def tensors(*lists: list[Any]) -> list[Tensor]:
+            return [torch.tensor(values, dtype=torch.long, device=self.model.device) for values in lists]
+
+        if self.graphs and len(last) == len(ids):
+            return self.graphs(*tensors(ids, positions, tables))
+        return self._forward(*tensors(ids, positions, tables, rows, last), singles=sizes.count(1))
+
+    def decode(self, ids: Tensor, positions: Tensor, tables: Tensor) -> Tensor:
+        """One token for each sequence. On an exact model, the shapes alone decide which operations run."""
+        rows = torch.arange(len(ids), device=ids.device)
+        return self._forward(ids, positions, tables, rows, rows, singles=len(ids))
+
+    def _forward(self, ids: Tensor, positions: Tensor, tables: Tensor, rows: Tensor, last: Tensor, singles: int) -> Tensor:
+        model, exact = self.model, is_exact(self.model)
+        step = Step(self.cache, exact, positions, rows, tables, singles)
+        with (
+            paged(model.config, step),
+            nullcontext() if exact else fast_matmul(model),
+            self.pipeline or nullcontext(),
+            self._recorder or nullcontext(),
+        ):
+            # Given no mask, transformers would wait for the device to look for packed sequences.
+            mask = torch.ones_like(ids[None], dtype=torch.bool)
+            inputs = {"input_ids": ids[None], "position_ids": positions[None], "attention_mask": mask}
+            logits = model(**inputs, use_cache=False, logits_to_keep=last).logits[0]
+        if self._recorder:  # beside the keys, so that a shared prefix brings its routes along
+            self.cache.write("routes", step.view(ids.device).written, self._recorder.take(ids.device))
+        return logits
+
+    def release(self, requests: list[Request]) -> None:
+        for request in requests:
+            if "routes" in self.cache.tensors and request.token_ids and request.cached > request.routed:
+                routes = self.cache.tensors["routes"].unflatten(0, (-1, BLOCK))[request.blocks].flatten(0, 1)
+                request.route_parts.append(routes[request.routed : request.cached].cpu())
+            self.blocks.release(request)
+
+    def free_memory(self) -> None:
+        """Between rollouts, when no request is running."""
+        self.cache.tensors.clear()
+        if self.graphs:
+            self.graphs.clear()

@@ -1,0 +1,394 @@
+/* Batch-invariant CPU kernels. Threads and tiles divide the outputs, never a sum, so the operations behind one
+ * output are the same whatever surrounds it. Built with -ffp-contract=off: every fused multiply-add is written out. */
+#include <math.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#if defined(__AVX512F__)
+#include <immintrin.h>
+#define LANES 16
+#define EVEN 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30
+#define ODD 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31
+#define FMA _mm512_fmadd_ps
+#define WIDEN(p) _mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)(p)))
+#elif defined(__AVX2__)
+#include <immintrin.h>
+#define LANES 8
+#define EVEN 0, 2, 4, 6, 8, 10, 12, 14
+#define ODD 1, 3, 5, 7, 9, 11, 13, 15
+#define FMA _mm256_fmadd_ps
+#define WIDEN(p) _mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)(p)))
+#else
+#define LANES 4
+#define EVEN 0, 2, 4, 6
+#define ODD 1, 3, 5, 7
+#define FMA(a, b, c) ((a) * (b) + (c))
+#define WIDEN(p) __builtin_convertvector(*(const halves *)(p), words)
+#endif
+
+#ifdef __clang__
+#define PICK(a, b, lanes) __builtin_shufflevector(a, b, lanes)
+#else
+#define PICK(a, b, lanes) __builtin_shuffle(a, b, (ints){lanes})
+#endif
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define CEIL(a, b) (((a) + (b) - 1) / (b))
+/* Less work than this does not pay for waking a thread. */
+#define WORTH_THREADS 32768
+
+typedef int64_t i64;
+typedef float vec __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(2)));
+typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2)));
+
+/* A type is named by its size in bytes. */
+enum { BF16 = 2, F32 = 4 };
+
+INLINE vec splat(float x) { return x - (vec){0}; }
+INLINE vec choose(ints mask, vec yes, vec no) { return (vec)((mask & (ints)yes) | (~mask & (ints)no)); }
+INLINE ints first_lanes(i64 count) { return ((ints){EVEN} >> 1) < (int32_t)MIN(count, LANES); }
+static void *allocate(i64 bytes) { return aligned_alloc(64, (bytes / 64 + 1) * 64); }
+
+/* A row's tail is padded with zeros and takes the same vector instructions as its body. */
+static __attribute__((noinline)) vec load_tail(const char *from, i64 bytes, int type) {
+    vec padded = {0};
+    memcpy(&padded, from, bytes);
+    return type == F32 ? padded : (vec)((words)WIDEN(&padded) << 16);
+}
+
+INLINE vec load(const char *base, i64 index, i64 count, int type) {
+    const char *from = base + index * type;
+    if (count < LANES) return load_tail(from, count * type, type);
+    return type == F32 ? (vec) * (const words *)from : (vec)((words)WIDEN(from) << 16);
+}
+
+INLINE void store(char *base, i64 index, i64 count, int type, vec value) {
+    char *to = base + index * type;
+    if (type == F32) {
+        if (count < LANES) memcpy(to, &value, count * F32);
+        else *(vec *)to = value;
+        return;
+    }
+    words bits = (words)choose(value == value, value, splat(NAN));
+    halves rounded = __builtin_convertvector((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, halves);
+    if (count < LANES) memcpy(to, &rounded, count * BF16);
+    else *(halves *)to = rounded;
+}
+
+INLINE float total(vec v) {
+    UNROLL for (int width = LANES; width > 1; width /= 2) v = PICK(v, v, EVEN) + PICK(v, v, ODD);
+    return v[0];
+}
+
+/* Lane i of the result is the sum of v[i]. */
+INLINE vec totals(vec *v) {
+    UNROLL for (int round = 1; round <= __builtin_ctz(LANES); round++)
+        UNROLL for (int i = 0; i < LANES >> round; i++)
+            v[i] = PICK(v[2 * i], v[2 * i + 1], EVEN) + PICK(v[2 * i], v[2 * i + 1], ODD);
+    return v[0];
+}
+
+static void transpose(vec *square) {
+    vec v[LANES], next[LANES];
+    UNROLL for (int i = 0; i < LANES; i++) v[i] = square[i];
+    UNROLL for (int round = 0; round < __builtin_ctz(LANES); round++) {
+        UNROLL for (int i = 0; i < LANES / 2; i++) {
+            next[i] = PICK(v[2 * i], v[2 * i + 1], EVEN);
+            next[i + LANES / 2] = PICK(v[2 * i], v[2 * i + 1], ODD);
+        }
+        UNROLL for (int i = 0; i < LANES; i++) v[i] = next[i];
+    }
+    UNROLL for (int i = 0; i < LANES; i++) square[i] = v[i];
+}
+
+/* exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, where the series is exact in float32 after its 7th power. */
+INLINE vec exponential(vec x) {
+    const float shift = 12582912.0f; /* 1.5 * 2^23: adding it rounds to an integer, left in the low bits */
+    vec shifted = FMA(x, splat(1.44269504f), splat(shift)), n = shifted - shift;
+    vec r = FMA(n, splat(-1.42860677e-6f), FMA(n, splat(-0.693145752f), x)), series = splat(1.0f / 5040);
+    const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    UNROLL for (int i = 0; i < 7; i++) series = FMA(series, r, splat(terms[i]));
+    vec result = series * (vec)(((words)shifted + 127) << 23);
+    return choose(x < -87.0f, splat(0), choose(x > 88.3f, splat(INFINITY), result));
+}
+
+/* ---- Matrix product ----
+ * Lanes hold tokens and a weight is broadcast, so the weights are read as they lie, with no packed copy to go stale.
+ * Each output is one chain over k. A word is a float, or two bf16 where the processor multiplies such pairs. */
+
+#define ROWS (LANES == 16 ? 8 : 6)    /* outputs in registers: ROWS features by VECTORS * LANES tokens */
+#define VECTORS (LANES == 16 ? 3 : 2)
+#define TILE (VECTORS * LANES)
+#define BLOCK 48                      /* features in a task */
+#define CHUNK 192                     /* tokens in a task */
+
+#ifdef __AVX512BF16__
+#define PAIRED(type) ((type) == BF16)
+#define STEP(paired, a, b, c) ((paired) ? _mm512_dpbf16_ps(c, (__m512bh)(a), (__m512bh)(b)) : FMA(a, b, c))
+#else
+#define PAIRED(type) 0
+#define STEP(paired, a, b, c) FMA(a, b, c)
+#endif
+
+/* LANES words of a row of k elements, from word `at`. */
+INLINE vec load_words(const char *row, i64 at, i64 k, int type) {
+    if (!PAIRED(type)) return load(row, at, k - at, type);
+    return k - 2 * at < 2 * LANES ? load_tail(row + 4 * at, (k - 2 * at) * BF16, F32) : load(row, at, LANES, F32);
+}
+
+/* [tokens, k] becomes [depth, vectors] of tokens. */
+static void pack_tokens(const char *x, i64 tokens, i64 k, i64 depth, int type, vec *packed) {
+    i64 vectors = CEIL(tokens, LANES);
+    for (i64 v = 0; v < vectors; v++)
+        for (i64 at = 0; at < depth; at += LANES) {
+            vec square[LANES];
+            for (i64 i = 0, token = v * LANES; i < LANES; i++, token++)
+                square[i] = token < tokens ? load_words(x + token * k * type, at, k, type) : splat(0);
+            transpose(square);
+            for (i64 i = 0; i < MIN(LANES, depth - at); i++) packed[(at + i) * vectors + v] = square[i];
+        }
+}
+
+/* [features, k] becomes [BLOCK, pitch] words. */
+static void pack_rows(const char *w, i64 features, i64 k, i64 depth, i64 pitch, int type, float *packed) {
+    memset(packed + features * pitch, 0, (BLOCK - features) * pitch * 4);
+    for (i64 row = 0; row < features; row++)
+        for (i64 at = 0; at < depth; at += LANES)
+            *(vec *)(packed + row * pitch + at) = load_words(w + row * k * type, at, k, type);
+}
+
+/* `features` columns of [k, n] become [depth, BLOCK] words. */
+static void pack_columns(const char *w, i64 features, i64 n, i64 k, i64 depth, int type, float *packed) {
+    memset(packed, 0, features < BLOCK ? depth * BLOCK * 4 : 0);
+    for (i64 at = 0; at < depth; at++) {
+        i64 row = PAIRED(type) ? 2 * at : at;
+        for (i64 column = 0; column < features; column += LANES) {
+            __builtin_prefetch(w + ((row + 16) * n + column) * type);
+            __builtin_prefetch(w + ((row + 17) * n + column) * type);
+            words word = (words)load(w, row * n + column, features - column, type);
+            if (PAIRED(type)) word >>= 16;
+            if (PAIRED(type) && row + 1 < k) word |= (words)load(w, (row + 1) * n + column, features - column, type);
+            *(words *)(packed + at * BLOCK + column) = word;
+        }
+    }
+}
+
+INLINE void chains(const float *w, i64 pitch, i64 stride, const vec *x, i64 depth, int vectors, int paired,
+                   const char *ahead, i64 pace, vec (*sums)[BLOCK], i64 row) {
+    vec sum[ROWS][VECTORS] = {0};
+    for (i64 at = 0; at < depth; at++, w += stride, x += vectors, ahead += pace) {
+        __builtin_prefetch(ahead, 0, 2);
+        UNROLL for (int r = 0; r < ROWS; r++) {
+            vec weight = (vec)(*(const uint32_t *)(w + r * pitch) + (words){0});
+            UNROLL for (int v = 0; v < vectors; v++) sum[r][v] = STEP(paired, x[v], weight, sum[r][v]);
+        }
+    }
+    UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int v = 0; v < vectors; v++) sums[v][row + r] = sum[r][v];
+}
+
+typedef struct { i64 group, first, tokens, packed; } Chunk;
+
+/* out[rows of group g] = x[those rows] @ w[g]^T + bias. w is [groups, n, k], or [groups, k, n] if `transposed`. */
+int tim_matmul(const char *x, const char *w, const char *bias, char *out, const i64 *offsets, i64 groups, i64 m,
+               i64 n, i64 k, i64 transposed, i64 type, i64 out_type, i64 threads) {
+    const int paired = PAIRED(type);
+    const i64 depth = paired ? CEIL(k, 2) : k, blocks = CEIL(n, BLOCK), padded = (CEIL(depth, LANES) + 1) * LANES;
+    Chunk *chunks = allocate((m / CHUNK + groups) * sizeof(Chunk));
+    if (!chunks) return 1;
+    i64 count = 0, size = 0;
+    for (i64 group = 0; group < groups; group++)
+        for (i64 first = offsets ? offsets[group] : 0, end = offsets ? offsets[group + 1] : m; first < end; first += CHUNK) {
+            chunks[count] = (Chunk){group, first, MIN(CHUNK, end - first), size};
+            size += CEIL(chunks[count].tokens, LANES) * depth;
+            count++;
+        }
+    vec *packed = allocate(size * sizeof(vec));
+    int failed = !packed;
+
+#pragma omp parallel num_threads(threads) if (m * n * k > 64 * WORTH_THREADS) reduction(| : failed)
+    if (packed) {
+        float *scratch = allocate(BLOCK * padded * 4);
+        failed |= !scratch;
+#pragma omp for schedule(static, 1)
+        for (i64 task = 0; task < count * (CHUNK / TILE); task++) {
+            Chunk c = chunks[task % count];
+            i64 at = task / count * TILE;
+            if (at < c.tokens)
+                pack_tokens(x + (c.first + at) * k * type, MIN(TILE, c.tokens - at), k, depth, type,
+                            packed + c.packed + at / LANES * depth);
+        }
+#pragma omp for schedule(dynamic, 4)
+        for (i64 task = 0; task < count * blocks; task++) {
+            if (!scratch) continue;
+            Chunk c = chunks[task / blocks];
+            i64 feature = task % blocks * BLOCK, features = MIN(BLOCK, n - feature), pitch = depth, stride = 1;
+            const char *source = w + (c.group * n * k + feature * (transposed ? 1 : k)) * type;
+            const float *weights = scratch;
+            if (transposed) {
+                pack_columns(source, features, n, k, depth, type, scratch);
+                pitch = 1, stride = BLOCK;
+            } else if (features < BLOCK || depth * 4 != k * type) {
+                pack_rows(source, features, k, depth, pitch = padded, type, scratch);
+            } else {
+                weights = (const float *)source;
+            }
+            for (i64 at = 0; at < c.tokens; at += TILE) {
+                i64 tokens = MIN(TILE, c.tokens - at), vectors = CEIL(tokens, LANES);
+                const vec *tile = packed + c.packed + at / LANES * depth;
+                vec sums[VECTORS][BLOCK] __attribute__((aligned(64)));
+                if (features < BLOCK) memset(sums, 0, sizeof sums);
+                for (i64 row = 0; row < features; row += ROWS) {
+                    /* Decoding is bound by memory, so the first tile fetches the next task's weights meanwhile. */
+                    const char *ahead = source + (row + BLOCK) * k * type;
+                    i64 pace = at || transposed ? 0 : ROWS * k * type / depth;
+#define CHAINS(v, p) chains(weights + row * pitch, pitch, stride, tile, depth, v, p, ahead, pace, sums, row)
+                    if (vectors == 1) paired ? CHAINS(1, 1) : CHAINS(1, 0);
+                    else if (vectors == 2) paired ? CHAINS(2, 1) : CHAINS(2, 0);
+                    else paired ? CHAINS(VECTORS, 1) : CHAINS(VECTORS, 0);
+                }
+                for (i64 v = 0; v < vectors; v++)
+                    for (i64 row = 0; row < features; row += LANES) {
+                        vec *square = sums[v] + row;
+                        vec shift = bias ? load(bias, feature + row, features - row, type) : splat(0);
+                        transpose(square);
+                        for (i64 i = 0; i < MIN(LANES, tokens - v * LANES); i++)
+                            store(out, (c.first + at + v * LANES + i) * n + feature + row, features - row, out_type,
+                                  square[i] + shift);
+                    }
+            }
+        }
+        free(scratch);
+    }
+    free(packed);
+    free(chunks);
+    return failed;
+}
+
+/* ---- Attention ----
+ * One query and head at a time, over that query's own list of keys, with the softmax in two passes. */
+
+INLINE void attend(const char *q, const char *k, const char *v, char *out, const i64 *slots, i64 keys, i64 kv_heads,
+                   i64 width, i64 v_width, float scale, int type, float *scores) {
+    vec peaks = splat(-INFINITY), masses = {0};
+    for (i64 first = 0; first < keys; first += LANES) {
+        vec dots[LANES] = {0};
+        const char *rows[LANES];
+        UNROLL for (int i = 0; i < LANES; i++) rows[i] = k + slots[MIN(first + i, keys - 1)] * kv_heads * width * type;
+        for (i64 at = 0; at < width; at += LANES) {
+            vec query = load(q, at, width - at, type);
+            UNROLL for (int i = 0; i < LANES; i++) dots[i] = FMA(query, load(rows[i], at, width - at, type), dots[i]);
+        }
+        vec score = choose(first_lanes(keys - first), totals(dots) * scale, splat(-INFINITY));
+        *(vec *)(scores + first) = score;
+        peaks = choose(score > peaks, score, peaks);
+    }
+    float peak = peaks[0];
+    for (int i = 1; i < LANES; i++) peak = peaks[i] > peak ? peaks[i] : peak;
+    for (i64 first = 0; first < keys; first += LANES)
+        masses += *(vec *)(scores + first) = exponential(*(vec *)(scores + first) - peak);
+    float mass = keys ? total(masses) : 1;
+    for (i64 at = 0; at < v_width; at += 4 * LANES) {
+        vec sum[4] = {0};
+        for (i64 key = 0; key < keys; key++) {
+            const char *row = v + slots[key] * kv_heads * v_width * type;
+            UNROLL for (i64 i = 0; i < 4; i++)
+                if (at + i * LANES < v_width)
+                    sum[i] = FMA(splat(scores[key]), load(row, at + i * LANES, v_width - at - i * LANES, type), sum[i]);
+        }
+        UNROLL for (i64 i = 0; i < 4; i++)
+            if (at + i * LANES < v_width) store(out, at + i * LANES, v_width - at - i * LANES, type, sum[i] / mass);
+    }
+}
+
+/* Query t attends to the rows slots[start[t]:stop[t]] of k and v, which are [rows, kv_heads, width]. */
+int tim_attention(const char *q, const char *k, const char *v, char *out, const i64 *slots, const i64 *start,
+                  const i64 *stop, i64 queries, i64 heads, i64 kv_heads, i64 width, i64 v_width, double scale,
+                  i64 type, i64 threads) {
+    i64 longest = 0, work = 0, runs = CEIL(queries, 16);
+    for (i64 t = 0; t < queries; t++) {
+        work += stop[t] - start[t];
+        longest = stop[t] - start[t] > longest ? stop[t] - start[t] : longest;
+    }
+    int failed = 0;
+#pragma omp parallel num_threads(threads) if (work * heads * width > 4 * WORTH_THREADS) reduction(| : failed)
+    {
+        float *scores = allocate((longest + LANES) * 4);
+        failed |= !scores;
+#pragma omp for schedule(dynamic)
+        for (i64 task = 0; task < kv_heads * runs; task++) {
+            i64 shared = task / runs, first = task % runs * 16, group = heads / kv_heads;
+            for (i64 t = first; scores && t < MIN(first + 16, queries); t++)
+                for (i64 row = t * heads + shared * group, end = row + group; row < end; row++) {
+#define ATTEND(w, vw, type) attend(q + row * w * type, k + shared * w * type, v + shared * vw * type, \
+    out + row * vw * type, slots + start[t], stop[t] - start[t], kv_heads, w, vw, scale, type, scores)
+                    /* The common sizes, as constants that the compiler unrolls. */
+                    if (type == BF16 && width == 64 && v_width == 64) ATTEND(64, 64, BF16);
+                    else if (type == BF16 && width == 128 && v_width == 128) ATTEND(128, 128, BF16);
+                    else if (type == BF16) ATTEND(width, v_width, BF16);
+                    else ATTEND(width, v_width, F32);
+                }
+        }
+        free(scores);
+    }
+    return failed;
+}
+
+/* ---- Rows and elements ---- */
+
+INLINE float row_sum(const char *x, i64 width, int type) {
+    vec sum = {0};
+    for (i64 at = 0; at < width; at += LANES) sum += load(x, at, width - at, type);
+    return total(sum);
+}
+
+int tim_sum(const char *x, float *out, i64 rows, i64 width, i64 type, i64 threads) {
+#pragma omp parallel for num_threads(threads) if (rows * width > WORTH_THREADS)
+    for (i64 row = 0; row < rows; row++) out[row] = row_sum(x + row * width * type, width, type);
+    return 0;
+}
+
+/* LayerNorm if `centred`, else RMSNorm. */
+int tim_norm(const char *x, const char *weight, const char *bias, char *out, i64 rows, i64 width, double eps,
+             i64 centred, i64 type, i64 threads) {
+#pragma omp parallel for num_threads(threads) if (rows * width > WORTH_THREADS)
+    for (i64 row = 0; row < rows; row++) {
+        const char *values = x + row * width * type;
+        float mean = centred ? row_sum(values, width, type) / width : 0;
+        vec squares = {0};
+        for (i64 at = 0; at < width; at += LANES) {
+            vec deviation = choose(first_lanes(width - at), load(values, at, width - at, type) - mean, splat(0));
+            squares = FMA(deviation, deviation, squares);
+        }
+        float scale = 1 / sqrtf(total(squares) / width + (float)eps);
+        for (i64 at = 0; at < width; at += LANES) {
+            vec value = (load(values, at, width - at, type) - mean) * scale;
+            if (weight) value *= load(weight, at, width - at, type);
+            if (bias) value += load(bias, at, width - at, type);
+            store(out, row * width + at, width - at, type, value);
+        }
+    }
+    return 0;
+}
+
+/* In the order of POINTWISE in kernels.py. */
+enum { SILU, SIGMOID, GELU_TANH, GELU, TANH, COS, SIN };
+
+int tim_pointwise(const char *x, char *out, i64 size, i64 function, i64 type, i64 threads) {
+#pragma omp parallel for num_threads(threads) if (size > WORTH_THREADS)
+    for (i64 at = 0; at < size; at += LANES) {
+        vec v = load(x, at, size - at, type);
+        if (function == SILU) v /= 1 + exponential(-v);
+        else if (function == SIGMOID) v = 1 / (1 + exponential(-v));
+        else if (function == GELU_TANH) v /= 1 + exponential(-1.59576912f * v * (1 + 0.044715f * v * v));
+        else
+            for (int i = 0; i < LANES; i++)
+                v[i] = function == GELU ? 0.5f * v[i] * erfcf(-0.70710678f * v[i])
+                     : function == TANH ? tanhf(v[i]) : function == COS ? cosf(v[i]) : sinf(v[i]);
+        store(out, at, size - at, type, v);
+    }
+    return 0;
+}

@@ -1,0 +1,236 @@
+"""Batch-invariant operations with gradients, on the backend of the tensor's device.
+
+Only the forward pass decides a log-prob, so the backward pass is free to use torch's own kernels.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tim_plugin.engine.precision import is_emulated
+from tim_plugin.errors import TimError
+from tim_plugin.exact.spans import Spans
+
+BACKENDS = {"cpu": "tim_plugin.exact.cpu", "cuda": "tim_plugin.exact.cuda"}
+# The backends number these by their place here.
+POINTWISE: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "sigmoid": torch.sigmoid,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "gelu": functional.gelu,
+    "tanh": torch.tanh,
+    "cos": torch.cos,
+    "sin": torch.sin,
+}
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+@functools.cache
+def backend(device_type: str) -> Any:
+    if device_type not in BACKENDS:
+        raise TimError(f"exact mode has kernels for {' and '.join(BACKENDS)}, but the model is on {device_type}")
+    try:
+        return importlib.import_module(BACKENDS[device_type])
+    except ImportError as error:
+        raise TimError(f"exact mode on a GPU needs Triton: pip install triton ({error})") from error
+
+
+def _operands(first: Tensor, *others: Tensor | None) -> list[Any]:
+    """The backend, and the tensors as it takes them: contiguous, on one device, and of one type that it has."""
+    kernels, device = backend(first.device.type), first.device
+    if first.dtype not in DTYPES:
+        raise TimError(f"exact mode computes in float32, bfloat16 or float16; got {first.dtype}")
+    dtype = first.dtype if first.dtype in kernels.DTYPES else torch.float32
+    for other in others:
+        if other is not None and (other.device != device or type(other) not in (Tensor, torch.nn.Parameter)):
+            raise TimError(f"exact mode needs plain tensors on {device}; got a {type(other).__name__} on {other.device}")
+        if other is not None and other.dtype != first.dtype:
+            dtype = torch.float32
+    return [kernels, *(None if each is None else each.to(dtype).contiguous() for each in (first, *others))]
+
+
+def _needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+
+
+class _StockGradient(torch.autograd.Function):
+    """The value of `kernel`, with the gradient of `stock`, the same function in torch's own operations."""
+
+    @staticmethod
+    def forward(ctx: Any, kernel: Callable[..., Tensor], stock: Callable[..., Tensor], *inputs: Any) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        ctx.stock = stock
+        return kernel(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        needed = ctx.needs_input_grad[2:]
+        inputs = [
+            each.detach().requires_grad_() if need else each
+            for each, need in zip(ctx.saved_tensors, needed, strict=True)
+        ]
+        with torch.enable_grad():
+            out = ctx.stock(*inputs)
+        grads = iter(torch.autograd.grad(out, [x for x, need in zip(inputs, needed, strict=True) if need], grad))
+        return None, None, *(next(grads) if need else None for need in needed)
+
+
+def _apply(kernel: Callable[..., Tensor], stock: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
+    return _StockGradient.apply(kernel, stock, *inputs) if _needs_gradient(*inputs) else kernel(*inputs)
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    offsets: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """x @ weightᵀ + bias, summed in float32 and rounded once to `dtype`.
+
+    With `offsets`, `weight` is [groups, out, in], and rows offsets[g]:offsets[g + 1] of x meet `weight[g]`.
+    """
+    grouped = offsets is not None
+    if weight.dim() != 2 + grouped or x.shape[-1] != weight.shape[-1] or (bias is not None and bias.dim() != 1):
+        raise TimError(f"cannot multiply inputs shaped {list(x.shape)} by weights shaped {list(weight.shape)}")
+    if bias is not None and len(bias) != weight.shape[-2]:
+        raise TimError(f"a bias of {len(bias)} does not fit weights shaped {list(weight.shape)}")
+    function = _Linear.apply if _needs_gradient(x, weight, bias) else _linear
+    return function(x, weight, bias, offsets, dtype or x.dtype)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None, dtype: torch.dtype) -> Tensor:
+    transposed, features = not weight.is_contiguous() and weight.mT.is_contiguous(), weight.shape[-2]
+    kernels, x, weight, bias = _operands(x, weight.mT if transposed else weight, bias)
+    out = x.new_empty((*x.shape[:-1], features), dtype=dtype if dtype in kernels.DTYPES else torch.float32)
+    if out.numel():
+        kernels.matmul(x.view(-1, x.shape[-1]), weight, bias, offsets, transposed, out.view(-1, features))
+    return out.to(dtype)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, offsets: Any, dtype: torch.dtype) -> Tensor:
+        ctx.save_for_backward(x, weight, offsets)
+        return _linear(x, weight, bias, offsets, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        x, weight, offsets = ctx.saved_tensors
+        dtype = torch.float32 if is_emulated(x.device, x.dtype) else x.dtype
+        rows, grad = x.reshape(-1, x.shape[-1]).to(dtype), grad.reshape(-1, grad.shape[-1]).to(dtype)
+        grad_x = torch.empty_like(rows) if ctx.needs_input_grad[0] else None
+        grad_weight = torch.empty_like(weight, dtype=dtype) if ctx.needs_input_grad[1] else None
+        for group, (first, end) in enumerate(pairwise([0, len(rows)] if offsets is None else offsets.tolist())):
+            index = ... if offsets is None else group
+            if grad_x is not None:
+                torch.mm(grad[first:end], weight[index].to(dtype), out=grad_x[first:end])
+            if grad_weight is not None:
+                torch.mm(grad[first:end].T, rows[first:end], out=grad_weight[index])
+        grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
+        return None if grad_x is None else grad_x.view(x.shape), grad_weight, grad_bias, None, None
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float) -> Tensor:
+    """q is [queries, heads, width], and k and v [rows, shared heads, width]. A query that sees nothing gets 0."""
+    if len(q) != len(spans.start) or q.shape[1] % k.shape[1] or q.shape[2] != k.shape[2] or k.shape[:2] != v.shape[:2]:
+        shapes = ", ".join(str(list(each.shape)) for each in (q, k, v))
+        raise TimError(f"queries, keys and values shaped {shapes} do not fit a mask of {len(spans.start)} queries")
+    return (_Attention.apply if _needs_gradient(q, k, v) else _attention)(q, k, v, spans, float(scale))
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float) -> Tensor:
+    kernels, *operands = _operands(q, k, v)
+    out = operands[0].new_empty((*q.shape[:2], v.shape[2]))
+    kernels.attention(*operands, spans, scale, out)
+    return out.to(q.dtype)
+
+
+class _Attention(torch.autograd.Function):
+    """Keeps only its inputs, and differentiates stock attention a piece at a time."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float) -> Tensor:
+        ctx.save_for_backward(q, k, v)
+        ctx.spans, ctx.scale = spans, scale
+        return _attention(q, k, v, spans, scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        q, k, v = ctx.saved_tensors
+        dtype = torch.float32 if q.is_cpu else q.dtype
+        grad_q = torch.zeros_like(q)
+        grad_k, grad_v = (torch.zeros_like(each, dtype=torch.float32) for each in (k, v))
+        for piece in ctx.spans.pieces:
+            rows = ctx.spans.slots[piece.keys]
+            inputs = [each.detach().to(dtype).requires_grad_() for each in (q[piece.queries], k[rows], v[rows])]
+            with torch.enable_grad():
+                out = ctx.spans.attend(piece, *inputs, ctx.scale)
+            grad_q[piece.queries], for_k, for_v = torch.autograd.grad(out, inputs, grad[piece.queries].to(dtype))
+            grad_k.index_add_(0, rows, for_k.float())
+            grad_v.index_add_(0, rows, for_v.float())
+        return grad_q, grad_k, grad_v, None, None
+
+
+def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centred: bool) -> Tensor:
+    """LayerNorm over the last dimension if `centred`, else RMSNorm."""
+    width, dtype = x.shape[-1], x.dtype
+    if any(each is not None and each.shape != (width,) for each in (weight, bias)):
+        raise TimError(f"exact mode normalises the last dimension, but the weights do not fit {list(x.shape)}")
+
+    def kernel(*inputs: Any) -> Tensor:
+        kernels, x, weight, bias = _operands(*inputs)
+        out = torch.empty_like(x)
+        kernels.norm(x.view(-1, width), weight, bias, float(eps), centred, out)
+        return out.to(dtype)
+
+    def stock(*inputs: Any) -> Tensor:
+        x, weight, bias = (None if each is None else each.float() for each in inputs)
+        assert x is not None
+        out = functional.layer_norm(x, [width], weight, bias, eps) if centred else torch.rms_norm(x, [width], weight, eps)
+        return out.to(dtype)
+
+    return _apply(kernel, stock, x, weight, bias)
+
+
+def pointwise(x: Tensor, name: str) -> Tensor:
+    """One of `POINTWISE`. torch's CPU kernels treat the tail of a tensor differently from its body."""
+
+    def kernel(x: Tensor) -> Tensor:
+        kernels, values = _operands(x)
+        out = torch.empty_like(values)
+        kernels.pointwise(values, list(POINTWISE).index(name), out)
+        return out.to(x.dtype)
+
+    return _apply(kernel, POINTWISE[name], x)
+
+
+def row_sum(x: Tensor) -> Tensor:
+    """The float32 sum over the last dimension."""
+
+    def kernel(x: Tensor) -> Tensor:
+        kernels, x = _operands(x)
+        out = x.new_empty(x.shape[:-1], dtype=torch.float32)
+        kernels.row_sum(x.view(out.numel(), x.shape[-1]), out)
+        return out
+
+    return _apply(kernel, lambda x: x.sum(-1, dtype=torch.float32), x)
+
+
+def softmax(x: Tensor, log: bool = False) -> Tensor:
+    """The float32 softmax or log-softmax over the last dimension."""
+
+    def kernel(x: Tensor) -> Tensor:
+        kernels, x = _operands(x.float())
+        out = torch.empty_like(x)
+        kernels.softmax(x.view(-1, x.shape[-1]), log, out.view(-1, x.shape[-1]))
+        return out
+
+    return _apply(kernel, lambda x: (torch.log_softmax if log else torch.softmax)(x, -1, dtype=torch.float32), x)

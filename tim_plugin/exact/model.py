@@ -1,0 +1,154 @@
+"""Installs the batch-invariant kernels on one instance of a stock Hugging Face model."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import Tensor, nn
+
+from tim_plugin.errors import TimError
+from tim_plugin.exact import experts, kernels
+from tim_plugin.exact.mode import exact_kernels
+from tim_plugin.exact.spans import Spans, spans_from_mask
+
+_ATTENTION = "tim_exact"
+_SWITCH_OFF = "Switch exact mode off"
+
+
+def make_exact(model: Any) -> None:
+    """Make each token's logits independent of the batch, the padding, the packing and the cache, in place.
+
+    Parameters keep their names, types and values. The model computes in their type, whatever autocast says.
+    """
+    if is_exact(model):
+        return
+    check_supported(model)
+    from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+
+    forwards = {module: forward for module in model.modules() if (forward := _forward_for(module))}
+    for name, module in model.named_modules():
+        if module in forwards and "forward" in vars(module) and forwards[module] is not _scoped:
+            raise TimError(f"another library has replaced the forward of {name}. Switch that or exact mode off")
+    AttentionInterface.register(_ATTENTION, _attention)
+    AttentionMaskInterface.register(_ATTENTION, spans_from_mask)
+    copies: dict[int, Any] = {}  # other models may have been built from the same config object
+    for module in model.modules():
+        if isinstance(vars(module).get("config"), PreTrainedConfig):
+            module.config = copy.deepcopy(module.config, copies)
+            module.config._attn_implementation = _ATTENTION
+    for module, forward in forwards.items():
+        # A partial follows deepcopy, and `generate` reads the signature through __wrapped__.
+        if forward is _scoped:
+            vars(module)["forward"] = functools.partial(_scoped, module.forward)
+            module.forward.__wrapped__ = module.forward.args[0]
+        else:
+            vars(module)["forward"] = functools.partial(_scoped, functools.partial(forward, module))
+
+
+def is_exact(model: Any) -> bool:
+    return any(getattr(vars(module).get("forward"), "func", None) is _scoped for module in whole_models(model)[:1])
+
+
+def kernels_of(model: Any) -> AbstractContextManager[None]:
+    """A context for turning `model`'s logits into log-probs: exact if the model is."""
+    return exact_kernels() if is_exact(model) else nullcontext()
+
+
+def check_supported(model: Any) -> None:
+    """Refuse what is known not to be batch-invariant. A model on the meta device will do."""
+    if not whole_models(model):
+        raise TimError(f"exact mode needs a Hugging Face model; got {type(model).__name__}")
+    if reason := obstacle(model):
+        raise TimError(f"{whole_models(model)[0].config.model_type} cannot be made exact: {reason}. {_SWITCH_OFF}")
+
+
+def obstacle(model: Any) -> str | None:
+    whole = whole_models(model)
+    config = whole[0].config.get_text_config()
+    other_layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    rope = str(getattr(config, "rope_parameters", None))
+    reasons = {
+        "it is not a text-only decoder": config is not whole[0].config or config.is_encoder_decoder,
+        "it has recurrent layers": getattr(whole[0], "_is_stateful", False),
+        f"it has {' and '.join(sorted(other_layers))} layers": other_layers,
+        "its attention does not use transformers' AttentionInterface": not whole[-1]._can_set_attn_implementation(),
+        "it caps attention scores": getattr(config, "attn_logit_softcapping", None),
+        "it has attention sinks": any(hasattr(module, "sinks") for module in model.modules()),
+        "its experts have biases": any(is_packed_experts(module) and module.has_bias for module in model.modules()),
+        "its RoPE frequencies follow the longest sequence in the batch": "'dynamic'" in rope or "'longrope'" in rope,
+        "its weights are quantised": getattr(whole[0], "is_quantized", False),
+    }
+    return next((reason for reason, applies in reasons.items() if applies), None)
+
+
+def whole_models(model: Any) -> list[Any]:
+    """Under PEFT's and FSDP's wrappers: the model with its head, then the one without."""
+    if not isinstance(model, nn.Module):
+        return []
+    if hasattr(type(model), "config_class") and hasattr(type(model), "get_input_embeddings"):
+        return [model] if model.base_model is model else [model, *whole_models(model.base_model)]
+    return next(filter(None, map(whole_models, model.children())), [])
+
+
+def is_packed_experts(module: nn.Module) -> bool:
+    return "has_gate" in vars(module)
+
+
+def _forward_for(module: nn.Module) -> Callable[..., Any] | None:
+    from transformers import GradientCheckpointingLayer, PreTrainedModel
+
+    name = type(module).__name__
+    # Checkpointing runs a layer again outside the model's forward.
+    if isinstance(module, PreTrainedModel | GradientCheckpointingLayer):
+        return _scoped
+    if is_packed_experts(module):
+        return experts.packed_experts
+    if name.startswith("GraniteMoe") and name.endswith(("MoE", "TopKGating")):
+        return experts.granite_moe if name.endswith("MoE") else experts.granite_router
+    # These would be exact as they are, in several passes over memory instead of one.
+    if name == "NewGELUActivation":
+        return _gelu_tanh
+    return _rms_norm if name.endswith("RMSNorm") and _code(type(module)) == _llama_norm_code() else None
+
+
+def _code(cls: Any) -> tuple[Any, ...]:
+    code = inspect.unwrap(cls.forward).__code__
+    return code.co_code, code.co_names, code.co_consts
+
+
+def _llama_norm_code() -> tuple[Any, ...]:
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+    return _code(LlamaRMSNorm)
+
+
+def _scoped(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with exact_kernels():
+        return forward(*args, **kwargs)
+
+
+def _rms_norm(module: Any, hidden_states: Tensor) -> Tensor:
+    return nn.functional.rms_norm(hidden_states, module.weight.shape, module.weight, module.variance_epsilon)
+
+
+def _gelu_tanh(_: Any, input: Tensor) -> Tensor:
+    return nn.functional.gelu(input, approximate="tanh")
+
+
+def token_rows(states: Tensor) -> Tensor:
+    """transformers' [batch, heads, tokens, width] as [batch · tokens, heads, width]."""
+    return states.transpose(1, 2).flatten(0, 1)
+
+
+def _attention(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout: float = 0.0, scaling: Any = None, **_: Any
+) -> tuple[Tensor, None]:
+    if not isinstance(mask, Spans):
+        raise TimError("exact attention takes a [batch, tokens] attention_mask or packed position_ids, not a 4-D mask")
+    if dropout:
+        raise TimError(f"attention dropout is {dropout}, which no rollout can reproduce. Set it to 0 in the config")
+    out = kernels.attention(token_rows(q), token_rows(k), token_rows(v), mask, scaling or q.shape[-1] ** -0.5)
+    return out.unflatten(0, (len(q), -1)), None
