@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint benchmark install
+.PHONY: demo test test-slow lint benchmark gpu install
 
 demo: install
 	$(BIN)/tim demo $(ARGS)
@@ -27,6 +27,17 @@ benchmark: install
 	$(BIN)/python -m benchmarks.step_overhead --model distilbert/distilgpt2
 	$(BIN)/python -m benchmarks.routing
 	$(BIN)/python -m benchmarks.head_memory
+	$(BIN)/python -m benchmarks.exact
+	$(BIN)/python -m benchmarks.exact_memory
+
+# In the environment that you train in, whose torch has CUDA: make gpu PYTHON=/path/to/python
+gpu:
+	@if $(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' 2>/dev/null; then \
+		$(PYTHON) -m pytest tests/gpu $(ARGS) && \
+		$(PYTHON) -m benchmarks.exact --longest 256 --batch 8 --length 1024 && \
+		$(PYTHON) -m benchmarks.exact --longest 256 --batch 8 --length 1024 --model ibm-granite/granite-3.1-1b-a400m-instruct && \
+		$(PYTHON) -m benchmarks.exact_memory; \
+	else echo "Skipped: $(PYTHON) has no torch that sees a GPU."; fi
 
 install: $(VENV)/installed
 

@@ -22,20 +22,23 @@ _PROBE_TOKENS = 24
 
 
 def find_layout(config: DictConfig) -> RouteLayout:
-    """From the model's skeleton, so that one which cannot be replayed is refused before any worker starts."""
+    return route_layout(skeleton(config))
+
+
+def skeleton(config: DictConfig) -> Any:
+    """The model without its weights, so that one which will not do is refused before any worker starts."""
     from verl.utils.config import omega_conf_to_dataclass
     from verl.utils.model import get_hf_auto_model_class
 
     model = omega_conf_to_dataclass(config.actor_rollout_ref.model)
     with torch.device("meta"):
-        skeleton = get_hf_auto_model_class(model.hf_config).from_config(
+        return get_hf_auto_model_class(model.hf_config).from_config(
             copy.deepcopy(model.hf_config), attn_implementation="eager", trust_remote_code=model.trust_remote_code
         )
-    return route_layout(skeleton)
 
 
 def install_trainer(process: Any, block: dict[str, Any], layout: RouteLayout | None, replays_sets: bool) -> None:
-    """In a training worker's process. The reference policy gets the same head and sets, and routes by itself."""
+    """In a training worker's process. The reference policy gets everything but the routes."""
     tim, process.tim_engines = parse_config(block), []
     for worker in process.worker_dict.values():
         for role in ("actor", "ref"):
@@ -50,7 +53,7 @@ def install_trainer(process: Any, block: dict[str, Any], layout: RouteLayout | N
                 from tim_adapters.verl.fsdp_engine import AlignedEngine
 
                 replay = tim.routing_replay and not is_reference
-                process.tim_engines.append(AlignedEngine(engine, replay, tim.fp32_lm_head, replays_sets))
+                process.tim_engines.append(AlignedEngine(engine, replay, tim.fp32_lm_head, replays_sets, tim.exact))
 
 
 def drain_trainer(process: Any) -> Sums:

@@ -5,10 +5,13 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from tim_adapters import vllm
+from tim_adapters.verl import exact_settings
+from tim_adapters.verl.support import BUILT_IN
 from tim_plugin import TimConfig, TimError
+from tim_plugin.engine.precision import QUANTIZATIONS
+from tim_plugin.errors import suggest
 
 SWITCHES = ("routing_replay", "fp32_lm_head", "sampling_replay")
-BUILT_IN = "tim"
 _ROOT = "actor_rollout_ref"
 _SPECULATIVE = (
     "rollout.engine_kwargs.vllm.speculative_config",
@@ -45,6 +48,9 @@ def needs_vllm_plugin(config: DictConfig, tim: TimConfig) -> bool:
 
 
 def derive(config: DictConfig, tim: TimConfig) -> None:
+    if tim.exact:  # first, since it chooses the engine
+        exact_settings.derive(config, tim)
+    check_built_in(config[_ROOT].rollout)
     if not any(getattr(tim, switch) for switch in SWITCHES):
         return
     _refuse(config, tim)
@@ -66,6 +72,25 @@ def derive(config: DictConfig, tim: TimConfig) -> None:
         OmegaConf.update(config, f"ray_kwargs.ray_init.runtime_env.env_vars.{vllm.ENABLE}", "1", force_add=True)
     for key, value in settings.items():
         OmegaConf.update(config, f"{_ROOT}.{key}", value, force_add=True)
+
+
+def check_built_in(rollout: Any) -> None:
+    if rollout.name != BUILT_IN:
+        return
+    for key in ("tensor_model_parallel_size", "data_parallel_size"):
+        if rollout[key] != 1:
+            raise TimError(f"the built-in engine splits a model only by layers. Set {_ROOT}.rollout.{key}=1")
+    stages = rollout.pipeline_model_parallel_size
+    if rollout.n_gpus_per_node % stages:
+        raise TimError(
+            f"the built-in engine keeps its {stages} stages on one node, which has {rollout.n_gpus_per_node} devices. "
+            f"Set {_ROOT}.rollout.pipeline_model_parallel_size to a divisor of that"
+        )
+    if rollout.quantization is not None and rollout.quantization not in QUANTIZATIONS:
+        raise TimError(
+            f"the built-in engine has no {_ROOT}.rollout.quantization={rollout.quantization}. "
+            f"{suggest(str(rollout.quantization), QUANTIZATIONS)}"
+        )
 
 
 def _refuse(config: DictConfig, tim: TimConfig) -> None:

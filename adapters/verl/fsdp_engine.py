@@ -1,5 +1,6 @@
-"""Patches an instance of veRL's FSDP engine to replay routes and sampling sets, and to use the float32 head."""
+"""Patches an instance of veRL's FSDP engine to replay routes and sets, and use the float32 head and exact kernels."""
 
+import functools
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,10 +14,11 @@ from verl.utils.ulysses import slice_input_tensor
 
 from tim_adapters.verl.fields import SETS_FIELD
 from tim_adapters.verl.support import require_method
-from tim_plugin import TimError, replay_routes, use_fp32_lm_head
+from tim_plugin import TimError, make_exact, replay_routes, use_fp32_lm_head
 from tim_plugin.align.head_check import watch_lm_head
 from tim_plugin.align.sampling_sets import SamplingSets
 from tim_plugin.align.token_scores import LogitScaling, find_logit_scaling, token_scores
+from tim_plugin.exact.scores import exact_scores
 from tim_plugin.tally import Sums
 
 # With either of these, veRL reads the logits themselves.
@@ -24,8 +26,10 @@ _NEED_LOGITS = ("calculate_sum_pi_squared", "distillation_use_topk")
 
 
 class AlignedEngine:
-    def __init__(self, engine: Any, routing_replay: bool, fp32_lm_head: bool, replays_sets: bool) -> None:
-        self._engine = engine
+    def __init__(
+        self, engine: Any, routing_replay: bool, fp32_lm_head: bool, replays_sets: bool, exact: bool = False
+    ) -> None:
+        self._engine, self._exact = engine, exact
         self._replays_routes, self._replays_sets = routing_replay, replays_sets
         self._unchecked_head = fp32_lm_head
         self._scaling: LogitScaling | None = None
@@ -39,6 +43,8 @@ class AlignedEngine:
             setattr(engine, name, getattr(self, name))
         if fp32_lm_head:
             use_fp32_lm_head(engine.module)
+        if exact:
+            make_exact(engine.module)
 
     def drain(self) -> Sums:
         counts, self._counts = self._counts, []
@@ -77,14 +83,16 @@ class AlignedEngine:
         scaling = (
             None if any(tu.get_non_tensor_data(micro_batch, key, False) for key in _NEED_LOGITS) else self._scaling
         )
-        if scaling or self._replays_sets:
+        if scaling or self._replays_sets or self._exact:
             temperature = torch.as_tensor(micro_batch["temperature"], dtype=torch.float32, device=ids.device)
             temperature = lay_out(temperature.expand(len(lengths)).repeat_interleave(lengths), 1.0)
             sets = None
             if self._replays_sets:  # the last one is the whole vocabulary, for padding
                 sets = _sets(micro_batch)[lay_out(torch.arange(1, len(ids.values()) + 1), -1).flatten()]
             tokens = lay_out(ids.values().roll(-1), 0)
-            self._contexts.enter_context(token_scores(model, tokens, temperature, sets, scaling))
+            entropy = tu.get_non_tensor_data(micro_batch, "calculate_entropy", False)
+            from_logits = functools.partial(exact_scores, entropy=entropy) if self._exact else None
+            self._contexts.enter_context(token_scores(model, tokens, temperature, sets, scaling, from_logits))
         if self._replays_routes:
             routes = micro_batch["routed_experts"].values()
             if routes.shape[-1] > 1:  # the rows that veRL pads a batch with
@@ -108,7 +116,8 @@ class AlignedEngine:
                 return model(**inputs, use_cache=False)
 
         with torch.no_grad(), watch_lm_head(model) as watch:
-            self._scaling = find_logit_scaling(model, forward)
+            # A head that runs a block at a time sums in another order than the engine.
+            self._scaling = None if self._exact else find_logit_scaling(model, forward)
             if self._scaling is None:
                 forward()
         if not watch.float32:

@@ -31,6 +31,7 @@ class CorrectedLoss:
     def __init__(self, inner: Callable[..., Any], tim: TimConfig, actor_config: Any) -> None:
         self._inner = inner
         self._bypass = tim.bypass
+        self._may_skip_recompute = tim.bypass or tim.exact
         low, high = (actor_config.get(f"clip_ratio_{side}") for side in ("low", "high"))
         low, high = (actor_config.clip_ratio if clip is None else clip for clip in (low, high))
         self._stage = PolicyStage(tim, clip_range=(1 - low, 1 + high))
@@ -53,7 +54,8 @@ class CorrectedLoss:
         packed = model_output["log_probs"]
         packed = packed.values() if packed.is_nested else packed
         log_probs = no_padding_2_padding(packed, data)
-        if self._bypass and len(self._first_log_probs) < data["global_batch_size"] // data["dp_size"]:
+        unmeasured = self._may_skip_recompute and ROW_FIELD in data
+        if unmeasured and len(self._first_log_probs) < data["global_batch_size"] // data["dp_size"]:
             self._first_log_probs.update(zip(data[ROW_FIELD].flatten().tolist(), log_probs.detach(), strict=True))
 
         old = padded["rollout_log_probs" if self._bypass else "old_log_probs"]

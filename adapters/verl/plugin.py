@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 # The launcher leaves an interpolation of this name in the config. Where the entry point did not load, resolving it
 # fails with the name, instead of the run going on uncorrected.
 PRESENCE_CHECK = "install_tim_plugin_on_every_node"
+_ROLLOUT = "tim_adapters.verl.rollout"
 
 
 def _same_version(launched: Any) -> str:
@@ -37,11 +38,24 @@ def _hook_trainer(class_name: str, hooks_module: str, module: ModuleType) -> Non
             hooks = importlib.import_module(hooks_module).Hooks
             self.__class__ = type(type(self).__name__, (hooks, type(self)), {})
             self.tim = importlib.import_module("tim_adapters.verl.driver").Driver(config, hooks)
+            if self.tim.settings.exact:
+                self.tim_exact = importlib.import_module("tim_adapters.verl.exact").ExactRun(config, self.tim.settings)
         original(self, config, *args, **kwargs)
 
     trainer_class.__init__ = __init__
 
 
+def _register_adapter(base: ModuleType) -> None:
+    getattr(base, "_ROLLOUT_REGISTRY", {})["tim", "async"] = f"{_ROLLOUT}.ServerAdapter"
+
+
+def _register_replica(replica: ModuleType) -> None:
+    if hasattr(replica, "RolloutReplicaRegistry"):  # else an unsupported veRL, which `launch` refuses
+        replica.RolloutReplicaRegistry.register("tim", lambda: importlib.import_module(_ROLLOUT).Replica)
+
+
+wrapt.register_post_import_hook(_register_adapter, "verl.workers.rollout.base")
+wrapt.register_post_import_hook(_register_replica, "verl.workers.rollout.replica")
 OmegaConf.register_new_resolver(PRESENCE_CHECK, _same_version, replace=True)
 wrapt.register_post_import_hook(
     functools.partial(_hook_trainer, "PPOTrainer", "tim_adapters.verl.trainer_v1"), "verl.trainer.ppo.v1.trainer_base"

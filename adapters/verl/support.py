@@ -8,7 +8,9 @@ from tim_plugin import TimError
 
 SUPPORTED_VERL = "0.9.1"
 ALLOW_UNTESTED = "TIM_ALLOW_UNTESTED_VERL"
-UNAVAILABLE_SWITCHES = ("exact",)
+UNAVAILABLE_SWITCHES: tuple[str, ...] = ()
+# The built-in engine, as `rollout.name`.
+BUILT_IN = "tim"
 
 
 def is_supported(verl_version: str) -> bool:

@@ -3,10 +3,12 @@
 from typing import Any
 
 import torch
+from omegaconf import OmegaConf
 from verl.trainer.ppo.ray_trainer import RayPPOTrainer
 
 from tim_adapters.verl.agent_trace import read_trace
 from tim_adapters.verl.driver import Driver, require_log_probs
+from tim_adapters.verl.exact import ExactRun
 from tim_adapters.verl.fields import ROW_FIELD, TRACE_FIELD, WEIGHTS_FIELD
 from tim_plugin.batch import fill_unusable
 from tim_plugin.rollouts import Rollouts
@@ -16,13 +18,20 @@ _SAMPLED_FIELD = "tim_sampled"
 
 class Hooks(RayPPOTrainer):
     tim: Driver
+    tim_exact: ExactRun | None = None
 
     def fit(self) -> Any:
         with self.tim.attached(self, self.async_rollout_manager):
+            if self.tim_exact:
+                self.tim_exact.attach(self)
             return super().fit()
 
     def _get_gen_batch(self, batch: Any) -> Any:
         self.tim.check_servers(self.tokenizer)  # they are asleep when `fit` starts
+        if self.tim_exact:
+            self.tim_exact.self_test()
+            skips = self.tim_exact.skips_recompute(current=True)  # this trainer syncs before every rollout
+            OmegaConf.update(self.config, "algorithm.rollout_correction.bypass_mode", skips, force_add=True)
         return super()._get_gen_batch(batch)
 
     def _compute_old_log_prob(self, batch: Any) -> Any:
@@ -39,16 +48,24 @@ class Hooks(RayPPOTrainer):
         output = super()._update_critic(batch)
         if self.config.trainer.critic_warmup > self.global_steps:  # no actor update follows
             _weigh(self, batch)
-            output.meta_info["metrics"].update(self.tim.end_step())
+            output.meta_info["metrics"].update(_end_step(self))
         return output
 
     def _update_actor(self, batch: Any) -> Any:
         batch.batch[WEIGHTS_FIELD] = _weigh(self, batch)
-        batch.batch[ROW_FIELD] = torch.arange(len(batch))
+        if self.tim.settings.bypass:
+            batch.batch[ROW_FIELD] = torch.arange(len(batch))
         output = super()._update_actor(batch)
         self.tim.after_update()
-        output.meta_info["metrics"].update(self.tim.end_step())
+        output.meta_info["metrics"].update(_end_step(self))
         return output
+
+
+def _end_step(trainer: Hooks) -> dict[str, float]:
+    metrics = trainer.tim.end_step()
+    if trainer.tim_exact:
+        trainer.tim_exact.end_step(metrics, trainer.global_steps)
+    return metrics
 
 
 def _weigh(trainer: Hooks, batch: Any) -> torch.Tensor:

@@ -11,6 +11,7 @@ from verl.workers.utils.padding import response_to_nested
 
 from tim_adapters.verl.agent_trace import read_trace
 from tim_adapters.verl.driver import Driver, require_log_probs
+from tim_adapters.verl.exact import ExactRun
 from tim_adapters.verl.fields import ROW_FIELD, TRACE_FIELD, WEIGHTS_FIELD
 from tim_plugin.batch import fill_unusable
 from tim_plugin.rollouts import Rollouts
@@ -18,16 +19,33 @@ from tim_plugin.rollouts import Rollouts
 
 class Hooks(PPOTrainer):
     tim: Driver
+    tim_exact: ExactRun | None = None
 
     def fit(self, agent_loop_manager: Any) -> Any:
         with self.tim.attached(self, agent_loop_manager):
             self.tim.check_servers(self.tokenizer)
+            if self.tim_exact:
+                self.tim_exact.attach(self)
+                self.tim_exact.self_test()
             return super().fit(agent_loop_manager)
 
     def step(self, metrics: dict[str, Any], timing_raw: dict[str, float]) -> Any:
         batch = super().step(metrics, timing_raw)
         metrics.update(self.tim.end_step())  # after veRL's averaging over a step's updates, since ours add up
+        if self.tim_exact:
+            self.tim_exact.end_step(metrics, self.global_steps)
         return batch
+
+    def _compute_old_log_prob(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        if self.tim_exact:
+            # With several updates to a sync, the weights have moved on by the second.
+            current = self.parameter_sync_step == 1 and _sampled_by(batch, self.global_steps - 1)
+            if self.tim_exact.skips_recompute(current):
+                data = _get(batch, "rollout_log_probs")
+                require_log_probs(data)
+                _put(batch, old_log_probs=data["rollout_log_probs"])
+                return batch
+        return super()._compute_old_log_prob(batch, metrics)
 
     def _compute_ref_log_prob(self, batch: Any, metrics: dict[str, Any]) -> Any:
         batch = super()._compute_ref_log_prob(batch, metrics)
@@ -76,6 +94,14 @@ class Hooks(PPOTrainer):
 
 def _get(batch: Any, *fields: str) -> Any:
     return tq.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=list(fields))
+
+
+def _sampled_by(batch: Any, version: int) -> bool:
+    """Whether every token is known to come from this version of the weights."""
+    data = _get(batch, "input_ids", "extra_fields")
+    rows = zip(data["extra_fields"], data["input_ids"].unbind(), batch.tags, strict=True)
+    audits = [read_trace(fields.get(TRACE_FIELD), ids) for fields, ids, tag in rows if not tag.get("is_padding")]
+    return all(audit and {part[2] for part in audit.versions} == {version} for audit in audits)
 
 
 def _routes(batch: Any, dtype: torch.dtype, rows: list[int]) -> list[torch.Tensor]:

@@ -46,7 +46,8 @@ def k3_by_fix(output):
 def test_the_table_and_the_capture_agree(tim_probe, tmp_path):
     output = tim_probe(tiny(**MOE), "--top-p", 0.7, "--capture", tmp_path / "c.jsonl.gz")
     k3, everything = k3_by_fix(output), "routing replay + sampling replay + FP32 head"
-    assert list(k3) == ["none", "sampling replay", "routing replay", "FP32 head", everything, "float16 on both sides"]
+    fixes = ["sampling replay", "routing replay", "FP32 head", everything, "float16 on both sides", "exact"]
+    assert list(k3) == ["none", *fixes] and k3["exact"] == 0
     assert max(k3["sampling replay"], k3[everything]) < k3["none"] / 10
     assert "+tim=moe ++tim.sampling_replay=true" in output
     records = [json.loads(line) for line in gzip.decompress((tmp_path / "c.jsonl.gz").read_bytes()).splitlines()]
@@ -62,8 +63,13 @@ def test_the_table_and_the_capture_agree(tim_probe, tmp_path):
 def test_a_model_without_replay_is_advised_dense(family):
     report = probe(lambda dtype: tiny(family, dtype), [[5, 6]], 3, Sampling())
     assert report.recipe == "dense"
-    assert list(report.rows) == ["none", "FP32 head", "float16 on both sides"]
+    assert list(report.rows) == ["none", "FP32 head", "float16 on both sides", "exact"]
     assert ("phimoe cannot be replayed" in str(report)) == (family == "phimoe")
+
+
+def test_a_model_that_cannot_be_made_exact_still_gets_its_table():
+    report = probe(lambda dtype: tiny("gemma2", dtype), [[5, 6]], 3, Sampling())
+    assert "exact" not in report.rows and "gemma2 cannot be made exact: it caps" in str(report)
 
 
 def test_a_model_that_overflows_float16_still_gets_its_table():

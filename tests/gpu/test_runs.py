@@ -1,4 +1,4 @@
-"""`main_ppo +tim=moe` on one GPU, with each engine and trainer that is installed, and nothing replaced."""
+"""`main_ppo` on one GPU, with each engine and trainer that is installed, and nothing replaced."""
 
 import importlib.util
 import json
@@ -22,6 +22,18 @@ def test_the_two_sides_agree_at_every_step(tmp_path, engine, trainer):
     for package in [engine, "megatron"] if trainer == "megatron" else [engine]:
         if not importlib.util.find_spec(package):
             pytest.skip(f"needs {package}")
+    for metrics in train(tmp_path, "moe", engine, trainer):
+        assert metrics["tim/k3"] < 2e-3 and metrics["tim/ppo_k3"] < 1e-4
+        assert metrics["tim/rerouted_ratio"] < 0.3 and metrics["tim/passthrough_checked_ratio"] == 1
+
+
+@pytest.mark.parametrize("trainer", ["fsdp", "fsdp2"])
+def test_in_exact_mode_no_token_differs(tmp_path, trainer):
+    for metrics in train(tmp_path, "exact", "vllm", trainer):
+        assert metrics["tim/differing_token_ratio"] == 0 and metrics["tim/recompute_skipped"] == 1
+
+
+def train(tmp_path, recipe, engine, trainer):
     demo_task.write_tiny_moe(tmp_path / "model")
     config = AutoConfig.from_pretrained(tmp_path / "model")
     # Sizes that GPU kernels accept.
@@ -52,11 +64,9 @@ def test_the_two_sides_agree_at_every_step(tmp_path, engine, trainer):
     offline = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "VLLM_NO_USAGE_STATS": "1", "RES_OPTIONS": "attempts:0"}
     offline |= dict.fromkeys(("VLLM_HOST_IP", "SGLANG_HOST_IP"), "127.0.0.1")
     environment = os.environ | offline | {"VERL_FILE_LOGGER_PATH": str(tmp_path / "metrics.jsonl")}
-    command = [sys.executable, "-c", main, "+tim=moe", *demo.as_overrides(settings)]
+    command = [sys.executable, "-c", main, f"+tim={recipe}", *demo.as_overrides(settings)]
     subprocess.run(command, cwd=tmp_path, env=environment, check=True, timeout=1200)
 
     steps = [json.loads(line)["data"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert len(steps) == 3
-    for metrics in steps:
-        assert metrics["tim/k3"] < 2e-3 and metrics["tim/ppo_k3"] < 1e-4
-        assert metrics["tim/rerouted_ratio"] < 0.3 and metrics["tim/passthrough_checked_ratio"] == 1
+    return steps

@@ -58,7 +58,7 @@ def captures(folder):
 
 def train(folder, model, *overrides, steps=2, path=(), env=None, module=None, fails=False):
     shutil.copytree(model, folder / "model")
-    demo_task.write_dataset(folder / "data.parquet", 64)
+    demo_task.write_dataset(folder / "data.parquet", max(64, PROMPTS * steps))
     settings = demo.verl_settings(folder, steps) | {
         "data.train_batch_size": PROMPTS,
         f"{ROLLOUT}.n": SAMPLES,

@@ -16,6 +16,9 @@ def _full_weights(process):
 
 
 def _record(trainer, rows, update):
+    if os.environ.get("SPY_NO_UPDATES"):
+        return update()
+
     def weights():
         return ray.get([worker.__ray_call__.remote(_full_weights) for worker in trainer.actor_rollout_wg.workers])[0]
 
@@ -55,7 +58,7 @@ def _watch_v1(module):
 
 @wrapt.when_imported("verl.workers.rollout.replica")
 def _break_routes(module):
-    """The one change of a value, on request: under one version of the weights, the engine's routes are all zero."""
+    """On request: under one version of the weights, the engine's routes are all zero."""
     version = os.environ.get("SPY_ZERO_ROUTES_AT")
 
     def zero_routes(output, **fields):
@@ -65,6 +68,21 @@ def _break_routes(module):
 
     if version:
         original, module.TokenOutput.__init__ = module.TokenOutput.__init__, zero_routes
+
+
+@wrapt.when_imported("verl.workers.rollout.replica")
+def _flip_a_bit(module):
+    """On request: from one version of the weights on, the last bit of each rollout's first log-prob is wrong."""
+    version = os.environ.get("SPY_FLIP_BIT_FROM")
+
+    def flip(output, **fields):
+        if fields.get("log_probs") and fields["extra_fields"]["global_steps"] >= int(version):
+            bits = torch.tensor(fields["log_probs"][0]).view(torch.int32) ^ 1
+            fields["log_probs"] = [bits.view(torch.float32).item(), *fields["log_probs"][1:]]
+        original(output, **fields)
+
+    if version:
+        original, module.TokenOutput.__init__ = module.TokenOutput.__init__, flip
 
 
 @wrapt.when_imported("verl.trainer.ppo.ray_trainer")

@@ -18,6 +18,8 @@ from tim_plugin.engine.offline import complete, replay_of, score_logits, teacher
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.engine.scheduler import Scheduler
 from tim_plugin.errors import TimError
+from tim_plugin.exact.model import kernels_of, make_exact
+from tim_plugin.exact.selftest import self_test
 from tim_plugin.metrics import report, tally_mismatch
 from tim_plugin.tally import Tally
 from tim_plugin.trajectory import Trajectory
@@ -60,7 +62,7 @@ class ProbeReport:
         table = [["fix", "tokens", "k3", "cut", "mean |d|", "max |d|", "argmax flips", "rerouted"]]
         for fix, row in self.rows.items():
             k3, mean, peak = (row.metrics[f"tim/{name}"] for name in ("k3", "abs_diff_mean", "abs_diff_max"))
-            cut = f"{baseline / k3:.1f}x" if k3 else "-"
+            cut = f"{baseline / k3:.1f}x" if k3 else "all" if baseline else "-"
             rerouted = "-" if row.rerouted is None else f"{row.rerouted:.2%}"
             table.append(
                 [fix, str(row.tokens), f"{k3:.2e}", cut, f"{mean:.2e}", f"{peak:.2e}", str(row.argmax_flips), rerouted]
@@ -111,6 +113,14 @@ def probe(
         result.rows["float16 on both sides"] = measure(model, roll(model))
     except TimError as error:
         result.notes.append(f"float16 is not measured: {error}.")
+    del model
+    model = load(torch.bfloat16)
+    try:
+        make_exact(model)
+        self_test(model)
+        result.rows["exact"] = measure(model, roll(model), sets=truncated)
+    except TimError as error:
+        result.notes.append(f"Exact mode is not measured: {error}.")
     return result
 
 
@@ -167,7 +177,8 @@ def measure(model: Any, rollout: Rollout, routes: bool = False, sets: bool = Fal
         for index, logits in enumerate(teacher_force(model, chunk, replay), start):
             trajectory = rollout.trajectories[index]
             mask = torch.tensor([trajectory.mask])
-            scores.append(score_logits(trajectory, logits, rollout.sampling.temperature, sets).cpu())
+            with kernels_of(model):
+                scores.append(score_logits(trajectory, logits, rollout.sampling.temperature, sets).cpu())
             engine = torch.tensor([trajectory.rollout_log_probs])
             tally_mismatch(Batch(rollout_log_probs=engine, old_log_probs=scores[-1][None], mask=mask, tally=tally))
             logits = logits[mask[0].nonzero()[:, 0] - 1]

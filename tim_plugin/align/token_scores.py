@@ -46,11 +46,16 @@ def find_logit_scaling(model: Any, forward: Callable[[], Any]) -> LogitScaling |
 
 @contextmanager
 def token_scores(
-    model: Any, tokens: Tensor, temperature: Tensor, sets: SamplingSets | None, scaling: LogitScaling | None
+    model: Any,
+    tokens: Tensor,
+    temperature: Tensor,
+    sets: SamplingSets | None,
+    scaling: LogitScaling | None,
+    from_logits: Callable[..., list[Tensor]] | None = None,
 ) -> Iterator[None]:
     """Inside, `model(...)` returns {"log_probs", "entropy"}, each float32 and shaped like `tokens`, the next tokens.
 
-    With `scaling`, the head runs in float32 a block at a time. Without, the model's own logits are used.
+    With `scaling`, the head runs in float32 a block at a time. Without, the model's own logits go to `from_logits`.
     """
     scores: list[Tensor] = []
 
@@ -64,7 +69,7 @@ def token_scores(
         return torch.zeros_like(output)  # for the model to scale and cap, unused
 
     def finish(_: Any, args: Any, output: Any) -> dict[str, Tensor]:
-        log_probs, entropy = scores or _from_logits(output.logits, tokens, temperature, sets)
+        log_probs, entropy = scores or (from_logits or _from_logits)(output.logits, tokens, temperature, sets)
         return {"log_probs": log_probs, "entropy": entropy}
 
     with ExitStack() as stack:

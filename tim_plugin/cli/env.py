@@ -1,15 +1,17 @@
 """Show versions, and which features this environment supports."""
 
 import argparse
+import importlib.util
 import os
 import platform
 from importlib import metadata
 
 import torch
 
-from tim_adapters.verl.support import SUPPORTED_VERL, UNAVAILABLE_SWITCHES, is_supported
+from tim_adapters.verl.support import SUPPORTED_VERL, is_supported
 from tim_plugin import TimError, __version__
 from tim_plugin.engine.precision import has_native_bf16
+from tim_plugin.exact.compiler import find_compiler
 from tim_plugin.plugins import load_plugins
 from tim_plugin.registry import CORRECTIONS, LOSSES
 
@@ -44,6 +46,12 @@ def demo_problem() -> str | None:
     return verl_problem()
 
 
+def exact_problem() -> str | None:
+    if torch.cuda.is_available() and not importlib.util.find_spec("triton"):
+        return "Triton is not installed; run `pip install triton`"
+    return None if find_compiler() else "its kernels need a C compiler; install gcc, or set CC"
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """There are none."""
 
@@ -56,10 +64,8 @@ def run(args: argparse.Namespace) -> int:
     rows["GPU"] = f"{len(gpus)} x {gpus[0]}" if gpus else "none"
     _print(rows)
 
-    rows = {
-        name: f"no: {problem}" if problem else "yes"
-        for name, problem in {"+tim=RECIPE in veRL": verl_problem(), "tim demo": demo_problem()}.items()
-    }
+    problems = {"+tim=RECIPE in veRL": verl_problem(), "tim demo": demo_problem(), "exact mode": exact_problem()}
+    rows = {name: f"no: {problem}" if problem else "yes" for name, problem in problems.items()}
     status = 0
     try:
         load_plugins()
@@ -67,7 +73,6 @@ def run(args: argparse.Namespace) -> int:
         rows["plugins"], status = f"no: {error}", 1
     rows["corrections"] = ", ".join(sorted(CORRECTIONS))
     rows["losses"] = ", ".join([*sorted(LOSSES), "veRL's own"])
-    rows["not in this release"] = ", ".join(UNAVAILABLE_SWITCHES)
     print()
     _print(rows)
     return status

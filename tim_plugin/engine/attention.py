@@ -84,7 +84,11 @@ class _View:
         if count:  # the heads that share a key take the place of queries
             keys, values = (each.index_select(0, slots.flatten()).unflatten(0, slots.shape) for each in (k, v))
             out = torch.nn.functional.scaled_dot_product_attention(
-                q[:count].unflatten(1, (k.shape[1], -1)), keys.transpose(1, 2), values.transpose(1, 2), real, scale=scale
+                q[:count].unflatten(1, (k.shape[1], -1)),
+                keys.transpose(1, 2),
+                values.transpose(1, 2),
+                real,
+                scale=scale,
             )
             parts.append(out.flatten(1, 2))
         for piece in others.pieces:

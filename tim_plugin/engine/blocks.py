@@ -11,7 +11,7 @@ _Key = tuple[int, ...]
 
 
 class Blocks:
-    """Numbered from 1: padding writes to block 0. A block that nobody holds is forgotten, whatever weights come next."""
+    """Numbered from 1: padding writes to block 0. A block that nobody holds is forgotten, so none can go stale."""
 
     def __init__(self, capacity: int, share_prefixes: bool = True) -> None:
         self.capacity, self.share_prefixes = capacity, share_prefixes

@@ -24,6 +24,11 @@ class Graphs:
         """When the cache that the graphs point to has moved."""
         self._buckets, self._pool = {}, None
 
+    def give_up(self, reason: str) -> None:
+        self.failure = reason
+        self.clear()
+        warnings.warn(f"Decoding goes on without a CUDA graph: {reason}", TimWarning, stacklevel=2)
+
     def __call__(self, ids: Tensor, positions: Tensor, tables: Tensor) -> Tensor:
         if self.failure:
             return self._decode(ids, positions, tables)
@@ -38,14 +43,11 @@ class Graphs:
         expected = self._decode(*inputs)[: len(ids)]  # also compiles the kernels and allocates the cache
         try:
             replay = self._capture(lambda: self._decode(*inputs))
-            if not replay()[: len(ids)].equal(expected):
-                self.failure = "its logits differ"
             self._buckets[shape] = inputs, replay
+            if not replay()[: len(ids)].equal(expected):
+                self.give_up("its logits differ")
         except RuntimeError as error:
-            self.failure = str(error).partition("\n")[0]
-        if self.failure:
-            self.clear()
-            warnings.warn(f"Decoding goes on without a CUDA graph: {self.failure}", TimWarning, stacklevel=2)
+            self.give_up(str(error).partition("\n")[0])
         return expected
 
     def _capture(self, step: Replay) -> Replay:

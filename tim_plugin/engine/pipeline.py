@@ -18,7 +18,7 @@ _Item = TypeVar("_Item")
 class Pipeline:
     """Each stage holds a run of layers and their KV cache. The embeddings and the head, often tied, stay on the first.
 
-    Kernel launches do not wait, so one thread keeps every stage busy. Inside the context, activations follow the layers.
+    Kernel launches do not wait, so one thread feeds every stage. Inside the context, activations follow the layers.
     """
 
     def __init__(self, model: Any, devices: Sequence[Any]) -> None:

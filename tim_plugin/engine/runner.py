@@ -18,9 +18,9 @@ from tim_plugin.engine.request import Request
 from tim_plugin.exact.model import is_exact, obstacle, whole_models
 
 # With stock kernels, nothing would notice a model that mixes tokens outside attention. So these are the tested ones.
-PAGED_FAMILIES = frozenset(
-    ["gemma3_text", "glm4_moe", "gpt2", "granite", "granitemoe", "llama", "mistral", "mixtral", "olmoe", "phi3"]
-    + ["deepseek_v3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe"]
+PAGED_FAMILIES = (
+    *("gemma3_text", "gpt2", "granite", "llama", "mistral", "phi3", "qwen2", "qwen3"),
+    *("deepseek_v3", "glm4_moe", "granitemoe", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe"),
 )
 _CPU_CACHE_BYTES = 4 << 30
 
@@ -38,13 +38,17 @@ def can_page(model: Any) -> bool:
     return stock and model.config.model_type in PAGED_FAMILIES and obstacle(model) is None
 
 
-def affordable_tokens(model: Any, share: float = 0.5) -> int:
-    """How many tokens' keys and values fit in `share` of a GPU's free memory, or in 4 GiB on a CPU."""
+def affordable_tokens(model: Any, stages: Sequence[Any] = (), share: float = 0.5) -> int:
+    """How many tokens' keys and values fit in `share` of each GPU's free memory, or in 4 GiB on a CPU."""
     config = model.config
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     width = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
     width = width or config.hidden_size // config.num_attention_heads
-    memory = torch.cuda.mem_get_info(model.device)[0] * share if model.device.type == "cuda" else _CPU_CACHE_BYTES
+    devices = [torch.device(device) for device in stages] or [model.device]
+    on_gpu = devices[0].type == "cuda"
+    memory = (
+        min(torch.cuda.mem_get_info(each)[0] for each in devices) * len(devices) * share if on_gpu else _CPU_CACHE_BYTES
+    )
     return max(BLOCK, int(memory) // (2 * config.num_hidden_layers * heads * width * model.dtype.itemsize))
 
 
@@ -88,14 +92,16 @@ class Runner:
 
         if self.graphs and len(last) == len(ids):
             return self.graphs(*tensors(ids, positions, tables))
-        return self._forward(*tensors(ids, positions, tables, rows, last), singles=sizes.count(1))
+        return self._forward(sizes.count(1), *tensors(ids, positions, tables, rows, last))
 
     def decode(self, ids: Tensor, positions: Tensor, tables: Tensor) -> Tensor:
         """One token for each sequence. On an exact model, the shapes alone decide which operations run."""
         rows = torch.arange(len(ids), device=ids.device)
-        return self._forward(ids, positions, tables, rows, rows, singles=len(ids))
+        return self._forward(len(ids), ids, positions, tables, rows, rows)
 
-    def _forward(self, ids: Tensor, positions: Tensor, tables: Tensor, rows: Tensor, last: Tensor, singles: int) -> Tensor:
+    def _forward(
+        self, singles: int, ids: Tensor, positions: Tensor, tables: Tensor, rows: Tensor, last: Tensor
+    ) -> Tensor:
         model, exact = self.model, is_exact(self.model)
         step = Step(self.cache, exact, positions, rows, tables, singles)
         with (

@@ -49,7 +49,7 @@ class Scheduler:
         self.preemptions = self.computed_tokens = 0
         self.runner: Runner | PaddedRunner
         if can_page(model):
-            self.blocks = Blocks((cache_tokens or affordable_tokens(model)) // BLOCK, share_prefixes)
+            self.blocks = Blocks((cache_tokens or affordable_tokens(model, stages)) // BLOCK, share_prefixes)
             self.runner = Runner(model, self.blocks, routing_replay, stages)
             # So that the oldest request always fits once the others have made way.
             room = self.blocks.capacity * BLOCK

@@ -57,7 +57,7 @@ class WeightLoader:
             match = _ADAPTER.fullmatch(name)
             if not match:
                 raise TimError(f"the built-in engine cannot serve the adapter weight {name}. {merge}")
-            factors.setdefault(match[1], {})[match[2]] = values.to(self.model.device, self.model.dtype, copy=True)
+            factors.setdefault(match[1], {})[match[2]] = values
         for hook in self._adapter_hooks:
             hook.remove()
         scale = peft_config["lora_alpha"] / peft_config["r"]
@@ -87,5 +87,5 @@ def _find(state: Mapping[str, Tensor], name: str) -> tuple[Tensor, Tensor]:
 
 
 def _attach_adapter(layer: nn.Module, a: Tensor, b: Tensor, scale: float) -> Any:
-    linear = nn.functional.linear
+    linear, (a, b) = nn.functional.linear, (each.to(next(layer.parameters()), copy=True) for each in (a, b))
     return layer.register_forward_hook(lambda _, inputs, output: output + linear(linear(inputs[0], a), b) * scale)

@@ -44,4 +44,6 @@ def granite_moe(module: Any, layer_input: Tensor) -> Tensor:
 
     x = layer_input.flatten(0, -2)
     weights, chosen = module.router(x)
-    return mix(x, chosen, weights, module.input_linear.weight, activate, module.output_linear.weight).view_as(layer_input)
+    return mix(x, chosen, weights, module.input_linear.weight, activate, module.output_linear.weight).view_as(
+        layer_input
+    )

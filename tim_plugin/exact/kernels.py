@@ -49,7 +49,9 @@ def _operands(first: Tensor, *others: Tensor | None) -> list[Any]:
     dtype = first.dtype if first.dtype in kernels.DTYPES else torch.float32
     for other in others:
         if other is not None and (other.device != device or type(other) not in (Tensor, torch.nn.Parameter)):
-            raise TimError(f"exact mode needs plain tensors on {device}; got a {type(other).__name__} on {other.device}")
+            raise TimError(
+                f"exact mode needs plain tensors on {device}; got a {type(other).__name__} on {other.device}"
+            )
         if other is not None and other.dtype != first.dtype:
             dtype = torch.float32
     return [kernels, *(None if each is None else each.to(dtype).contiguous() for each in (first, *others))]
@@ -194,7 +196,9 @@ def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, cent
     def stock(*inputs: Any) -> Tensor:
         x, weight, bias = (None if each is None else each.float() for each in inputs)
         assert x is not None
-        out = functional.layer_norm(x, [width], weight, bias, eps) if centred else torch.rms_norm(x, [width], weight, eps)
+        out = (
+            functional.layer_norm(x, [width], weight, bias, eps) if centred else torch.rms_norm(x, [width], weight, eps)
+        )
         return out.to(dtype)
 
     return _apply(kernel, stock, x, weight, bias)
@@ -214,14 +218,23 @@ def pointwise(x: Tensor, name: str) -> Tensor:
 
 def row_sum(x: Tensor) -> Tensor:
     """The float32 sum over the last dimension."""
+    return _RowSum.apply(x)
 
-    def kernel(x: Tensor) -> Tensor:
+
+class _RowSum(torch.autograd.Function):
+    """Keeps no tensor, since routers go on to divide theirs in place."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.shape = x.shape
         kernels, x = _operands(x)
         out = x.new_empty(x.shape[:-1], dtype=torch.float32)
         kernels.row_sum(x.view(out.numel(), x.shape[-1]), out)
         return out
 
-    return _apply(kernel, lambda x: x.sum(-1, dtype=torch.float32), x)
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad[..., None].expand(ctx.shape)
 
 
 def softmax(x: Tensor, log: bool = False) -> Tensor:

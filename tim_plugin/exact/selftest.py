@@ -1,5 +1,6 @@
 """Proves on the user's own model and hardware that the engine and the trainer agree, or names where they part."""
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -21,7 +22,7 @@ from tim_plugin.trajectory import Trajectory
 # Across the kernels' tiles and the cache's blocks. All are cut from one text, so the longer ones share a prefix.
 _PROMPT_LENGTHS = (67, 1, 21, 6)
 _NEW_TOKENS, _STEP_TOKENS = 4, 41
-_WRAPPERS = re.compile(r"^(_fsdp_wrapped_module\.)?base_model\.model\.|_fsdp_wrapped_module\.?|_checkpoint_wrapped_module\.?")
+_WRAPPERS = re.compile(r"_(fsdp|checkpoint)_wrapped_module\.?")
 
 
 @dataclass
@@ -44,11 +45,16 @@ class Trace:
                 )
 
 
+def plain_name(name: str) -> str:
+    """A module's or a buffer's name without what FSDP and PEFT add to it."""
+    return _WRAPPERS.sub("", name).removeprefix("base_model.model.").rstrip(".")
+
+
 @contextmanager
 def tracing(model: Any) -> Iterator[Trace]:
     trace = Trace()
 
-    def note(name: str, module: Any, output: Any) -> None:
+    def note(name: str, module: Any, _: Any, output: Any) -> None:
         output = output[0] if isinstance(output, tuple) else output
         if isinstance(output, Tensor) and output.is_floating_point() and output.dim() > 1 and output.numel():
             bits = output.detach().float().flatten(0, -2).contiguous().view(torch.int32).cpu()
@@ -58,9 +64,7 @@ def tracing(model: Any) -> Iterator[Trace]:
 
     with ExitStack() as hooks:
         for name, module in model.named_modules():
-            name = _WRAPPERS.sub("", name).rstrip(".")
-            if not hasattr(module, "base_layer") and not name.endswith("base_layer"):  # an engine adds LoRA by a hook
-                hooks.enter_context(module.register_forward_hook(lambda m, _, out, name=name: note(name, m, out)))
+            hooks.enter_context(module.register_forward_hook(functools.partial(note, plain_name(name))))
         yield trace
 
 
@@ -115,7 +119,9 @@ def enable_graphs(scheduler: Scheduler, evidence: Evidence) -> bool:
     if not isinstance(runner, Runner) or runner.pipeline or scheduler.busy:
         return False
     runner.graphs = Graphs(runner.decode)
-    if _columns(_roll(scheduler)) != _columns(evidence.trajectories) or runner.graphs.failure:
+    if _columns(_roll(scheduler)) != _columns(evidence.trajectories):
+        runner.graphs.give_up("the self-test's log-probs differ with it")
+    if runner.graphs.failure:
         runner.graphs = None
     return runner.graphs is not None
 

@@ -7,10 +7,8 @@ import ray._private.ray_constants
 import ray._private.services
 from omegaconf import DictConfig, open_dict
 
-from tim_adapters.verl.alignment_settings import BUILT_IN
+from tim_adapters.verl.alignment_settings import check_built_in
 from tim_plugin import TimError
-from tim_plugin.engine.precision import QUANTIZATIONS
-from tim_plugin.errors import suggest
 
 # Ray's CPUs are only a count to schedule against: veRL reserves 3 for each rank, and TransferQueue 1 for each actor.
 _RAY_CPUS_PER_RANK = 3
@@ -58,13 +56,4 @@ def _check(config: DictConfig) -> None:
         raise TimError(
             "the CPU platform runs on one machine. Set trainer.nnodes=1, and n_gpus_per_node for more ranks."
         )
-    if rollout.name != BUILT_IN:
-        return
-    for key in ("tensor_model_parallel_size", "data_parallel_size", "pipeline_model_parallel_size"):
-        if rollout[key] != 1:
-            raise TimError(f"the built-in engine runs one whole model a rank. Set actor_rollout_ref.rollout.{key}=1")
-    if rollout.quantization is not None and rollout.quantization not in QUANTIZATIONS:
-        raise TimError(
-            f"the built-in engine has no actor_rollout_ref.rollout.quantization={rollout.quantization}. "
-            f"{suggest(str(rollout.quantization), QUANTIZATIONS)}"
-        )
+    check_built_in(rollout)

@@ -1,4 +1,4 @@
-"""Registers the CPU platform, engines and rollout with veRL, each when veRL imports the module that needs it."""
+"""Registers the CPU platform and engines with veRL, each when veRL imports the module that needs it."""
 
 import functools
 import importlib
@@ -12,7 +12,6 @@ import torch.distributed
 import wrapt
 from verl.plugin.platform import PlatformRegistry
 
-from tim_adapters.verl.alignment_settings import BUILT_IN
 from tim_adapters.verl.cpu.platform import CpuPlatform
 
 _PACKAGE = "tim_adapters.verl.cpu"
@@ -25,8 +24,6 @@ def install() -> None:
         "verl.workers.engine": lambda _: importlib.import_module(f"{_PACKAGE}.fsdp"),
         "verl.checkpoint_engine": lambda _: importlib.import_module(f"{_PACKAGE}.weight_transfer"),
         "verl.utils.fsdp_utils": _copy_snapshots,
-        "verl.workers.rollout.base": _register_adapter,
-        "verl.workers.rollout.replica": _register_replica,
         "verl.trainer.ppo.v1.replay_buffer": _poll_quickly,
     }.items():
         wrapt.register_post_import_hook(hook, module)
@@ -50,14 +47,6 @@ def _copy_snapshots(fsdp_utils: Any) -> None:
         return {name: (values.clone(), placement) for name, (values, placement) in state.items()}, spec
 
     fsdp_utils.fsdp2_sharded_save_to_cpu = save_copy
-
-
-def _register_adapter(base: ModuleType) -> None:
-    base._ROLLOUT_REGISTRY[BUILT_IN, "async"] = f"{_PACKAGE}.rollout.ServerAdapter"
-
-
-def _register_replica(replica: ModuleType) -> None:
-    replica.RolloutReplicaRegistry.register(BUILT_IN, lambda: importlib.import_module(f"{_PACKAGE}.rollout").Replica)
 
 
 def _poll_quickly(replay_buffer: ModuleType) -> None:

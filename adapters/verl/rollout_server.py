@@ -11,10 +11,13 @@ from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.rollout.replica import TokenOutput
 
 from tim_adapters.verl.fields import SETS_FIELD
-from tim_plugin import TimError, use_fp32_lm_head
+from tim_adapters.verl.support import BUILT_IN
+from tim_plugin import TimError, make_exact, self_test, use_fp32_lm_head
+from tim_plugin.engine.runner import affordable_tokens, can_page
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.engine.scheduler import Request, Scheduler, stop_ids
 from tim_plugin.engine.weights import WeightLoader
+from tim_plugin.exact.selftest import Evidence, enable_graphs
 
 # A step's requests arrive one by one. A batch starts once none has come for this long.
 _GATHER_SECONDS = 0.05
@@ -22,7 +25,7 @@ _SAMPLING_KEYS = {"temperature", "top_p", "top_k", "max_tokens", "max_new_tokens
 
 
 class Server:
-    def __init__(self, config: Any, model_config: Any, replica_rank: int) -> None:
+    def __init__(self, config: Any, model_config: Any, replica_rank: int, device: str = "cpu") -> None:
         self.config, self.replica_rank = config, replica_rank
         model_config = omega_conf_to_dataclass(model_config)
         options = {"dtype": getattr(torch, config.dtype), "trust_remote_code": model_config.trust_remote_code}
@@ -32,8 +35,23 @@ class Server:
             model = AutoModelForCausalLM.from_pretrained(
                 model_config.local_path, config=model_config.hf_config, **options
             )
+        if (config.engine_kwargs.get(BUILT_IN) or {}).get("exact"):
+            make_exact(model)
+        self._stages = [
+            device if device == "cpu" else f"{device}:{index}" for index in range(config.pipeline_model_parallel_size)
+        ]
+        if len(self._stages) == 1:
+            model.to(device)
         self.scheduler = Scheduler(
-            model.eval(), config.max_num_seqs, routing_replay=config.enable_rollout_routing_replay
+            model.eval(),
+            config.max_num_seqs,
+            routing_replay=config.enable_rollout_routing_replay,
+            max_step_tokens=config.max_num_batched_tokens,
+            cache_tokens=affordable_tokens(model, self._stages, config.gpu_memory_utilization)
+            if can_page(model)
+            else None,
+            share_prefixes=config.enable_prefix_caching,
+            stages=self._stages,
         )
         self.loader = WeightLoader(model, config.quantization)
         self.loader.load(list(model.state_dict().items()))  # under LoRA, the base weights may never be sent
@@ -49,6 +67,16 @@ class Server:
             use_fp32_lm_head(self.scheduler.model)
         self.scheduler.records_sets = sampling_replay
 
+    async def self_test(self, buffers: dict[str, Tensor]) -> tuple[Evidence, bool]:
+        """With the trainer's `buffers`. Also says whether decoding now runs as a CUDA graph."""
+        model = self.scheduler.model
+        for name, own in list(model.named_buffers()):
+            path, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(path), attribute, buffers.get(name, own).to(own.device, copy=True))
+        evidence = self_test(model, self._stages)
+        wants_graphs = model.device.type == "cuda" and not self.config.enforce_eager
+        return evidence, wants_graphs and enable_graphs(self.scheduler, evidence)
+
     async def load_weights(
         self, tensors: list[tuple[str, Tensor]], version: int | None, adapter_config: dict[str, Any] | None
     ) -> None:
@@ -57,6 +85,7 @@ class Server:
             self.loader.load(tensors)
         else:
             self.loader.load_adapter(tensors, adapter_config)
+            self.scheduler.runner.free_memory()  # a CUDA graph would go on reading the old adapter
         self.version = version
         self._seen.clear()
 
@@ -130,7 +159,14 @@ class Server:
     async def resume_generation(self) -> None:
         self._paused = self._rejecting = False
 
-    async def _keep_memory(self, **_: Any) -> None:
-        """veRL frees an engine's GPU memory for training. Here the weights stay, and no cache outlives a request."""
+    async def sleep(self, **_: Any) -> None:
+        """Give the KV cache's memory to the trainer. The weights stay."""
+        if not self.scheduler.busy:
+            self.scheduler.runner.free_memory()
+            torch.cuda.empty_cache()
 
-    sleep = wake_up = clear_kv_cache = release_kv_cache = resume_kv_cache = _keep_memory
+    async def wake_up(self, **_: Any) -> None:
+        """The cache grows back as requests need it, and none of it outlives them."""
+
+    release_kv_cache = sleep
+    clear_kv_cache = resume_kv_cache = wake_up

@@ -1,0 +1,67 @@
+import pytest
+from omegaconf import OmegaConf
+from transformers import Gemma2Config, GPT2Config
+
+from tests.adapters.verl.test_alignment_settings import configured
+from tim_adapters.verl.exact import ExactRun
+from tim_adapters.verl.launch import prepare
+from tim_plugin import TimError
+
+
+def exact_run(overrides):
+    config = configured(f"+tim=exact {overrides}")
+    return ExactRun(config, prepare(config))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "dtype"), [("", "bfloat16"), ("+@actor.fsdp_config.mixed_precision.param_dtype=fp32", "float32")]
+)
+def test_one_switch_sets_both_sides(overrides, dtype):
+    config = configured(f"+tim=[exact,tis] @model.use_fused_kernels=true {overrides}")
+    assert not prepare(config).bypass  # decided batch by batch, so that TIS still corrects lag
+    once, rollout = config.copy(), config.actor_rollout_ref.rollout
+    assert (rollout.name, rollout.dtype, rollout.tensor_model_parallel_size) == ("tim", dtype, 1)
+    assert rollout.engine_kwargs.tim.exact and not OmegaConf.select(config, "actor_rollout_ref.model.use_fused_kernels")
+    prepare(config)
+    assert config == once
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("model_engine=megatron", "the trainer 'megatron'"),
+        ("@rollout.quantization=fp8", "rollout.quantization=null"),
+        ("@rollout.top_p=0.9", r"\+\+tim.sampling_replay=true"),
+        ("@actor.ulysses_sequence_parallel_size=2", "ulysses_sequence_parallel_size=1"),
+        ("@model.lora.merge=true", "lora.merge=False"),
+        ("@rollout.pipeline_model_parallel_size=3", "3 stages on one node"),
+    ],
+)
+def test_a_setting_that_would_break_exactness_is_refused(overrides, message):
+    with pytest.raises(TimError, match=message):
+        prepare(configured(f"+tim=exact {overrides}"))
+
+
+def test_a_model_that_cannot_be_exact_is_refused_before_any_worker_starts(tiny_moe, tmp_path):
+    model = f"@model.path={tmp_path} @model.tokenizer_path={tiny_moe}"
+    Gemma2Config(architectures=["Gemma2ForCausalLM"], num_hidden_layers=2).save_pretrained(tmp_path)
+    with pytest.raises(TimError, match="gemma2 cannot be made exact"):
+        exact_run(model)
+    GPT2Config(architectures=["GPT2LMHeadModel"], n_layer=1).save_pretrained(tmp_path)
+    with pytest.raises(TimError, match="dropout") as refusal:
+        exact_run(model)
+    assert exact_run(f"{model} {str(refusal.value).partition('Add ')[2]}").skips_recompute(current=True)
+
+
+def test_lag_is_recomputed_and_is_no_fault(tiny_moe):
+    run = exact_run(f"@model.path={tiny_moe}")
+    run._settings.guard = "stop"
+    metrics = {"tim/differing_token_ratio": 0.5, "tim/abs_diff_max": 0.1, "tim/k3_on_policy": 0.0}
+    assert not run.skips_recompute(current=False)
+    run.end_step(metrics, 1)
+    assert metrics["tim/recompute_skipped"] == 0 and run.skips_recompute(current=True)
+    with pytest.raises(TimError, match="Step 2: exact mode is not exact"):
+        run.end_step(metrics, 2)
+    run.skips_recompute(current=False)
+    with pytest.raises(TimError, match="Step 3"):
+        run.end_step(metrics | {"tim/k3_on_policy": 1e-15}, 3)

@@ -1,0 +1,116 @@
+"""What every backend's kernels must do: match float64, with gradients, and give a row the same bits in any batch."""
+
+from itertools import accumulate, pairwise
+
+import torch
+from torch.nn import functional
+
+from tim_plugin.exact import kernels
+from tim_plugin.exact.spans import Spans
+
+
+def randoms(dtype, device, *shapes, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]
+
+
+def assert_matches_float64(ours, reference, inputs):
+    narrow = [each.detach().requires_grad_() for each in inputs]
+    wide = [each.detach().double().requires_grad_() for each in inputs]
+    found, expected = ours(*narrow), reference(*wide)
+    [upstream] = randoms(found.dtype, found.device, found.shape, seed=1)
+    found.backward(upstream)
+    expected.backward(upstream.double())
+    pairs = [(found, expected), *((a.grad, b.grad) for a, b in zip(narrow, wide, strict=True))]
+    for index, (value, truth) in enumerate(pairs):
+        limit = max(torch.finfo(inputs[0].dtype).eps * (2 if index else 1), 2e-6)
+        assert (value - truth).abs().max() <= limit * truth.abs().max(), index
+
+
+def assert_rows_stand_alone(function, x):
+    whole = function(x)
+    for rows in (slice(0, 1), slice(len(x) - 1, None), slice(3, 20), slice(1, None)):
+        assert torch.equal(function(x[rows]), whole[rows])
+
+
+def check_linear(dtype, device):
+    for m, n, k in ((37, 101, 67), (200, 49, 128), (21, 3, 1)):
+        x, weight, bias = randoms(dtype, device, (m, k), (n, k), (n,))
+        for layout in (weight, weight.T.contiguous().T):
+            assert_matches_float64(kernels.linear, functional.linear, [x, layout, bias])
+            assert_rows_stand_alone(lambda x, layout=layout: kernels.linear(x, layout), x)
+        wide = kernels.linear(x, weight, dtype=torch.float32)
+        torch.testing.assert_close(wide.double(), x.double() @ weight.double().T, rtol=1e-5, atol=2e-5)
+
+
+def check_grouped_linear(dtype, device):
+    bounds = list(accumulate([0, 0, 70, 1, 0, 17, 0]))
+    x, weight = randoms(dtype, device, (bounds[-1], 35), (6, 50, 35))
+
+    def grouped(x, weight, bounds=bounds):
+        return kernels.linear(x, weight, offsets=torch.tensor(bounds, device=device))
+
+    def reference(x, weight):
+        return torch.cat([x[first:end] @ weight[group].T for group, (first, end) in enumerate(pairwise(bounds))])
+
+    for layout in (weight, weight.mT.contiguous().mT):
+        assert_matches_float64(grouped, reference, [x, layout])
+        assert torch.equal(grouped(x[69:72], layout, [0, 0, 1, 2, 2, 3, 3]), grouped(x, layout)[69:72])
+
+
+def check_attention(dtype, device, cases=((None, 20, 20), (9, 64, 64), (70, 24, 8))):
+    lengths = [150, 1, 7, 5]
+    origin = torch.tensor([0, *accumulate(lengths)][:-1]).repeat_interleave(torch.tensor(lengths)).to(device)
+    stop = torch.arange(1, len(origin) + 1, device=device)
+    slots = torch.randperm(len(stop), generator=torch.Generator().manual_seed(0)).to(device)
+    for window, width, v_width in cases:
+        start = origin.maximum(stop - window) if window else origin
+        q, k, v = randoms(dtype, device, (len(stop), 6, width), (len(stop), 2, width), (len(stop), 2, v_width))
+
+        def ours(q, k, v, rows=slice(None), start=start):
+            return kernels.attention(q[rows], k, v, Spans(slots, origin[rows], start[rows], stop[rows]), 0.2)
+
+        def reference(q, k, v, start=start):
+            k, v = (each[slots].repeat_interleave(3, 1) for each in (k, v))
+            hidden = (stop - 1 < start[:, None]) | (stop > stop[:, None])
+            weights = (torch.einsum("qhd,khd->hqk", q, k) * 0.2).masked_fill(hidden, -torch.inf).softmax(-1)
+            return torch.einsum("hqk,khd->qhd", weights, v)
+
+        assert_matches_float64(ours, reference, [q, k, v])
+        whole = ours(q, k, v)
+        for rows in (slice(149, 150), slice(61, 70), [3, 150, 157, 160]):
+            assert torch.equal(ours(q, k, v, rows), whole[rows])
+
+
+def check_rows(dtype, device):
+    for width in (5, 2100):
+        x, weight, bias = randoms(dtype, device, (21, width), (width,), (width,))
+
+        def layer_norm(x, weight, bias):
+            return (x - x.mean(-1, True)) / (x.var(-1, False, True) + 1e-3).sqrt() * weight + bias
+
+        def rms_norm(x, weight):
+            return x / (x.square().mean(-1, True) + 1e-3).sqrt() * weight
+
+        for ours, reference, *parameters in (
+            (lambda x, weight, bias: kernels.norm(x, weight, bias, 1e-3, True), layer_norm, weight, bias),
+            (lambda x, weight: kernels.norm(x, weight, None, 1e-3, False), rms_norm, weight),
+            (kernels.row_sum, lambda x: x.sum(-1)),
+            (kernels.softmax, lambda x: x.exp() / x.exp().sum(-1, True)),
+            (lambda x: kernels.softmax(x, log=True), lambda x: x - x.exp().sum(-1, True).log()),
+        ):
+            assert_matches_float64(ours, reference, [x + 1, *parameters])
+            assert_rows_stand_alone(lambda x, ours=ours, parameters=parameters: ours(x, *parameters), x)
+
+
+def check_pointwise(dtype, device):
+    [x] = randoms(dtype, device, (61, 37))
+    extremes = torch.tensor([-1e4, -100, -88, -20, 0, 20, 88, 100, 1e4, torch.nan], dtype=dtype, device=device)
+    for name, stock in kernels.POINTWISE.items():
+        assert_matches_float64(lambda x, name=name: kernels.pointwise(x, name), stock, [x * 3])
+        assert_rows_stand_alone(lambda x, name=name: kernels.pointwise(x, name), x)
+        expected = stock(extremes.double()).to(dtype)
+        torch.testing.assert_close(kernels.pointwise(extremes, name), expected, equal_nan=True)
+
+
+CHECKS = [check_linear, check_grouped_linear, check_attention, check_rows, check_pointwise]

@@ -1,0 +1,72 @@
+"""Small models with no size that is a multiple of a tile, and the comparison of an engine with a trainer."""
+
+import random
+
+import torch
+
+from tests.align.models import tiny
+from tim_plugin import make_exact, score
+from tim_plugin.engine.sampler import Sampling
+from tim_plugin.engine.scheduler import Request, Scheduler
+from tim_plugin.exact.model import kernels_of
+
+VOCABULARY = 211
+_SIZES = {"vocab_size": VOCABULARY, "hidden_size": 84, "intermediate_size": 107, "num_hidden_layers": 3}
+_HEADS = {**_SIZES, "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 14, "max_position_embeddings": 256}
+_WINDOW = {"use_sliding_window": True, "sliding_window": 19, "max_window_layers": 1}
+FAMILIES = {
+    "llama": _HEADS,
+    "qwen2": _HEADS | _WINDOW,
+    "qwen3": _HEADS,
+    "qwen3_moe": _HEADS | {"moe_intermediate_size": 37, "num_experts_per_tok": 3, "norm_topk_prob": True},
+    "mixtral": _HEADS | {"sliding_window": 23},
+    "granitemoe": _HEADS | {"logits_scaling": 3.0, "residual_multiplier": 0.22, "attention_multiplier": 0.1},
+    "gpt2": {"vocab_size": VOCABULARY, "n_embd": 84, "n_head": 6, "n_layer": 3, "n_positions": 256},
+}
+
+
+def model_of(family, dtype=torch.float32, exact=True, device="cpu", **settings):
+    model = tiny(family, dtype, **FAMILIES.get(family, {}) | settings).eval().to(device)
+    if exact:
+        make_exact(model)
+    return model
+
+
+def requests_for(count, new_tokens, seed=0, sampling=None, longest=70):
+    """In groups of three with one prompt, as GRPO asks."""
+    rng = random.Random(seed)
+    prompts = [rng.choices(range(1, 96), k=rng.randint(1, longest)) for _ in range(count)]
+    return [
+        Request(prompts[index // 3], rng.randint(new_tokens // 2, new_tokens), sampling or Sampling(), index)
+        for index in range(count)
+    ]
+
+
+def roll(model, requests, **options):
+    scheduler = Scheduler(model, **options)
+    scheduler.run(requests)
+    return [request.trajectory() for request in requests], scheduler
+
+
+def rollout_log_probs(trajectories):
+    return torch.cat([torch.tensor(each.rollout_log_probs) for each in trajectories])
+
+
+@torch.no_grad()
+def trainer_log_probs(model, trajectories, layout):
+    """Lined up with `rollout_log_probs`. An integer layout is `score` in batches of that size."""
+    if isinstance(layout, int):
+        batches = (trajectories[first : first + layout] for first in range(0, len(trajectories), layout))
+        return torch.cat([row for batch in batches for row in score(model, batch)]).cpu()
+    rows = [torch.tensor(each.token_ids, device=model.device) for each in trajectories]
+    ids, positions = torch.cat(rows), torch.cat([torch.arange(len(row)) for row in rows]).to(model.device)
+    if layout == "packed":
+        logits = model(ids[None], position_ids=positions[None], use_cache=False).logits[0]
+    else:
+        pad = torch.nn.utils.rnn.pad_sequence
+        mask = pad([torch.ones_like(row) for row in rows], True, padding_side="left")
+        inputs = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0), "use_cache": False}
+        logits = model(pad(rows, True, padding_side="left"), **inputs).logits[mask.bool()]
+    with kernels_of(model):
+        chosen = logits.float().log_softmax(-1).gather(1, ids.roll(-1)[:, None])[:, 0].roll(1).cpu()
+    return torch.where(torch.cat([torch.tensor(each.mask) for each in trajectories]) > 0, chosen, 0)

@@ -1,0 +1,42 @@
+import pytest
+import torch
+
+from tests.exact.checks import CHECKS
+from tim_plugin import TimError
+from tim_plugin.exact import compiler, cpu, kernels
+
+# The instructions that this processor has, and the narrower ones that other users' have.
+BUILDS = {"native": compiler.instruction_flags(), "portable": []}
+if "-mavx512f" in BUILDS["native"]:
+    BUILDS["avx2"] = ["-mfma", "-mavx2"]
+
+
+@pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.parametrize("dtype", kernels.DTYPES, ids=str)
+@pytest.mark.parametrize(
+    "build", [pytest.param(name, marks=[pytest.mark.slow] * (name != "native")) for name in BUILDS]
+)
+def test_cpu_kernels(build, dtype, check, monkeypatch):
+    monkeypatch.setattr(cpu, "_library", lambda: compiler.library(*BUILDS[build]))
+    check(dtype, "cpu")
+
+
+def test_what_the_kernels_cannot_take_is_refused():
+    x = torch.ones(2, 3)
+    with pytest.raises(TimError, match=r"shaped \[2, 3\] by weights shaped \[3, 2\]"):
+        kernels.linear(x, x.T)
+    with pytest.raises(TimError, match="bias of 3"):
+        kernels.linear(x, x, x[0])
+    with pytest.raises(TimError, match=r"got torch\.float64"):
+        kernels.linear(x.double(), x.double())
+    with pytest.raises(TimError, match="the model is on meta"):
+        kernels.row_sum(x.to("meta"))
+
+
+@pytest.mark.parametrize(("command", "message"), [("no-such-cc", "Install gcc"), ("false", "cannot build")])
+def test_a_missing_or_failing_compiler_is_named(command, message, monkeypatch, tmp_path):
+    monkeypatch.setenv("CC", command)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with pytest.raises(TimError, match=message):
+        compiler.library("-DUNBUILT")
+    assert not list((tmp_path / "tim-plugin").iterdir())

@@ -1,0 +1,29 @@
+"""Triton is kept out of the test environment, where vLLM's CPU worker must not see it, so these run apart."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[2]
+
+
+def run(task, folder, **variables):
+    for package in Path(sys.prefix, "engines", "sglang").glob("triton*"):
+        (folder / package.name).symlink_to(package)
+    variables |= {"PYTHONPATH": str(folder), "TRITON_CACHE_DIR": str(folder / "cache"), "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-m", "tests.exact.triton_program", task]
+    result = subprocess.run(command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stderr[-4000:]
+    return result.stdout
+
+
+def test_in_the_interpreter_the_kernels_are_accurate_and_invariant(tmp_path):
+    assert "interpreted" in run("interpret", tmp_path, TRITON_INTERPRET="1")
+
+
+def test_every_kernel_compiles_for_sm_80_and_sm_90(tmp_path):
+    assert "compiled attention matmul norm pointwise row_sum softmax" in run("compile", tmp_path)

@@ -1,0 +1,79 @@
+"""Checks the Triton kernels without a GPU: `interpret` runs them, and `compile` builds them for two generations."""
+
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from tests.exact import checks
+from tim_plugin.exact import cuda, kernels
+from tim_plugin.exact.spans import Spans
+
+TYPES = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.int64: "*i64", int: "i32", float: "fp32"}
+# What a block may use, in KiB.
+SHARED_MEMORY = {80: 163, 90: 227}
+
+
+def interpret():
+    from tests.align.models import tiny
+    from tim_plugin import generate, make_exact, score
+
+    for check in checks.CHECKS:  # the interpreter works in numpy, which has no bf16
+        check(torch.float32, "cpu")
+    checks.check_linear(torch.float16, "cpu")
+    checks.check_attention(torch.float16, "cpu", [(9, 64, 64)])
+    model = tiny(num_hidden_layers=1, num_attention_heads=4, norm_topk_prob=True)
+    make_exact(model)
+    trajectories = generate(model, [[5, 6, 7, 8, 9], [4]], 3)
+    for trajectory, scores in zip(trajectories, score(model, trajectories), strict=True):
+        assert scores.tolist() == trajectory.rollout_log_probs
+    print("interpreted")
+
+
+def compile_all():
+    built = set()
+
+    def build(kernel, grid, *arguments, **constants):
+        """With the arguments of the real launch, specialised as Triton would."""
+        options = {name: constants.pop(name) for name in ("num_warps", "num_stages") if name in constants}
+        signature, aligned = {}, {}
+        for index, (name, value) in enumerate(zip(kernel.arg_names, arguments, strict=False)):
+            if value is None:
+                constants[name] = None
+                continue
+            signature[name] = TYPES[getattr(value, "dtype", type(value))]
+            if torch.is_tensor(value) or (
+                type(value) is int and value % 16 == 0 and name not in kernel.do_not_specialize
+            ):
+                aligned[index,] = [["tt.divisibility", 16]]
+        source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants, aligned)
+        for capability, limit in SHARED_MEMORY.items():
+            binary = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+            assert binary.asm["cubin"] and binary.metadata.shared <= limit * 1024
+            assert "atom." not in binary.asm["ptx"] and "tf32" not in binary.asm["ptx"]
+            if kernel.__name__ in ("matmul", "attention") and arguments[0].dtype == torch.bfloat16:
+                assert "mma" in binary.asm["ptx"]  # tensor cores
+        built.add(kernel.__name__)
+
+    cuda.launch = build
+    x, weight, q, k = checks.randoms(torch.bfloat16, "cpu", (3, 256), (4, 256, 256), (3, 8, 128), (3, 2, 128))
+    kernels.linear(x, weight[0].T, x[0], dtype=torch.float32)
+    kernels.linear(x, weight, offsets=torch.tensor([0, 1, 1, 2, 3]))
+    kernels.attention(q, k, k, Spans(*[torch.arange(3)] * 4), 0.1)
+    kernels.norm(x, x[0], x[0], 1e-6, True)
+    kernels.norm(x, x[0], None, 1e-6, False)
+    kernels.row_sum(x)
+    kernels.softmax(x, log=True)
+    for name in ("silu", "gelu"):
+        kernels.pointwise(x, name)
+    if "float32" in sys.argv:  # without tensor cores, these take ptxas far longer
+        kernels.linear(x.float(), weight[0].float())
+        kernels.attention(q.float(), k.float(), k.float(), Spans(*[torch.arange(3)] * 4), 0.1)
+    print("compiled", *sorted(built))
+
+
+if __name__ == "__main__":
+    kernels.BACKENDS["cpu"] = kernels.BACKENDS["cuda"]
+    {"interpret": interpret, "compile": compile_all}[sys.argv[1]]()
