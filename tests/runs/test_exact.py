@@ -28,6 +28,8 @@ def run(tmp_path_factory, tiny_moe):
         "actor_rollout_ref.model.use_remove_padding=true",
         "actor_rollout_ref.model.enable_gradient_checkpointing=true",
         "trainer.n_gpus_per_node=2",
+        f"trainer.save_freq={STEPS}",
+        f"{ACTOR}.checkpoint.save_contents=[hf_model]",
         steps=STEPS + 2,
         env={"SPY_FLIP_BIT_FROM": str(STEPS), "SPY_NO_UPDATES": "1"},
     )
@@ -57,3 +59,8 @@ def test_one_differing_bit_is_reported_and_brings_the_recompute_back(run):
     assert f"Step {STEPS + 1}: exact mode is not exact" in run.log and f"Step {STEPS}: exact" not in run.log
     assert after["tim/recompute_skipped"] == 0 and "actor/entropy" in after
     assert 0 < after["tim/differing_token_ratio"] < 0.5  # in the recompute too, only the flipped ones
+
+
+def test_the_checkpoint_is_a_stock_model(run):
+    folder = run.folder / "checkpoints" / f"global_step_{STEPS}" / "actor" / "huggingface"
+    assert "tim_" not in (folder / "config.json").read_text() and list(folder.glob("*.safetensors"))

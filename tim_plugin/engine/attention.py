@@ -125,10 +125,10 @@ def _window(local_size: int | None = None, **_: Any) -> int | None:
 
 
 def _attention(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, window: int | None, scaling: float | None = None, **_: Any
+    module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: int | None, scaling: float | None = None, **_: Any
 ) -> tuple[Tensor, None]:
     step, scale = _current.get(), scaling or q.shape[-1] ** -0.5
-    view, q = step.view(q.device, window), token_rows(q)
+    view, q = step.view(q.device, window=attention_mask), token_rows(q)
     k = step.cache.write((module, "keys"), view.written, token_rows(k))
     v = step.cache.write((module, "values"), view.written, token_rows(v))
     out = kernels.attention(q, k, v, view.spans, scale) if step.exact else view.stock_attention(q, k, v, scale)

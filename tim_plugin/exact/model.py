@@ -76,6 +76,7 @@ def obstacle(model: Any) -> str | None:
         f"it has {' and '.join(sorted(other_layers))} layers": other_layers,
         "its attention does not use transformers' AttentionInterface": not whole[-1]._can_set_attn_implementation(),
         "it caps attention scores": getattr(config, "attn_logit_softcapping", None),
+        "its attention is sparse": getattr(config, "index_topk", None),
         "it has attention sinks": any(hasattr(module, "sinks") for module in model.modules()),
         "its experts have biases": any(is_packed_experts(module) and module.has_bias for module in model.modules()),
         "its RoPE frequencies follow the longest sequence in the batch": "'dynamic'" in rope or "'longrope'" in rope,
@@ -144,11 +145,18 @@ def token_rows(states: Tensor) -> Tensor:
 
 
 def _attention(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, dropout: float = 0.0, scaling: Any = None, **_: Any
+    module: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **_: Any,
 ) -> tuple[Tensor, None]:
-    if not isinstance(mask, Spans):
+    if not isinstance(attention_mask, Spans):
         raise TimError("exact attention takes a [batch, tokens] attention_mask or packed position_ids, not a 4-D mask")
     if dropout:
         raise TimError(f"attention dropout is {dropout}, which no rollout can reproduce. Set it to 0 in the config")
-    out = kernels.attention(token_rows(q), token_rows(k), token_rows(v), mask, scaling or q.shape[-1] ** -0.5)
+    out = kernels.attention(token_rows(q), token_rows(k), token_rows(v), attention_mask, scaling or q.shape[-1] ** -0.5)
     return out.unflatten(0, (len(q), -1)), None
