@@ -63,13 +63,7 @@ def probed(folder, arguments, stack, variables, then=lambda server: None):
 def served(request, tmp_path_factory):
     """The model's folder, the probe's rows without and with the float32 head, and the proxy's records."""
     engine, tmp_path, records = request.param, tmp_path_factory.mktemp("served"), []
-    tiny_moe.write_model(tmp_path / "model")
-    # Large logits, as a trained model has, which bf16 rounds coarsely.
-    model = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
-    model.model.embed_tokens.weight.data[:, 0] = 1
-    model.lm_head.weight.data[:, 0] = 4
-    model.lm_head.weight.data[model.config.eos_token_id, 0] = 0  # full-length answers, for a steady estimate
-    model.save_pretrained(tmp_path / "model")
+    tiny_moe.write_model(tmp_path / "model", large_logits=True)
 
     def talk(server):
         with tim_proxy("--model", tmp_path / "model", "--url", server.url, "--routing-replay") as url:

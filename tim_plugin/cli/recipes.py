@@ -2,19 +2,17 @@
 
 import argparse
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import yaml
 
-import tim_recipes
 from tim_plugin.errors import TimError, suggest
+from tim_plugin.recipe_files import built_in_recipes
 
 
 def recipe_texts() -> dict[str, str]:
     """Each built-in recipe's YAML, whose first line is a comment that describes it."""
-    paths = (path for folder in tim_recipes.__path__ for path in Path(folder).glob("*.yaml"))
-    return dict(sorted((path.stem, path.read_text("utf-8")) for path in paths))
+    return {name: path.read_text("utf-8") for name, path in built_in_recipes().items()}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

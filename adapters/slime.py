@@ -1,0 +1,62 @@
+"""slime's custom TIS hook: --use-tis --custom-tis-function-path tim_adapters.slime.correct"""
+
+import functools
+import json
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from tim_plugin import TimConfig, TimError
+from tim_plugin.corrections.per_token import correct_tokens
+from tim_plugin.recipe_files import load_recipes, refuse_keys
+
+_LOSS_ONLY = "its hook sees only log-probs and the loss"
+_UNSUPPORTED = {
+    "routing_replay": "use slime's --use-rollout-routing-replay",
+    "bypass": "use slime's --use-rollout-logprobs",
+    "denominator": "its hook sees one micro-batch, and not how many tokens the batch kept",
+    "capture": "its hook sees no token ids. `tim doctor` reads what --save-debug-train-data writes",
+    **dict.fromkeys(("fp32_lm_head", "sampling_replay", "exact", "losses", "agent", "guard"), _LOSS_ONLY),
+}
+
+
+def correct(
+    args: Any,
+    *,
+    pg_loss: Tensor,
+    train_log_probs: list[Tensor],
+    rollout_log_probs: list[Tensor],
+    loss_masks: list[Tensor],
+    **_: Any,
+) -> tuple[Tensor, list[Tensor], dict[str, Tensor]]:
+    """`args.tim` names the recipes. The masks go back unchanged, since slime applies them to entropy and KL too."""
+    config = _config(json.dumps(getattr(args, "tim", None)))
+    if getattr(args, "context_parallel_size", 1) > 1:
+        raise TimError("context parallelism is not supported in slime: its hook sees only a part of each sequence")
+    lengths = [len(row) for row in loss_masks]
+    for name, rows in (("train_log_probs", train_log_probs), ("rollout_log_probs", rollout_log_probs)):
+        if [len(row) for row in rows] != lengths:
+            raise TimError(f"{name} has rows of {[len(row) for row in rows]} tokens, and loss_masks of {lengths}")
+
+    def padded(rows: list[Tensor]) -> Tensor:
+        # The extra column is for a micro-batch whose responses are all empty.
+        return torch.nn.functional.pad(pad_sequence(rows, batch_first=True).to(pg_loss.device), (0, 1))
+
+    weights, metrics = correct_tokens(config, padded(rollout_log_probs), padded(train_log_probs), padded(loss_masks))
+    real = padded([torch.ones_like(row, dtype=torch.bool) for row in loss_masks])
+    return pg_loss * weights[real], loss_masks, {name: values[real] for name, values in metrics.items()}
+
+
+@functools.cache
+def _config(given: str) -> TimConfig:
+    if (recipes := json.loads(given)) is None:
+        raise TimError("no recipe is named. Put a line such as `tim: tis` in the file given as --custom-config-path")
+    config = load_recipes(recipes)
+    refuse_keys(config, "slime", _UNSUPPORTED)
+    for method, _ in config.active_corrections(needs_policy=True):
+        raise TimError(f"{method.name} is not supported in slime: its hook passes neither advantages nor the policy")
+    if "m2po" in config.corrections:
+        raise TimError("m2po is not supported in slime: it ranks a whole batch, and the hook sees one micro-batch")
+    return config

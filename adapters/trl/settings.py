@@ -1,0 +1,42 @@
+"""Checks a recipe against TRL's own settings."""
+
+import os
+from typing import Any
+
+import trl
+
+from tim_plugin import TimConfig, TimError
+from tim_plugin.recipe_files import refuse_keys
+
+SUPPORTED_TRL = "1.20"
+ALLOW_UNTESTED = "TIM_ALLOW_UNTESTED_TRL"
+_UNSUPPORTED = {
+    "routing_replay": "it does not ask vLLM for routes",
+    "sampling_replay": "it passes vLLM's kept tokens to its own loss, where vLLM returns them",
+    "exact": "it samples with vLLM",
+    "losses": "it has no registry of losses",
+    "agent": "use `tim proxy` from a rollout_func",
+}
+
+
+def check(config: TimConfig, args: Any, has_rollout_func: bool) -> None:
+    if not trl.__version__.startswith(f"{SUPPORTED_TRL}.") and os.environ.get(ALLOW_UNTESTED) != "1":
+        raise TimError(
+            f"TRL {trl.__version__} is installed, and this release supports {SUPPORTED_TRL}. "
+            f"Run `pip install 'trl=={SUPPORTED_TRL}.*'`, or set {ALLOW_UNTESTED}=1 to try it anyway."
+        )
+    refuse_keys(config, "TRL", _UNSUPPORTED)
+    if not has_rollout_func and not (args and args.use_vllm):
+        raise TimError("TRL keeps the rollout's log-probs only with use_vllm=True or a rollout_func. Set one of them")
+    if args is None:
+        return
+    if "opsm" in config.corrections and args.off_policy_mask_threshold is not None:
+        raise TimError("opsm and TRL's off_policy_mask_threshold would both mask sequences. Set the latter to None")
+    conflicts = {
+        "a vLLM server, whose head cannot be set from here": args.use_vllm and args.vllm_mode != "colocate",
+        "cast_lm_head_to_fp32, which it replaces": args.cast_lm_head_to_fp32,
+        "DeepSpeed": args.deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true",
+    }
+    for what, applies in conflicts.items():
+        if applies and config.fp32_lm_head:
+            raise TimError(f"fp32_lm_head does not work with {what}. Change that, or take it out of the recipe")

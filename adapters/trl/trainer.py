@@ -1,0 +1,143 @@
+"""Corrections, metrics and captures around TRL's own generation and loss."""
+
+import inspect
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+import trl
+from accelerate.utils import gather_object
+from torch import Tensor
+
+from tim_adapters.trl import head, rollouts, settings
+from tim_plugin import TimError, __version__
+from tim_plugin.batch import clean
+from tim_plugin.calls import EngineCall
+from tim_plugin.corrections.policy import PolicyStage
+from tim_plugin.recipe_files import Recipe, load_recipes
+from tim_plugin.run import Run
+
+_WEIGHTS, _ROW = "tim_weights", "tim_row"
+_SEQUENCE_MEAN_LOSSES = ("grpo", "sapo", "luspo")
+
+
+class GRPOTrainer(trl.GRPOTrainer):
+    """`tim` is a recipe's name, a YAML file, a dict of settings, or a list of those. Without it, this is TRL's own."""
+
+    vllm_importance_sampling_correction: bool
+
+    def __init__(self, *args: Any, tim: Recipe | Sequence[Recipe] | None = None, **kwargs: Any) -> None:
+        self._run: Run | None = None
+        if tim is None:
+            super().__init__(*args, **kwargs)
+            return
+        config, given = load_recipes(tim), inspect.signature(super().__init__).bind(*args, **kwargs).arguments
+        settings.check(config, given.get("args"), given.get("rollout_func") is not None)
+        in_vllm = config.fp32_lm_head and getattr(given.get("args"), "use_vllm", False)
+        with head.fp32_head_in_vllm() if in_vllm else nullcontext():
+            super().__init__(*args, **kwargs)
+        for model in filter(None, (self.model, self.ref_model)) if config.fp32_lm_head else ():
+            head.use_fp32_head(self.accelerator.unwrap_model(model), self.temperature)
+
+        notes = [f"{name}({options})" for name, options in config.corrections.items()] or ["no correction"]
+        if config.fp32_lm_head:
+            notes.append(f"float32 head in the trainer{' and vLLM' if in_vllm else '; rollout_func needs its own'}")
+        if (
+            self.use_vllm
+            and self.vllm_importance_sampling_correction
+            and ("tis" in config.corrections or config.bypass)
+        ):
+            self.vllm_importance_sampling_correction = False
+            notes.append("TRL's vllm_importance_sampling_correction is off, so as not to correct twice")
+        if self.rollout_func and config.token_passthrough:
+            config.token_passthrough = False
+            notes.append("no token check, since a rollout_func's engine calls cannot be seen")
+        if self.accelerator.is_main_process:
+            print(f"tim-plugin {__version__} is on: {'; '.join(notes)}", flush=True)
+        else:
+            config.capture.dir = None
+
+        facts = {"temperature": self.temperature, "top_p": self.top_p, "top_k": max(self.top_k or 0, 0)}
+        mean_over: Any = "sequences" if self.loss_type in _SEQUENCE_MEAN_LOSSES else "tokens"
+        self._run = Run(config, mean_over, facts, config.capture.dir or str(Path(self.args.output_dir, "anomalies")))
+        self._stage = PolicyStage(config, (1 - self.epsilon_low, 1 + self.epsilon_high))
+        self._calls: list[EngineCall] = []
+        self._first_log_probs: dict[int, Tensor] = {}
+        self._generated_at: int | None = None
+        # TRL's only factor on the token loss that may depend on the policy is this mask, so it carries the weights.
+        self._their_threshold: float | None = self.off_policy_mask_threshold
+        self.off_policy_mask_threshold: float | None = self._their_threshold or 0.0
+
+    def _generate_single_turn(self, prompt_ids: list[list[int]], *args: Any, **kwargs: Any) -> Any:
+        output = super()._generate_single_turn(prompt_ids, *args, **kwargs)
+        if self._run and self.model.training and not self.rollout_func:
+            pairs = zip(prompt_ids, output[0], strict=True)
+            self._calls += [EngineCall(list(prompt), list(ids), self.state.global_step) for prompt, ids in pairs]
+        return output
+
+    def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
+        batch = super()._generate_and_score_completions(inputs)
+        if not self._run or not self.model.training:
+            return batch
+        if "sampling_per_token_logps" not in batch:
+            raise TimError("the rollout returned no log-probs. A rollout_func has to give them as `logprobs`")
+        bypass, self._generated_at = self._run.config.bypass, self.state.global_step
+        if bypass:
+            batch["old_per_token_logps"] = clean(batch["sampling_per_token_logps"])[0]
+        elif "old_per_token_logps" not in batch:  # TRL skips this pass when the policy will not have changed
+            batch["old_per_token_logps"] = self._old_log_probs(batch)
+        own, self._calls = rollouts.local_rows(batch, self._calls), []
+        # Every rank judges the whole batch, so that the result does not depend on their number.
+        whole = rollouts.join(gather_object(own), self.state.global_step, bypass)
+        weights, ids = self._run.before_update(whole, self.state.global_step + 1), batch["completion_ids"]
+        rows = torch.arange(len(own)) + len(own) * self.accelerator.process_index
+        return batch | {_WEIGHTS: weights[rows, : ids.shape[1]].to(ids.device), _ROW: rows}
+
+    @torch.no_grad()
+    def _old_log_probs(self, batch: dict[str, Any]) -> Tensor:
+        score = self._get_per_token_logps_and_entropies
+        further = {name: batch[name] for name in inspect.signature(score).parameters if name in batch}
+        ids, mask = (torch.cat([batch[f"prompt_{kind}"], batch[f"completion_{kind}"]], 1) for kind in ("ids", "mask"))
+        width = batch["completion_ids"].shape[1]
+        return score(self.model, ids, mask, width, self.args.per_device_train_batch_size, **further)[0]
+
+    def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+        self._inputs = inputs
+        return super()._compute_loss(model, inputs)
+
+    def get_off_policy_mask(self, *, advantages: Tensor, per_token_logps: Tensor, mask: Tensor, **rest: Any) -> Tensor:
+        theirs, inputs = mask.new_ones(()), self._inputs
+        if not self._run or self._their_threshold is not None:
+            theirs = super().get_off_policy_mask(advantages, per_token_logps, mask=mask, **rest)
+        if not self._run or _WEIGHTS not in inputs:
+            return theirs
+        if self._run.config.bypass and self.state.global_step == self._generated_at:
+            self._first_log_probs.update(zip(inputs[_ROW].tolist(), per_token_logps.detach().cpu(), strict=True))
+        _, weights = self._stage(
+            inputs[_WEIGHTS][:, : mask.shape[1]],
+            rollout_log_probs=inputs["sampling_per_token_logps"],
+            old_log_probs=inputs["old_per_token_logps"],
+            mask=mask,
+            advantages=advantages.expand(mask.shape),
+            log_probs=per_token_logps,
+        )
+        return weights * theirs
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        loss = super().training_step(*args, **kwargs)
+        if self._run and self._step % (self.args.steps_per_generation * self.num_iterations) == 0:
+            reports, self._first_log_probs = gather_object([(self._stage.drain(), self._first_log_probs)]), {}
+            first = {row: values for _, log_probs in reports for row, values in log_probs.items()}
+            self._run.after_update([sums for sums, _ in reports], first)
+            for name, value in self._run.end_step().items():
+                self._metrics["train"][name].append(value)
+        return loss
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            if self._run:
+                self._run.close()

@@ -1,0 +1,121 @@
+"""One real `GRPOTrainer` step under plain SGD, and the same step in float64. As a program, it runs a saved request."""
+
+import copy
+import functools
+import json
+import sys
+import zlib
+from pathlib import Path
+
+import pytest
+import torch
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from trl import GRPOConfig
+from trl.generation import vllm_generation
+
+from tests import reference
+from tim_adapters.trl import GRPOTrainer
+from tim_plugin import generate
+from tim_plugin.engine.precision import quantize
+
+ROWS, GROUP, LEARNING_RATE = 16, 4, 0.05
+
+
+def reward(completion_ids, **_):
+    return [zlib.crc32(bytes(ids)) % 5 / 4 for ids in completion_ids]
+
+
+def train(folder, model, tim, ranks=1, **options):
+    """Returns the trainer. Unless it uses vLLM, rollouts come from 4-bit weights, and each rank saves its own."""
+
+    def rollout(prompts, trainer):
+        engine = AutoModelForCausalLM.from_pretrained(model)
+        weights = copy.deepcopy(trainer.model.state_dict())
+        engine.load_state_dict({name: quantize(w, "int4") if w.dim() > 1 else w for name, w in weights.items()})
+        ids, rank = trainer.processing_class(prompts)["input_ids"], trainer.accelerator.process_index
+        sampled = list(zip(map(len, ids), generate(engine, ids, 8, seed=rank), strict=True))
+        result = {
+            "prompt_ids": ids,
+            "completion_ids": [trajectory.token_ids[start:] for start, trajectory in sampled],
+            # Rows of a group often begin alike, and M2PO may drop either of two tokens that tie.
+            "logprobs": [
+                [value - 1e-3 * (row + 16 * rank) for value in trajectory.rollout_log_probs[start:]]
+                for row, (start, trajectory) in enumerate(sampled)
+            ],
+        }
+        (folder / f"rollout{rank}.json").write_text(json.dumps(result))
+        return result
+
+    settings = {
+        "output_dir": str(folder),
+        "use_cpu": True,
+        "bf16": False,
+        "max_steps": 1,
+        "per_device_train_batch_size": 4,
+        "gradient_accumulation_steps": ROWS // 4 // ranks,
+        "num_generations": GROUP,
+        "max_completion_length": 8,
+        "loss_type": "dapo",
+        "scale_rewards": "none",
+        "optim": "sgd",
+        "learning_rate": LEARNING_RATE,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": 0,
+        "router_aux_loss_coef": 0,
+        "gradient_checkpointing": False,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    trainer = GRPOTrainer(
+        model=str(model),
+        reward_funcs=reward,
+        args=GRPOConfig(**settings | options),
+        train_dataset=Dataset.from_dict({"prompt": [f"{'this ' * (i % 3)}digit : {i % 3 + 1}" for i in range(64)]}),
+        processing_class=AutoTokenizer.from_pretrained(model),
+        rollout_func=None if options.get("use_vllm") else rollout,
+        tim=tim,
+    )
+    trainer.train()
+    return trainer
+
+
+def check_step(folder, model, after, logged, corrections, kept=False, bypass=False):
+    """Assert that the weights moved as SGD says, and that the logged metrics are the batch's."""
+    parts = [json.loads(path.read_text()) for path in sorted(folder.glob("rollout*.json"))]
+    prompts, completions, rollout = ([row for part in parts for row in part[name]] for name in parts[0])
+    rewards = torch.tensor(reward(completions)).double().view(-1, GROUP)
+    advantages = (rewards - rewards.mean(1, keepdim=True)).flatten().tolist()
+    model = AutoModelForCausalLM.from_pretrained(model, experts_implementation="eager").double()
+    thetas, rows, measured = [], [], []
+    for prompt, ids, sampled, advantage in zip(prompts, completions, rollout, advantages, strict=True):
+        logits = model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1]
+        thetas.append(theta := logits.log_softmax(-1)[range(len(ids)), ids])
+        pairs = list(zip(sampled, theta.tolist(), strict=True))
+        rows.append([reference.Token(r, r if bypass else t, t, advantage) for r, t in pairs])
+        measured.append([reference.Token(r, t) for r, t in pairs])
+    weights, loss = reference.weights(rows, corrections), 0
+    for theta, row, row_weights, advantage in zip(thetas, rows, weights, advantages, strict=True):
+        ratio = (theta - theta.new_tensor([token.old for token in row])).exp()
+        loss -= (
+            torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage) * ratio.new_tensor(row_weights)
+        ).sum()
+    flat = [weight for row in weights for weight in row]
+    (loss / (sum(map(bool, flat)) if kept else len(flat))).backward()
+    for name, weight in model.named_parameters():
+        torch.testing.assert_close((weight - after[name]).detach() / LEARNING_RATE, weight.grad, atol=2e-5, rtol=1e-3)
+    expected = reference.mismatch_metrics(measured) | reference.weight_metrics(weights)
+    assert {name: logged[name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-6)
+    return expected
+
+
+if __name__ == "__main__":
+    here = Path.cwd()
+    if hasattr(vllm_generation, "LLM"):  # what vLLM needs on a CPU, and TRL has no option for
+        on_cpu = {"block_size": 32, "kv_cache_memory_bytes": 16 << 20, "compilation_config": {"custom_ops": ["none"]}}
+        vllm_generation.LLM = functools.partial(vllm_generation.LLM, enforce_eager=True, **on_cpu)
+    finished = train(here, here / "model", **json.loads(sys.argv[1]))
+    if finished.accelerator.is_main_process:
+        torch.save((finished.model.state_dict(), finished.state.log_history), "output.pt")

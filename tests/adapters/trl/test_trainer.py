@@ -1,0 +1,69 @@
+import copy
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+from trl import GRPOConfig
+
+from tests.adapters.trl.grpo import ROWS, check_step, reward, train
+from tests.runs.launcher import captures
+from tim_adapters.trl import GRPOTrainer
+from tim_adapters.trl.head import use_fp32_head
+from tim_plugin import TimError, use_fp32_lm_head
+
+REJECTION, OPSM = {"sequence_rejection": {"threshold": 0.02}}, {"opsm": {"delta": 0.01}}
+
+
+@pytest.mark.parametrize(
+    "recipes, corrections, options",
+    [
+        (["tis", {"corrections": REJECTION, "denominator": "kept"}], {"tis": {}} | REJECTION, {"kept": True}),
+        (["m2po", {"corrections": OPSM}], {"m2po": {}} | OPSM, {}),
+        (["bypass", {"corrections": OPSM}], OPSM, {"bypass": True}),
+    ],
+)
+def test_the_update_equals_one_computed_independently(tmp_path, tiny_moe, recipes, corrections, options):
+    trainer = train(tmp_path, tiny_moe, [*recipes, {"capture": {"dir": str(tmp_path / "captures")}}])
+    logged = trainer.state.log_history[0]
+    expected = check_step(tmp_path, tiny_moe, trainer.model.state_dict(), logged, corrections, **options)
+    assert 0 < expected["tim/dropped_token_ratio"] < 1
+    records = captures(tmp_path / "captures")
+    gaps = [t - r for x in records for r, t in zip(x["rollout_log_probs"], x["trainer_log_probs"], strict=True) if r]
+    assert len(records) == ROWS and max(map(abs, gaps)) == pytest.approx(logged["tim/abs_diff_max"], rel=1e-4)
+
+
+def test_monitoring_changes_no_weight_even_with_trl_s_own_mask_and_several_updates(tmp_path, tiny_moe):
+    options = {"max_steps": 4, "num_iterations": 2, "off_policy_mask_threshold": 0.01, "beta": 0.1}
+    stock, monitored = (train(tmp_path, tiny_moe, tim, **options) for tim in (None, "monitor"))
+    torch.testing.assert_close(monitored.model.state_dict(), stock.model.state_dict(), rtol=0, atol=0)
+    assert ["tim/k3" in row for row in monitored.state.log_history[:4]] == [False, True] * 2
+    assert monitored.state.log_history[1]["tim/ppo_k3"] > 0
+    assert not any(name.startswith("tim/") for name in stock.state.log_history[1])
+
+
+def test_the_float32_head_multiplies_the_rounded_weight(tiny_moe):
+    model = AutoModelForCausalLM.from_pretrained(tiny_moe)
+    model.lm_head.weight.data *= 8
+    plain, ids = copy.deepcopy(model), torch.tensor([[4, 5, 6, 7, 8, 9, 10, 4]])
+    use_fp32_head(model, temperature=0.5), use_fp32_lm_head(plain)
+    with torch.autocast("cpu", torch.bfloat16):
+        got = model(input_ids=ids, labels=ids, fused_lm_head=True).log_probs[0]
+        logits = plain(ids).logits[0, :-1]
+    expected = (logits / 0.5).log_softmax(-1)[range(7), ids[0, 1:]]
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
+    (got.sum() + expected.sum()).backward()
+    torch.testing.assert_close(model.lm_head.weight.grad, plain.lm_head.weight.grad, atol=0.05, rtol=0.02)
+
+
+@pytest.mark.parametrize(
+    "tim, options, message",
+    [
+        ("moe", {"use_vllm": True}, "routing_replay is not supported in TRL"),
+        ("tis", {}, "use_vllm=True or a rollout_func"),
+        ("opsm", {"use_vllm": True, "off_policy_mask_threshold": 0.1}, "would both mask"),
+        ("dense", {"use_vllm": True, "vllm_mode": "server"}, "a vLLM server"),
+    ],
+)
+def test_what_trl_cannot_support_is_refused_before_the_model_loads(tmp_path, tim, options, message):
+    with pytest.raises(TimError, match=message):
+        GRPOTrainer("missing", reward, GRPOConfig(str(tmp_path), use_cpu=True, **options), tim=tim)

@@ -1,0 +1,42 @@
+"""TRL's `GRPOTrainer` on two ranks, and over the vLLM that it starts."""
+
+import json
+import shutil
+import sys
+
+import pytest
+import torch
+
+from tests.adapters.trl.grpo import check_step
+from tests.engines import tiny_moe as models
+from tests.engines.launch import launch
+from tests.engines.stacks import VLLM
+from tests.runs.launcher import ROOT, captures
+
+pytestmark = pytest.mark.slow
+
+
+def run(folder, ranks, *stacks, **request):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(ROOT))
+        launch([*torchrun, "-m", "tests.adapters.trl.grpo", json.dumps(request | {"ranks": ranks})], folder, *stacks)
+    return torch.load(folder / "output.pt")
+
+
+def test_two_ranks_judge_the_whole_batch(tmp_path, tiny_moe):
+    shutil.copytree(tiny_moe, tmp_path / "model")
+    corrections = {"tis": {}, "m2po": {"threshold": 0.02}}
+    tim = {"corrections": corrections, "denominator": "kept", "capture": {"dir": "captures"}}
+    after, history = run(tmp_path, 2, tim=tim)
+    assert check_step(tmp_path, tiny_moe, after, history[0], corrections, kept=True)["tim/dropped_token_ratio"] > 0
+    assert len(captures(tmp_path / "captures")) == 16
+
+
+def test_the_dense_recipe_over_vllm(tmp_path):
+    models.write_model(tmp_path / "model", large_logits=True)
+    options = {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 64, "bf16": True, "max_steps": 2}
+    _, history = run(tmp_path, 1, VLLM, tim="dense", **options)
+    print(history)
+    for logged in history[:2]:
+        assert logged["tim/passthrough_checked_ratio"] == 1 and 0 < logged["tim/k3"] < 1
