@@ -3,7 +3,9 @@
 Nothing is streamed from it: vLLM's OpenAI streams carry no routes, and a reply cut off midway could not be recorded.
 """
 
+import functools
 from typing import Any
+from urllib.parse import urlsplit
 
 import httpx
 from pydantic_core import from_json, to_json
@@ -16,6 +18,7 @@ from tim_plugin.proxy.request import ApiError, unsupported
 _CONNECT_SECONDS = 30.0
 # Below the five seconds after which both engines close an idle connection.
 _KEEP_ALIVE_SECONDS = 3.0
+_parsed = functools.cache(httpx.URL)
 
 
 class HttpEngine:
@@ -26,7 +29,8 @@ class HttpEngine:
     def __init__(self, url: str, layout: RouteLayout | None = None, key: str | None = None) -> None:
         self.url, self._layout = base_url(url), layout
         self.returns_routes = False
-        self._headers = {"content-type": "application/json"} | ({"authorization": f"Bearer {key}"} if key else {})
+        self._headers = [("host", urlsplit(self.url).netloc), ("content-type", "application/json")]
+        self._headers += [("authorization", f"Bearer {key}")] if key else []
         self._tls = httpx.create_ssl_context()
         # One connection each. httpx's own pool scans all its connections for every request.
         self._idle: list[httpx.AsyncHTTPTransport] = []
@@ -55,12 +59,14 @@ class HttpEngine:
         transport = self._idle.pop() if self._idle else httpx.AsyncHTTPTransport(verify=self._tls, limits=limits)
         # The session bounds the time that a completion takes.
         timeout = {"connect": _CONNECT_SECONDS, "read": None if body else _CONNECT_SECONDS}
+        data = to_json(body) if body else b""
         try:
+            # Given as a stream, the body spares httpx a third of its work on a request.
             request = httpx.Request(
                 "POST" if body else "GET",
-                self.url + path,
-                headers=self._headers,
-                content=to_json(body) if body else None,
+                _parsed(self.url + path),
+                headers=[*self._headers, ("content-length", str(len(data)))],
+                stream=httpx.ByteStream(data),
                 extensions={"timeout": timeout},
             )
             response = await transport.handle_async_request(request)

@@ -1,5 +1,6 @@
 """A model's own tokenizer and chat template, and what a few trial conversations reveal about them."""
 
+import copy
 import inspect
 import re
 import secrets
@@ -14,6 +15,8 @@ from tim_plugin.proxy.tool_format import learn_tool_format
 # Text is encoded separately on either side of this. No client can know it.
 _BREAK = f"@{secrets.token_hex(8)}@"
 _ANSWER = "TrialAnswer"
+# From this many characters on, encoding has to let other threads run, which only the wrapper does.
+_LONG_TEXT = 10_000
 
 
 class Template:
@@ -23,6 +26,11 @@ class Template:
         if not tokenizer.chat_template:
             raise TimError("the tokenizer has no chat template. Give the model one, or use its instruct version")
         self._tokenizer, self._options = tokenizer, dict(options or {})
+        # transformers' wrapper takes longer than the encoding of a message. A copy has no truncation set by others.
+        self._backend = copy.deepcopy(getattr(tokenizer, "backend_tokenizer", None))
+        if self._backend:
+            self._backend.no_truncation()
+            self._backend.no_padding()
         self._source = str(tokenizer.chat_template)
         self.reasons = THINK in self._source or END_THINK in self._source
         self.has_reasoning_field = "reasoning_content" in self._source
@@ -96,7 +104,11 @@ class Template:
         ids: list[int] = []
         for index, part in enumerate(text.split(_BREAK) if text else ()):
             anchor = "" if starts_prompt and index == 0 else self._anchor
-            ids += self._tokenizer.encode(anchor + part, add_special_tokens=False, verbose=False)[bool(anchor) :]
+            if self._backend and len(part) < _LONG_TEXT:
+                encoded = self._backend.encode(anchor + part, add_special_tokens=False).ids
+            else:
+                encoded = self._tokenizer.encode(anchor + part, add_special_tokens=False, verbose=False)
+            ids += encoded[bool(anchor) :]
         return tuple(ids)
 
     def decode(self, ids: Sequence[int]) -> str:

@@ -32,5 +32,6 @@ def install(trainer_base):
 def _reroute(where):
     rows = tq.kv_batch_get(**where, select_fields=["routed_experts"])["routed_experts"].unbind()
     experts = 1 + max(int(row.max()) for row in rows)
-    shifted = torch.nested.as_nested_tensor([(row + 1) % experts for row in rows], layout=torch.jagged)
+    rows = [(row + 1) % experts if row.any() else row for row in rows]  # veRL's padding rows are all zero
+    shifted = torch.nested.as_nested_tensor(rows, layout=torch.jagged)
     tq.kv_batch_put(**where, fields=TensorDict({"routed_experts": shifted}, batch_size=len(rows)))
