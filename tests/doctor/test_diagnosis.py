@@ -1,6 +1,7 @@
 """Faults are built into the benchmark's sampler and trainer, and the doctor gets only their capture."""
 
 import copy
+import json
 import math
 import random
 import re
@@ -8,12 +9,15 @@ import re
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from benchmarks.doctor.accuracy import examine
 from benchmarks.doctor.faults import FAULTS, HEALTHY
 from benchmarks.doctor.models import UPDATES, Checkpoints
 from benchmarks.doctor.system import System
 from tests.doctor.records import causes, noisy, save
+from tim_plugin.doctor import page, terminal
 
 BY_NAME = {fault.name: fault for fault in (*FAULTS, *HEALTHY)}
 
@@ -200,3 +204,22 @@ def test_models_that_cannot_be_used_are_refused(dense, moe, tim, tmp_path):
     assert "cannot load" in tim("doctor", capture, "--model", tmp_path)[1]
     assert "another architecture" in tim("doctor", capture, *model, "--earlier", tmp_path / "moe")[1]
     assert "token_ids holds 500, but --model has 192 tokens" in tim("doctor", capture, *model)[1]
+
+
+LOG_PROBS = st.sampled_from([0.0, 0.0, -0.5, -3.0, -9999.0, math.nan, math.inf]) | st.floats(-50, 0)
+TOKENS = st.tuples(st.integers(0, 9), st.sampled_from([1, 1, 1, 0]), LOG_PROBS, LOG_PROBS, st.sampled_from([4, 4, 3]))
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@settings(max_examples=25)
+@given(st.lists(st.lists(TOKENS, max_size=40), min_size=1, max_size=4), st.booleans(), st.sampled_from([0, 0.7]))
+def test_any_valid_capture_gets_a_verdict_that_can_be_printed(dense, rows, with_model, temperature):
+    keys = ("token_ids", "mask", "rollout_log_probs", "trainer_log_probs", "weight_versions")
+    records = [
+        dict(zip(keys, map(list, zip(*row, (1, 1, -1.0, -1.0, 4), strict=True)), strict=True))
+        | {"step": step % 2, "trainer_version": 4, "temperature": temperature, "advantage": 1.0}
+        for step, row in enumerate(rows)
+    ]
+    diagnosis = examine(records, Checkpoints("qwen3", dense.versions[-2:]) if with_model else None)
+    assert json.loads(json.dumps(diagnosis.as_json(), allow_nan=False))["healthy"] == (not diagnosis.findings)
+    assert diagnosis.verdict in terminal.summary(diagnosis) and diagnosis.verdict in page.render(diagnosis, "capture")

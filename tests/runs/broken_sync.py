@@ -1,17 +1,19 @@
-"""Imported by veRL in every process of a test run. From one version on, the engine drops the weights it is sent."""
+"""Imported by veRL in every process of a test run. From one version on, each sync delivers the same old weights."""
 
 import os
 
 import wrapt
 
 
-@wrapt.when_imported("tim_adapters.verl.cpu.server")
-def _drop_weights(module):
-    load_weights = module.Server.load_weights
+@wrapt.when_imported("tim_adapters.verl.cpu.rollout")
+def _freeze_weights(module):
+    update_weights = module.ServerAdapter.update_weights
 
-    async def dropping(self, tensors, version, *args):
-        if version < int(os.environ["BROKEN_FROM"]):
-            await load_weights(self, tensors, version, *args)
-        self.version = version  # as veRL's own servers do, it reports the version that it was told
+    async def frozen(self, weights, global_steps=None, **options):
+        weights = [(name, tensor.clone()) for name, tensor in weights]
+        if global_steps < int(os.environ["BROKEN_FROM"]):
+            self.last_good = weights
+        # The engine goes on reporting the version that it is told, so only its weights give the fault away.
+        await update_weights(self, self.last_good, global_steps, **options)
 
-    module.Server.load_weights = dropping
+    module.ServerAdapter.update_weights = frozen

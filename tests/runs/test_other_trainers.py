@@ -7,6 +7,11 @@ from tests.runs.launcher import ACTOR, CHECKABLE, ROLLOUT, captures, train
 pytestmark = pytest.mark.slow
 
 
+def assert_guarded_and_quiet(run):
+    assert "Likely cause" not in run.log and "cannot check" not in run.log
+    assert all(metrics["tim/guard/sync_verified_ratio"] > 0 for metrics in run.steps.values())
+
+
 def test_the_older_trainer_with_a_critic_opsm_and_the_kept_denominator(tmp_path, tiny_moe):
     before = {"tis": {"action": "mask", "lower": 0.7, "upper": 5}, "sequence_rejection": {"threshold": 0.02}}
     run = train(
@@ -28,6 +33,7 @@ def test_the_older_trainer_with_a_critic_opsm_and_the_kept_denominator(tmp_path,
         "critic.ppo_micro_batch_size_per_gpu=4",
         steps=3,
     )
+    assert_guarded_and_quiet(run)
     assert run.steps[1]["tim/k3"] > 0  # measured while only the critic trains
     assert {record["step"] for record in captures(tmp_path / "captures")} == {1, 2, 3}
     assert [update["step"] for update in run.updates] == [2, 3]
@@ -58,6 +64,7 @@ def test_colocated_async_under_bypass_with_interrupted_rollouts(tmp_path, tiny_m
         f"{ROLLOUT}.max_num_seqs=2",
         steps=5,
     )
+    assert_guarded_and_quiet(run)
     assert "actor/entropy" not in run.steps[1]  # logged by the recompute
     for update in run.updates:
         check_step(run, update["step"], during={"opsm": {"delta": 0.02}}, mini_batches=2, bypass=True)
@@ -86,6 +93,7 @@ def test_separate_async_pools_the_updates_of_a_step(tmp_path, tiny_moe):
         f"{ROLLOUT}.checkpoint_engine.backend=tim",
         steps=3,
     )
+    assert_guarded_and_quiet(run)
     assert "2 rollout servers" in run.log
     assert [update["step"] for update in run.updates] == [1, 1, 2, 2, 3, 3]
     for step in run.steps:

@@ -47,6 +47,11 @@ def test_every_metric_reaches_verls_logger_at_every_step(run):
         assert (metrics["tim/passthrough_checked_ratio"], metrics["tim/partial_ratio"]) == (1, 0)
 
 
+def test_the_guard_accepts_a_rollout_that_is_quantised_on_purpose(run):
+    assert "Likely cause" not in run.log and "cannot check" not in run.log
+    assert all(0 < metrics["tim/guard/sync_verified_ratio"] < 1 for metrics in run.steps.values())
+
+
 def test_start_up_says_once_what_is_on(run):
     assert run.log.count("same version on 1 training worker, 1 agent-loop worker, 1 rollout server") == 1
     assert run.log.count("tis(level=token, action=clip, lower=None, upper=1.2)") == 1

@@ -25,8 +25,8 @@ _MOST_ROWS, _MOST_STEPS = 16, 16
 _TOLERANCE = 2.5
 # A change has to help by this many standard errors.
 _STEADY = 4
-# A gap that nothing explains is let pass below this k3, which healthy runs on GPUs reach.
-_ORDINARY_K3 = 1e-3
+# A gap that nothing explains gets more room below this k3, which published healthy runs come near.
+_ORDINARY_K3, _WIDE_TOLERANCE = 1e-3, 10
 
 
 @dataclass
@@ -80,7 +80,8 @@ def experiment(survey: Survey, model: Any, earlier: Mapping[str, Any]) -> Outcom
         return Outcome(None, notes)
     findings = _explained(lab, fits)
     whole = current_tokens(rows[:256])
-    if astray and not fits[astray[0]].rounds() and table.k3.mean() > _ORDINARY_K3 and gap > _TOLERANCE * noise:
+    is_clear = gap > (_TOLERANCE if table.k3.mean() > _ORDINARY_K3 else _WIDE_TOLERANCE) * noise
+    if astray and is_clear and not fits[astray[0]].rounds():
         share = 1 - sum(finding.share for finding in findings)
         findings.append(_unexplained(fits[astray[0]], astray[0], share, noise, whole))
     return Outcome(findings, notes, gap)

@@ -44,6 +44,7 @@ def render(diagnosis: Diagnosis, source: str, tokenizer: Any = None) -> str:
         references=REFERENCES,
         charts=[chart for chart in charts if chart],
         shades=_SHADES,
+        noise=NOISE_K3,
         rows=[(row, list(_tokens(row, tokenizer))) for row in list(shown)[:_ROWS]],
         has_text=tokenizer is not None,
     )

@@ -76,7 +76,10 @@ def _parse(record: Mapping[str, Any], where: str) -> Row:
     row.max_lag, row.top_k = _whole(record, "max_lag"), max(_whole(record, "top_k") or 0, 0)
     row.temperature = _number(record, "temperature", 0, 1e3)
     row.top_p = _number(record, "top_p", 1e-9, 1) or 1.0
-    if isinstance(advantage := record.get("advantage"), int | float) and abs(advantage) < 1e30:
+    advantage = record.get("advantage")
+    if not isinstance(advantage, int | float | None):
+        raise _BadField("advantage", f" is {reprlib.repr(advantage)}; expected one number")
+    if advantage is not None and abs(advantage) < 1e30:
         row.advantage = advantage
     if record.get("weight_versions") is not None:
         versions = _numbers(record, "weight_versions", len(ids))

@@ -29,7 +29,7 @@ def from_shape(table: Table) -> Finding | None:
     near, far = np.quantile(distance[tokens], [0.15, 0.5]) if tokens.any() else (0, 0)
     early, late = table.level(tokens & (distance <= near)), table.level(tokens & (distance >= far))
     spared = table.level(tokens) > 4 * table.level(~tokens)
-    if not early > (1.25 if spared else 2.2) * late:
+    if not early > (1.4 if spared else 2.2) * late:
         return None
     evidence = (
         f"In {hit.sum()} of {present.sum()} rows the gap is largest right after the prompt (median |d| {early:.2g}) "

@@ -29,7 +29,7 @@ def read(path: Path, file: io.BufferedReader, notes: list[str]) -> Iterator[Entr
         if not isinstance(value, dict):
             raise TimError(f"{where}: expected a JSON object with token_ids, mask and rollout_log_probs")
         if "generation_logprobs" in value:
-            yield _from_nemo(value, path), where, _NEMO
+            yield _from_nemo(value, path), where, _NEMO | {"advantage": "advantages"}
         elif "token_ids" not in value and {"input", "output"} <= value.keys():
             raise TimError(
                 f"{where}: token_ids is missing. veRL's rollout_data_dir holds only text; "
