@@ -64,14 +64,7 @@ def read_engines(servers: Sequence[Any], engine: str, dtype: str) -> list[Checks
     """The engines have to be awake."""
     if engine == BUILT_IN:
         return workers.call_each(servers, _read_built_in, dtype)
-    # Ray does not await a function that it is handed, so the engine's call runs as a task, and is polled.
-    workers.call_each(servers, _start, engine, dtype)
-    started = time.monotonic()
-    while not all(workers.call_each(servers, _is_done)):
-        if (waited := time.monotonic() - started) > _PATIENCE_SECONDS:
-            raise TimError(f"{engine} gave no checksums in {_PATIENCE_SECONDS} s")
-        time.sleep(min(0.002 + waited / 10, 0.1))
-    return [_joined(tuple(ranks)) for ranks in workers.call_each(servers, _result)]
+    return [_joined(tuple(ranks)) for ranks in workers.call_each(servers, _read_ranks, engine, dtype)]
 
 
 @functools.lru_cache(1)  # healthy replicas all give the same answer
@@ -83,19 +76,14 @@ def _read_built_in(server: Any, dtype: str) -> Checksums:
     return of_model(server.scheduler.model, dtype, server.tim_adapter)
 
 
-def _start(server: Any, engine: str, dtype: str) -> None:
-    call = (
-        server.engine.collective_rpc("tim_checksums", args=(dtype,)) if engine == "vllm" else _ask_sglang(server, dtype)
-    )
-    server.tim_checksums = asyncio.ensure_future(call)
+def _read_ranks(server: Any, engine: str, dtype: str) -> list[str]:
+    """Ray runs this outside the event loop that the engine's client belongs to."""
+    call = (_ask_vllm if engine == "vllm" else _ask_sglang)(server, dtype)
+    return asyncio.run_coroutine_threadsafe(call, server._server_task.get_loop()).result(_PATIENCE_SECONDS)
 
 
-def _is_done(server: Any) -> bool:
-    return server.tim_checksums.done()
-
-
-def _result(server: Any) -> list[str]:
-    return server.tim_checksums.result()
+async def _ask_vllm(server: Any, dtype: str) -> list[str]:
+    return await server.engine.collective_rpc("tim_checksums", args=(dtype,))
 
 
 async def _ask_sglang(server: Any, dtype: str) -> list[str]:

@@ -9,8 +9,6 @@ from tim_plugin.doctor.rows import Array, Row, parse_row
 from tim_plugin.errors import TimError
 
 _SUFFIXES = (".jsonl", ".ndjson", ".gz", ".pt", ".bin", ".pkl", ".dp")
-# veRL's folders of dumps hold this beside each batch; it is the prompts alone.
-_NOT_ROLLOUTS = ("new_batch.dp",)
 _UNPACKED_NEIGHBOURS, _OPEN_PACKS = 7, 4096
 
 
@@ -27,7 +25,9 @@ def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     found = [file for file in sorted(path.rglob("*")) if file.suffix.lower() in _SUFFIXES and file.is_file()]
-    files = [file for file in found if not file.name.startswith(".") and file.name not in _NOT_ROLLOUTS]
+    files = [file for file in found if not file.name.startswith(".")]
+    # The guard's captures repeat rows of the others, and are no fair sample.
+    files = [file for file in files if "anomalies" not in file.relative_to(path).parts] or files
     if not files:
         raise TimError(f"{path} holds no capture: no file in it ends in {', '.join(_SUFFIXES)}")
     return files
