@@ -5,15 +5,18 @@ import os
 import wrapt
 
 
-@wrapt.when_imported("tim_adapters.verl.cpu.rollout")
+@wrapt.when_imported("verl.workers.rollout.base")
 def _freeze_weights(module):
-    update_weights = module.ServerAdapter.update_weights
+    @wrapt.patch_function_wrapper(module.BaseRollout, "__init__")
+    def with_a_broken_sync(original, adapter, args, kwargs):
+        original(*args, **kwargs)
+        update_weights, last_good = adapter.update_weights, []
 
-    async def frozen(self, weights, global_steps=None, **options):
-        weights = [(name, tensor.clone()) for name, tensor in weights]
-        if global_steps < int(os.environ["BROKEN_FROM"]):
-            self.last_good = weights
-        # The engine goes on reporting the version that it is told, so only its weights give the fault away.
-        await update_weights(self, self.last_good, global_steps, **options)
+        async def frozen(weights, global_steps=None, **options):
+            weights = [(name, tensor.clone()) for name, tensor in weights]
+            if global_steps < int(os.environ["BROKEN_FROM"]):
+                last_good[:] = weights
+            # The engine goes on reporting the version that it is told, so only its weights give the fault away.
+            await update_weights(last_good, global_steps=global_steps, **options)
 
-    module.ServerAdapter.update_weights = frozen
+        adapter.update_weights = frozen
