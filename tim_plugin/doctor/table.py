@@ -9,8 +9,9 @@ import numpy as np
 from tim_plugin.batch import FLOOR, LOG_RATIO_LIMIT
 from tim_plugin.doctor.rows import Array, Row
 
-# A k3 above this is more than 16-bit arithmetic usually gives. With a model, the noise is measured instead.
-NOISE_K3 = 0.01
+# A k3 above this is more than 16-bit arithmetic gives: GPT-2, whose logits are large, comes to 0.009 in bfloat16.
+# With a model, the noise is measured instead.
+NOISE_K3 = 0.015
 # A quantised engine may be this far off by design.
 QUANTIZED_K3 = 0.3
 # A row whose mean |d| is above this is broken, however small a share of the batch it is.
@@ -101,7 +102,7 @@ class Table:
 
     @property
     def broken_rows(self) -> Array:
-        limit = _BROKEN_ROW * (1 if noise_k3(self.rows) == NOISE_K3 else 3)
+        limit = _BROKEN_ROW * (3 if noise_k3(self.rows) == QUANTIZED_K3 else 1)
         return (self.row_means(self.gap.clip(max=3 * limit)) > limit) & (self.row_sums() >= _BROKEN_ROW_TOKENS)
 
     def share(self, tokens: Array) -> float:
@@ -115,7 +116,9 @@ class Table:
 
 
 def noise_k3(rows: Sequence[Row]) -> float:
-    return QUANTIZED_K3 if any(row.quantization for row in rows) else NOISE_K3
+    if any(row.quantization for row in rows):
+        return QUANTIZED_K3
+    return NOISE_K3 / min(max(rows[0].temperature or 1, 0.5), 1) ** 2  # a low temperature magnifies errors in logits
 
 
 def is_finite(log_probs: Array) -> Array:

@@ -46,7 +46,7 @@ def parted(steps: Mapping[int, tuple[int, float, float]], noise_k3: float) -> li
     return [
         step
         for step, (count, k3, gap) in steps.items()
-        if gap > 4 * first and k3 > noise_k3 / (4 if min(count, tokens) >= 150 else 1)
+        if gap > 4 * first and k3 > noise_k3 / (6 if min(count, tokens) >= 150 else 1)
     ]
 
 

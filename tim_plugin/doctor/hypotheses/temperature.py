@@ -47,9 +47,9 @@ def from_shape(table: Table) -> Finding | None:
         f"{'trainer' if correlation > 0 else 'engine'} gives more to likely tokens and less to rare ones, as a lower "
         f"temperature does. The configured one is {configured:g}."
     )
-    rest = table.d - np.polyval(np.polyfit(mean, table.d, 1), mean)
+    expected = np.polyval(np.polyfit(mean, table.d, 1), mean)
     fix = _FIX.get(side) or " ".join(_FIX.values())
-    return Finding(CAUSE, side, 1 - np.abs(rest).mean() / table.gap.mean(), evidence, fix)
+    return Finding(CAUSE, side, 2 * table.share(expected * table.d > 0) - 1, evidence, fix)
 
 
 @dataclass(frozen=True)
