@@ -72,6 +72,25 @@ def test_tokens_are_drawn_with_the_probabilities_reported(sampling, expected):
     assert torch.tensor(log_probs).exp().tolist() == pytest.approx([expected[token] for token in tokens], abs=1e-6)
 
 
+@pytest.mark.parametrize("vocabulary", [512, 1000])
+def test_a_large_vocabulary_is_drawn_as_by_one_float64_cdf(vocabulary):
+    logits = torch.randn(500, vocabulary, generator=torch.Generator().manual_seed(0)) * 2
+    logits[:, :300] = logits[:, -9:] = -torch.inf
+    uniforms = [0.0, 1 - 2**-53, *(index / 499 for index in range(1, 499))]
+    cdf = logits.double().softmax(-1).cumsum(-1)
+    expected = (cdf < (1 - cdf.new_tensor(uniforms)[:, None]) * cdf[:, -1:]).sum(-1)
+    tokens, log_probs = Sampling().draw(logits, uniforms)
+    assert tokens == expected.tolist()
+    assert log_probs == logits.log_softmax(-1).gather(1, expected[:, None])[:, 0].tolist()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("sampling", [Sampling(0), Sampling(), Sampling(0.7, 0.9, 5)])
+def test_one_diverged_logit_is_an_error(sampling, value):
+    with pytest.raises(TimError, match="NaN or infinite"):
+        sampling.draw(torch.arange(40.0).index_fill(0, torch.tensor(17), value)[None], [0.5])
+
+
 @pytest.mark.parametrize(
     ("prompts", "options", "message"),
     [

@@ -9,6 +9,8 @@ from torch import Tensor
 from tim_plugin.align.sampling_sets import tempered, truncate
 from tim_plugin.errors import TimError
 
+_BLOCK = 256
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -40,12 +42,21 @@ class Sampling:
 
     def draw_from(self, log_probs: Tensor, uniforms: list[float]) -> tuple[list[int], list[float]]:
         """`draw`, given the result of `log_probs`."""
-        if log_probs.isnan().any():
+        # A NaN or an infinite logit makes its whole row NaN.
+        if log_probs[:, 0].isnan().any():
             raise TimError("the model's logits are NaN or infinite: its weights have diverged or overflow this dtype")
-        if self.temperature == 0:
-            tokens = log_probs.argmax(-1, keepdim=True)
-        else:
-            cdf = log_probs.exp().cumsum(-1, dtype=torch.float64)
-            # In (0, total], so that a token of probability 0 is never hit.
-            tokens = torch.searchsorted(cdf, (1 - cdf.new_tensor(uniforms)[:, None]) * cdf[:, -1:])
+        tokens = log_probs.argmax(-1, keepdim=True) if self.temperature == 0 else _invert(log_probs, uniforms)
         return tokens[:, 0].tolist(), log_probs.gather(-1, tokens)[:, 0].tolist()
+
+
+def _invert(log_probs: Tensor, uniforms: list[float]) -> Tensor:
+    """First the block of the vocabulary, then the token in it: a whole float64 CDF costs a fifth of a decode step."""
+    blocks = torch.nn.functional.pad(log_probs, (0, -log_probs.shape[1] % _BLOCK), value=-math.inf)
+    blocks = blocks.exp_().unflatten(1, (-1, _BLOCK))
+    cdf = torch.nn.functional.pad(blocks.sum(-1).cumsum(-1, dtype=torch.float64), (1, 0))
+    # In (0, total], so that a token of probability 0 is never hit.
+    target = (1 - cdf.new_tensor(uniforms)[:, None]) * cdf[:, -1:]
+    block = torch.searchsorted(cdf, target) - 1
+    low, high = cdf.gather(1, block), cdf.gather(1, block + 1)
+    inner = blocks.take_along_dim(block[..., None], 1)[:, 0].cumsum(-1, dtype=torch.float64)
+    return block * _BLOCK + torch.searchsorted(inner, (target - low) / (high - low) * inner[:, -1:])

@@ -148,7 +148,7 @@ class Scheduler:
     def _sample(self, sampling: Sampling, requests: list[Request], logits: Tensor) -> None:
         with kernels_of(self.model):
             log_probs = sampling.log_probs(logits)
-        drawn = sampling.draw_from(log_probs, [request.random.random() for request in requests])
+            drawn = sampling.draw_from(log_probs, [request.random.random() for request in requests])
         for request, token, log_prob, argmax in zip(requests, *drawn, log_probs.max(-1)[1].tolist(), strict=True):
             request.token_ids.append(token)
             request.log_probs.append(log_prob)

@@ -244,7 +244,9 @@ int tim_matmul(const char *x, const char *w, const char *bias, char *out, const 
                 for (i64 row = 0; row < features; row += ROWS) {
                     /* Decoding is bound by memory, so the first tile fetches the next task's weights meanwhile. */
                     const char *ahead = source + (row + BLOCK) * k * type;
-                    i64 pace = at || transposed ? 0 : ROWS * k * type / depth;
+                    i64 pace = at ? 0 : transposed ? (n * type) << paired : ROWS * k * type / depth, pass = row / ROWS;
+                    if (transposed)
+                        ahead = source + (pass & paired) * n * type + MIN(BLOCK * type + (pass >> paired) * 64, 2 * BLOCK * type - 1);
 #define CHAINS(v, p) chains(weights + row * pitch, pitch, stride, tile, depth, v, p, ahead, pace, sums, row)
                     if (vectors == 1) paired ? CHAINS(1, 1) : CHAINS(1, 0);
                     else if (vectors == 2) paired ? CHAINS(2, 1) : CHAINS(2, 0);
