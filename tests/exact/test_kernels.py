@@ -4,6 +4,7 @@ import torch
 from tests.exact.checks import CHECKS
 from tim_plugin import TimError
 from tim_plugin.exact import compiler, cpu, kernels
+from tim_plugin.exact.spans import spans_from_mask
 
 # The instructions that this processor has, and the narrower ones that other users' have.
 BUILDS = {"native": compiler.instruction_flags(), "portable": []}
@@ -29,6 +30,11 @@ def test_what_the_kernels_cannot_take_is_refused():
         kernels.linear(x, x, x[0])
     with pytest.raises(TimError, match=r"got torch\.float64"):
         kernels.linear(x.double(), x.double())
+    spans = spans_from_mask(1, 2, 2, lambda batch, head, query, key: key <= query)
+    with pytest.raises(TimError, match="do not fit their mask"):  # the kernel would read past the keys
+        kernels.attention(x[:, None], x[:1, None], x[:1, None], spans, 1.0)
+    with pytest.raises(TimError, match="needs causal attention"):
+        spans_from_mask(1, 2, 2, lambda batch, head, query, key: key >= 0)
     with pytest.raises(TimError, match="the model is on meta"):
         kernels.row_sum(x.to("meta"))
 

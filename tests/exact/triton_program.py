@@ -68,9 +68,8 @@ def compile_all():
     kernels.softmax(x, log=True)
     for name in ("silu", "gelu"):
         kernels.pointwise(x, name)
-    if "float32" in sys.argv:  # without tensor cores, these take ptxas far longer
-        kernels.linear(x.float(), weight[0].float())
-        kernels.attention(q.float(), k.float(), k.float(), Spans(*[torch.arange(3)] * 4), 0.1)
+    kernels.linear(x.float(), weight[0].float())
+    kernels.attention(q.float(), k.float(), k.float(), Spans(*[torch.arange(3)] * 4), 0.1)
     print("compiled", *sorted(built))
 
 

@@ -142,9 +142,10 @@ class _Linear(torch.autograd.Function):
 
 def attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float) -> Tensor:
     """q is [queries, heads, width], and k and v [rows, shared heads, width]. A query that sees nothing gets 0."""
-    if len(q) != len(spans.start) or q.shape[1] % k.shape[1] or q.shape[2] != k.shape[2] or k.shape[:2] != v.shape[:2]:
+    fits_mask = len(q) == len(spans.start) and spans.key_rows in (None, len(k)) and spans.start.device == q.device
+    if not fits_mask or q.shape[1] % k.shape[1] or q.shape[2] != k.shape[2] or k.shape[:2] != v.shape[:2]:
         shapes = ", ".join(str(list(each.shape)) for each in (q, k, v))
-        raise TimError(f"queries, keys and values shaped {shapes} do not fit a mask of {len(spans.start)} queries")
+        raise TimError(f"queries, keys and values shaped {shapes} on {q.device} do not fit their mask")
     return (_Attention.apply if _needs_gradient(q, k, v) else _attention)(q, k, v, spans, float(scale))
 
 

@@ -24,6 +24,8 @@ class Piece(NamedTuple):
 class Spans:
     """Query t sees the key rows `slots[start[t]:stop[t]]`. Its sequence begins at `slots[origin[t]]`. All are int64."""
 
+    key_rows: int | None = None  # how many the mask was built for, if it came from a model
+
     def __init__(self, slots: Tensor, origin: Tensor, start: Tensor, stop: Tensor) -> None:
         self.slots, self.origin, self.start, self.stop = slots, origin, start, stop
 
@@ -104,4 +106,6 @@ def spans_from_mask(
     stop = before.gather(1, own) + real.gather(1, own)
     start = torch.where(real.gather(1, own), before.gather(1, high), stop)
     origin = torch.where(stop - start == 1, start, before[:, :1]).cummax(1).values
-    return Spans(real.flatten().nonzero()[:, 0], origin.flatten(), start.flatten(), stop.flatten())
+    spans = Spans(real.flatten().nonzero()[:, 0], origin.flatten(), start.flatten(), stop.flatten())
+    spans.key_rows = real.numel()
+    return spans
