@@ -15,6 +15,7 @@ from tim_adapters.verl import agent_trace
 from tim_adapters.verl.agent_engine import VerlEngine, training_sampling
 from tim_adapters.verl.agent_settings import LOOP, load_agent
 from tim_plugin import TimError, Trajectory
+from tim_plugin.align.server_protocol import usable_context
 from tim_plugin.config import AgentConfig
 from tim_plugin.engine.scheduler import stop_ids
 from tim_plugin.passthrough import turn_starts
@@ -38,7 +39,8 @@ class _Host:
         options = worker.config.data.get("apply_chat_template_kwargs")
         self.template = Template(worker.tokenizer, stop_ids(model.hf_config, model.generation_config), options)
         model_context = getattr(model.hf_config.get_text_config(), "max_position_embeddings", None)
-        bounds = (rollout.prompt_length + rollout.response_length, rollout.max_model_len, model_context)
+        engine_context = usable_context(rollout.name, rollout.max_model_len or model_context)
+        bounds = (rollout.prompt_length + rollout.response_length, engine_context)
         self.settings = Settings(
             min(filter(None, bounds)), rollout.response_length, training_sampling(rollout), config.keep_reasoning
         )

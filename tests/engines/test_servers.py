@@ -5,6 +5,7 @@ import socket
 import sys
 import time
 
+import openai
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -68,6 +69,10 @@ def served(request, tmp_path_factory):
     def talk(server):
         with tim_proxy("--model", tmp_path / "model", "--url", server.url, "--routing-replay") as url:
             records.extend(converse(url, stop="3"))
+            # With no max_tokens, a reply may take the rest of the context, and the engine must accept that.
+            client = openai.OpenAI(base_url=f"{url}/sessions/long/v1", api_key="none")
+            long = client.chat.completions.create(model="any", messages=[{"role": "user", "content": "1 " * 249}])
+            assert long.usage.total_tokens >= 250
 
     return tmp_path / "model", probed(tmp_path, *engine(False)), probed(tmp_path, *engine(True), talk), records
 

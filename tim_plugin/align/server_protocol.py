@@ -13,6 +13,11 @@ from tim_plugin.engine.sampler import Sampling
 from tim_plugin.errors import TimError
 
 
+def usable_context(engine: str, length: int | None) -> int | None:
+    """SGLang refuses a prompt within six tokens of its context length."""
+    return length - 6 if length and engine == "sglang" else length
+
+
 @dataclass(frozen=True)
 class Query:
     """One completion. The routes of the tokens before `routes_from` are already known."""
@@ -63,7 +68,7 @@ class Protocol:
             raise TimError(f"{url}/v1/models lists no model; expected a vLLM or SGLang server") from error
         if self.engine not in ("vllm", "sglang"):
             raise TimError(f"{url} says that it is {self.engine!r}; expected vllm or sglang")
-        self.context_length: int | None = card.get("max_model_len")
+        self.context_length = usable_context(self.engine, card.get("max_model_len"))
         self.path = "/v1/completions" if self.engine == "vllm" else "/generate"
 
     def body(self, query: Query, layout: RouteLayout | None) -> dict[str, Any]:
