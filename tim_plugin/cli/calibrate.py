@@ -7,14 +7,19 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 
+import torch
+
 from tim_plugin.cli.doctor import CAPTURE_HELP
 from tim_plugin.doctor import terminal
 from tim_plugin.doctor.calibration import Calibrator
 from tim_plugin.doctor.diagnosis import diagnose
+from tim_plugin.doctor.models import load_models
+from tim_plugin.doctor.ranking import StepSample
 from tim_plugin.doctor.readers import read_rows
 from tim_plugin.doctor.rows import Row
 from tim_plugin.doctor.survey import Survey
 from tim_plugin.errors import TimError
+from tim_plugin.exact.yardstick import format_ranking
 
 # Below this, a share as small as a budget is a matter of a few rows.
 _FEW_ROWS = 200
@@ -28,6 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--budget", type=share, default=0.05, help="the most that may be dropped, as 0.05 or 5%% (default: 5%%)")
     add("--json", action="store_true", help="print JSON in place of the tables")
     add("--force", action="store_true", help="propose even if the capture shows a bug")
+    add("--model", metavar="M", help="the trainer's checkpoint, to rank corrections by the error of their gradient")
+    add("--step", type=int, help="the captured step that --model was about to train on (default: the latest)")
+    add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="default: %(default)s")
+    add("--trust-remote-code", action="store_true", help="run the code in the model's repository")
 
 
 def share(text: str) -> float:
@@ -41,8 +50,10 @@ def run(args: argparse.Namespace) -> int:
 
 def propose(rows: Iterable[Row], notes: list[str], args: argparse.Namespace) -> int:
     """0 with a proposal, and 1 if the rows show a bug, which no threshold should hide."""
-    calibrator = Calibrator()
-    survey = Survey.of(calibrator.watch(rows))
+    if args.step is not None and not args.model:
+        raise TimError("--step needs --model")
+    calibrator, sample = Calibrator(), StepSample(args.step)
+    survey = Survey.of(sample.watch(calibrator.watch(rows)))
     if survey.rows and not survey.is_compared:
         raise TimError(f"{survey.sample[0].where}: trainer_log_probs is missing, and thresholds need both sides")
     findings = diagnose(survey).findings
@@ -52,12 +63,17 @@ def propose(rows: Iterable[Row], notes: list[str], args: argparse.Namespace) -> 
     if calibration.rows < _FEW_ROWS:
         notes.append(f"{calibration.rows} trajectories are few, so other batches may drop more or less than this.")
     overrides = [] if bugs and not args.force else calibration.overrides
+    ranking = None
+    if args.model and overrides:
+        ranking = sample.rank(load_models(args.model, (), args.device, args.trust_remote_code)[0], calibration)
     for note in notes:
         print(terminal.printable(note), file=sys.stderr)
     if args.json:
-        print(json.dumps(asdict(calibration) | {"overrides": overrides, "notes": notes}, indent=2))
+        ranked = {"ranking": asdict(ranking)} if ranking else {}
+        print(json.dumps(asdict(calibration) | ranked | {"overrides": overrides, "notes": notes}, indent=2))
     elif overrides:
-        print(f"{terminal.candidates(calibration)}\n\n{' '.join(overrides)}")
+        tables = [terminal.candidates(calibration), *([format_ranking(ranking)] if ranking else [])]
+        print(*tables, " ".join(overrides), sep="\n\n")
     else:
         print(f"No proposal: a correction would hide {bugs[0].cause}, which is a bug. Fix it first, or pass --force.")
     return 0 if overrides else 1
