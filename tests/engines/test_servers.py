@@ -64,7 +64,7 @@ def probed(folder, arguments, stack, variables, then=lambda server: None):
 def served(request, tmp_path_factory):
     """The model's folder, the probe's rows without and with the float32 head, and the proxy's records."""
     engine, tmp_path, records = request.param, tmp_path_factory.mktemp("served"), []
-    tiny_moe.write_model(tmp_path / "model", large_logits=True)
+    tiny_moe.write_model(tmp_path / "model", logit_offset=4)
 
     def talk(server):
         with tim_proxy("--model", tmp_path / "model", "--url", server.url, "--routing-replay") as url:

@@ -34,9 +34,9 @@ def test_two_ranks_judge_the_whole_batch(tmp_path, tiny_moe):
 
 
 def test_the_dense_recipe_over_vllm(tmp_path):
-    models.write_model(tmp_path / "model", large_logits=True)
+    models.write_model(tmp_path / "model", logit_offset=32)
     options = {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 64, "bf16": True, "max_steps": 2}
-    _, history = run(tmp_path, 1, VLLM, tim="dense", **options)
-    print(history)
-    for logged in history[:2]:
-        assert logged["tim/passthrough_checked_ratio"] == 1 and 0 < logged["tim/k3"] < 1
+    stock, dense = (run(tmp_path, 1, VLLM, tim=recipe, **options)[1][:2] for recipe in ("tis", "dense"))
+    assert [logged["tim/passthrough_checked_ratio"] for logged in dense] == [1, 1]
+    # The second step is after a weight sync.
+    assert max(logged["tim/k3"] for logged in dense) < min(logged["tim/k3"] for logged in stock) / 5

@@ -13,7 +13,7 @@ LAYERS, EXPERTS, TOP_K = 2, 8, 2
 VOCABULARY = 16  # even, since tensor parallelism splits it
 
 
-def write_model(folder: Path, large_logits: bool = False) -> None:
+def write_model(folder: Path, logit_offset: float = 0) -> None:
     """The demo's model, with weights large enough that wrong weights or wrong experts show in the log-probs."""
     demo_task.write_tiny_moe(folder)
     tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -36,9 +36,9 @@ def write_model(folder: Path, large_logits: bool = False) -> None:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         # Padding can be sampled, and a norm over its all-zero embedding would swamp Megatron's gradient.
         torch.nn.init.normal_(model.get_input_embeddings().weight, std=config.initializer_range)
-    if large_logits:  # as a trained model has, which bf16 rounds coarsely
+    if logit_offset:  # large logits, as a trained model has, which bf16 rounds coarsely
         model.model.embed_tokens.weight.data[:, 0] = 1
-        model.lm_head.weight.data[:, 0] = 4
+        model.lm_head.weight.data[:, 0] = logit_offset
         model.lm_head.weight.data[config.eos_token_id, 0] = 0  # full-length answers, for a steady estimate
     model.save_pretrained(folder)
 
