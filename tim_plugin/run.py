@@ -6,6 +6,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any, Literal
 
 import torch
@@ -180,26 +181,26 @@ class Run:
         self._examined = trainer, examined
         self.guard_seconds += time.perf_counter() - started
         if findings := faults or findings:  # wrong weights explain whatever shape the gap has
-            self._alarm(findings[0].cause, describe(findings))
+            self._alarm(findings[0].cause, describe(findings), sync_fault=asdict(faults[0]) if faults else None)
 
-    def _alarm(self, kind: str, message: str) -> None:
+    def _alarm(self, kind: str, message: str, **facts: Any) -> None:
         self._anomalies += 1
         stops = self.config.guard == "stop"
         if not self._is_due(f"guard/{kind}") and not stops:
             return
-        message = f"Step {self._step}: the guard found an anomaly. {message} {self._save_anomaly()}".rstrip()
+        message = f"Step {self._step}: the guard found an anomaly. {message} {self._save_anomaly(facts)}".rstrip()
         if stops:
             raise TimError(f"{message}\nTo train on regardless, set ++tim.guard=warn")
         warn(message)
 
-    def _save_anomaly(self) -> str:
+    def _save_anomaly(self, facts: Mapping[str, Any]) -> str:
         if not self._rollouts or not self._examined:
             return ""
         try:
             writer = CaptureWriter(self._anomaly_dir, warn, "anomaly")
         except TimError as error:
             return f"No capture was saved: {error}."
-        self._write(writer, self._rollouts, *self._examined)
+        self._write(writer, self._rollouts, *self._examined, **facts)
         self._examined = None
         if not writer.wait() or writer.failures:
             return ""
@@ -210,7 +211,9 @@ class Run:
         self._warned[kind] += 1
         return self._warned[kind] <= 3 or self._warned[kind] % 10 == 0
 
-    def _write(self, writer: CaptureWriter, rollouts: Rollouts, trainer: Tensor, rows: Sequence[int]) -> None:
+    def _write(
+        self, writer: CaptureWriter, rollouts: Rollouts, trainer: Tensor, rows: Sequence[int], **facts: Any
+    ) -> None:
         step = self._step
         try:
             routes = dict(zip(rows, rollouts.load_routes(list(rows)), strict=True)) if rollouts.load_routes else {}
@@ -229,6 +232,7 @@ class Run:
                     trainer_version=rollouts.trainer_version,
                     advantage=advantage.item() if advantage.isfinite() else None,
                     **self._facts,
+                    **facts,
                 )
 
         writer.write(step, records())

@@ -78,6 +78,20 @@ def test_an_anomaly_is_named_saved_and_acted_on_as_configured(dense, start, tmp_
         step(start({"guard": "stop"}), records)
 
 
+def test_a_broken_sync_is_told_at_once_and_travels_with_the_next_capture(start, tmp_path, capsys, tim):
+    run = start({"guard": "stop"})
+    for version in (3, 4):
+        run.after_sync(
+            {"w": (version, 1, False)},
+            {"engine 0": {"w": (version, 1, False)}, "engine 1": {"w": (3, 1, False)}},
+            version,
+        )
+    assert "sync of version 4, engine 1 still holds version 3 of w." in capsys.readouterr().err
+    with pytest.raises(TimError, match="Likely cause: stale_weights"):
+        step(run, noisy())  # whose log-probs show nothing
+    assert "engine 1 still holds" in tim("doctor", tmp_path / "anomalies")[1]["findings"][0]["evidence"]
+
+
 def test_a_lasting_anomaly_does_not_fill_the_disk(start, tmp_path):
     run, records = start({}), noisy(noise=0.5)
     assert sum(step(run, records, number)["tim/guard/anomalies"] for number in range(1, 21)) == 20

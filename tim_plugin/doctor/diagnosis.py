@@ -58,13 +58,15 @@ def diagnose(
         certain = list({each.cause: each for each in [*shapes.certain_findings(survey), *certain]}.values())
         notes.append("The capture has no trainer_log_probs, so --model stands in for the trainer, on a sample.")
 
-    shape = shapes.from_shape(survey)
+    # What the guard read from the engine's weights is better evidence than any pattern.
+    fault = next((row.sync_fault for row in survey.sample if row.sync_fault), None)
+    shape = fault or shapes.from_shape(survey)
     findings = [shape] if shape else []
     if model is not None:
         outcome = experiment(survey, model, earlier or {})
         notes += outcome.notes
         if outcome.findings is not None:
-            findings = _reconcile(outcome.findings, shape, outcome.gap, survey)
+            findings = _reconcile(outcome.findings, shape, outcome.gap, survey) or ([fault] if fault else [])
     if lagging := survey.sums["tokens"] - survey.sums["on_policy_tokens"]:
         notes.append(
             f"{lagging / survey.sums['tokens']:.0%} of the tokens are declared to come from older weights. Their gap "

@@ -78,7 +78,7 @@ def experiment(survey: Survey, model: Any, earlier: Mapping[str, Any]) -> Outcom
             "Pass the checkpoint that the trainer held at that step."
         )
         return Outcome(None, notes)
-    findings = _explained(lab, fits)
+    findings = _explained(lab, fits, noise)
     whole = current_tokens(rows[:256])
     is_clear = gap > (_TOLERANCE if table.k3.mean() > _ORDINARY_K3 else _WIDE_TOLERANCE) * noise
     if astray and is_clear and not fits[astray[0]].rounds():
@@ -95,7 +95,7 @@ def _noise(lab: Lab) -> float:
     return max(float(np.abs(rounded.numpy() - lab.scores()).mean()), 1e-4)
 
 
-def _explained(lab: Lab, fits: Mapping[Side, Fit]) -> list[Finding]:
+def _explained(lab: Lab, fits: Mapping[Side, Fit], noise: float) -> list[Finding]:
     """The changes that set the two sides apart. One that both sides share is no mismatch."""
     table, engine, trainer = lab.table, fits["engine"], fits["trainer"]
 
@@ -110,7 +110,7 @@ def _explained(lab: Lab, fits: Mapping[Side, Fit]) -> list[Finding]:
         gains = left(engine.without(hypothesis), trainer.without(hypothesis)) - rest
         # By luck, a change may flip one near-tie the way that rounding did, which helps a few tokens a lot.
         is_steady = gains.mean() > _STEADY * gains.std() / np.sqrt(len(gains)) or rest.mean() < gap / 20
-        if is_steady and gains.mean() > max(0.12 * rest.mean(), 0.02 * gap):
+        if is_steady and gains.mean() > max(0.12 * rest.mean(), 0.02 * gap, min(1.5 * noise, 0.15 * gap)):
             worth[hypothesis] = gains.mean()
     findings = []
     for hypothesis, value in worth.items():

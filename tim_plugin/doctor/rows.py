@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tim_plugin.doctor.capture import FORMAT
+from tim_plugin.doctor.findings import Finding
 from tim_plugin.errors import TimError
 
 Array = NDArray[Any]
@@ -41,6 +42,7 @@ class Row:
     advantage: float = math.nan
     routes: str | None = None
     pack: str | None = None
+    sync_fault: Finding | None = None
     neighbours: tuple[Array, ...] = ()
 
     @property
@@ -87,6 +89,11 @@ def _parse(record: Mapping[str, Any], where: str) -> Row:
             row.lag = np.fmax(row.trainer_version - versions, 0)  # an unknown version counts as current
     row.routes, row.quantization = _text(record, "routes"), _text(record, "quantization")
     row.pack = None if record.get("pack") is None else str(record["pack"])
+    if (fault := record.get("sync_fault")) is not None:
+        texts = [fault.get(key) if isinstance(fault, dict) else None for key in ("cause", "evidence", "fix")]
+        if not all(isinstance(text, str) for text in texts):
+            raise _BadField("sync_fault", f" is {reprlib.repr(fault)}; expected cause, evidence and fix as text")
+        row.sync_fault = Finding(fault["cause"], "engine", 1, fault["evidence"], fault["fix"])
     return row
 
 
