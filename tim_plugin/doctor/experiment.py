@@ -62,7 +62,7 @@ def experiment(survey: Survey, model: Any, earlier: Mapping[str, Any]) -> Outcom
 
     def fitted(values: Array) -> Fit:
         costly = gap > noise and Fit(lab, values).distance() > 1.25 * noise
-        return explain(lab, values, hypotheses.CHEAP + hypotheses.COSTLY * costly, noise)
+        return explain(lab, values, hypotheses.CHEAP, hypotheses.COSTLY * costly, noise)
 
     fits: dict[Side, Fit] = {"engine": fitted(table.rollout), "trainer": fitted(table.trainer)}
     astray = [side for side, fit in fits.items() if fit.distance() > max(_TOLERANCE * noise, gap / 4)]

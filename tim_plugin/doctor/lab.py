@@ -91,12 +91,11 @@ class Lab:
         self.routes = self._read_routes()
         # Logits are large, and log-probs small.
         self._forward = functools.lru_cache(3)(self._forward_all)
-        self.cumulative = functools.lru_cache(1)(self._cumulative)
+        self.cumulative = functools.lru_cache(2)(self._cumulative)
         self._scores: dict[Setup, Array] = {}
         self.memo: dict[Any, Any] = {}  # for hypotheses
 
     def scores(self, setup: Setup = ()) -> Array:
-        setup = tuple(sorted(setup, key=lambda change: (change.stage, type(change).__name__)))
         if setup not in self._scores:
             if setup and setup[-1].stage >= SCORES:
                 scores = setup[-1].adjust(self, self.scores(setup[:-1]), setup[:-1])

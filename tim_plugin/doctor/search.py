@@ -1,12 +1,12 @@
 """Finds the changes under which the model reproduces one side's log-probs."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from tim_plugin.doctor.lab import Change, Lab
+from tim_plugin.doctor.lab import Change, Lab, Setup
 from tim_plugin.doctor.rows import Array
 
 _MOST_CAUSES = 3
@@ -24,9 +24,13 @@ class Fit:
     target: Array
     changes: Mapping[Any, tuple[Change | None, ...]] = field(default_factory=dict)
 
+    def setups(self) -> list[Setup]:
+        """Each row's changes, in the order in which they act."""
+        rows = (filter(None, (each[row] for each in self.changes.values())) for row in range(len(self.lab.rows)))
+        return [tuple(sorted(row, key=lambda change: (change.stage, type(change).__name__))) for row in rows]
+
     def scores(self) -> Array:
-        table = self.lab.table
-        setups = [tuple(filter(None, (rows[i] for rows in self.changes.values()))) for i in range(len(table.rows))]
+        table, setups = self.lab.table, self.setups()
         scores = np.empty(len(table))
         for setup in dict.fromkeys(setups):
             np.copyto(scores, self.lab.scores(setup), where=table.spread([each == setup for each in setups]))
@@ -65,16 +69,21 @@ class Fit:
         return [make(value)] if bounds[0] < value < bounds[1] else []
 
 
-def explain(lab: Lab, target: Array, hypotheses: Iterable[Any], noise: float) -> Fit:
+def explain(lab: Lab, target: Array, cheap: tuple[Any, ...], costly: tuple[Any, ...], noise: float) -> Fit:
     """Add the change that helps most, refit the others, and repeat. Then drop those that are not needed."""
-    fit, hypotheses = Fit(lab, target), list(hypotheses)
-    start = fit.distance()
+    fit = Fit(lab, target)
+    start, useless = fit.distance(), set[Any]()
     for _ in range(_MOST_CAUSES):
         best, before = fit, fit.distance()
         if before < 1e-5 or (fit.changes and before <= 1.3 * noise):
             break
-        for hypothesis in (each for each in hypotheses if each not in fit.changes):
-            best = min(best, _best_of(fit, hypothesis, noise), key=Fit.distance)
+        for hypothesis in (*cheap, *costly):
+            # One that did not help gets another turn once most of the gap is gone, and a lesser cause could show.
+            if hypothesis in fit.changes or (hypothesis in useless and hypothesis in costly and before > start / 2):
+                continue
+            trial = _best_of(fit, hypothesis, noise)
+            useless.update([hypothesis] if trial.distance() > _PROGRESS * before else [])
+            best = min(best, trial, key=Fit.distance)
             if best.distance() <= min(1.2 * noise, before / 2):
                 break
         if best.distance() > _PROGRESS * before:

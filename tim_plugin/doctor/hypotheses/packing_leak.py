@@ -52,13 +52,14 @@ class Leak(Change):
 
 
 def trials(fit: Fit) -> Iterator[Change]:
-    rows = fit.lab.rows
-    most = max(len(row.neighbours) for row in rows)
-    if any(row.pack is not None for row in rows):
-        counts = [most] if most else []
-    else:
-        # With no packs named, the file's order is a guess, and worth its cost only if some rows are spared.
-        errors = fit.lab.table.row_means(fit.errors())
-        counts = list(range(1, most + 1)) if errors.max() > 5 * errors.min() else []
-    for count in counts:
-        yield from (Leak(count, restart) for restart in (True, False))
+    table = fit.lab.table
+    most = max(len(row.neighbours) for row in table.rows)
+    if any(row.pack is not None for row in table.rows):
+        yield from (Leak(most, restart) for restart in (True, False) if most)
+        return
+    # With no packs named, the file's order is a guess. Longer packs are dear, and tried only if pairs explain a row.
+    errors = table.row_means(fit.errors())
+    for restart in (True, False) if most and errors.max() > 5 * errors.min() else ():
+        yield Leak(1, restart)
+        if (table.row_means(fit.adding(None, Leak(1, restart)).errors()) < errors / 2).any():
+            yield from (Leak(count, restart) for count in range(2, most + 1))

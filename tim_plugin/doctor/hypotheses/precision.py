@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -65,8 +66,16 @@ class Cache(Change):
 
 
 def trials(fit: Fit) -> Iterator[Change]:
-    modules = {type(module).__name__ for module in fit.lab.model.modules()}
     # GPT-2's Conv1D stores its matrices transposed.
-    for per in ("column",) * ("Conv1D" in modules) + ("row", "tensor"):
-        yield from (Weights(kind, per) for kind in _LARGEST)
-    yield from (Weights("fp8", "none"), Weights("int4", "group"), Cache())
+    is_transposed = any(type(module).__name__ == "Conv1D" for module in fit.lab.model.modules())
+    finest, *others = ("column",) * is_transposed + ("row", "tensor")
+    changes: dict[Change, list[Change]] = {
+        Weights("fp8", finest): [*(Weights("fp8", per) for per in (*others, "none")), Cache()],
+        Weights("int4", finest): [Weights("int4", per) for per in (*others, "group")],
+        Weights("int8", finest): [Weights("int8", per) for per in others],
+    }
+    for first, variants in changes.items():
+        yield first
+        # Other scales give errors of a like size, so they are worth a pass only if that size is about right.
+        if 0.1 < np.abs(fit.adding(None, first).scores() - fit.scores()).mean() / fit.distance() < 10:
+            yield from variants

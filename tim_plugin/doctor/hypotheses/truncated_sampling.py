@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tim_plugin.doctor.findings import Finding, Side
 from tim_plugin.doctor.lab import SCORES, Change, Lab, Setup
@@ -51,15 +52,19 @@ class Truncate(Change):
     min_p: float = 0.0
     stage = SCORES
 
-    def adjust(self, lab: Lab, scores: Array, earlier: Setup) -> Array:
-        cumulative = lab.cumulative(earlier)
-        mass = cumulative[:, min(self.top_k, cumulative.shape[1]) - 1, None]  # the last column with no top-k
+    def edge(self, cumulative: Tensor) -> tuple[Array, Array]:
+        """The logs of each token's kept mass, and of the least probability that is kept."""
+        last = torch.full((len(cumulative), 1), min(self.top_k or cumulative.shape[1], cumulative.shape[1]) - 1)
         if self.top_p < 1:
-            mass = cumulative.gather(1, torch.searchsorted(cumulative, mass * self.top_p))
+            last = torch.searchsorted(cumulative, cumulative.gather(1, last) * self.top_p)
         if self.min_p:
-            likely = cumulative[:, :1024].diff() >= self.min_p * cumulative[:, :1]
-            mass = cumulative.gather(1, likely.sum(1, keepdim=True))
-        return np.minimum(scores - mass[:, 0].log().numpy(), 0)
+            last = (cumulative[:, :1024].diff() >= self.min_p * cumulative[:, :1]).sum(1, keepdim=True)
+        mass = cumulative.gather(1, last)
+        least = mass - cumulative.gather(1, (last - 1).clamp(min=0)) * (last > 0)
+        return mass[:, 0].log().numpy(), least[:, 0].log().numpy()
+
+    def adjust(self, lab: Lab, scores: Array, earlier: Setup) -> Array:
+        return np.minimum(scores - self.edge(lab.cumulative(earlier))[0], 0)
 
     def describe(self, lab: Lab, side: Side) -> tuple[str, str]:
         used = [f"{name}={value:g}" for name, value in vars(self).items() if value != getattr(Truncate, name)]
@@ -70,7 +75,10 @@ def trials(fit: Fit) -> Iterator[Change]:
     row = fit.lab.settings
     if row.top_p < 1 or row.top_k:
         yield Truncate(row.top_p, row.top_k)
-    yield from (Truncate(top_p=top_p) for top_p in _TOP_P)
-    yield from (Truncate(top_k=top_k) for top_k in _TOP_K)
-    yield from (Truncate(min_p=min_p) for min_p in _MIN_P)
-    yield from (Truncate(top_p, top_k) for top_p in (0.95, 0.9, 0.8) for top_k in (20, 40, 50))
+    guesses = [Truncate(top_p=top_p) for top_p in _TOP_P] + [Truncate(top_k=top_k) for top_k in _TOP_K]
+    guesses += [Truncate(min_p=min_p) for min_p in _MIN_P]
+    guesses += [Truncate(top_p, top_k) for top_p in (0.95, 0.9, 0.8) for top_k in (20, 40, 50)]
+    setup = tuple(change for change in fit.setups()[0] if change.stage < SCORES)
+    cumulative, scores = fit.lab.cumulative(setup), fit.lab.scores(setup)
+    # A sampler draws no token that it has cut.
+    yield from (guess for guess in guesses if (scores < guess.edge(cumulative)[1] - 0.5).mean() < 0.1)
