@@ -132,6 +132,7 @@ def test_declared_versions_may_lag_but_not_stand_still(tim, tmp_path):
         return tim("doctor", save(tmp_path / "capture", [record for step in steps for record in step]))[1]
 
     assert causes(capture(lambda version: version - 2)) == []
+    assert tim("doctor", save(tmp_path / "capture", noisy(noise=0.5, step=9, weight_versions=[6] * 27)))[0] == 0
     assert causes(capture(lambda version: version - 2, max_lag=0)) == ["stale_weights"]
     assert "version 1 when the trainer is at version 14" in capture(lambda _: 1)["findings"][0]["evidence"]
 

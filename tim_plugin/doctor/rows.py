@@ -85,6 +85,8 @@ def _parse(record: Mapping[str, Any], where: str) -> Row:
         row.advantage = advantage
     if record.get("weight_versions") is not None:
         versions = _numbers(record, "weight_versions", len(ids))
+        if row.trainer_version is None and row.step is not None:
+            row.trainer_version = row.step - 1
         if row.trainer_version is not None:
             row.lag = np.fmax(row.trainer_version - versions, 0)  # an unknown version counts as current
     row.routes, row.quantization = _text(record, "routes"), _text(record, "quantization")
