@@ -123,6 +123,12 @@ def test_fused_sharded_padded_and_replicated_tensors_add_up():
     assert "l.norm.weight" in finding.evidence
 
 
+def test_a_tied_head_counts_once_and_a_tensor_that_the_engine_lacks_is_not_verified():
+    tied, record = torch.randn(4, 4), EngineRecord("engine 0")
+    record.check(collect({"embed": tied, "head": tied, "extra": -tied}), collect({"embed": tied}), 0)
+    assert record.verified == 0.5
+
+
 def test_an_adapter_has_to_arrive_and_to_keep_up():
     base = {"l.q.weight": torch.randn(4, 4)}
     a, b = torch.randn(3, 2, 4), torch.rand(3, 4, 2) * torch.arange(3)[:, None, None]

@@ -56,7 +56,9 @@ class EngineRecord:
                 wrong.append(group)
             else:
                 followed.append(group)
-        everything = max(sum(size for _, size, _ in sent.values()), 1)
+        # A tied head is sent beside the embedding that it is, and counts once.
+        grouped = {sent[name] for names, _ in groups.values() for name in names}
+        everything = max(sum(sizes.values()) + sum(each[1] for each in sent.values() if each not in grouped), 1)
         self.verified = sum(sizes[group] for group, (ours, theirs) in totals.items() if ours == theirs) / everything
 
         stale = {group: when for group in wrong + followed if (when := self._earlier(group, *totals[group]))}
