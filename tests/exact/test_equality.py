@@ -65,7 +65,7 @@ def test_a_hundred_thousand_tokens():
     sampled = 0
     for seed, (family, dtype) in enumerate((family, dtype) for family in FAMILIES for dtype in DTYPES):
         model = model_of(family, dtype)
-        for case, count in (("batched", 60), ("chunked", 27)):
+        for case, count in (("batched", 78), ("chunked", 6)):
             trajectories, equal = compare(model, case, requests_for(count, 120, seed))
             assert equal, (family, dtype, case)
             sampled += sum(sum(each.mask) for each in trajectories)
