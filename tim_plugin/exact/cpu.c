@@ -201,7 +201,8 @@ int tim_matmul(const char *x, const char *w, const char *bias, char *out, const 
     if (!chunks) return 1;
     i64 count = 0, size = 0;
     for (i64 group = 0; group < groups; group++)
-        for (i64 first = offsets ? offsets[group] : 0, end = offsets ? offsets[group + 1] : m; first < end; first += CHUNK) {
+        for (i64 first = offsets ? offsets[group] : 0, end = offsets ? offsets[group + 1] : m; first < end;
+             first += CHUNK) {
             chunks[count] = (Chunk){group, first, MIN(CHUNK, end - first), size};
             size += CEIL(chunks[count].tokens, LANES) * depth;
             count++;
@@ -246,7 +247,8 @@ int tim_matmul(const char *x, const char *w, const char *bias, char *out, const 
                     const char *ahead = source + (row + BLOCK) * k * type;
                     i64 pace = at ? 0 : transposed ? (n * type) << paired : ROWS * k * type / depth, pass = row / ROWS;
                     if (transposed)
-                        ahead = source + (pass & paired) * n * type + MIN(BLOCK * type + (pass >> paired) * 64, 2 * BLOCK * type - 1);
+                        ahead = source + (pass & paired) * n * type +
+                                MIN(BLOCK * type + (pass >> paired) * 64, 2 * BLOCK * type - 1);
 #define CHAINS(v, p) chains(weights + row * pitch, pitch, stride, tile, depth, v, p, ahead, pace, sums, row)
                     if (vectors == 1) paired ? CHAINS(1, 1) : CHAINS(1, 0);
                     else if (vectors == 2) paired ? CHAINS(2, 1) : CHAINS(2, 0);
