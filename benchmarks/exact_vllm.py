@@ -9,9 +9,11 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.utils import cached_file
 
 from benchmarks.exact import medians, roll, workload
 from benchmarks.hardware import describe
@@ -26,12 +28,16 @@ def compare(args: argparse.Namespace) -> None:
     from vllm import LLM, SamplingParams
 
     device, work = "cuda" if torch.cuda.is_available() else "cpu", workload(32, args.longest)
-    options = {"gpu_memory_utilization": 0.4} if device == "cuda" else {**_ON_CPU, "kv_cache_memory_bytes": 1 << 29}
+    options: dict[str, Any] = (
+        {"gpu_memory_utilization": 0.4} if device == "cuda" else {**_ON_CPU, "kv_cache_memory_bytes": 1 << 29}
+    )
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16).to(device)
+    folder = str(Path(cached_file(args.model, "config.json")).parent)  # by name, vLLM wants the whole repository
+    options["skip_tokenizer_init"] = True
     # No prefix cache, which would hold the prompts from one repeat to the next.
-    vllm = LLM(args.model, dtype="bfloat16", max_model_len=2 * args.longest, enable_prefix_caching=False, **options)
+    vllm = LLM(folder, dtype="bfloat16", max_model_len=2 * args.longest, enable_prefix_caching=False, **options)
     prompts = [{"prompt_token_ids": prompt} for prompt, _ in work]
     params = [SamplingParams(max_tokens=length, ignore_eos=True, logprobs=0, detokenize=False) for _, length in work]
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16).to(device)
     make_exact(model)
     engine, evidence = Scheduler(model), self_test(model)
     if device == "cuda":
