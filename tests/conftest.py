@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import pytest
 from hypothesis import settings
 
@@ -5,6 +7,7 @@ from tim_plugin import registry
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+collect_ignore = [] if find_spec("trl") else ["adapters/trl"]
 
 
 @pytest.fixture

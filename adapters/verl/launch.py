@@ -9,7 +9,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from tim_adapters.verl import agent_settings, alignment_settings, conflicts, guard_settings
 from tim_adapters.verl.plugin import PRESENCE_CHECK
-from tim_adapters.verl.support import UNAVAILABLE_SWITCHES, require_supported_verl
+from tim_adapters.verl.support import require_supported_verl
 from tim_plugin import TimConfig, TimError, __version__
 from tim_plugin.config import parse_config
 
@@ -50,9 +50,6 @@ def prepare(config: DictConfig) -> TimConfig:
         if block.get("bypass") and not config.tim.get("bypass") and "bypass" in str(error):
             raise TimError(f"{error} Bypass is on through algorithm.rollout_correction.bypass_mode.") from None
         raise
-    for switch in UNAVAILABLE_SWITCHES:
-        if getattr(tim, switch):
-            raise TimError(f"tim.{switch} is not available in tim-plugin {__version__}. Set ++tim.{switch}=false")
     conflicts.refuse(config, tim)
     alignment_settings.derive(config, tim)
     guard_settings.derive(config, tim)

@@ -1,4 +1,4 @@
-"""Which veRL this adapter was written against, and which switches it carries out."""
+"""Which veRL this adapter was written against."""
 
 import inspect
 import os
@@ -8,7 +8,6 @@ from tim_plugin import TimError
 
 SUPPORTED_VERL = "0.9.1"
 ALLOW_UNTESTED = "TIM_ALLOW_UNTESTED_VERL"
-UNAVAILABLE_SWITCHES: tuple[str, ...] = ()
 # The built-in engine, as `rollout.name`.
 BUILT_IN = "tim"
 

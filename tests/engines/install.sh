@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: tests/engines/install.sh VENV
 #
-# Installs vLLM, SGLang and Megatron-Core for these tests. VENV already holds torch and `.[dev]`.
+# Installs vLLM, SGLang, Megatron-Core and TRL for these tests. VENV already holds torch and `.[dev]`.
 # The engines pin other versions of torch and transformers, so each goes without its dependencies into
 # VENV/engines/NAME, which only the tests put on the path.
 set -euo pipefail
@@ -13,7 +13,7 @@ fi
 venv=$1
 lists=$(dirname "$0")/packages
 
-for name in serving vllm megatron sglang; do
+for name in serving vllm megatron sglang trl; do
     target=$venv/engines/$name
     # The copy of the list is written last, so an interrupted install starts again.
     cmp -s "$lists/$name.txt" "$target/installed.txt" && continue

@@ -50,8 +50,11 @@ SGLANG = Stack(
         f"{_ROLLOUT}.name": "sglang",
         **{f"+{_ROLLOUT}.engine_kwargs.sglang.{name}": value for name, value in SGLANG_ARGUMENTS.items()},
     },
-    {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_USE_CPU_ENGINE": "1"},
+    # SGLang derives an unused gRPC port by adding 10,000 to its own, and fails if that is too high.
+    {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_USE_CPU_ENGINE": "1", "SGLANG_GRPC_PORT": "50051"},
 )
+
+TRL = Stack(("trl",), {})
 
 MEGATRON = Stack(
     ("megatron",),

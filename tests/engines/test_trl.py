@@ -1,4 +1,4 @@
-"""TRL's `GRPOTrainer` on two ranks, and over the vLLM that it starts."""
+"""TRL's `GRPOTrainer` on one rank, on two, and over the vLLM that it starts."""
 
 import json
 import shutil
@@ -7,10 +7,10 @@ import sys
 import pytest
 import torch
 
-from tests.adapters.trl.grpo import check_step
+from tests.adapters.trl.expected import check_step
 from tests.engines import tiny_moe as models
 from tests.engines.launch import launch
-from tests.engines.stacks import VLLM
+from tests.engines.stacks import TRL, VLLM
 from tests.runs.launcher import ROOT, captures
 
 pytestmark = pytest.mark.slow
@@ -20,8 +20,15 @@ def run(folder, ranks, *stacks, **request):
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(ROOT))
-        launch([*torchrun, "-m", "tests.adapters.trl.grpo", json.dumps(request | {"ranks": ranks})], folder, *stacks)
+        launch(
+            [*torchrun, "-m", "tests.adapters.trl.grpo", json.dumps(request | {"ranks": ranks})], folder, TRL, *stacks
+        )
     return torch.load(folder / "output.pt")
+
+
+def test_on_one_rank(tmp_path):
+    launch([sys.executable, "-m", "pytest", "-q", str(ROOT / "tests" / "adapters" / "trl")], tmp_path, TRL)
+    assert " passed" in (tmp_path / "output.log").read_text()
 
 
 def test_two_ranks_judge_the_whole_batch(tmp_path, tiny_moe):

@@ -79,4 +79,4 @@ def distance(update, other_after):
     def gap(weights):
         return torch.cat([(weights[name] - after).flatten() for name, after in update["after"].items()]).norm().item()
 
-    return gap(other_after) / gap(update["before"])
+    return gap(other_after) / max(gap(update["before"]), 1e-12)

@@ -1,3 +1,5 @@
+"""tests/engines/test_trl.py runs these, with TRL on the path."""
+
 import copy
 
 import pytest
@@ -5,7 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM
 from trl import GRPOConfig
 
-from tests.adapters.trl.grpo import ROWS, check_step, reward, train
+from tests.adapters.trl.expected import ROWS, check_step, reward
+from tests.adapters.trl.grpo import train
 from tests.runs.launcher import captures
 from tim_adapters.trl import GRPOTrainer
 from tim_adapters.trl.head import use_fp32_head
