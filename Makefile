@@ -30,6 +30,9 @@ benchmark: install
 	$(BIN)/python -m benchmarks.proxy
 	$(BIN)/python -m benchmarks.exact
 	$(BIN)/python -m benchmarks.exact_memory
+	$(BIN)/python -m benchmarks.doctor.accuracy --architectures llama gpt_neox mixtral --healthy 104
+	$(BIN)/python -m benchmarks.doctor.speed large
+	$(BIN)/python -m benchmarks.doctor.speed model
 
 # In the environment that you train in, whose torch has CUDA: make gpu PYTHON=/path/to/python
 gpu:

@@ -21,7 +21,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model = ["--model", args.model] if args.model else []
         recipe = ["--recipe", "[tis,opsm]", "++tim.corrections.sequence_rejection.threshold=0.05"]
-        if tim(["demo", "--out", folder, "--steps", args.steps, *model, *recipe]):
+        if tim(["demo", "--out", folder, "--steps", args.steps, *model, *recipe, "++tim.guard=none"]):
             raise SystemExit(1)
         lines = Path(folder, "metrics.jsonl").read_text().splitlines()
     steps = [json.loads(line)["data"] for line in lines[1:]]  # the first step warms up

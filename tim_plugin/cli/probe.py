@@ -1,7 +1,6 @@
 """Measure a model's mismatch, and what each fix removes, before training."""
 
 import argparse
-import gzip
 import json
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,8 @@ import torch
 
 from tim_plugin.align.probe import probe, probe_server
 from tim_plugin.align.servers import Server
+from tim_plugin.cli.pretrained import load_pretrained
+from tim_plugin.doctor.capture import write_capture
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.errors import TimError
 
@@ -61,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
     prompts = _prompts(args)
 
     def load(dtype: torch.dtype) -> Any:
-        return _pretrained("AutoModelForCausalLM", args, dtype=dtype).to(args.device)
+        return load_pretrained("AutoModelForCausalLM", args, dtype=dtype).to(args.device)
 
     if server:
         report = probe_server(load, server, prompts, args.max_new_tokens, args.seed)
@@ -70,9 +71,8 @@ def run(args: argparse.Namespace) -> int:
     engine = f"{server.engine} at {server.url}" if server else "the built-in engine"
     print(f"{args.model}: {engine} against one teacher-forced pass in bf16 on {args.device}\n\n{report}")
     if args.capture:
-        text = "".join(json.dumps(record) + "\n" for record in report.capture_records()).encode()
         try:
-            args.capture.write_bytes(gzip.compress(text) if args.capture.suffix == ".gz" else text)
+            write_capture(args.capture, report.capture_records())
         except OSError as error:
             raise TimError(f"cannot write {args.capture}: {error}") from error
         print(f"Wrote {args.capture}")
@@ -95,7 +95,7 @@ def _prompts(args: argparse.Namespace) -> list[list[int]]:
     if not lines:
         raise TimError(f"{args.prompts} holds no prompt")
     given = [_token_ids(line) for line in lines]
-    tokenizer = None if all(given) else _pretrained("AutoTokenizer", args)
+    tokenizer = None if all(given) else load_pretrained("AutoTokenizer", args)
     prompts = [ids or encode_prompt(tokenizer, line) for ids, line in zip(given, lines, strict=True)]
     if not all(prompts):
         raise TimError(f"{args.model} has no usable tokenizer: give --prompts as JSON lists of token ids")
@@ -108,16 +108,3 @@ def _token_ids(line: str) -> list[int] | None:
     except ValueError:
         return None
     return ids if isinstance(ids, list) and all(type(token) is int for token in ids) else None
-
-
-def _pretrained(kind: str, args: argparse.Namespace, **options: Any) -> Any:
-    try:
-        import transformers
-    except ImportError as error:
-        raise TimError("tim probe needs transformers: pip install transformers") from error
-    try:
-        return getattr(transformers, kind).from_pretrained(
-            args.model, trust_remote_code=args.trust_remote_code, **options
-        )
-    except (OSError, ValueError) as error:
-        raise TimError(f"{kind} cannot load {args.model}: {error}") from error
