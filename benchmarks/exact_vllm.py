@@ -33,6 +33,8 @@ def compare(args: argparse.Namespace) -> None:
     )
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16).to(device)
     folder = str(Path(cached_file(args.model, "config.json")).parent)  # by name, vLLM wants the whole repository
+    if device == "cpu":  # GPT-2's activation looks this kernel up, though it then runs in plain torch
+        vars(torch.ops._C)["gelu_new"] = None
     options["skip_tokenizer_init"] = True
     # No prefix cache, which would hold the prompts from one repeat to the next.
     vllm = LLM(folder, dtype="bfloat16", max_model_len=2 * args.longest, enable_prefix_caching=False, **options)
