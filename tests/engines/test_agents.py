@@ -68,7 +68,7 @@ def test_every_turn_of_every_loop_keeps_its_tokens_log_probs_and_routes(run):
         several = [r for r in records if segments[r["id"].rpartition("_")[0]] == count and len(r["turns"]) > 1]
         assert any("<|im_start|>tool" in tokenizer.decode(record["token_ids"]) for record in several)
     gap, agreement = compare(run.folder / "model", records)
-    assert gap < 0.3 and agreement > 0.95  # bf16 against float32
+    assert gap < 0.2 and agreement > 0.95  # bf16 against float32
     assert run.metric("tim/k3")[1] < 2e-3
     assert run.metric("tim/passthrough_checked_ratio") == [1, 1]
     assert all(0 <= share < 0.5 for share in run.metric("tim/reencoding_differs_ratio"))
