@@ -54,7 +54,7 @@ def serve_engine(listener: Any) -> None:
 
 
 def added_time(proxy: str, engine: str, tokenizer: Any) -> None:
-    """Four-turn conversations, each request followed by the same one sent straight to the engine."""
+    """Four-turn conversations, in blocks that alternate with the same prompts sent straight to the engine."""
     connections = [HTTPConnection(url.removeprefix("http://")) for url in (proxy, engine)]
 
     def post(connection: HTTPConnection, path: str, body: Any) -> tuple[float, Any]:
@@ -64,15 +64,18 @@ def added_time(proxy: str, engine: str, tokenizer: Any) -> None:
         return (time.perf_counter() - started) * 1000, json.loads(answer)
 
     through, direct = [], []
-    for session in range(250):
-        messages = []
-        for turn in range(4):
-            messages.append({"role": "user", "content": f"Question {session}.{turn}: " + "what comes next? " * 10})
-            took, answer = post(connections[0], f"/sessions/t{session}/v1/chat/completions", {"messages": messages})
-            through.append(took)
-            ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
-            direct.append(post(connections[1], "/generate", {"input_ids": ids})[0])
-            messages.append(answer["choices"][0]["message"])
+    for block in range(10):
+        asked = []
+        for session in range(block * 25, block * 25 + 25):
+            messages = []
+            for turn in range(4):
+                messages.append({"role": "user", "content": f"Question {session}.{turn}: " + "what comes next? " * 10})
+                took, answer = post(connections[0], f"/sessions/t{session}/v1/chat/completions", {"messages": messages})
+                through.append(took)
+                asked.append(list(messages))
+                messages.append(answer["choices"][0]["message"])
+        prompts = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_dict=True)["input_ids"]
+        direct += [post(connections[1], "/generate", {"input_ids": ids})[0] for ids in prompts]
     slow, fast = statistics.median(through), statistics.median(direct)
     print(
         f"median request: {slow:.2f} ms through the proxy, {fast:.2f} ms direct: {slow - fast:.2f} ms added (target 2)"
