@@ -5,7 +5,7 @@ from collections import Counter
 
 import pandas
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from examples.calculator import model, train
 from tests.engines.launch import HERE, launch
@@ -40,6 +40,10 @@ def test_the_example_learns_to_use_its_calculator(calculator, tmp_path, monkeypa
 def run(request, calculator, tmp_path_factory):
     folder, rollout = tmp_path_factory.mktemp("agents"), "actor_rollout_ref.rollout"
     shutil.copytree(calculator, folder / "model")
+    # Keener on its tool than the example's model, so that every loop is sure to call it.
+    eager = AutoModelForCausalLM.from_pretrained(calculator)
+    eager.lm_head.weight.data[AutoTokenizer.from_pretrained(calculator).convert_tokens_to_ids("<tool_call>")] *= 1.4
+    eager.save_pretrained(folder / "model")
     model.write_dataset(folder / "data.parquet", 12)
     pandas.read_parquet(folder / "data.parquet").assign(agent_name=LOOPS * 3).to_parquet(folder / "data.parquet")
     settings = train.settings(folder, 3) | request.param.settings
