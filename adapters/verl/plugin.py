@@ -12,10 +12,11 @@ from typing import Any
 import wrapt
 from omegaconf import OmegaConf
 
+from tim_adapters.verl import built_in
+
 # The launcher leaves an interpolation of this name in the config. Where the entry point did not load, resolving it
 # fails with the name, instead of the run going on uncorrected.
 PRESENCE_CHECK = "install_tim_plugin_on_every_node"
-_ROLLOUT = "tim_adapters.verl.rollout"
 
 
 def _same_version(launched: Any) -> str:
@@ -45,17 +46,7 @@ def _hook_trainer(class_name: str, hooks_module: str, module: ModuleType) -> Non
     trainer_class.__init__ = __init__
 
 
-def _register_adapter(base: ModuleType) -> None:
-    getattr(base, "_ROLLOUT_REGISTRY", {})["tim", "async"] = f"{_ROLLOUT}.ServerAdapter"
-
-
-def _register_replica(replica: ModuleType) -> None:
-    if hasattr(replica, "RolloutReplicaRegistry"):  # else an unsupported veRL, which `launch` refuses
-        replica.RolloutReplicaRegistry.register("tim", lambda: importlib.import_module(_ROLLOUT).Replica)
-
-
-wrapt.register_post_import_hook(_register_adapter, "verl.workers.rollout.base")
-wrapt.register_post_import_hook(_register_replica, "verl.workers.rollout.replica")
+built_in.register()
 OmegaConf.register_new_resolver(PRESENCE_CHECK, _same_version, replace=True)
 wrapt.register_post_import_hook(
     functools.partial(_hook_trainer, "PPOTrainer", "tim_adapters.verl.trainer_v1"), "verl.trainer.ppo.v1.trainer_base"

@@ -1,4 +1,4 @@
-"""veRL's launcher with the plugin kept out of every process. Only the CPU platform is loaded, to stand in for GPUs."""
+"""veRL's launcher with the plugin kept out of every process. Only the CPU platform and its engine are loaded."""
 
 import sys
 from pathlib import Path
@@ -21,6 +21,8 @@ if __name__ == "__main__":
     assert "tim_adapters.verl.plugin" not in sys.modules
     main_ppo.main(config)
 else:
+    from tim_adapters.verl import built_in
     from tim_adapters.verl.cpu.install import install
 
     install()
+    built_in.register()

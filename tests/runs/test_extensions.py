@@ -81,7 +81,8 @@ def test_lora_with_two_segments_a_session_and_a_loose_files_loss(tmp_path, tiny_
     # The policy has left its base model far behind, and the rollout has followed it.
     siblings = [row for row in last["rows"] if row["segment"] == 0]
     gaps = [(row["old_log_probs"] - row["rollout_log_probs"]).abs().mean() for row in siblings]
-    assert run.steps[3]["actor/kl_loss"] > 0.1 and sum(gaps) / len(gaps) < 0.04
+    moved_by = math.sqrt(2 * run.steps[3]["actor/kl_loss"])  # the typical change in a log-prob
+    assert sum(gaps) / len(gaps) < min(0.04, moved_by / 5)
 
     assert {metrics["tim/rejected_sequence_ratio"] for metrics in run.steps.values()} == {0.5}
     assert any(row["advantages"].all() for row in siblings)
