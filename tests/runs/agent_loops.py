@@ -1,5 +1,7 @@
 """Variations on veRL's single-turn loop."""
 
+import asyncio
+
 from verl.experimental.agent_loop.single_turn_agent_loop import SingleTurnAgentLoop
 
 
@@ -34,5 +36,7 @@ class Staggered(SingleTurnAgentLoop):
     """Some prompts get long answers, which a weight update interrupts."""
 
     async def run(self, sampling_params, **kwargs):
+        # veRL waits a second before it resumes a rollout. Without this, new ones would overtake it at every step.
+        await asyncio.sleep(1)
         length = self.response_length if int(kwargs["index"]) % 2 else 4
         return await super().run(sampling_params | {"max_tokens": length, "ignore_eos": True}, **kwargs)
