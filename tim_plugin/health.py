@@ -8,7 +8,7 @@ from tim_plugin.errors import TimError
 
 BAD_WEIGHTS = "bad_weights/"
 # Rounding can put a log-prob slightly above 0.
-_LOG_PROB_LIMIT = 1e-3
+LOG_PROB_LIMIT = 1e-3
 # A lone row of zeros is a confident answer if the other side's mean log-prob is above this.
 _CONFIDENT = -0.1
 _HIGH_DROP_RATIO = 0.3
@@ -20,7 +20,7 @@ def refuse_bad_input(sums: Mapping[str, float]) -> None:
     """Raise if the totals show values that cannot be what they are given as."""
     sides = [name for name in ("rollout_log_probs", "old_log_probs") if f"{name}_max" in sums]
     for name in sides:
-        if sums[f"{name}_max"] > _LOG_PROB_LIMIT:
+        if sums[f"{name}_max"] > LOG_PROB_LIMIT:
             raise TimError(
                 f"{name} holds {sums[f'{name}_max']:.4g} at a sampled token, but a log-prob is at most 0. "
                 "Check that these are not probabilities, logits or negated log-probs."

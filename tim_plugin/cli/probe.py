@@ -10,6 +10,7 @@ import torch
 from tim_plugin.align.probe import probe, probe_server
 from tim_plugin.align.servers import Server
 from tim_plugin.cli.pretrained import load_pretrained
+from tim_plugin.devices import require_device
 from tim_plugin.doctor.capture import write_capture
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.errors import TimError
@@ -54,10 +55,7 @@ def run(args: argparse.Namespace) -> int:
         )
     if args.capture and (args.capture.is_dir() or not args.capture.parent.is_dir()):
         raise TimError(f"cannot write {args.capture}: --capture needs a file in a folder that exists")
-    try:
-        torch.empty(0, device=args.device)
-    except (RuntimeError, AssertionError) as error:
-        raise TimError(f"--device {args.device} is not available: {error}") from error
+    require_device(args.device)
     server = Server(args.url) if args.url else None
     prompts = _prompts(args)
 

@@ -14,6 +14,7 @@ from tim_plugin.align.routers import route_layout
 from tim_plugin.align.routes import RouteLayout
 from tim_plugin.align.server_protocol import Query
 from tim_plugin.cli.pretrained import load_pretrained
+from tim_plugin.devices import require_device
 from tim_plugin.engine.scheduler import stop_ids
 from tim_plugin.errors import TimError
 from tim_plugin.proxy import require_packages
@@ -105,11 +106,8 @@ async def _remote(args: argparse.Namespace, layout: RouteLayout | None) -> tuple
 async def _builtin(args: argparse.Namespace, layout: RouteLayout | None, template: Any) -> tuple[Any, None, str]:
     from tim_plugin.proxy.builtin_engine import BuiltinEngine
 
-    model = load_pretrained("AutoModelForCausalLM", args, dtype="auto")
-    try:
-        model.to(args.device)
-    except (RuntimeError, AssertionError) as error:
-        raise TimError(f"--device {args.device} is not available: {error}") from None
+    require_device(args.device)
+    model = load_pretrained("AutoModelForCausalLM", args, dtype="auto").to(args.device)
     return BuiltinEngine(model, template.decode, layout is not None), None, f"the built-in engine in {model.dtype}"
 
 

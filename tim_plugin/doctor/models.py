@@ -7,15 +7,13 @@ from typing import Any
 
 import torch
 
+from tim_plugin.devices import require_device
 from tim_plugin.errors import TimError
 
 
 def load_models(name: str, earlier: Sequence[str], device: str, trust_remote_code: bool) -> tuple[Any, dict[str, Any]]:
     """The model, and the older ones by name. An adapter's base counts as one of those."""
-    try:
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError) as error:
-        raise TimError(f"--device {device} is not available: {error}") from None
+    require_device(device)
     model = _load(name, trust_remote_code).to(device)
     older = {each: _load(each, trust_remote_code).to(device) for each in earlier}
     if base := _base_of(name):

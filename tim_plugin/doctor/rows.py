@@ -12,11 +12,10 @@ from numpy.typing import NDArray
 from tim_plugin.doctor.capture import FORMAT
 from tim_plugin.doctor.findings import Finding
 from tim_plugin.errors import TimError
+from tim_plugin.health import LOG_PROB_LIMIT
 
 Array = NDArray[Any]
 MAX_TOKENS = 1 << 22
-# Rounding can put a log-prob slightly above 0.
-_LOG_PROB_LIMIT = 1e-3
 
 
 @dataclass(eq=False, slots=True)
@@ -130,7 +129,7 @@ def _require(values: Array, key: str, good: Array, expected: str) -> None:
 
 def _log_probs(record: Mapping[str, Any], key: str, mask: Array) -> Array:
     values = _numbers(record, key, len(mask))
-    positive = mask & (values > _LOG_PROB_LIMIT) & (values < np.inf)
+    positive = mask & (values > LOG_PROB_LIMIT) & (values < np.inf)
     _require(values, key, ~positive, "a log-prob, at most 0. Check that these are not probabilities or logits")
     return values
 
