@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint benchmark experiment gpu install
+.PHONY: demo test test-slow lint benchmark experiment gpu-wheels gpu install
 
 demo: install
 	$(BIN)/tim demo $(ARGS)
@@ -15,11 +15,12 @@ test-slow: install
 	tests/engines/install.sh $(VENV)
 	$(BIN)/pytest -m slow -n 2 --dist loadfile $(ARGS)
 
-# mypy has to find adapters/ under the name that it is installed as.
+# mypy and import-linter have to find adapters/ under the name that it is installed as.
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p build/typing && ln -sfn ../../adapters build/typing/tim_adapters
+	PYTHONPATH=build/typing $(BIN)/lint-imports --no-logo --cache-dir build/imports
 	MYPYPATH=build/typing $(BIN)/mypy -p tim_plugin -p tim_adapters -p hydra_plugins -p benchmarks
 
 benchmark: install
@@ -37,14 +38,13 @@ benchmark: install
 experiment: install
 	$(BIN)/python -m benchmarks.collapse $(ARGS)
 
-# In the environment that you train in, whose torch has CUDA: make gpu PYTHON=/path/to/python
+# On any machine with a network: the few wheels that a bare GPU machine lacks.
+gpu-wheels:
+	$(PYTHON) -m benchmarks.gpu.wheels $(ARGS)
+
+# With a torch that has CUDA, and no install: make gpu PYTHON=/path/to/python
 gpu:
-	@if $(PYTHON) -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' 2>/dev/null; then \
-		$(PYTHON) -m pytest tests/gpu $(ARGS) && \
-		$(PYTHON) -m benchmarks.exact --longest 256 --batch 8 --length 1024 && \
-		$(PYTHON) -m benchmarks.exact --longest 256 --batch 8 --length 1024 --model ibm-granite/granite-3.1-1b-a400m-instruct && \
-		$(PYTHON) -m benchmarks.exact_memory; \
-	else echo "Skipped: $(PYTHON) has no torch that sees a GPU."; fi
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
 
 install: $(VENV)/installed
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from tim_plugin import TimConfig, TimError
-from tim_plugin.corrections.per_token import correct_tokens
-from tim_plugin.recipe_files import load_recipes, refuse_keys
+from tim_plugin.config.recipes import load_recipes, refuse_keys
+from tim_plugin.step.per_token import correct_tokens
 
 _LOSS_ONLY = "its hook sees only log-probs and the loss"
 _UNSUPPORTED = {

@@ -17,7 +17,7 @@ from tim_plugin import Trajectory, make_exact, score, self_test
 from tim_plugin.engine.offline import teacher_force
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.engine.scheduler import Request, Scheduler
-from tim_plugin.exact.selftest import enable_graphs
+from tim_plugin.engine.selftest import enable_graphs
 
 Work = list[tuple[list[int], int]]
 _MICRO_BATCH = 8

@@ -19,7 +19,7 @@ from benchmarks.exact import medians, roll, workload
 from benchmarks.hardware import describe
 from tim_plugin import make_exact, self_test
 from tim_plugin.engine.scheduler import Scheduler
-from tim_plugin.exact.selftest import enable_graphs
+from tim_plugin.engine.selftest import enable_graphs
 
 _ON_CPU = {"enforce_eager": True, "block_size": 32, "compilation_config": {"custom_ops": ["none"]}}
 

@@ -6,9 +6,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tim_plugin import use_fp32_lm_head
-from tim_plugin.align.probe import measure, sample
 from tim_plugin.cli.probe import PROMPTS, encode_prompt
 from tim_plugin.engine.sampler import Sampling
+from tim_plugin.probe import measure, sample
 
 
 def main() -> None:

@@ -24,11 +24,12 @@ from pydantic_core import from_json, to_json
 from transformers import AutoTokenizer
 
 from benchmarks.hardware import describe
-from tim_plugin.align.server_protocol import Answer, Query
-from tim_plugin.proxy import responses, server
-from tim_plugin.proxy.request import parse_request
+from tim_plugin.proxy import server
+from tim_plugin.proxy.api import openai_chat
+from tim_plugin.proxy.api.openai_chat import parse_request
+from tim_plugin.proxy.chat.template import Template
 from tim_plugin.proxy.session import Session, Settings
-from tim_plugin.proxy.template import Template
+from tim_plugin.remote.protocol import Answer, Query
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 REPLY_TOKENS = 64
@@ -132,7 +133,7 @@ async def long_conversation(tokenizer: Any, repeats: int = 9) -> None:
         request = parse_request(body)
         choices = await session.complete(request)
         to_json([token for piece in choices[0][1].pieces for token in piece])
-        to_json(whole := responses.completion(request, MODEL, choices, template))
+        to_json(whole := openai_chat.completion(request, MODEL, choices, template))
         return time.perf_counter() - started, whole | {"asked": from_json(body)["messages"]}
 
     for turn in range(1, 100):

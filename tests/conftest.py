@@ -3,7 +3,7 @@ from importlib.util import find_spec
 import pytest
 from hypothesis import settings
 
-from tim_plugin import registry
+from tim_plugin.corrections import registry
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

@@ -6,8 +6,8 @@ import torch
 
 from tim_plugin import TimError
 from tim_plugin.config import parse_config
-from tim_plugin.passthrough import Audit
-from tim_plugin.rollouts import Rollouts
+from tim_plugin.data.passthrough import Audit
+from tim_plugin.data.rollouts import Rollouts
 from tim_plugin.run import EMPTY_STEP_LIMIT, Run
 
 REJECT_ALL = {"corrections": {"sequence_rejection": {"threshold": 0}}, "denominator": "kept"}

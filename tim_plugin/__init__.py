@@ -1,16 +1,10 @@
 """Measure and correct training-inference mismatch in RL training of language models."""
 
-from tim_plugin.align.head import use_fp32_lm_head
-from tim_plugin.align.routing import record_routes, replay_routes
-from tim_plugin.batch import Batch
-from tim_plugin.config import TimConfig
-from tim_plugin.corrections.apply import Result, correct
-from tim_plugin.engine.offline import generate, score
+# ruff: noqa: F405
+import importlib
+from typing import TYPE_CHECKING
+
 from tim_plugin.errors import TimError, TimWarning
-from tim_plugin.exact.model import make_exact
-from tim_plugin.exact.selftest import self_test
-from tim_plugin.registry import register_correction, register_loss
-from tim_plugin.trajectory import Trajectory
 from tim_plugin.version import __version__
 
 __all__ = [
@@ -32,3 +26,18 @@ __all__ = [
     "self_test",
     "use_fp32_lm_head",
 ]
+
+if TYPE_CHECKING:
+    from tim_plugin.api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        """Loads the rest on first use, so that `tim --help` and veRL's entry point do not wait for torch."""
+        if name not in (*__all__, "engine"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        api = vars(importlib.import_module("tim_plugin.api"))
+        globals().update({each: api[each] for each in __all__ if each in api})
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

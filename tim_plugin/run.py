@@ -2,7 +2,6 @@
 
 import random
 import shlex
-import sys
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,18 +11,18 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from tim_plugin import health, metrics
-from tim_plugin.batch import Batch
 from tim_plugin.config import TimConfig
-from tim_plugin.corrections.apply import correct_batch
-from tim_plugin.doctor.capture import CaptureWriter, capture_record
-from tim_plugin.doctor.checksums import Checksums
-from tim_plugin.doctor.findings import Finding
-from tim_plugin.doctor.guard import Guard, describe
-from tim_plugin.doctor.sync import EngineRecord
-from tim_plugin.errors import TimError
-from tim_plugin.rollouts import Rollouts
-from tim_plugin.tally import Sums, merge
+from tim_plugin.data.batch import Batch
+from tim_plugin.data.capture import CaptureWriter, capture_record
+from tim_plugin.data.findings import Finding
+from tim_plugin.data.rollouts import Rollouts
+from tim_plugin.data.tally import Sums, merge
+from tim_plugin.errors import TimError, warn
+from tim_plugin.guard.batches import Guard, describe
+from tim_plugin.guard.checksums import Checksums
+from tim_plugin.guard.sync import EngineRecord
+from tim_plugin.step import health, metrics
+from tim_plugin.step.apply import correct_batch
 
 # The run stops after this many steps in a row with nothing left to train on.
 EMPTY_STEP_LIMIT = 5
@@ -239,7 +238,3 @@ class Run:
                 )
 
         writer.write(step, records())
-
-
-def warn(message: str) -> None:
-    print(f"tim-plugin WARNING: {message}", file=sys.stderr, flush=True)

@@ -24,7 +24,7 @@ def _handle(original: Callable[..., Any], checker: Any, args: tuple[Any, ...], k
     action = args[0] if args else kwargs["action"]
     if not action.startswith(ACTION):
         return original(*args, **kwargs)
-    from tim_plugin.doctor.checksums import of_model
+    from tim_plugin.guard.checksums import of_model
 
     runner = checker._model_runner
     checksums = of_model(runner.model, action.removeprefix(ACTION), _adapter(runner))

@@ -12,7 +12,8 @@ from trl.trainer.utils import add_fused_lm_head
 
 from tim_adapters import vllm
 from tim_plugin import TimError
-from tim_plugin.align.head import find_head, operands
+from tim_plugin.align.head import operands
+from tim_plugin.hf.structure import find_head
 
 
 @contextmanager

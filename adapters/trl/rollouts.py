@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from tim_plugin.calls import EngineCall
-from tim_plugin.passthrough import audit
-from tim_plugin.rollouts import Rollouts
+from tim_plugin.data.calls import EngineCall
+from tim_plugin.data.passthrough import audit
+from tim_plugin.data.rollouts import Rollouts
 
 
 def local_rows(batch: Mapping[str, Tensor], calls: Sequence[EngineCall]) -> list[dict[str, Any]]:

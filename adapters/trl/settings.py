@@ -6,7 +6,7 @@ from typing import Any
 import trl
 
 from tim_plugin import TimConfig, TimError
-from tim_plugin.recipe_files import refuse_keys
+from tim_plugin.config.recipes import refuse_keys
 
 SUPPORTED_TRL = "1.20"
 ALLOW_UNTESTED = "TIM_ALLOW_UNTESTED_TRL"

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from tim_adapters.trl import head, rollouts, settings
 from tim_plugin import TimError, __version__
-from tim_plugin.batch import clean
-from tim_plugin.calls import EngineCall
-from tim_plugin.corrections.policy import PolicyStage
-from tim_plugin.recipe_files import Recipe, load_recipes
+from tim_plugin.config.recipes import Recipe, load_recipes
+from tim_plugin.data.batch import clean
+from tim_plugin.data.calls import EngineCall
 from tim_plugin.run import Run
+from tim_plugin.step.policy import PolicyStage
 
 _WEIGHTS, _ROW = "tim_weights", "tim_row"
 _SEQUENCE_MEAN_LOSSES = ("grpo", "sapo", "luspo")

@@ -7,9 +7,12 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from tim_adapters.verl import agent_settings, alignment_settings, conflicts, guard_settings
+from tim_adapters.verl.compat import require_supported_verl
 from tim_adapters.verl.plugin import PRESENCE_CHECK
-from tim_adapters.verl.support import require_supported_verl
+from tim_adapters.verl.settings import agent as agent_settings
+from tim_adapters.verl.settings import alignment as alignment_settings
+from tim_adapters.verl.settings import conflicts
+from tim_adapters.verl.settings import guard as guard_settings
 from tim_plugin import TimConfig, TimError, __version__
 from tim_plugin.config import parse_config
 

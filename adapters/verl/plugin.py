@@ -12,7 +12,7 @@ from typing import Any
 import wrapt
 from omegaconf import OmegaConf
 
-from tim_adapters.verl import built_in
+from tim_adapters.verl.engines import built_in
 
 # The launcher leaves an interpolation of this name in the config. Where the entry point did not load, resolving it
 # fails with the name, instead of the run going on uncorrected.
@@ -38,9 +38,11 @@ def _hook_trainer(class_name: str, hooks_module: str, module: ModuleType) -> Non
         if OmegaConf.is_dict(config) and config.get("tim") is not None:
             hooks = importlib.import_module(hooks_module).Hooks
             self.__class__ = type(type(self).__name__, (hooks, type(self)), {})
-            self.tim = importlib.import_module("tim_adapters.verl.driver").Driver(config, hooks)
+            self.tim = importlib.import_module("tim_adapters.verl.trainer.driver").Driver(config, hooks)
             if self.tim.settings.exact:
-                self.tim_exact = importlib.import_module("tim_adapters.verl.exact").ExactRun(config, self.tim.settings)
+                self.tim_exact = importlib.import_module("tim_adapters.verl.trainer.exact").ExactRun(
+                    config, self.tim.settings
+                )
         original(self, config, *args, **kwargs)
 
     trainer_class.__init__ = __init__
@@ -49,10 +51,10 @@ def _hook_trainer(class_name: str, hooks_module: str, module: ModuleType) -> Non
 built_in.register()
 OmegaConf.register_new_resolver(PRESENCE_CHECK, _same_version, replace=True)
 wrapt.register_post_import_hook(
-    functools.partial(_hook_trainer, "PPOTrainer", "tim_adapters.verl.trainer_v1"), "verl.trainer.ppo.v1.trainer_base"
+    functools.partial(_hook_trainer, "PPOTrainer", "tim_adapters.verl.trainer.v1"), "verl.trainer.ppo.v1.trainer_base"
 )
 wrapt.register_post_import_hook(
-    functools.partial(_hook_trainer, "RayPPOTrainer", "tim_adapters.verl.trainer_v0"), "verl.trainer.ppo.ray_trainer"
+    functools.partial(_hook_trainer, "RayPPOTrainer", "tim_adapters.verl.trainer.v0"), "verl.trainer.ppo.ray_trainer"
 )
 if os.environ.get("VERL_PLATFORM", "").strip().lower() == "cpu":
     from tim_adapters.verl.cpu.install import install

@@ -16,8 +16,8 @@ from verl.workers.config import ActorConfig
 from benchmarks.collapse import models, task
 from benchmarks.collapse.grid import ARMS, OBJECTIVES, Run, Setting
 from tim_plugin import TimConfig, Trajectory, correct, generate, make_exact, score, use_fp32_lm_head
+from tim_plugin.config.recipes import load_recipes
 from tim_plugin.engine.weights import WeightLoader
-from tim_plugin.recipe_files import load_recipes
 
 _CALIBRATION_PROMPTS, _TIS_BOUND = 1024, 2.0
 

@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.hardware import describe
 from tim_plugin import Trajectory, generate, score
 from tim_plugin.cli.probe import PROMPTS
-from tim_plugin.doctor.capture import capture_record, write_capture
+from tim_plugin.data.capture import capture_record, write_capture
 
 # A child's peak memory starts at its parent's size unless the child reads its own.
 _DOCTOR = """

@@ -17,8 +17,8 @@ from transformers.generation import TopKLogitsWarper, TopPLogitsWarper
 
 from benchmarks.doctor.models import START, UPDATES, Checkpoints, decode, encode, passage
 from tim_plugin import Trajectory, record_routes, replay_routes
-from tim_plugin.doctor.capture import capture_record
-from tim_plugin.engine.precision import fast_matmul
+from tim_plugin.data.capture import capture_record
+from tim_plugin.hf.precision import fast_matmul
 
 _TOOL_TOKENS, _PACK = 4, 4
 

@@ -12,7 +12,7 @@ import torch
 
 from tests.align.models import assert_identical, moe_families, random_routes, step, tiny, token_ids
 from tim_plugin import TimError, record_routes, replay_routes, use_fp32_lm_head
-from tim_plugin.align.routers import find_routers
+from tim_plugin.hf.routers import find_routers
 
 PAGE = (Path(__file__).parents[2] / "docs" / "alignment.md").read_text()
 TABLE = {

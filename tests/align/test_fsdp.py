@@ -15,7 +15,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from tests.align.models import assert_identical, gradients, loss_of, random_routes, tiny, token_ids
 from tim_plugin import replay_routes, use_fp32_lm_head
 from tim_plugin.align.head_check import watch_lm_head
-from tim_plugin.align.routers import route_layout
+from tim_plugin.hf.routers import route_layout
 
 
 def check(rank, ranks, store, tied):

@@ -9,7 +9,7 @@ from tim_plugin import TimError, use_fp32_lm_head
 from tim_plugin.align import head
 from tim_plugin.align.head_check import log_probs_are_float32, watch_lm_head
 from tim_plugin.align.head_log_probs import head_log_probs
-from tim_plugin.align.sampling_sets import SamplingSets
+from tim_plugin.data.sampling_sets import SamplingSets
 
 BF16 = torch.bfloat16
 

@@ -8,8 +8,8 @@ from transformers import AutoModelForImageTextToText, Qwen3VLMoeConfig
 
 from tests.align.models import assert_identical, gradients, loss_of, random_routes, step, tiny, token_ids
 from tim_plugin import TimError, record_routes, replay_routes
-from tim_plugin.align.routers import route_layout
-from tim_plugin.align.routes import RouteLayout
+from tim_plugin.data.routes import RouteLayout
+from tim_plugin.hf.routers import route_layout
 
 
 @pytest.fixture

@@ -5,9 +5,8 @@ from hypothesis import strategies as st
 
 from tests import reference
 from tests.batches import quietly, random_batch, reference_rows
-from tim_plugin import metrics
-from tim_plugin.corrections import apply
-from tim_plugin.tally import merge
+from tim_plugin.data.tally import merge
+from tim_plugin.step import apply, metrics
 
 
 def options(**choices):

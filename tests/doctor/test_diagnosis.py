@@ -17,7 +17,7 @@ from benchmarks.doctor.faults import FAULTS, HEALTHY
 from benchmarks.doctor.models import UPDATES, Checkpoints
 from benchmarks.doctor.system import System
 from tests.doctor.records import causes, noisy, save
-from tim_plugin.doctor import page, terminal
+from tim_plugin.doctor.report import page, terminal
 
 BY_NAME = {fault.name: fault for fault in (*FAULTS, *HEALTHY)}
 

@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM
 from tests.doctor.records import save
 from tim_plugin import generate, score
 from tim_plugin.cli import main
-from tim_plugin.doctor.capture import capture_record, write_capture
-from tim_plugin.engine.precision import quantize
+from tim_plugin.data.capture import capture_record, write_capture
+from tim_plugin.hf.precision import quantize
 
 
 @pytest.fixture(scope="module")

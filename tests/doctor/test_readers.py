@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from tests.doctor.records import causes, lines, noisy, save
+from tim_plugin.data.capture import write_capture
 from tim_plugin.doctor import survey
-from tim_plugin.doctor.capture import write_capture
 from tim_plugin.doctor.readers import json_lines
 
 RECORDS = noisy(ragged=True, step=3)

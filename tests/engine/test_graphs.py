@@ -9,7 +9,7 @@ from tests.exact.models import FAMILIES, model_of, requests_for, roll
 from tim_plugin import TimWarning, self_test
 from tim_plugin.engine.graphs import Graphs
 from tim_plugin.engine.scheduler import Scheduler
-from tim_plugin.exact.selftest import enable_graphs
+from tim_plugin.engine.selftest import enable_graphs
 
 
 class Operations(TorchDispatchMode):

@@ -5,8 +5,8 @@ import torch
 from transformers import AutoModelForCausalLM, GPT2Config
 
 from tim_plugin import TimError, generate, score
-from tim_plugin.engine import precision
 from tim_plugin.engine.sampler import Sampling
+from tim_plugin.hf import precision
 
 PROMPTS = [[4, 5, 6, 7, 8], [9], [5, 5, 6]] * 4
 

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3MoeConfig
 from tests.engines import tiny_moe
 from tests.engines.launch import HERE, launch
 from tests.engines.stacks import MEGATRON
-from tim_plugin.align.routes import RouteLayout, validate_routes
+from tim_plugin.data.routes import RouteLayout, validate_routes
 
 pytestmark = pytest.mark.slow
 

@@ -15,8 +15,8 @@ from tests.engines.launch import running
 from tests.engines.stacks import SGLANG, SGLANG_ARGUMENTS, VLLM
 from tests.proxy.command import compare, converse, tim_proxy
 from tim_plugin import TimError
-from tim_plugin.align.probe import probe_server
-from tim_plugin.align.servers import Server
+from tim_plugin.probe import probe_server
+from tim_plugin.remote.client import Server
 
 pytestmark = pytest.mark.slow
 PROMPTS = torch.randint(2, tiny_moe.VOCABULARY, (64, 6), generator=torch.Generator().manual_seed(0)).tolist()

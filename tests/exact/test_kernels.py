@@ -3,7 +3,8 @@ import torch
 
 from tests.exact.checks import CHECKS
 from tim_plugin import TimError
-from tim_plugin.exact import compiler, cpu, kernels
+from tim_plugin.exact import kernels
+from tim_plugin.exact.backends import compiler, cpu
 from tim_plugin.exact.spans import spans_from_mask
 
 # The instructions that this processor has, and the narrower ones that other users' have.

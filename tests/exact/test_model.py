@@ -8,11 +8,11 @@ from transformers import AutoModelForCausalLM
 from tests.align.models import assert_identical, step, tiny, token_ids
 from tests.exact.models import FAMILIES, model_of
 from tim_plugin import TimError, make_exact, self_test
-from tim_plugin.align.sampling_sets import SamplingSets
+from tim_plugin.data.sampling_sets import SamplingSets
+from tim_plugin.engine.selftest import check_trainer
 from tim_plugin.engine.weights import WeightLoader
 from tim_plugin.exact import scores
 from tim_plugin.exact.model import is_exact
-from tim_plugin.exact.selftest import check_trainer
 
 
 @pytest.mark.parametrize("layout", ["padded", "packed"])

@@ -8,7 +8,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from tests.exact import checks
-from tim_plugin.exact import cuda, kernels
+from tim_plugin.exact import kernels
+from tim_plugin.exact.backends import cuda
 from tim_plugin.exact.spans import Spans
 
 TYPES = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.int64: "*i64", int: "i32", float: "fp32"}

@@ -7,7 +7,7 @@ from tests.align.models import gradients, loss_of, random_routes, step, tiny, to
 from tim_plugin import generate, replay_routes, score
 from tim_plugin.align.head import fp32_linear
 from tim_plugin.align.head_log_probs import head_log_probs
-from tim_plugin.align.routers import route_layout
+from tim_plugin.hf.routers import route_layout
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -7,8 +7,8 @@ from tests.exact.checks import CHECKS
 from tests.exact.models import FAMILIES, model_of, requests_for, roll, rollout_log_probs, trainer_log_probs
 from tim_plugin import self_test
 from tim_plugin.engine.scheduler import Scheduler
+from tim_plugin.engine.selftest import enable_graphs
 from tim_plugin.exact import kernels
-from tim_plugin.exact.selftest import enable_graphs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -14,7 +14,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tim_plugin import Trajectory, record_routes, score
-from tim_plugin.align.route_codec import decode_routes
+from tim_plugin.data.route_codec import decode_routes
 
 
 @contextlib.contextmanager

@@ -10,14 +10,15 @@ from collections import deque
 
 import torch
 
-from tim_plugin.align.server_protocol import Answer
-from tim_plugin.proxy import responses, server
+from tim_plugin.proxy import server
+from tim_plugin.proxy.api import openai_chat
+from tim_plugin.proxy.api.openai_chat import parse_request
 from tim_plugin.proxy.app import create_app
+from tim_plugin.proxy.chat.template import Template
 from tim_plugin.proxy.limits import Limits
-from tim_plugin.proxy.request import parse_request
 from tim_plugin.proxy.session import Session, Settings
 from tim_plugin.proxy.sessions import Sessions
-from tim_plugin.proxy.template import Template
+from tim_plugin.remote.protocol import Answer
 
 ABORT = "abort"
 
@@ -73,7 +74,7 @@ class Talk:
 
     async def choices(self, messages, **options):
         request = parse_request(json.dumps({"messages": messages, **options}).encode())
-        return responses.completion(request, "m", await self.session.complete(request), self.session.template)[
+        return openai_chat.completion(request, "m", await self.session.complete(request), self.session.template)[
             "choices"
         ]
 

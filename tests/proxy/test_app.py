@@ -11,10 +11,10 @@ import pytest
 
 from tests.proxy.scripted import Engine, proxy, spell
 from tests.proxy.styles import TOOLS, style
-from tim_plugin.align.route_codec import decode_routes
-from tim_plugin.align.server_protocol import Answer
+from tim_plugin.data.route_codec import decode_routes
 from tim_plugin.proxy.access import session_key
 from tim_plugin.proxy.limits import Limits
+from tim_plugin.remote.protocol import Answer
 
 CHATML = style("chatml")
 QUESTION = [{"role": "user", "content": "sum"}]

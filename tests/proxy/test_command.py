@@ -8,10 +8,10 @@ from transformers import AutoModelForCausalLM
 
 from tests.proxy.command import compare, converse, tim_proxy
 from tests.runs.launcher import captures
-from tim_plugin.align.server_protocol import Query
 from tim_plugin.cli import main
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.proxy.builtin_engine import BuiltinEngine
+from tim_plugin.remote.protocol import Query
 
 
 def test_the_built_in_engine_s_records_match_the_model_and_are_saved_at_shutdown(tiny_moe, tmp_path):

@@ -12,12 +12,12 @@ from fastapi import FastAPI, Request, Response
 from tests.proxy.scripted import served
 from tests.proxy.styles import style
 from tim_plugin import TimError
-from tim_plugin.align.routes import RouteLayout
-from tim_plugin.align.server_protocol import Query
+from tim_plugin.data.routes import RouteLayout
+from tim_plugin.proxy.chat.template import Template
+from tim_plugin.proxy.errors import ApiError
 from tim_plugin.proxy.http_engine import HttpEngine
-from tim_plugin.proxy.request import ApiError
 from tim_plugin.proxy.sampling import sample
-from tim_plugin.proxy.template import Template
+from tim_plugin.remote.protocol import Query
 
 LAYOUT = RouteLayout(moe_layers=(1,), layers=2, experts=64, top_k=2)
 

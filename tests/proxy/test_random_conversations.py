@@ -4,7 +4,7 @@ import pytest
 
 from tests.proxy.conversations import Conversation
 from tests.proxy.styles import OFFLINE, style
-from tim_plugin.proxy.template import Template
+from tim_plugin.proxy.chat.template import Template
 
 EACH = 200
 

@@ -8,8 +8,8 @@ from transformers import PreTrainedTokenizerFast
 from tests.proxy.scripted import ABORT, Talk, encode, spell
 from tests.proxy.styles import OFFLINE, TOOLS, style
 from tim_plugin import TimError
-from tim_plugin.proxy.request import ApiError
-from tim_plugin.proxy.template import Template
+from tim_plugin.proxy.chat.template import Template
+from tim_plugin.proxy.errors import ApiError
 
 ARGUMENTS = {"text": "a b", "times": 2}
 THOUGHT = "<think>\nthe sum\n</think>\n\nthe answer"

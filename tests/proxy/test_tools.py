@@ -3,9 +3,9 @@ import copy
 import pytest
 
 from tests.proxy.styles import OFFLINE, SCHEMA, TOOLS, style
-from tim_plugin.proxy.request import ApiError
-from tim_plugin.proxy.template import Template
-from tim_plugin.proxy.tools import Tools
+from tim_plugin.proxy.chat.template import Template
+from tim_plugin.proxy.chat.tools import Tools
+from tim_plugin.proxy.errors import ApiError
 
 
 def tools(name, listed=TOOLS):

@@ -12,8 +12,8 @@ from verl.utils import tensordict_utils as tu
 from verl.workers.config import FSDPEngineConfig, FSDPOptimizerConfig, HFModelConfig
 from verl.workers.engine import EngineRegistry
 
+from tim_adapters.verl.actor.fsdp import AlignedEngine
 from tim_adapters.verl.fields import SETS_FIELD
-from tim_adapters.verl.fsdp_engine import AlignedEngine
 
 
 def packed_attention(query, key, value, mask, length, *, position_ids, **_):

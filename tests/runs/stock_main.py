@@ -21,8 +21,8 @@ if __name__ == "__main__":
     assert "tim_adapters.verl.plugin" not in sys.modules
     main_ppo.main(config)
 else:
-    from tim_adapters.verl import built_in
     from tim_adapters.verl.cpu.install import install
+    from tim_adapters.verl.engines import built_in
 
     install()
     built_in.register()

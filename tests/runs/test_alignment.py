@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.runs.launcher import ACTOR, ROLLOUT, captures, train
-from tim_plugin.align.route_codec import decode_routes
+from tim_plugin.data.route_codec import decode_routes
 
 pytestmark = pytest.mark.slow
 # Truncation alone would give a k1 near 0.4 here, and a k3 near 0.08.

@@ -1,1 +1,1 @@
-"""Removing mismatch at its source: routing replay, a float32 head and sampling sets."""
+"""Removing mismatch at its source: routing replay, a float32 head and sampling replay."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tim_plugin.errors import TimError
+from tim_plugin.hf.structure import find_head
 
 # Where the weight has to be widened, this many of its elements are at a time.
 _BLOCK_ELEMENTS = 2**21
@@ -28,13 +29,6 @@ def use_fp32_lm_head(model: Any) -> None:
                 "Switch that or fp32_lm_head off"
             )
         vars(layer)[slot] = functools.partial(_forward, layer)  # a partial follows deepcopy and pickle
-
-
-def find_head(model: Any) -> nn.Module:
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    if head is None:
-        raise TimError(f"{type(model).__name__} has no output head; fp32_lm_head needs a causal language model")
-    return head
 
 
 def _projections(head: Any, model: Any) -> list[nn.Linear]:

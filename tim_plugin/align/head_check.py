@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tim_plugin.align.head import find_head
+from tim_plugin.hf.structure import find_head
 
 # bf16 logits above 1/32 in size, and float16 ones above 1/4, are whole multiples of this.
 _GRID = 2.0**-12

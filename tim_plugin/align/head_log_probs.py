@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tim_plugin.align.head import matmul32, operands, vocabulary_blocks
-from tim_plugin.align.sampling_sets import SamplingSets
+from tim_plugin.data.sampling_sets import SamplingSets
 from tim_plugin.errors import TimError
 
 # A block holds at most this many logits, and this share of the vocabulary.

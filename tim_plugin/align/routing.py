@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from tim_plugin.align.routers import find_routers, listen
-from tim_plugin.align.routes import as_routes, check_experts, signed
+from tim_plugin.align.taps import listen
+from tim_plugin.data.routes import as_routes, check_experts, signed
 from tim_plugin.errors import TimError
+from tim_plugin.hf.routers import find_routers
 
 _Self = TypeVar("_Self", bound="_Watcher")
 

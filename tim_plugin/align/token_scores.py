@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tim_plugin.align.head import find_head
 from tim_plugin.align.head_log_probs import head_log_probs
-from tim_plugin.align.sampling_sets import SamplingSets, log_probs_over_sets
+from tim_plugin.data.sampling_sets import SamplingSets, log_probs_over_sets
+from tim_plugin.hf.structure import find_head
 
 # Logits that show what a model does after its head: one small enough to be linear, two between, and one past any cap.
 _PROBE = (1e-3, 1.001, -20.01, 1e6)

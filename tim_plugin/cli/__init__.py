@@ -1,29 +1,46 @@
 """The `tim` command."""
 
 import argparse
+import importlib
 import sys
+import traceback
 from collections.abc import Sequence
 
-from tim_plugin import TimError, __version__
-from tim_plugin.cli import calibrate, demo, doctor, env, probe, proxy, recipes
+from tim_plugin.errors import TimError
+from tim_plugin.version import __version__
 
+# Each is a module here, with `add_arguments` and `run`. Only the chosen one is imported, since most need torch.
 _COMMANDS = {
-    module.__name__.rpartition(".")[2]: module for module in (demo, probe, proxy, doctor, calibrate, recipes, env)
+    "demo": "Train with the real veRL on this machine's CPU, and plot reward and mismatch.",
+    "probe": "Measure a model's mismatch, and what each fix removes, before training.",
+    "proxy": "Serve OpenAI's chat API in front of an engine, and record the very tokens that it samples.",
+    "doctor": "Name the cause of the mismatch in a capture.",
+    "calibrate": "Propose a TIS bound and a rejection threshold from a capture, as overrides to paste.",
+    "recipes": "List the recipes and what each sets.",
+    "env": "Show versions, and which features this environment supports.",
 }
+# 0 and 1 are a command's verdicts, so an error of our own must not exit with Python's 1.
+_UNUSABLE_INPUT, _CRASHED, _INTERRUPTED = 2, 3, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="tim", description="Measure and correct training-inference mismatch.")
     parser.add_argument("--version", action="version", version=f"tim-plugin {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in _COMMANDS.items():
-        summary = (module.__doc__ or "").partition("\n")[0]
-        module.add_arguments(commands.add_parser(name, help=summary, description=summary))
-    args = parser.parse_args(argv)
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary, description=summary, add_help=False)
+    name = parser.parse_known_args(argv)[0].command
     try:
-        return _COMMANDS[args.command].run(args)
+        module = importlib.import_module(f"{__name__}.{name}")
+        commands.choices[name].add_argument("-h", "--help", action="help", help="show this help message and exit")
+        module.add_arguments(commands.choices[name])
+        return module.run(parser.parse_args(argv))
     except TimError as error:
-        print(f"tim {args.command}: {error}", file=sys.stderr)
-        return 2
+        print(f"tim {name}: {error}", file=sys.stderr)
+        return _UNUSABLE_INPUT
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED
+    except Exception:
+        traceback.print_exc()
+        print(f"tim {name}: this is a bug in tim-plugin, and says nothing about your run.", file=sys.stderr)
+        return _CRASHED

@@ -10,16 +10,16 @@ from pathlib import Path
 import torch
 
 from tim_plugin.cli.doctor import CAPTURE_HELP
-from tim_plugin.doctor import terminal
-from tim_plugin.doctor.calibration import Calibrator
+from tim_plugin.doctor.calibrate.calibration import Calibrator
+from tim_plugin.doctor.calibrate.ranking import StepSample
+from tim_plugin.doctor.calibrate.yardstick import format_ranking
 from tim_plugin.doctor.diagnosis import diagnose
-from tim_plugin.doctor.models import load_models
-from tim_plugin.doctor.ranking import StepSample
 from tim_plugin.doctor.readers import read_rows
+from tim_plugin.doctor.report import terminal
+from tim_plugin.doctor.rescore.models import load_models
 from tim_plugin.doctor.rows import Row
 from tim_plugin.doctor.survey import Survey
 from tim_plugin.errors import TimError
-from tim_plugin.exact.yardstick import format_ranking
 
 # Below this, a share as small as a budget is a matter of a few rows.
 _FEW_ROWS = 200

@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tim_plugin import TimError
 from tim_plugin.cli import demo_report, demo_task
 from tim_plugin.cli.env import demo_problem
-from tim_plugin.engine.precision import QUANTIZATIONS, has_native_bf16
+from tim_plugin.errors import TimError
+from tim_plugin.hf.precision import QUANTIZATIONS, has_native_bf16
 
 _PROMPTS, _SAMPLES = 8, 8
 # On short prompts of one length, a tiny model's cached decoding and its forward pass agree to the bit.

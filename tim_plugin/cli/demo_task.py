@@ -4,9 +4,9 @@ import random
 from pathlib import Path
 from typing import Any
 
-from tim_plugin.align.probe import ProbeReport, probe
 from tim_plugin.cli.probe import encode_prompt
 from tim_plugin.engine.sampler import Sampling
+from tim_plugin.probe import ProbeReport, probe
 
 RESPONSE_TOKENS = 8
 _DIGITS = "123"

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from tim_plugin.doctor import page, terminal
 from tim_plugin.doctor.diagnosis import diagnose
-from tim_plugin.doctor.models import load_models, load_tokenizer
 from tim_plugin.doctor.readers import read_rows
+from tim_plugin.doctor.report import page, terminal
+from tim_plugin.doctor.rescore.models import load_models, load_tokenizer
 from tim_plugin.doctor.survey import Survey
 from tim_plugin.errors import TimError
 

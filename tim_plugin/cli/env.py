@@ -8,12 +8,13 @@ from importlib import metadata
 
 import torch
 
-from tim_adapters.verl.support import SUPPORTED_VERL, is_supported
-from tim_plugin import TimError, __version__
-from tim_plugin.engine.precision import has_native_bf16
-from tim_plugin.exact.compiler import find_compiler
-from tim_plugin.plugins import load_plugins
-from tim_plugin.registry import CORRECTIONS, LOSSES
+from tim_adapters.verl.compat import SUPPORTED_VERL, is_supported
+from tim_plugin.config.plugins import load_plugins
+from tim_plugin.corrections.registry import CORRECTIONS, LOSSES
+from tim_plugin.errors import TimError
+from tim_plugin.exact.backends.compiler import find_compiler
+from tim_plugin.hf.precision import has_native_bf16
+from tim_plugin.version import __version__
 
 _PACKAGES = ("torch", "transformers", "verl", "ray", "TransferQueue", "vllm", "sglang", "megatron-core")
 _DEMO_PACKAGES = ("verl", "TransferQueue", "pyzmq", "msgspec", "fastapi", "uvicorn", "cachetools", "nvtx", "matplotlib")

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from tim_plugin.align.probe import probe, probe_server
-from tim_plugin.align.servers import Server
-from tim_plugin.cli.pretrained import load_pretrained
-from tim_plugin.devices import require_device
-from tim_plugin.doctor.capture import write_capture
+from tim_plugin.data.capture import write_capture
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.errors import TimError
+from tim_plugin.hf.devices import require_device
+from tim_plugin.hf.loading import load_pretrained
+from tim_plugin.probe import probe, probe_server
+from tim_plugin.remote.client import Server
 
 PROMPTS = (
     "Explain why the sky is blue at noon and red at sunset.",

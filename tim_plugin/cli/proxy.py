@@ -10,16 +10,16 @@ from typing import Any
 
 import torch
 
-from tim_plugin.align.routers import route_layout
-from tim_plugin.align.routes import RouteLayout
-from tim_plugin.align.server_protocol import Query
-from tim_plugin.cli.pretrained import load_pretrained
-from tim_plugin.devices import require_device
-from tim_plugin.engine.scheduler import stop_ids
+from tim_plugin.data.routes import RouteLayout
 from tim_plugin.errors import TimError
+from tim_plugin.hf.devices import require_device
+from tim_plugin.hf.loading import load_pretrained
+from tim_plugin.hf.routers import route_layout
+from tim_plugin.hf.structure import stop_ids
 from tim_plugin.proxy import require_packages
 from tim_plugin.proxy.access import is_loopback
 from tim_plugin.proxy.limits import Limits
+from tim_plugin.remote.protocol import Query
 
 KEY, ENGINE_KEY = "TIM_PROXY_KEY", "TIM_ENGINE_KEY"
 
@@ -65,9 +65,9 @@ def run(args: argparse.Namespace) -> int:
 async def _serve(args: argparse.Namespace, listener: socket.socket, key: str | None, source: str | None) -> None:
     from tim_plugin.proxy import server
     from tim_plugin.proxy.app import create_app
+    from tim_plugin.proxy.chat.template import Template
     from tim_plugin.proxy.session import Session, Settings
     from tim_plugin.proxy.sessions import Sessions
-    from tim_plugin.proxy.template import Template
 
     tokenizer, config = (load_pretrained(kind, args) for kind in ("AutoTokenizer", "AutoConfig"))
     tokenizer.chat_template = tokenizer.chat_template if source is None else source

@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
+from tim_plugin.config.recipes import built_in_recipes
 from tim_plugin.errors import TimError, suggest
-from tim_plugin.recipe_files import built_in_recipes
 
 
 def recipe_texts() -> dict[str, str]:

@@ -6,8 +6,8 @@ import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from tim_plugin.batch import Batch
-from tim_plugin.registry import register_correction
+from tim_plugin.corrections.registry import register_correction
+from tim_plugin.data.batch import Batch
 
 
 @register_correction("m2po", needs_policy=lambda options: options["variant"] == "paper")

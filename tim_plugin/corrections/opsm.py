@@ -5,8 +5,8 @@ from typing import Literal
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from tim_plugin.batch import Batch
-from tim_plugin.registry import register_correction
+from tim_plugin.corrections.registry import register_correction
+from tim_plugin.data.batch import Batch
 
 
 @register_correction("opsm", needs_policy=True, rowwise=True)

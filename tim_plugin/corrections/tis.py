@@ -6,8 +6,8 @@ from typing import Literal
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from tim_plugin.batch import Batch, above, below, clamp
-from tim_plugin.registry import Options, register_correction
+from tim_plugin.corrections.registry import Options, register_correction
+from tim_plugin.data.batch import Batch, above, below, clamp
 
 # A ratio that is on a bound may land this far beyond it after rounding through log and exp. Bounds are inclusive.
 _ROUNDING = 1e-6

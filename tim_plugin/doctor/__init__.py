@@ -1,1 +1,1 @@
-"""Explains a mismatch: capture files, hypotheses, reports, calibration and the live guard."""
+"""Explains a mismatch from a capture, and proposes corrections for what is left."""

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from tim_plugin.data.findings import Finding, ranked
 from tim_plugin.doctor import shapes
 from tim_plugin.doctor.experiment import experiment, with_trainer
-from tim_plugin.doctor.findings import Finding, ranked
 from tim_plugin.doctor.survey import Survey
 from tim_plugin.errors import TimError
 

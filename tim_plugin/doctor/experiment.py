@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from tim_plugin.data.findings import Finding, Side
 from tim_plugin.doctor import hypotheses, shapes
-from tim_plugin.doctor.findings import Finding, Side
 from tim_plugin.doctor.hypotheses import logits_processor, precision, stale_prefix_cache, stale_weights, wrong_weights
-from tim_plugin.doctor.lab import Lab, max_positions
+from tim_plugin.doctor.rescore.lab import Lab, max_positions
+from tim_plugin.doctor.rescore.search import Fit, explain
 from tim_plugin.doctor.rows import Array, Row
-from tim_plugin.doctor.search import Fit, explain
 from tim_plugin.doctor.survey import Survey, blocks, current_tokens, step_of
 from tim_plugin.doctor.table import Table, is_finite
 from tim_plugin.errors import TimError

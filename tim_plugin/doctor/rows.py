@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tim_plugin.doctor.capture import FORMAT
-from tim_plugin.doctor.findings import Finding
+from tim_plugin.data.capture import FORMAT
+from tim_plugin.data.findings import Finding
 from tim_plugin.errors import TimError
-from tim_plugin.health import LOG_PROB_LIMIT
+from tim_plugin.step.health import LOG_PROB_LIMIT
 
 Array = NDArray[Any]
 MAX_TOKENS = 1 << 22

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from tim_plugin.data.findings import Finding, Side
 from tim_plugin.doctor import hypotheses
-from tim_plugin.doctor.findings import Finding, Side
 from tim_plugin.doctor.hypotheses import stale_weights, token_shift
 from tim_plugin.doctor.rows import Row
 from tim_plugin.doctor.survey import Survey, current_tokens, sound_tokens, step_of

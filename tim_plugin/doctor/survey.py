@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from tim_plugin import metrics
-from tim_plugin.batch import Batch
+from tim_plugin.data.batch import Batch
+from tim_plugin.data.tally import Sums, merge
 from tim_plugin.doctor.hypotheses import DEFECTS
 from tim_plugin.doctor.rows import Array, Row
 from tim_plugin.doctor.table import Table
-from tim_plugin.tally import Sums, merge
+from tim_plugin.step import metrics
 
 _BLOCK_BYTES, _SAMPLE_BYTES, _WORST_BYTES = 8 << 20, 64 << 20, 32 << 20
 _WORST_ROWS = 64

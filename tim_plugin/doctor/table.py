@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tim_plugin.batch import FLOOR, LOG_RATIO_LIMIT
+from tim_plugin.data.batch import FLOOR, LOG_RATIO_LIMIT
 from tim_plugin.doctor.rows import Array, Row
 
 # A k3 above this is more than 16-bit arithmetic gives: GPT-2, whose logits are large, comes to 0.009 in bfloat16.

@@ -7,16 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tim_plugin.align.routers import route_layout
-from tim_plugin.align.routes import pad_routes, validate_routes
 from tim_plugin.align.routing import RouteReplay, replay_routes
-from tim_plugin.align.sampling_sets import log_probs_over_sets
-from tim_plugin.engine.precision import fast_matmul
+from tim_plugin.data.routes import pad_routes, validate_routes
+from tim_plugin.data.sampling_sets import log_probs_over_sets
+from tim_plugin.data.trajectory import Trajectory
 from tim_plugin.engine.sampler import Sampling
-from tim_plugin.engine.scheduler import Request, Scheduler, stop_ids, without_dropout
+from tim_plugin.engine.scheduler import Request, Scheduler
 from tim_plugin.errors import TimError
 from tim_plugin.exact.model import is_exact, kernels_of
-from tim_plugin.trajectory import Trajectory
+from tim_plugin.hf.dropout import without_dropout
+from tim_plugin.hf.precision import fast_matmul
+from tim_plugin.hf.routers import route_layout
+from tim_plugin.hf.structure import stop_ids
 
 
 def generate(

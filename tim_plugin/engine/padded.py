@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from tim_plugin.align.routing import record_routes
-from tim_plugin.engine.precision import fast_matmul
 from tim_plugin.engine.request import Request
+from tim_plugin.hf.precision import fast_matmul
 
 
 class PaddedRunner:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from tim_plugin.errors import TimError
-from tim_plugin.exact.model import whole_models
+from tim_plugin.hf.structure import whole_models
 
 _Item = TypeVar("_Item")
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tim_plugin.align.routers import find_routers
 from tim_plugin.align.routing import record_routes
-from tim_plugin.exact.model import is_packed_experts
+from tim_plugin.hf.routers import find_routers
+from tim_plugin.hf.structure import is_packed_experts
 
 
 class Recorder:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from tim_plugin.align.routes import pad_routes
-from tim_plugin.align.sampling_sets import SamplingSets
+from tim_plugin.data.routes import pad_routes
+from tim_plugin.data.sampling_sets import SamplingSets
+from tim_plugin.data.trajectory import Trajectory
 from tim_plugin.engine.sampler import Sampling
-from tim_plugin.trajectory import Trajectory
 
 
 @dataclass(eq=False)

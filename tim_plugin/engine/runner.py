@@ -12,10 +12,11 @@ from tim_plugin.engine.attention import Cache, Step, paged
 from tim_plugin.engine.blocks import BLOCK, Blocks
 from tim_plugin.engine.graphs import Graphs
 from tim_plugin.engine.pipeline import Pipeline
-from tim_plugin.engine.precision import fast_matmul
 from tim_plugin.engine.recorder import Recorder
 from tim_plugin.engine.request import Request
-from tim_plugin.exact.model import is_exact, obstacle, whole_models
+from tim_plugin.exact.model import is_exact, obstacle
+from tim_plugin.hf.precision import fast_matmul
+from tim_plugin.hf.structure import whole_models
 
 # With stock kernels, nothing would notice a model that mixes tokens outside attention. So these are the tested ones.
 PAGED_FAMILIES = (

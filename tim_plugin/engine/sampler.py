@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tim_plugin.align.sampling_sets import tempered, truncate
+from tim_plugin.data.sampling_sets import tempered, truncate
 from tim_plugin.errors import TimError
 
 _BLOCK = 256

@@ -1,14 +1,13 @@
 """Continuous batching: decides which tokens of which requests each step runs, and samples from the result."""
 
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tim_plugin.align.sampling_sets import SamplingSets
+from tim_plugin.data.sampling_sets import SamplingSets
 from tim_plugin.engine.blocks import BLOCK, Blocks
 from tim_plugin.engine.padded import PaddedRunner
 from tim_plugin.engine.request import Request
@@ -16,8 +15,9 @@ from tim_plugin.engine.runner import Chunk, Runner, affordable_tokens, can_page
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.errors import TimError
 from tim_plugin.exact.model import kernels_of
+from tim_plugin.hf.dropout import without_dropout
 
-__all__ = ["Request", "Scheduler", "stop_ids", "without_dropout"]
+__all__ = ["Request", "Scheduler"]
 
 
 class Scheduler:
@@ -162,23 +162,3 @@ class Scheduler:
             sets = SamplingSets.whole(len(requests)) if whole else SamplingSets.from_mask(log_probs > -torch.inf)
             for request, ids in zip(requests, sets.ids.cpu().split(sets.sizes.tolist()), strict=True):
                 request.kept_ids.append(ids)
-
-
-def stop_ids(*configs: Any) -> frozenset[int]:
-    """The end-of-sequence ids named by any of a model's configs."""
-    found: set[int] = set()
-    for config in configs:
-        ids = getattr(config, "eos_token_id", None)
-        found.update([] if ids is None else [ids] if isinstance(ids, int) else ids)
-    return frozenset(found)
-
-
-@contextmanager
-def without_dropout(model: Any) -> Iterator[None]:
-    training = [module for module in model.modules() if module.training]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module in training:
-            module.training = True

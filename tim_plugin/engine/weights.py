@@ -7,13 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tim_plugin.engine.precision import QUANTIZATIONS, quantize
 from tim_plugin.errors import TimError, suggest
+from tim_plugin.hf.precision import QUANTIZATIONS, UNQUANTIZED, quantize
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 _ADAPTER = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_([AB])(?:\.default)?\.weight")
-# Quantised rollouts leave the embeddings, the output head and the routers in full precision.
-UNQUANTIZED = re.compile(r"embed|\bwte\b|\bwpe\b|lm_head|router|\bgate\.weight")
 
 
 class WeightLoader:

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tim_plugin.engine.precision import is_emulated
 from tim_plugin.errors import TimError
 from tim_plugin.exact.spans import Spans
+from tim_plugin.hf.precision import is_emulated
 
-BACKENDS = {"cpu": "tim_plugin.exact.cpu", "cuda": "tim_plugin.exact.cuda"}
+BACKENDS = {"cpu": "tim_plugin.exact.backends.cpu", "cuda": "tim_plugin.exact.backends.cuda"}
 # The backends number these by their place here.
 POINTWISE: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,

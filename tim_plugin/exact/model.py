@@ -13,6 +13,7 @@ from tim_plugin.errors import TimError
 from tim_plugin.exact import experts, kernels
 from tim_plugin.exact.mode import exact_kernels
 from tim_plugin.exact.spans import Spans, spans_from_mask
+from tim_plugin.hf.structure import is_packed_experts, whole_models
 
 _ATTENTION = "tim_exact"
 _SWITCH_OFF = "Switch exact mode off"
@@ -83,19 +84,6 @@ def obstacle(model: Any) -> str | None:
         "its weights are quantised": getattr(whole[0], "is_quantized", False),
     }
     return next((reason for reason, applies in reasons.items() if applies), None)
-
-
-def whole_models(model: Any) -> list[Any]:
-    """Under PEFT's and FSDP's wrappers: the model with its head, then the one without."""
-    if not isinstance(model, nn.Module):
-        return []
-    if hasattr(type(model), "config_class") and hasattr(type(model), "get_input_embeddings"):
-        return [model] if model.base_model is model else [model, *whole_models(model.base_model)]
-    return next(filter(None, map(whole_models, model.children())), [])
-
-
-def is_packed_experts(module: nn.Module) -> bool:
-    return "has_gate" in vars(module)
 
 
 def _forward_for(module: nn.Module) -> Callable[..., Any] | None:

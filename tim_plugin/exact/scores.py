@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from tim_plugin.align.sampling_sets import SamplingSets, log_probs_over_sets
+from tim_plugin.data.sampling_sets import SamplingSets, log_probs_over_sets
 from tim_plugin.exact.mode import exact_kernels
 
 # The float32 temporaries hold this many logits at a time, in the backward pass too.

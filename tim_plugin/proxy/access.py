@@ -6,7 +6,7 @@ import ipaddress
 from collections.abc import Mapping
 from urllib.parse import urlsplit
 
-from tim_plugin.proxy.request import ApiError
+from tim_plugin.proxy.errors import ApiError
 
 
 def session_key(key: str, name: str) -> str:

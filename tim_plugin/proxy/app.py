@@ -11,9 +11,10 @@ from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from tim_plugin.proxy import responses
 from tim_plugin.proxy.access import admit
-from tim_plugin.proxy.request import ApiError, parse_request
+from tim_plugin.proxy.api import openai_chat
+from tim_plugin.proxy.api.openai_chat import parse_request
+from tim_plugin.proxy.errors import ApiError
 from tim_plugin.proxy.session import Session
 from tim_plugin.proxy.sessions import Sessions
 
@@ -49,11 +50,11 @@ def create_app(sessions: Sessions, model: str, key: str | None) -> FastAPI:
             except ApiError as error:
                 session.last_refusal = error
                 raise
-        whole = responses.completion(asked, model, choices, session.template)
+        whole = openai_chat.completion(asked, model, choices, session.template)
         if not asked.stream:
             return _json(whole)
         return Response(
-            responses.events(whole, bool(asked.stream_options.include_usage)), media_type="text/event-stream"
+            openai_chat.events(whole, bool(asked.stream_options.include_usage)), media_type="text/event-stream"
         )
 
     async def models(request: Request) -> Response:

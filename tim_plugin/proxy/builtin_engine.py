@@ -5,9 +5,9 @@ import secrets
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tim_plugin.align.server_protocol import Answer, Query
 from tim_plugin.engine.scheduler import Request, Scheduler
 from tim_plugin.errors import TimError
+from tim_plugin.remote.protocol import Answer, Query
 
 
 class BuiltinEngine:

@@ -10,10 +10,10 @@ from urllib.parse import urlsplit
 import httpx
 from pydantic_core import from_json, to_json
 
-from tim_plugin.align.routes import RouteLayout
-from tim_plugin.align.server_protocol import Answer, Protocol, Query, base_url
+from tim_plugin.data.routes import RouteLayout
 from tim_plugin.errors import TimError
-from tim_plugin.proxy.request import ApiError, unsupported
+from tim_plugin.proxy.errors import ApiError, unsupported
+from tim_plugin.remote.protocol import Answer, Protocol, Query, base_url
 
 _CONNECT_SECONDS = 30.0
 # Below the five seconds after which both engines close an idle connection.

@@ -8,9 +8,9 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from tim_plugin.align.server_protocol import Answer, Query
 from tim_plugin.errors import TimError
-from tim_plugin.proxy.template import Template
+from tim_plugin.proxy.chat.template import Template
+from tim_plugin.remote.protocol import Answer, Query
 
 # The pause before asking again an engine that aborted with nothing sampled.
 _PAUSE_SECONDS = 0.25

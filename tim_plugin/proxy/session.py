@@ -5,19 +5,20 @@ from dataclasses import asdict, dataclass, field, replace
 from itertools import chain
 from typing import Any
 
-from tim_plugin.align.server_protocol import Query
-from tim_plugin.doctor.capture import capture_record
+from tim_plugin.data.capture import capture_record
+from tim_plugin.data.trajectory import Trajectory
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.errors import TimError
-from tim_plugin.proxy.history import History, Prompt
+from tim_plugin.proxy.api.openai_chat import ChatRequest
+from tim_plugin.proxy.chat.history import History, Prompt
+from tim_plugin.proxy.chat.reply import Reply
+from tim_plugin.proxy.chat.template import Template
+from tim_plugin.proxy.chat.tools import Tools
+from tim_plugin.proxy.errors import ApiError
 from tim_plugin.proxy.limits import MAX_TURNS
-from tim_plugin.proxy.reply import Reply
-from tim_plugin.proxy.request import ApiError, ChatRequest
 from tim_plugin.proxy.sampling import Engine, Sample, sample
-from tim_plugin.proxy.template import Template
-from tim_plugin.proxy.tools import Tools
 from tim_plugin.proxy.turns import Turn, trajectories
-from tim_plugin.trajectory import Trajectory
+from tim_plugin.remote.protocol import Query
 
 CONTEXT_FULL = "context_length_exceeded"
 # A longer conversation is encoded on a thread, so that other sessions go on meanwhile.

@@ -9,11 +9,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tim_plugin.doctor.capture import write_capture
+from tim_plugin.data.capture import write_capture
+from tim_plugin.errors import warn
+from tim_plugin.proxy.errors import ApiError
 from tim_plugin.proxy.limits import Limits
-from tim_plugin.proxy.request import ApiError
 from tim_plugin.proxy.session import Session
-from tim_plugin.run import warn
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:-]{0,127}")
 

@@ -6,10 +6,10 @@ from itertools import chain
 
 import torch
 
-from tim_plugin.align.routes import pad_routes
+from tim_plugin.data.routes import pad_routes
+from tim_plugin.data.trajectory import Trajectory
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.proxy.sampling import Sample
-from tim_plugin.trajectory import Trajectory
 
 
 @dataclass(eq=False)

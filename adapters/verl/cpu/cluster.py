@@ -7,7 +7,7 @@ import ray._private.ray_constants
 import ray._private.services
 from omegaconf import DictConfig, open_dict
 
-from tim_adapters.verl.alignment_settings import check_built_in
+from tim_adapters.verl.settings.alignment import check_built_in
 from tim_plugin import TimError
 
 # Ray's CPUs are only a count to schedule against: veRL reserves 3 for each rank, and TransferQueue 1 for each actor.

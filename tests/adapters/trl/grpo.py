@@ -15,7 +15,7 @@ from trl.generation import vllm_generation
 from tests.adapters.trl.expected import GROUP, LEARNING_RATE, ROWS, reward
 from tim_adapters.trl import GRPOTrainer
 from tim_plugin import generate
-from tim_plugin.engine.precision import quantize
+from tim_plugin.hf.precision import quantize
 
 
 def train(folder, model, tim, ranks=1, **options):

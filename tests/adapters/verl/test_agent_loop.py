@@ -11,7 +11,8 @@ from verl.workers.rollout.replica import TokenOutput
 
 from tests.adapters.verl.configs import composed
 from tests.proxy.styles import style
-from tim_adapters.verl import agent_loop, agent_trace
+from tim_adapters.verl.agent import loop as agent_loop
+from tim_adapters.verl.agent import trace as agent_trace
 from tim_adapters.verl.launch import launch
 from tim_plugin import TimError
 from tim_plugin.config import AgentConfig

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from verl.experimental.agent_loop import AgentLoopOutput
 
-from tim_adapters.verl.agent_trace import Wanted, _attach, _Rollout, read_trace
+from tim_adapters.verl.agent.trace import Wanted, _attach, _Rollout, read_trace
 from tim_adapters.verl.fields import TRACE_FIELD
-from tim_plugin.align.routes import RouteLayout
-from tim_plugin.calls import EngineCall
+from tim_plugin.data.calls import EngineCall
+from tim_plugin.data.routes import RouteLayout
 
 WANTED = Wanted(RouteLayout(moe_layers=(1,), layers=2, experts=4, top_k=2))
 IDS = [1, 2, 3, 4]

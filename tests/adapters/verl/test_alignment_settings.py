@@ -3,10 +3,10 @@ from omegaconf import OmegaConf
 from transformers import GPT2Config
 
 from tests.adapters.verl.configs import composed
-from tim_adapters.verl.alignment import find_layout
+from tim_adapters.verl.actor.alignment import find_layout
 from tim_adapters.verl.launch import prepare
 from tim_plugin import TimError
-from tim_plugin.align.routes import RouteLayout
+from tim_plugin.data.routes import RouteLayout
 
 
 def configured(overrides):

@@ -3,8 +3,8 @@ from omegaconf import OmegaConf
 from transformers import Gemma2Config, GPT2Config
 
 from tests.adapters.verl.test_alignment_settings import configured
-from tim_adapters.verl.exact import ExactRun
 from tim_adapters.verl.launch import prepare
+from tim_adapters.verl.trainer.exact import ExactRun
 from tim_plugin import TimError
 
 

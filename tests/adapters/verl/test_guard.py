@@ -5,9 +5,9 @@ from verl.checkpoint_engine import CheckpointEngineManager
 from verl.trainer.ppo import rollout_corr_helper
 
 from tests.adapters.verl.configs import composed
-from tim_adapters.verl import guard_settings
-from tim_adapters.verl.guard import Guard
 from tim_adapters.verl.launch import prepare
+from tim_adapters.verl.settings import guard as guard_settings
+from tim_adapters.verl.trainer.guard import Guard
 from tim_plugin import TimError
 from tim_plugin.run import Run
 
@@ -57,7 +57,7 @@ def test_the_engines_are_left_alone_with_no_guard(engine):
     for mode, expected in (("warn", True), ("none", False)):
         config = composed("+tim=monitor", f"{ROLLOUT}.name={engine}", f"++tim.guard={mode}")
         prepare(config)
-        assert ("guard_vllm" in str(config) or "TIM_SGLANG" in str(config)) == expected
+        assert ("vllm_worker" in str(config) or "TIM_SGLANG" in str(config)) == expected
 
 
 def test_what_is_configured_is_passed_on_as_fact():

@@ -14,11 +14,12 @@ from verl.workers.utils.losses import ppo_loss
 
 from tests import reference
 from tests.batches import from_ratios, random_batch, reference_rows
+from tim_adapters.verl.actor.loss import CorrectedLoss
 from tim_adapters.verl.fields import ROW_FIELD, WEIGHTS_FIELD
-from tim_adapters.verl.loss import CorrectedLoss
-from tim_plugin import metrics, register_loss
+from tim_plugin import register_loss
 from tim_plugin.config import parse_config
-from tim_plugin.corrections.apply import correct_batch
+from tim_plugin.step import metrics
+from tim_plugin.step.apply import correct_batch
 
 AGGREGATIONS = ["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
 STOCK_LOSSES = sorted(set(POLICY_LOSS_REGISTRY) - {"bypass_mode"})

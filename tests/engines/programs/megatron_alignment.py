@@ -19,9 +19,9 @@ from verl.utils.tensordict_utils import get_tensordict
 from verl.workers import config
 from verl.workers.engine.megatron import MegatronEngineWithLMHead
 
-from tim_adapters.verl.megatron_engine import install
+from tim_adapters.verl.actor.megatron import install
 from tim_plugin import TimConfig, TimError
-from tim_plugin.align.routes import RouteLayout
+from tim_plugin.data.routes import RouteLayout
 
 HEAD, BOTH = TimConfig(fp32_lm_head=True), TimConfig(fp32_lm_head=True, routing_replay=True)
 # mbridge has no names for the dense layers that this family can have between its MoE layers.

@@ -10,7 +10,7 @@ from verl.workers.config import HFModelConfig, RolloutConfig
 from verl.workers.rollout.replica import RolloutMode
 from verl.workers.rollout.sglang_rollout.async_sglang_server import SGLangHttpServer
 
-from tim_adapters.verl import sglang_routes
+from tim_adapters.verl.engines import sglang as sglang_routes
 
 
 async def main():

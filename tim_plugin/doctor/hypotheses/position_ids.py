@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from tim_plugin.doctor.findings import Finding, Side
-from tim_plugin.doctor.lab import Change, Lab, Pass, replaced
-from tim_plugin.doctor.search import Fit
+from tim_plugin.data.findings import Finding, Side
+from tim_plugin.doctor.rescore.lab import Change, Lab, Pass, replaced
+from tim_plugin.doctor.rescore.search import Fit
 from tim_plugin.doctor.table import Table
 
 CAUSE = "position_ids"

@@ -7,11 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tim_plugin.doctor.findings import Side
-from tim_plugin.doctor.lab import Change, Lab, Pass, replaced
-from tim_plugin.doctor.search import Fit
-from tim_plugin.engine.precision import quantize
-from tim_plugin.engine.weights import UNQUANTIZED
+from tim_plugin.data.findings import Side
+from tim_plugin.doctor.rescore.lab import Change, Lab, Pass, replaced
+from tim_plugin.doctor.rescore.search import Fit
+from tim_plugin.hf.precision import UNQUANTIZED, quantize
 
 CAUSE = "precision"
 FIX = (

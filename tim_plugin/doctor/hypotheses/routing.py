@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tim_plugin.doctor.findings import Side
-from tim_plugin.doctor.lab import Change, Lab, Pass
-from tim_plugin.doctor.search import Fit
+from tim_plugin.data.findings import Side
+from tim_plugin.doctor.rescore.lab import Change, Lab, Pass
+from tim_plugin.doctor.rescore.search import Fit
 
 CAUSE = "routing"
 

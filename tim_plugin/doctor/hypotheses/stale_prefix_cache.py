@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tim_plugin.doctor.findings import Finding, Side
-from tim_plugin.doctor.lab import Change, Lab, Pass
-from tim_plugin.doctor.search import Fit
+from tim_plugin.data.findings import Finding, Side
+from tim_plugin.doctor.rescore.lab import Change, Lab, Pass
+from tim_plugin.doctor.rescore.search import Fit
 from tim_plugin.doctor.table import Table
 
 CAUSE = "stale_prefix_cache"

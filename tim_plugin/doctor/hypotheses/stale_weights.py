@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tim_plugin.doctor.findings import Finding, Side
-from tim_plugin.doctor.lab import WEIGHTS, Change, Lab, Pass
-from tim_plugin.doctor.search import Fit
+from tim_plugin.data.findings import Finding, Side
+from tim_plugin.doctor.rescore.lab import WEIGHTS, Change, Lab, Pass
+from tim_plugin.doctor.rescore.search import Fit
 
 CAUSE = "stale_weights"
 FIX = (

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from tim_plugin.doctor.findings import Finding, Side
-from tim_plugin.doctor.lab import TEMPERATURE, Change, Lab
-from tim_plugin.doctor.search import Fit
+from tim_plugin.data.findings import Finding, Side
+from tim_plugin.doctor.rescore.lab import TEMPERATURE, Change, Lab
+from tim_plugin.doctor.rescore.search import Fit
 from tim_plugin.doctor.table import Table
 
 CAUSE = "temperature"

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tim_plugin.doctor.findings import Finding, Side
-from tim_plugin.doctor.lab import SCORES, Change, Lab, Setup
+from tim_plugin.data.findings import Finding, Side
+from tim_plugin.doctor.rescore.lab import SCORES, Change, Lab, Setup
+from tim_plugin.doctor.rescore.search import Fit
 from tim_plugin.doctor.rows import Array
-from tim_plugin.doctor.search import Fit
 from tim_plugin.doctor.table import Table
 
 CAUSE = "token_shift"

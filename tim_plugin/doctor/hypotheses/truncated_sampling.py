@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tim_plugin.doctor.findings import Finding, Side
-from tim_plugin.doctor.lab import SCORES, Change, Lab, Setup
+from tim_plugin.data.findings import Finding, Side
+from tim_plugin.doctor.rescore.lab import SCORES, Change, Lab, Setup
+from tim_plugin.doctor.rescore.search import Fit
 from tim_plugin.doctor.rows import Array
-from tim_plugin.doctor.search import Fit
 from tim_plugin.doctor.table import Table
 
 CAUSE = "truncated_sampling"

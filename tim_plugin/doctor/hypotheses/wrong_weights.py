@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tim_plugin.doctor.findings import Finding, Side
+from tim_plugin.data.findings import Finding, Side
 from tim_plugin.doctor.table import Table
 
 CAUSE = "wrong_weights"

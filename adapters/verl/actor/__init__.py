@@ -1,0 +1,1 @@
+"""What runs in a training worker: the loss, and alignment under FSDP and Megatron."""

@@ -1,0 +1,141 @@
+"""Patches an instance of veRL's FSDP engine to replay routes and sets, and use the float32 head and exact kernels."""
+
+import functools
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from verl.utils import tensordict_utils as tu
+from verl.utils.ulysses import slice_input_tensor
+
+from tim_adapters.verl.compat import require_method
+from tim_adapters.verl.fields import SETS_FIELD
+from tim_plugin import TimError, make_exact, replay_routes, use_fp32_lm_head
+from tim_plugin.align.head_check import watch_lm_head
+from tim_plugin.align.token_scores import LogitScaling, find_logit_scaling, token_scores
+from tim_plugin.data.sampling_sets import SamplingSets
+from tim_plugin.data.tally import Sums
+from tim_plugin.exact.scores import exact_scores
+
+# With either of these, veRL reads the logits themselves.
+_NEED_LOGITS = ("calculate_sum_pi_squared", "distillation_use_topk")
+
+
+class AlignedEngine:
+    def __init__(
+        self, engine: Any, routing_replay: bool, fp32_lm_head: bool, replays_sets: bool, exact: bool = False
+    ) -> None:
+        self._engine, self._exact = engine, exact
+        self._replays_routes, self._replays_sets = routing_replay, replays_sets
+        self._unchecked_head = fp32_lm_head
+        self._scaling: LogitScaling | None = None
+        self._counts: list[Tensor] = []
+        self._contexts = ExitStack()
+        self._forward_step = require_method(engine, "forward_step", "micro_batch")
+        self._inputs = require_method(engine, "prepare_model_inputs", "micro_batch")
+        self._outputs = require_method(engine, "prepare_model_outputs", "output", "micro_batch")
+        self._disable_adapter = require_method(engine, "disable_adapter")
+        for name in ("forward_step", "prepare_model_inputs", "prepare_model_outputs", "disable_adapter"):
+            setattr(engine, name, getattr(self, name))
+        if fp32_lm_head:
+            use_fp32_lm_head(engine.module)
+        if exact:
+            make_exact(engine.module)
+
+    def drain(self) -> Sums:
+        counts, self._counts = self._counts, []
+        if not counts:
+            return {}
+        return dict(zip(("rerouted_sites", "replayed_sites"), torch.stack(counts).sum(0).tolist(), strict=True))
+
+    @contextmanager
+    def disable_adapter(self) -> Iterator[None]:
+        """Under LoRA this is the reference policy, which routes by itself."""
+        replays, self._replays_routes = self._replays_routes, False
+        try:
+            with self._disable_adapter():
+                yield
+        finally:
+            self._replays_routes = replays
+
+    def forward_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._contexts:
+            return self._forward_step(*args, **kwargs)
+
+    def prepare_model_inputs(self, micro_batch: Any) -> Any:
+        inputs, output_args = self._inputs(micro_batch=micro_batch)
+        model, ids = self._engine.module, micro_batch["input_ids"]
+        lengths = ids.offsets().diff()
+
+        def lay_out(values: Tensor, fill: float) -> Tensor:
+            """A value for each token, padded, or packed and sliced, as veRL has just done with the ids."""
+            if "pad_size" not in output_args:
+                return torch.nn.utils.rnn.pad_sequence(list(values.split(lengths.tolist())), True, fill)
+            values = torch.cat([values, values.new_full((output_args["pad_size"], *values.shape[1:]), fill)])[None]
+            return slice_input_tensor(values, dim=1, padding=False) if self._engine.use_ulysses_sp else values
+
+        if self._unchecked_head:
+            self._check_head(inputs)
+        scaling = (
+            None if any(tu.get_non_tensor_data(micro_batch, key, False) for key in _NEED_LOGITS) else self._scaling
+        )
+        if scaling or self._replays_sets or self._exact:
+            temperature = torch.as_tensor(micro_batch["temperature"], dtype=torch.float32, device=ids.device)
+            temperature = lay_out(temperature.expand(len(lengths)).repeat_interleave(lengths), 1.0)
+            sets = None
+            if self._replays_sets:  # the last one is the whole vocabulary, for padding
+                sets = _sets(micro_batch)[lay_out(torch.arange(1, len(ids.values()) + 1), -1).flatten()]
+            tokens = lay_out(ids.values().roll(-1), 0)
+            entropy = tu.get_non_tensor_data(micro_batch, "calculate_entropy", False)
+            from_logits = functools.partial(exact_scores, entropy=entropy) if self._exact else None
+            self._contexts.enter_context(token_scores(model, tokens, temperature, sets, scaling, from_logits))
+        if self._replays_routes:
+            routes = micro_batch["routed_experts"].values()
+            if routes.shape[-1] > 1:  # the rows that veRL pads a batch with
+                routes = routes.masked_fill((routes == 0).all(-1, keepdim=True), -1)
+            replay = self._contexts.enter_context(replay_routes(model, lay_out(routes, -1)))
+            self._contexts.callback(lambda: self._counts.append(replay.counts))
+        return inputs, output_args
+
+    def prepare_model_outputs(self, output: Any, micro_batch: Any, **kwargs: Any) -> Any:
+        if type(output) is dict:  # from token_scores, in the form that veRL's fused kernels give
+            output, micro_batch = SimpleNamespace(**output), micro_batch.copy()
+            tu.assign_non_tensor(micro_batch, use_fused_kernels=True)
+        return self._outputs(output=output, micro_batch=micro_batch, **kwargs)
+
+    def _check_head(self, inputs: dict[str, Any]) -> None:
+        """One more forward pass, once, on every rank alike."""
+        self._unchecked_head, model, dtype = False, self._engine.module, self._engine._autocast_dtype
+
+        def forward() -> Any:
+            with torch.autocast(inputs["input_ids"].device.type, dtype, enabled=dtype != torch.float32):
+                return model(**inputs, use_cache=False)
+
+        with torch.no_grad(), watch_lm_head(model) as watch:
+            # A head that runs a block at a time sums in another order than the engine.
+            self._scaling = None if self._exact else find_logit_scaling(model, forward)
+            if self._scaling is None:
+                forward()
+        if not watch.float32:
+            raise TimError(
+                "tim.fp32_lm_head is on, but the trainer's forward pass does not take float32 logits from its output "
+                "head. Turn off the kernel that replaces the head, or set ++tim.fp32_lm_head=false"
+            )
+
+
+def _sets(micro_batch: Any) -> SamplingSets:
+    """The set that each token was drawn from, end to end, and an empty one after them."""
+    if SETS_FIELD in micro_batch:
+        texts = tu.get(micro_batch, SETS_FIELD)
+    else:
+        texts = [fields[SETS_FIELD] for fields in tu.get(micro_batch, "extra_fields")]
+    sets: list[list[int]] = []
+    for text, mask, ids in zip(
+        texts, micro_batch["loss_mask"].unbind(), micro_batch["input_ids"].unbind(), strict=True
+    ):
+        sets += json.loads(text) if mask.any() else [[]] * len(ids)  # a padding row copies another's fields
+    return SamplingSets.from_lists([*sets, []])

@@ -1,0 +1,157 @@
+"""Mends and checks veRL's routing replay in a Megatron engine. veRL still shards the routes and queues them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+from verl.utils.megatron.router_replay_patch import RouterReplayAction
+from verl.utils.megatron.router_replay_utils import is_moe_layer, iter_model_routers
+from verl.utils.megatron_utils import unwrap_model
+from verl.utils.tensordict_utils import assign_non_tensor
+
+from tim_adapters.verl.compat import require_method
+from tim_plugin import TimError
+from tim_plugin.data.routes import RouteLayout
+
+_MEGATRON = "actor_rollout_ref.actor.megatron"
+
+
+class Replay:
+    """Every pass of `engine` replays the batch's routes or raises, except the reference policy's under LoRA."""
+
+    def __init__(self, engine: Any, layout: RouteLayout) -> None:
+        _require_settings(engine.engine_config, engine.tf_config)
+        _require_layout(engine.tf_config, layout)
+        self._routers = {chunk: _routers(chunk, layout) for chunk in unwrap_model(engine.module)}
+        self._is_reference = self._forward_only = False
+
+        self._run_batch = require_method(engine, "forward_backward_batch", "data", "loss_function", "forward_only")
+        self._run_step = require_method(engine, "forward_step", "batch_iter", "model")
+        self._disable_adapter = require_method(engine, "disable_adapter")
+        engine.forward_backward_batch, engine.forward_step = self._batch, self._step
+        engine.disable_adapter = self._as_reference
+
+    def drain(self) -> dict[str, float]:
+        counts = [router.take_counts() for routers in self._routers.values() for router in routers]
+        rerouted, replayed = (float(sum(pair[side] for pair in counts)) for side in range(2))
+        return {"rerouted_sites": rerouted, "replayed_sites": replayed}
+
+    @contextmanager
+    def _as_reference(self) -> Iterator[None]:
+        """veRL scores the reference policy through the actor's own method, which asks for replay."""
+        before, self._is_reference = self._is_reference, True
+        try:
+            with self._disable_adapter():
+                yield
+        finally:
+            self._is_reference = before
+
+    def _batch(self, data: Any, loss_function: Any, forward_only: bool = False) -> Any:
+        if not self._is_reference and data.get("routed_experts", None) is None:
+            raise TimError(
+                "routing_replay is on, but a batch reached Megatron with no routed_experts. "
+                "Have the trainer pass that field on to the actor, or switch routing_replay off"
+            )
+        assign_non_tensor(data, enable_routing_replay=not self._is_reference)
+        self._forward_only = forward_only
+        return self._run_batch(data, loss_function, forward_only=forward_only)
+
+    def _step(self, batch_iter: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+        output = self._run_step(batch_iter, model, *args, **kwargs)
+        if not self._is_reference:
+            for router in self._routers[unwrap_model(model)]:
+                router.finish_forward(keep_routes=not self._forward_only)
+        return output
+
+
+class _Router:
+    """Wraps veRL's `RouterReplay` for one MoE layer."""
+
+    def __init__(self, layer: int, replay: Any) -> None:
+        self._layer, self._replay = layer, replay
+        self._has_replayed = False
+        self._rerouted: Tensor | int = 0
+        self._replayed: Tensor | int = 0
+        self._set_routes = require_method(replay, "set_target_indices", "topk_indices", "replay_mask")
+        self._choose = require_method(replay, "get_replay_topk", "scores", "topk", "default_compute_topk")
+        replay.set_target_indices, replay.get_replay_topk = self._set_known_routes, self._choose_and_count
+
+    def take_counts(self) -> tuple[Tensor | int, Tensor | int]:
+        counts, self._rerouted, self._replayed = (self._rerouted, self._replayed), 0, 0
+        return counts
+
+    def finish_forward(self, keep_routes: bool) -> None:
+        if not self._has_replayed:
+            raise TimError(
+                f"routing_replay is on, but the router of layer {self._layer} replayed nothing in a forward pass. "
+                "Fused and Sinkhorn routers and CUDA graphs skip veRL's replay, and building another Megatron engine "
+                "with router_replay after the actor disconnects it. Switch that or routing_replay off"
+            )
+        self._has_replayed = False
+        if not keep_routes:  # veRL would hold every micro-batch's routes, in int64, for a backward pass
+            self._replay.clear_indices()
+
+    def _set_known_routes(self, topk_indices: Tensor, replay_mask: Tensor) -> None:
+        """veRL's mask leaves out padding and each sequence's last token, but more rows than that can be -1."""
+        self._set_routes(topk_indices, replay_mask=replay_mask.bool() & (topk_indices[:, 0] >= 0))
+
+    def _choose_and_count(
+        self,
+        scores: Tensor,
+        topk: int,
+        num_groups: int | None = None,
+        group_topk: int | None = None,
+        default_compute_topk: Any = None,
+    ) -> tuple[Tensor, Tensor]:
+        action = self._replay.router_replay_action
+        if action == RouterReplayAction.REPLAY_BACKWARD and not self._replay.replay_backward_list:
+            raise TimError(
+                f"the router of layer {self._layer} was recomputed more often than veRL has routes for, and would "
+                "have chosen its own experts. Use one level of activation recompute, or switch routing_replay off"
+            )
+        own = default_compute_topk(scores, topk, num_groups=num_groups, group_topk=group_topk)
+        weights, experts = self._choose(scores, topk, num_groups, group_topk, lambda *_, **__: own)
+        if action == RouterReplayAction.REPLAY_FORWARD and self._replay.target_topk_idx is not None:
+            self._has_replayed = True
+            self._replayed += self._replay.target_replay_mask.sum()
+            self._rerouted += (experts.sort().values != own[1].sort().values).any(-1).sum()
+        return weights, experts
+
+
+def _routers(chunk: Any, layout: RouteLayout) -> list[_Router]:
+    found = [(number - 1, replay) for number, replay in iter_model_routers(chunk)]
+    held = [layer.layer_number - 1 for layer in getattr(chunk, "language_model", chunk).decoder.layers]
+    expected, layers = [layer for layer in held if layer in layout.moe_layers], [layer for layer, _ in found]
+    if layers != expected:
+        raise TimError(
+            f"this pipeline stage holds the MoE layers {expected}, but veRL can replay routes in {layers}. "
+            "It needs Megatron's TopKRouter, one in each MoE layer. Switch routing_replay off for this model"
+        )
+    return [_Router(layer, replay) for layer, replay in found]
+
+
+def _require_layout(config: Any, layout: RouteLayout) -> None:
+    """veRL finds a router's column of the routes by counting MoE layers in `moe_layer_freq`."""
+    moe_layers = tuple(layer for layer in range(config.num_layers) if is_moe_layer(config, layer))
+    found = RouteLayout(moe_layers, config.num_layers, config.num_moe_experts, config.moe_router_topk)
+    if found != layout:
+        raise TimError(
+            f"Megatron's model has {found}, but the rollout's routes have {layout}. "
+            f"Remove what changes these from {_MEGATRON}.override_transformer_config, or switch routing_replay off"
+        )
+
+
+def _require_settings(engine: Any, model: Any) -> None:
+    for is_met, need in (
+        (engine.router_replay.mode == "R3", f"{_MEGATRON}.router_replay.mode=R3"),
+        (engine.use_remove_padding, "use_remove_padding=True, since veRL always packs the routes"),
+        (not engine.pad_to_length, "pad_to_length=False, since veRL does not pad the routes"),
+        (
+            model.sequence_parallel or model.tensor_model_parallel_size == 1,
+            f"{_MEGATRON}.sequence_parallel=True, since veRL always splits the routes over tensor-parallel ranks",
+        ),
+        (model.moe_expert_capacity_factor is None, "no moe_expert_capacity_factor, which drops replayed experts"),
+    ):
+        if not is_met:
+            raise TimError(f"routing_replay on Megatron needs {need}. Change that, or switch routing_replay off")

@@ -1,0 +1,76 @@
+"""The built-in engine as a veRL rollout backend: a replica that starts a server, and an adapter that syncs to it."""
+
+import asyncio
+import os
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from verl.plugin.platform import get_platform
+from verl.workers.rollout.base import BaseRollout
+from verl.workers.rollout.replica import RolloutReplica
+from verl.workers.rollout.utils import ensure_async_iterator
+
+from tim_adapters.verl.engines.built_in_server import Server
+
+
+def _server_name(replica_rank: int) -> str:
+    return f"tim_rollout_{replica_rank}"
+
+
+def _place(_: Any) -> tuple[str, str]:
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_accelerator_ids()[get_platform().ray_resource_name()][0]
+
+
+class Replica(RolloutReplica):
+    async def launch_servers(self) -> None:
+        if self.is_reward_model or self.is_teacher_model:
+            raise NotImplementedError("the built-in engine serves the policy only, not reward or teacher models")
+        name = _server_name(self.replica_rank)
+        # The server shares its workers' devices, which Ray has already given out. It has one stage on each.
+        places = await asyncio.gather(*(worker.__ray_call__.remote(_place) for worker in self.workers))
+        platform = get_platform()
+        variables = dict.fromkeys(platform.ray_noset_envvars(), "1")
+        variables[platform.visible_devices_envvar()] = ",".join(device for _, device in places)
+        actor = ray.remote(Server).options(
+            name=name,
+            num_cpus=0,
+            max_concurrency=100_000,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(places[0][0], soft=False),
+            runtime_env={"env_vars": variables} if platform.device_name != "cpu" else None,
+        )
+        server = actor.remote(self.config, self.model_config, self.replica_rank, platform.device_name)
+        self.servers, self._server_handle, self._server_address = [server], server, name
+
+
+class ServerAdapter(BaseRollout):
+    def __init__(self, *args: Any, replica_rank: int | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        replica, stage = divmod(int(os.environ["RANK"]), self.config.pipeline_model_parallel_size)
+        self.replica_rank = replica if replica_rank is None else replica_rank
+        self.is_leader_rank = stage == 0
+
+    async def resume(self, tags: list[str]) -> None:
+        """The weights stay in memory."""
+
+    async def release(self) -> None:
+        """The weights stay in memory."""
+
+    async def update_weights(
+        self,
+        weights: Any,
+        global_steps: int | None = None,
+        peft_config: dict[str, Any] | None = None,
+        base_sync_done: bool = False,
+        **_: Any,
+    ) -> None:
+        # Every rank takes part in gathering each tensor.
+        tensors = [
+            (name, tensor.detach().to("cpu", copy=True))
+            async for name, tensor in ensure_async_iterator(weights)
+            if self.is_leader_rank
+        ]
+        if self.is_leader_rank:
+            server = ray.get_actor(_server_name(self.replica_rank))
+            await server.load_weights.remote(tensors, global_steps, peft_config if base_sync_done else None)

@@ -1,0 +1,105 @@
+"""veRL settings that cannot stand beside a `tim` config, each with its fix."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from tim_plugin import TimConfig, TimError
+from tim_plugin.corrections.registry import LOSSES
+from tim_plugin.errors import suggest
+
+_VERL = "algorithm.rollout_correction"
+_LOSS_MODE = "actor_rollout_ref.actor.policy_loss.loss_mode"
+
+
+def verl_correction(config: DictConfig) -> Mapping[str, Any]:
+    return OmegaConf.select(config, _VERL) or {}
+
+
+def loss_mode(config: DictConfig) -> str:
+    return OmegaConf.select(config, _LOSS_MODE) or "vanilla"
+
+
+def refuse(config: DictConfig, tim: TimConfig) -> None:
+    theirs, mode = verl_correction(config), loss_mode(config)
+    for key, name, translate in (("rollout_is", "tis", _as_tis), ("rollout_rs", "sequence_rejection", _as_rejection)):
+        if not theirs.get(key):
+            continue
+        if name in tim.corrections:
+            equivalent = translate(theirs)
+            keep = f"For the same rule, add {equivalent}" if equivalent else "It has no exact tim equivalent."
+            raise TimError(
+                f"{_VERL}.{key}={theirs[key]} and tim.corrections.{name} would correct twice. "
+                f"Set {_VERL}.{key}=null. {keep}"
+            )
+        if tim.bypass and mode != "bypass_mode":
+            raise TimError(
+                f"veRL skips {_VERL}.{key} under bypass. Set it to null, or turn bypass off. To reject on θ / rollout "
+                "under bypass, use ++tim.corrections.sequence_rejection='{ratio:ppo,threshold:VALUE}'"
+            )
+
+    reweights = bool(tim.corrections) or tim.denominator == "kept"
+    if reweights and mode == "bypass_mode":
+        raise TimError(
+            f"veRL's bypass_mode loss ignores the weights it is given, so tim's corrections would do nothing. "
+            f"Set {_LOSS_MODE}=vanilla ++tim.bypass=true"
+        )
+    if (reweights or mode in LOSSES) and OmegaConf.select(config, "distillation.enabled"):
+        raise TimError("veRL's distillation loss does not take tim's corrections or losses. Use +tim=monitor with it.")
+    for name in tim.losses:
+        if name != mode:
+            raise TimError(f"tim.losses.{name} is set, but the loss is {mode!r}. Select it: {_LOSS_MODE}={name}")
+    if mode in LOSSES:
+        loss_options(tim, mode)
+    if config.actor_rollout_ref.rollout.temperature <= 0:
+        raise TimError(
+            "greedy rollouts have no probabilities to compare. Set actor_rollout_ref.rollout.temperature > 0"
+        )
+
+
+def loss_options(tim: TimConfig, name: str) -> dict[str, Any]:
+    return LOSSES[name].validate(tim.losses.get(name, {}), f"tim.losses.{name}")
+
+
+def require_known_loss(config: DictConfig) -> None:
+    from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY
+
+    mode = loss_mode(config)
+    if mode in LOSSES and mode in POLICY_LOSS_REGISTRY:
+        raise TimError(f"the loss {mode!r} is registered with both veRL and tim-plugin. Rename yours.")
+    # An external_lib is imported only in the workers, where it may register more.
+    if mode not in LOSSES and mode not in POLICY_LOSS_REGISTRY and not config.actor_rollout_ref.model.external_lib:
+        raise TimError(
+            f"{_LOSS_MODE}={mode} is not registered. {suggest(mode, [*LOSSES, *POLICY_LOSS_REGISTRY])} "
+            "Name your own module in tim.plugins."
+        )
+
+
+def _override(name: str, **options: Any) -> str:
+    return " ".join(f"++tim.corrections.{name}.{option}={value}" for option, value in options.items())
+
+
+def _as_tis(theirs: Mapping[str, Any]) -> str | None:
+    if theirs.get("rollout_is_batch_normalize"):
+        return None
+    *lower, upper = str(theirs.get("rollout_is_threshold", 2.0)).split("_", 1)
+    bounds = {"action": "mask", "lower": lower[0]} if lower else {"action": "clip", "lower": "null"}
+    return _override("tis", level=theirs["rollout_is"], **bounds, upper=upper)
+
+
+def _as_rejection(theirs: Mapping[str, Any]) -> str | None:
+    parts = str(theirs["rollout_rs"]).strip().split("_")
+    try:
+        bounds = [float(bound) for bound in str(theirs.get("rollout_rs_threshold")).split("_")]
+    except ValueError:
+        return None
+    if len(parts) != 3 or parts[0] != "seq" or min(bounds) <= 0:
+        return None
+    threshold = bounds[-1]
+    if parts[2] == "k1":  # veRL bounds the ratio, and we its logarithm, on both sides alike
+        if len(bounds) == 2 and not math.isclose(bounds[0] * bounds[1], 1):
+            return None
+        threshold = float(f"{math.log(threshold):.6g}")
+    return _override("sequence_rejection", ratio="corr", estimator=parts[2], reduce=parts[1], threshold=threshold)

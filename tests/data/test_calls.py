@@ -1,0 +1,56 @@
+import pytest
+import torch
+
+from tim_plugin import TimError
+from tim_plugin.data.calls import EngineCall
+from tim_plugin.data.passthrough import audit
+
+
+def made(*requests):
+    """Calls whose every route is that call's number, so that a row shows where it came from."""
+    calls = []
+    for number, (prompt, sampled) in enumerate(requests):
+        call = EngineCall(prompt, sampled, 0, [[token] for token in sampled])
+        call.keep_routes(torch.full((len(prompt) + len(sampled) - 1, 1, 1), number), calls)
+        calls.append(call)
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("requests", "ids", "mask", "origins"),
+    [
+        (
+            [([1, 2], [3, 4]), ([1, 2, 3, 4], [5, 6])],
+            [1, 2, 3, 4, 5, 6],
+            [0, 0, 1, 1, 1, 1],
+            [0, 0, 0, 1, 1],
+        ),  # resumed
+        ([([1, 2], [3, 4]), ([1, 2, 3, 4], [5, 6])], [1, 2, 3, 4, 5], [0, 0, 1, 1, 1], [0, 0, 0, 1]),  # truncated
+        (  # three turns, and a tool's answer at the end
+            [([1], [2]), ([1, 2, 9], [3]), ([1, 2, 9, 3, 9], [4])],
+            [1, 2, 9, 3, 9, 4, 9, 9],
+            [0, 1, 0, 1, 0, 1, 0, 0],
+            [0, 1, 1, 2, 2],
+        ),
+        ([([1], [2, 3, 4]), ([1, 2, 9], [5])], [1, 2, 9, 5], [0, 1, 0, 1], [0, 0, 1]),  # the turn's end was edited
+        ([([1, 2], [3, 7]), ([1, 2], [3, 4])], [1, 2, 3, 4], [0, 0, 1, 1], [1, 1, 1]),  # retried
+    ],
+)
+def test_each_token_keeps_the_routes_and_set_that_it_was_generated_with(requests, ids, mask, origins):
+    result = audit(ids, mask, made(*requests))
+    assert result.problem is None
+    assert result.routes().flatten().tolist() == origins
+    assert result.sampling_sets(len(ids)) == [[token] * sampled for token, sampled in zip(ids, mask, strict=True)]
+
+
+def test_routes_for_another_number_of_tokens_are_refused():
+    with pytest.raises(TimError, match=r"shaped \[2, 1, 1\] for 5 tokens"):
+        EngineCall([1, 2, 3], [4, 5], 0).keep_routes(torch.zeros(2, 1, 1, dtype=torch.int16), [])
+
+
+def test_a_discarded_attempt_that_began_alike_lends_no_routes():
+    kept, discarded, later = EngineCall([1], [2, 3], 0), EngineCall([1], [2, 9], 1), EngineCall([1, 2, 3, 4], [5], 2)
+    for index, call in enumerate(calls := [kept, discarded, later]):
+        rows = len(call.prompt_ids) + len(call.sampled_ids) - 1
+        call.keep_routes(torch.full((rows, 1, 1), call.weight_version), calls[:index])
+    assert later.routes().flatten().tolist() == [0, 0, 2, 2]

@@ -1,0 +1,1 @@
+from tests.doctor.conftest import dense, tim  # noqa: F401

@@ -1,0 +1,120 @@
+"""The guard in a `Run`, on batches from the benchmark's sampler and trainer."""
+
+import random
+
+import pytest
+import torch
+
+from benchmarks.doctor.faults import FAULTS, HEALTHY
+from benchmarks.doctor.system import System
+from tests.doctor.records import causes, noisy
+from tim_plugin import TimError
+from tim_plugin.config import parse_config
+from tim_plugin.data.passthrough import Audit
+from tim_plugin.data.rollouts import Rollouts
+from tim_plugin.run import Run
+
+
+def sample(checkpoints, name="bf16"):
+    system = System(checkpoints, random.Random(0), rows=8, tokens=24)
+    next(fault for fault in (*FAULTS, *HEALTHY) if fault.name == name).inject(system)
+    return system.run()
+
+
+def step(run, records, number=5):
+    starts = [record["mask"].index(1) for record in records]
+
+    def column(key):
+        return torch.tensor([record[key][start:] for record, start in zip(records, starts, strict=True)])
+
+    rollouts = Rollouts(
+        ids=[f"row{index}" for index in range(len(records))],
+        token_ids=[torch.tensor(record["token_ids"]) for record in records],
+        prompt_lengths=starts,
+        mask=column("mask"),
+        rollout_log_probs=column("rollout_log_probs"),
+        old_log_probs=column("trainer_log_probs"),
+        advantages=column("mask").float(),
+        audits=[Audit(None, [(0, len(each["mask"]), each.get("weight_versions", [4])[-1])]) for each in records],
+        trainer_version=4,
+    )
+    run.before_update(rollouts, number)
+    return run.end_step()
+
+
+@pytest.fixture
+def start(tmp_path):
+    def start(block, **facts):
+        return Run(parse_config(block), "tokens", {"temperature": 1.0} | facts, str(tmp_path / "anomalies"))
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("name", "facts"), [("bf16", {"max_lag": 0}), ("async, all lag", {}), ("4-bit weights", {"quantization": "int4"})]
+)
+def test_rounding_and_what_is_configured_raise_no_alarm(dense, start, tmp_path, name, facts):
+    assert step(start({"guard": "stop"}, **facts), sample(dense, name))["tim/guard/anomalies"] == 0
+    assert not (tmp_path / "anomalies").exists()
+
+
+def test_a_synchronous_run_may_not_lag(dense, start):
+    with pytest.raises(TimError, match=r"stale_weights.*version 1 when the trainer is at version 4"):
+        step(start({"guard": "stop"}, max_lag=0), sample(dense, "async, all lag"))
+
+
+def test_an_anomaly_is_named_saved_and_acted_on_as_configured(dense, start, tmp_path, capsys, tim):
+    records = sample(dense, "engine +1")
+    assert "tim/guard/anomalies" not in step(start({"guard": "none"}), records)
+    assert not capsys.readouterr().err
+    assert step(start({}), records)["tim/guard/anomalies"] == 1
+    [saved] = (tmp_path / "anomalies").iterdir()
+    warning = capsys.readouterr().err
+    assert (
+        "Step 5: the guard found an anomaly. Likely cause: token_shift." in warning and f"tim doctor {saved}" in warning
+    )
+    assert causes(tim("doctor", saved)[1]) == ["token_shift"]
+    with pytest.raises(TimError, match=r"(?s)token_shift.*tim.guard=warn"):
+        step(start({"guard": "stop"}), records)
+
+
+def test_a_broken_sync_is_told_at_once_and_travels_with_the_next_capture(start, tmp_path, capsys, tim):
+    run = start({"guard": "stop"})
+    for version in (3, 4):
+        run.after_sync(
+            {"w": (version, 1, False)},
+            {"engine 0": {"w": (version, 1, False)}, "engine 1": {"w": (3, 1, False)}},
+            version,
+        )
+    assert "sync of version 4, engine 1 still holds version 3 of w." in capsys.readouterr().err
+    with pytest.raises(TimError, match="Likely cause: stale_weights"):
+        step(run, noisy())  # whose log-probs show nothing
+    assert "engine 1 still holds" in tim("doctor", tmp_path / "anomalies")[1]["findings"][0]["evidence"]
+
+
+def test_a_lasting_anomaly_does_not_fill_the_disk(start, tmp_path):
+    run, records = start({}), noisy(noise=0.5)
+    assert sum(step(run, records, number)["tim/guard/anomalies"] for number in range(1, 21)) == 20
+    assert sorted(int(path.name.split("-")[1]) for path in (tmp_path / "anomalies").iterdir()) == [1, 2, 3, 10, 20]
+
+
+def test_a_gap_that_opens_is_put_down_to_the_sync_when_that_cannot_be_read(dense, start):
+    run = start({"guard": "stop"})
+    step(run, sample(dense), 4)
+    with pytest.raises(TimError, match=r"stale_weights.*parted by step 5"):
+        step(run, sample(dense, "4 behind"))
+
+
+def test_one_broken_row_in_a_large_batch_is_examined(start):
+    records = noisy(1000)
+    records[777]["rollout_log_probs"][15:] = [0.0] * 12
+    with pytest.raises(TimError, match=r"filler_log_probs.*trajectory row777, token 15"):
+        step(start({"guard": "stop"}), records)
+
+
+def test_a_filter_that_discards_most_rows_is_an_alarm_and_the_metrics_are_from_before_it(start, capsys):
+    records = noisy(7, noise=0.001) + noisy(13, noise=0.05)
+    metrics = step(start({"corrections": {"sequence_rejection": {"threshold": 1e-4}}}), records)
+    assert "anomaly. A correction discards 65% of the batch's rows" in capsys.readouterr().err
+    assert (metrics["tim/rejected_sequence_ratio"], metrics["tim/guard/anomalies"]) == (0.65, 1)
+    assert metrics["tim/k3"] == step(start({}), records)["tim/k3"] > 5e-4

@@ -1,0 +1,105 @@
+"""Intercepts the `topk` with which each of a model's routers picks its experts."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from tim_plugin.errors import TimError
+from tim_plugin.hf.routers import SWITCH_OFF, Router, Routers
+
+
+class Listener(Protocol):
+    def override(self, index: int, live: Tensor) -> Tensor | None:
+        """The experts to use in place of the router's own, [rows, top-k], or None to have no say."""
+
+    def observe(self, index: int, experts: Tensor) -> None:
+        """Told the experts that the layer will use."""
+
+
+class Tap(TorchFunctionMode):
+    """Stands in for a router's method while it has listeners.
+
+    The mode is entered by the call itself, so it covers the router's few operations and no others, on whichever
+    thread makes the call.
+    """
+
+    def __init__(self, router: Router, routers: Routers) -> None:
+        super().__init__()
+        self.router, self.layout, self.model_name = router, routers.layout, routers.model_name
+        self.listeners: list[Listener] = []
+        self.shadowed = vars(router.module).get(router.method)
+        self.method = getattr(router.module, router.method)
+        self.choices = 0
+        self.masked: tuple[Tensor, Tensor] | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self.choices = 0
+        try:
+            with self:
+                result = self.method(*args, **kwargs)
+        finally:
+            self.masked = None
+        if self.choices != 1:
+            raise TimError(
+                f"the routes of {self.model_name} cannot be replayed: {self.router.name} took the top "
+                f"{self.layout.top_k} of {self.layout.experts} experts {self.choices} times; expected once. "
+                f"{SWITCH_OFF}, or any kernel that replaces this router"
+            )
+        return result
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is torch.topk or func is Tensor.topk:
+            scores = args[0] if args else (kwargs or {})["input"]
+            # Group-limited routers first call topk within groups and across them, on other shapes.
+            if scores.shape[1:] == (self.layout.experts,) and result[1].shape == (len(scores), self.layout.top_k):
+                return self._choose(scores, result)
+        elif func is Tensor.masked_fill or func is torch.masked_fill:
+            self.masked = (result, args[0])
+        return result
+
+    def _choose(self, scores: Tensor, result: Any) -> Any:
+        self.choices += 1
+        for listener in reversed(self.listeners):
+            experts = listener.override(self.router.index, result[1])
+            if experts is not None:
+                # An expert outside the trainer's own groups must get its score, not the filler that hid it.
+                if self.masked and self.masked[0] is scores:
+                    scores = self.masked[1]
+                result = torch.return_types.topk((scores.gather(-1, experts), experts))
+                break
+        for listener in self.listeners:
+            listener.observe(self.router.index, result[1])
+        return result
+
+
+def listen(routers: Routers, listener: Listener) -> Callable[[], None]:
+    """Attach `listener` to every router. The function returned detaches it, and does nothing a second time."""
+    taps = list(_taps(routers))
+    for tap in taps:
+        tap.listeners.append(listener)
+
+    def detach() -> None:
+        while taps:
+            tap = taps.pop()
+            tap.listeners.remove(listener)
+            if not tap.listeners:
+                attributes = vars(tap.router.module)
+                del attributes[tap.router.method]
+                if tap.shadowed is not None:
+                    attributes[tap.router.method] = tap.shadowed
+
+    return detach
+
+
+def _taps(routers: Routers) -> Iterator[Tap]:
+    for router in routers.routers:
+        attributes = vars(router.module)
+        if not isinstance(attributes.get(router.method), Tap):
+            attributes[router.method] = Tap(router, routers)
+        yield attributes[router.method]

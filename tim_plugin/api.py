@@ -1,0 +1,13 @@
+"""Where each public name of `tim_plugin` comes from."""
+
+# ruff: noqa: F401
+from tim_plugin.align.head import use_fp32_lm_head
+from tim_plugin.align.routing import record_routes, replay_routes
+from tim_plugin.config import TimConfig
+from tim_plugin.corrections.registry import register_correction, register_loss
+from tim_plugin.data.batch import Batch
+from tim_plugin.data.trajectory import Trajectory
+from tim_plugin.engine.offline import generate, score
+from tim_plugin.engine.selftest import self_test
+from tim_plugin.exact.model import make_exact
+from tim_plugin.step.apply import Result, correct

@@ -1,0 +1,124 @@
+"""The block under `tim:`."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator, model_validator
+
+from tim_plugin.config.plugins import load_plugins
+from tim_plugin.corrections.registry import CORRECTIONS, LOSSES, Method, Options
+from tim_plugin.errors import TimError, suggest
+
+
+class _Block(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_unknown_keys(cls, given: Any) -> Any:
+        for key in given if isinstance(given, Mapping) else ():
+            if key not in cls.model_fields:
+                hint = f"Did you mean corrections.{key}?" if key in CORRECTIONS else suggest(str(key), cls.model_fields)
+                raise TimError(f"unknown key {key!r}. {hint}")
+        return given
+
+
+class CaptureConfig(_Block):
+    """Write `sequences` trajectories to a file in `dir` at every step that is a multiple of `every`."""
+
+    dir: str | None = Field(None, min_length=1)
+    every: PositiveInt = 1
+    sequences: PositiveInt = 16
+
+
+class AgentConfig(_Block):
+    """A user's `async def agent(client, sample)` as veRL's agent loop. docs/agents.md describes each key."""
+
+    function: str | None = None
+    keep_reasoning: bool = False
+    overflow_reward: float = Field(0.0, allow_inf_nan=False)
+    on_error: Literal["stop", "skip"] = "stop"
+
+
+class TimConfig(_Block):
+    """docs/configuration.md describes each key. Validating a config imports its plugins."""
+
+    token_passthrough: bool = True
+    routing_replay: bool = False
+    fp32_lm_head: bool = False
+    sampling_replay: bool = False
+    exact: bool = False
+    bypass: bool = False
+    denominator: Literal["all", "kept"] = "all"
+    corrections: dict[str, dict[str, Any]] = {}
+    losses: dict[str, dict[str, Any]] = {}
+    plugins: list[str] = []
+    agent: AgentConfig | None = None
+    capture: CaptureConfig = Field(default_factory=lambda: CaptureConfig.model_validate({}))
+    guard: Literal["none", "warn", "stop"] = "warn"
+
+    @field_validator("corrections", "losses", mode="before")
+    @classmethod
+    def _read_switches(cls, given: Any) -> Any:
+        """null and false are off; true is on with the defaults."""
+        if not isinstance(given, Mapping):
+            return {} if given is None else given
+        return {
+            name: {} if options is True else options
+            for name, options in given.items()
+            if options is not None and options is not False
+        }
+
+    @field_validator("plugins", mode="before")
+    @classmethod
+    def _read_plugins(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str) else [] if given is None else given
+
+    @field_validator("capture", mode="before")
+    @classmethod
+    def _read_capture(cls, given: Any) -> Any:
+        return {} if given is None else given
+
+    @model_validator(mode="after")
+    def _check_methods(self) -> "TimConfig":
+        load_plugins(self.plugins)
+        self.corrections = _validated(self.corrections, CORRECTIONS, "tim.corrections")
+        self.losses = _validated(self.losses, LOSSES, "tim.losses")
+        if self.bypass:
+            for method, _ in self.active_corrections(needs_policy=False):
+                raise TimError(
+                    f"bypass skips the recompute, so {method.name} would see no mismatch and do nothing. "
+                    f"Turn bypass off, or set ++tim.corrections.{method.name}=null. Corrections that need the policy "
+                    "work under bypass: opsm, m2po with variant=paper, and sequence_rejection with ratio=ppo."
+                )
+        return self
+
+    def active_corrections(self, needs_policy: bool) -> list[tuple[Method, Options]]:
+        """The corrections that run in each forward pass, or those that run once before the update."""
+        active = ((CORRECTIONS[name], options) for name, options in self.corrections.items())
+        return [(method, options) for method, options in active if method.uses_policy(options) == needs_policy]
+
+
+def parse_config(block: Any) -> TimConfig:
+    """Validate a config, with errors that name keys as they are typed on a command line."""
+    try:
+        return TimConfig.model_validate(block)
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors():
+            key = ".".join(map(str, ("tim", *problem["loc"])))
+            cause = problem.get("ctx", {}).get("error")
+            if cause is None:
+                problems.append(f"{key} is {problem['input']!r}. {problem['msg']}.")
+            else:
+                problems.append(str(cause) if str(cause).startswith("tim.") else f"{key}: {cause}")
+        raise TimError("\n".join(problems)) from None
+
+
+def _validated(given: Mapping[str, Options], registry: Mapping[str, Method], key: str) -> dict[str, dict[str, Any]]:
+    for name in given:
+        if name not in registry:
+            raise TimError(
+                f"{key}.{name} is not registered. {suggest(name, registry)} Name your own module in tim.plugins."
+            )
+    return {name: registry[name].validate(options, f"{key}.{name}") for name, options in given.items()}

@@ -1,0 +1,1 @@
+"""What every other part passes around: trajectories, batches, routes, captures and findings."""

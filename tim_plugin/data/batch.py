@@ -1,0 +1,155 @@
+"""What a correction or a loss sees: log-probs with every unusable value taken out."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from tim_plugin.data.tally import Tally
+from tim_plugin.errors import TimError
+
+# Engines floor log-probs at -9999, which bfloat16 rounds to this.
+FLOOR = -9984.0
+# Log-ratios are clamped to this before they are exponentiated.
+LOG_RATIO_LIMIT = 20.0
+
+
+def as_float(values: Tensor) -> Tensor:
+    """`values` in float32, or float64 if they came so."""
+    if values.dtype == torch.bool:
+        values = values.view(torch.uint8)  # converts five times as fast on a CPU
+    return values if values.dtype == torch.float64 else values.float()
+
+
+def above(values: Tensor, bound: float) -> Tensor:
+    """`values > bound` as floats. On a CPU, arithmetic on these is many times faster than `where` on bools."""
+    return torch.gt(values, bound, out=torch.empty_like(values))
+
+
+def below(values: Tensor, bound: float) -> Tensor:
+    """`values < bound` as floats."""
+    return torch.lt(values, bound, out=torch.empty_like(values))
+
+
+def clean(log_probs: Tensor) -> tuple[Tensor, Tensor]:
+    """The log-probs with 0 in place of NaN, ±inf and an engine's floor, and a float mask of the others."""
+    floored = as_float(log_probs).nan_to_num(FLOOR, FLOOR, FLOOR)
+    return torch.threshold(floored, FLOOR, 0.0), above(floored.detach(), FLOOR)
+
+
+def fill_unusable(log_probs: Tensor, fallback: Tensor) -> Tensor:
+    """`log_probs`, with `fallback` in place of NaN, ±inf and an engine's floor."""
+    values, usable = clean(log_probs)
+    return values + (1 - usable) * fallback
+
+
+def clamp(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
+
+
+def k3(log_ratio: Tensor) -> Tensor:
+    """q - 1 - log q from a clamped log q, through expm1 so that a small one does not cancel to 0."""
+    return log_ratio.expm1().sub_(log_ratio)
+
+
+class Batch:
+    """Finite tensors shaped [batch, tokens]. Treat them as read-only: every correction sees the same ones.
+
+    Attributes:
+        rollout_log_probs: from the engine that sampled the tokens.
+        old_log_probs: the trainer's recompute before the update; the rollout's under bypass.
+        log_ratio: d = old - rollout, and 0 outside the mask.
+        mask: bool, the sampled tokens whose log-probs are finite.
+        float_mask: the same as 0.0 and 1.0.
+        lengths: [batch, 1], the count of tokens in each row's mask.
+    """
+
+    def __init__(
+        self,
+        *,
+        rollout_log_probs: Tensor,
+        old_log_probs: Tensor,
+        mask: Tensor,
+        advantages: Tensor | None = None,
+        log_probs: Tensor | None = None,
+        tally: Tally | None = None,
+    ) -> None:
+        self.tally = Tally() if tally is None else tally
+        sampled = as_float(mask.bool())
+        self.sampled_lengths = sampled.sum(-1, keepdim=True)
+        self.float_mask = sampled
+        self.rollout_log_probs, _ = self._admit(rollout_log_probs.detach())
+        self.old_log_probs, no_old = self._admit(old_log_probs.detach())
+
+        self._log_probs = self._advantages = None
+        if log_probs is not None:
+            theta, no_theta = self._admit(log_probs)
+            # With no usable anchor, a ratio of 1 leaves sequence-level ratios such as GSPO's undisturbed.
+            self.old_log_probs = self.old_log_probs + no_old * theta.detach()
+            self._log_probs = theta + no_theta * self.old_log_probs
+        if advantages is not None:
+            advantages = as_float(advantages.detach())
+            self._advantages = advantages.nan_to_num(0.0, 0.0, 0.0)
+            self.tally.add("non_finite_advantages", (self._advantages != advantages) * sampled)
+
+        self.lengths = self.sampled_lengths if self.float_mask is sampled else self.float_mask.sum(-1, keepdim=True)
+        self.log_ratio = (self.old_log_probs - self.rollout_log_probs).mul_(self.float_mask)
+
+    def _admit(self, log_probs: Tensor) -> tuple[Tensor, Tensor | float]:
+        """The log-probs with 0 for each unusable value, and 1.0 at those tokens, which leave the mask."""
+        log_probs = as_float(log_probs)
+        if log_probs.device.type == "cpu":  # where looking first costs no transfer
+            lowest, highest = log_probs.detach().aminmax()
+            if lowest > FLOOR and highest < torch.inf:
+                return log_probs, 0.0
+        log_probs, usable = clean(log_probs)
+        self.tally.add("unusable_max", unusable := 1 - usable)
+        self.float_mask = self.float_mask * usable
+        return log_probs, unusable
+
+    @cached_property
+    def mask(self) -> Tensor:
+        return self.float_mask.bool()
+
+    @property
+    def advantages(self) -> Tensor:
+        """The advantage of each token. A correction that reads this registers with `needs_policy=True`."""
+        return _required(self._advantages, "advantages")
+
+    @property
+    def log_probs(self) -> Tensor:
+        """θ, with its gradient. A correction that reads this registers with `needs_policy=True`."""
+        return _required(self._log_probs, "log_probs")
+
+    @cached_property
+    def ppo_log_ratio(self) -> Tensor:
+        """θ - old, detached, and 0 outside the mask."""
+        return (self.log_probs.detach() - self.old_log_probs) * self.float_mask
+
+    @cached_property
+    def clamped_log_ratio(self) -> Tensor:
+        return clamp(self.log_ratio)
+
+    @cached_property
+    def k3(self) -> Tensor:
+        """The k3 estimate of each token's mismatch."""
+        return k3(self.clamped_log_ratio)
+
+    def sequence_mean(self, values: Tensor) -> Tensor:
+        """[batch, 1]: the mean of `values` over each row's mask, and 0 for an empty row."""
+        return (values * self.float_mask).sum(-1, keepdim=True) / self.lengths.clamp(min=1)
+
+    def log_mean(self, name: str, values: Tensor) -> None:
+        """Log the mean of `values` over the masked tokens as `tim/NAME`. A value for a row counts for each token."""
+        tokens = self.lengths if values.shape[-1] == 1 else self.float_mask
+        self.tally.add(f"mean/{name}", as_float(values.detach()) * tokens)
+        self.tally.add(f"count/{name}", self.lengths)
+
+
+def _required(value: Tensor | None, name: str) -> Tensor:
+    if value is None:
+        raise TimError(
+            f"batch.{name} is not available here. Register the correction with needs_policy=True, "
+            f"and if you call correct() yourself, pass {name}=."
+        )
+    return value

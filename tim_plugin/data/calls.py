@@ -1,0 +1,61 @@
+"""The engine calls made for one rollout, with the routes and sampling sets that came back."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tim_plugin.data.routes import as_routes
+from tim_plugin.errors import TimError
+
+
+@dataclass(eq=False)
+class EngineCall:
+    """One request to the engine and its answer. A rollout that is resumed makes one for each part.
+
+    `sets` has the kept token ids for each sampled token.
+    """
+
+    prompt_ids: list[int]
+    sampled_ids: list[int]
+    weight_version: int | None
+    sets: list[list[int]] | None = None
+    _route_parts: tuple[Tensor, ...] = ()
+
+    def common_length(self, token_ids: list[int]) -> int:
+        """How far `token_ids` agree with what this call saw and sampled."""
+        seen = self.prompt_ids + self.sampled_ids
+        length = min(len(seen), len(token_ids))
+        if seen[:length] == token_ids[:length]:
+            return length
+        return next(index for index in range(length) if seen[index] != token_ids[index])
+
+    def keep_routes(self, routes: Any, earlier: list["EngineCall"]) -> None:
+        """Store the engine's routes, which start at the first prompt token.
+
+        Where this call continues an earlier one, the engine has routed those tokens again, perhaps under new weights.
+        Their log-probs came from the first routes, so those are kept, and shared to save memory.
+        """
+        if routes is None or not self.sampled_ids:
+            return
+        routes, tokens = as_routes(routes, "the engine's routes"), len(self.prompt_ids) + len(self.sampled_ids)
+        if routes.dim() != 3 or not tokens - 1 <= len(routes) <= tokens:
+            raise TimError(f"the engine returned routes shaped {list(routes.shape)} for {tokens} tokens")
+        shared, source = 0, self
+        for call in reversed(earlier):
+            length = call.common_length(self.prompt_ids) if call._route_parts else 0
+            if length > max(shared, len(call.prompt_ids)):
+                shared, source = length, call
+                # Short of that, it may be a discarded attempt that only began alike.
+                if length == len(call.prompt_ids) + len(call.sampled_ids):
+                    break
+        parts: list[Tensor] = []
+        for part in source._route_parts:
+            parts.append(part[:shared])
+            shared -= len(parts[-1])
+        self._route_parts = (*parts, routes[sum(map(len, parts)) : tokens - 1].clone())
+
+    def routes(self) -> Tensor | None:
+        """A row for each token but the last, which was never fed back."""
+        return torch.cat(self._route_parts) if self._route_parts else None

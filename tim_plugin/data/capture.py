@@ -1,0 +1,115 @@
+"""Writes capture files. docs/capture.md describes the format."""
+
+import errno
+import gzip
+import json
+import math
+import os
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+from tim_plugin.data.passthrough import turn_starts
+from tim_plugin.data.route_codec import encode_routes
+from tim_plugin.data.trajectory import Trajectory
+from tim_plugin.errors import TimError
+
+FORMAT = 1
+# How long training waits for the disk to take the previous capture, and at the end of the run for the last.
+_PATIENCE_SECONDS = 0.1
+_CLOSE_SECONDS = 30.0
+
+
+def capture_record(
+    trajectory: Trajectory, trainer_log_probs: Sequence[float] | None = None, **facts: Any
+) -> dict[str, Any]:
+    """One line of a capture file. Facts that are None are left out."""
+
+    def sampled(values: Sequence[float]) -> list[float | None]:
+        # JSON has no NaN, so null under the mask stands for a value that is not finite.
+        return [v if m and math.isfinite(v) else None for m, v in zip(trajectory.mask, values, strict=True)]
+
+    record = {
+        "format": FORMAT,
+        "token_ids": list(trajectory.token_ids),
+        "mask": list(trajectory.mask),
+        "rollout_log_probs": sampled(trajectory.rollout_log_probs),
+        "trainer_log_probs": None if trainer_log_probs is None else sampled(trainer_log_probs),
+        "turns": turn_starts(trajectory.mask),
+        "weight_versions": trajectory.weight_versions,
+        "routes": None if trajectory.routes is None else encode_routes(trajectory.routes),
+        **facts,
+    }
+    return {key: value for key, value in record.items() if value is not None}
+
+
+def write_capture(path: Path, records: Iterable[dict[str, Any]]) -> None:
+    """Write a file that appears whole or not at all, gzipped if its name ends in .gz."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            with gzip.GzipFile(path.name, "wb", 6, file) if path.suffix == ".gz" else nullcontext(file) as sink:
+                for record in records:
+                    sink.write(json.dumps(record, allow_nan=False, separators=(",", ":")).encode() + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+class CaptureWriter:
+    """One file a step, written on a thread, so that no failure and no stalled disk reaches training."""
+
+    def __init__(self, directory: str, warn: Callable[[str], None], prefix: str = "step") -> None:
+        self.directory = Path(directory).expanduser().absolute()
+        self.failures = 0
+        self._warn, self._prefix = warn, prefix
+        # In every name, so that a resumed run, or another one in the same folder, overwrites nothing.
+        self._run = f"{time.strftime('%Y%m%dT%H%M%S')}-{secrets.token_hex(3)}"
+        self._thread: threading.Thread | None = None
+        try:
+            self.directory.mkdir(parents=True, exist_ok=True)
+            probe = self.directory / f".{self._run}.partial"
+            probe.touch()
+            probe.unlink()
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise TimError(
+                    f"cannot write to tim.capture.dir {str(self.directory)!r}: {error.strerror}. "
+                    "Choose another folder, or set ++tim.capture.dir=null"
+                ) from None
+            warn(f"{self.directory} is full. Captures are skipped until there is room.")
+
+    def path(self, step: int) -> Path:
+        return self.directory / f"{self._prefix}-{step:07d}-{self._run}.jsonl"
+
+    def write(self, step: int, records: Iterable[dict[str, Any]]) -> None:
+        """`records` is consumed on the thread, so a generator's cost and errors stay there too."""
+        if not self.wait(_PATIENCE_SECONDS):
+            self.fail(step, "the previous capture is still being written")
+            return
+        self._thread = threading.Thread(target=self._write, args=(step, records), daemon=True)
+        self._thread.start()
+
+    def wait(self, seconds: float = _CLOSE_SECONDS) -> bool:
+        """Whether the last capture was finished within `seconds`."""
+        if self._thread:
+            self._thread.join(seconds)
+        return not (self._thread and self._thread.is_alive())
+
+    def _write(self, step: int, records: Iterable[dict[str, Any]]) -> None:
+        try:
+            self.directory.mkdir(parents=True, exist_ok=True)
+            write_capture(self.path(step), records)
+        except Exception as error:
+            self.fail(step, f"{type(error).__name__}: {error}")
+
+    def fail(self, step: int, reason: str) -> None:
+        self.failures += 1
+        self._warn(f"The capture of step {step} was not written to {self.directory}: {reason}. Training goes on.")

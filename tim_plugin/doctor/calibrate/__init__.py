@@ -1,0 +1,1 @@
+"""Choosing and ranking corrections for a capture."""

@@ -1,0 +1,103 @@
+"""Holds a calibration's candidates, and the other corrections, against the zero-mismatch gradient."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from tim_plugin.config import TimConfig
+from tim_plugin.data.route_codec import decode_routes
+from tim_plugin.data.trajectory import Trajectory
+from tim_plugin.doctor.calibrate.calibration import Calibration
+from tim_plugin.doctor.calibrate.yardstick import Ranking, rank_corrections
+from tim_plugin.doctor.rows import Array, Row
+from tim_plugin.doctor.table import is_finite
+from tim_plugin.engine.offline import score
+from tim_plugin.errors import TimError
+
+MAX_ROWS = 64
+# Rounding keeps the mean gap to the trainer's own log-probs well below this.
+_OTHER_WEIGHTS = 0.1
+_ONE_SIDED, _ROUNDING = 0.7, 1e-3
+_SETS_HINT = ". If the run had sampling_replay, no checkpoint will match, since a capture lacks the sampling sets"
+
+
+class StepSample:
+    """The first rows of one step, by default the latest, that have an advantage and the trainer's log-probs."""
+
+    def __init__(self, step: int | None) -> None:
+        self._wanted = step
+        self.rows: list[Row] = []
+
+    def watch(self, rows: Iterable[Row]) -> Iterator[Row]:
+        for row in rows:
+            if self._wanted in (None, row.step) and math.isfinite(row.advantage) and _compared(row).any():
+                if self.rows and (row.step or 0) > (self.rows[0].step or 0):
+                    self.rows = []
+                if len(self.rows) < MAX_ROWS and (not self.rows or row.step == self.rows[0].step):
+                    self.rows.append(row)
+            yield row
+
+    def rank(self, model: Any, calibration: Calibration) -> Ranking:
+        if len(self.rows) < 2:
+            where = "the capture" if self._wanted is None else f"step {self._wanted}"
+            raise TimError(
+                "--model needs at least two trajectories with an advantage and the trainer's log-probs; "
+                f"{where} has {len(self.rows)}"
+            )
+        trajectories, temperature = list(map(_trajectory, self.rows)), self.rows[0].temperature or 1.0
+        self._require_same_weights(model, trajectories, temperature)
+        advantages = [row.advantage for row in self.rows]
+        return rank_corrections(model, trajectories, advantages, _candidates(calibration), temperature)
+
+    @torch.no_grad()
+    def _require_same_weights(self, model: Any, trajectories: list[Trajectory], temperature: float) -> None:
+        """Otherwise the distance between two checkpoints would be ranked as if it were the mismatch."""
+        vocabulary = model.get_input_embeddings().num_embeddings
+        if max(row.token_ids.max() for row in self.rows) >= vocabulary:
+            raise TimError(f"the capture has token ids beyond --model's vocabulary of {vocabulary}")
+        pairs = zip(self.rows, score(model, trajectories[:8], temperature), strict=False)
+        gaps = np.concatenate([(scored.cpu().numpy() - row.trainer)[_compared(row)] for row, scored in pairs])
+        gaps, first = gaps[np.isfinite(gaps)], self.rows[0]
+        truncated = first.top_p < 1 or first.top_k > 0
+        # Normalising over fewer tokens only ever raises a log-prob, where rounding goes both ways.
+        renormalised = truncated and -gaps.mean() > max(_ONE_SIDED * np.abs(gaps).mean(), _ROUNDING)
+        if (gap := np.abs(gaps).mean()) > _OTHER_WEIGHTS or renormalised:
+            hint = _SETS_HINT if truncated else ""
+            raise TimError(
+                f"--model's log-probs differ from the trainer's at step {first.step} by {gap:.2g} on average. "
+                f"Give the checkpoint from just before that step, or choose another with --step{hint}"
+            )
+
+
+def _compared(row: Row) -> Array:
+    """The sampled tokens that the trainer scored, by which --model is checked."""
+    return row.mask & (False if row.trainer is None else is_finite(row.trainer))
+
+
+def _trajectory(row: Row) -> Trajectory:
+    routes = decode_routes(row.routes) if row.routes else None
+    log_probs = np.where(row.mask, row.rollout, 0).tolist()
+    return Trajectory(row.token_ids.tolist(), row.mask.astype(int).tolist(), log_probs, routes=routes)
+
+
+def _candidates(calibration: Calibration) -> dict[str, TimConfig]:
+    tis, upper = {"upper": calibration.clip.upper}, calibration.clip.upper
+    corrections: dict[str, dict[str, Any]] = {
+        "none": {},
+        **{f"tis {clip.upper:g}": {"tis": {"upper": clip.upper}} for clip in calibration.clips},
+        **{
+            f"tis {upper:g}, rejection {each.threshold:g}": {
+                "tis": tis,
+                "sequence_rejection": {"threshold": each.threshold},
+            }
+            for each in calibration.rejections
+        },
+        "icepop": {"tis": {"action": "mask", "lower": 0.5, "upper": 5}},
+        "m2po": {"m2po": {}},
+        "opsm": {"opsm": {}},
+    }
+    blocks = {name: {"corrections": each} for name, each in corrections.items()} | {"bypass": {"bypass": True}}
+    return {name: TimConfig.model_validate(block) for name, block in blocks.items()}

@@ -1,0 +1,1 @@
+"""A diagnosis or a calibration, for a terminal or a browser."""

@@ -1,0 +1,105 @@
+"""A diagnosis as one self-contained HTML page. `page.html` is its template."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from importlib import resources
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from tim_plugin.doctor.diagnosis import REFERENCES, Diagnosis
+from tim_plugin.doctor.report.terminal import printable
+from tim_plugin.doctor.rows import Row
+from tim_plugin.doctor.survey import PROBABILITY_EDGES
+from tim_plugin.doctor.table import NOISE_K3, is_finite
+from tim_plugin.version import __version__
+
+_ROWS, _TOKENS, _CONTEXT = 6, 500, 40
+_BARS = 60
+# The |d| at which a token's colour deepens.
+_SHADES = (0.05, 0.2, 0.5, 1.5)
+
+
+def render(diagnosis: Diagnosis, source: str, tokenizer: Any = None) -> str:
+    """Without a tokenizer, tokens are shown as ids."""
+    survey, edges = diagnosis.survey, (0, *PROBABILITY_EDGES)
+    charts = [
+        _chart("Over steps", "training step", survey.by_step.means(), lambda step: "?" if step < 0 else str(step)),
+        _chart("By position", "position in the sequence, from", survey.by_position.means(), lambda k: str(2**k - 1)),
+        _chart(
+            "By probability", "the engine's probability, from", survey.by_probability.means(), lambda k: f"{edges[k]:g}"
+        ),
+        _chart("By turn", "turn", survey.by_turn.means(), lambda turn: str(turn + 1)),
+    ]
+    shown = dict.fromkeys([*(found.row for found in survey.defects.values()), *survey.worst])
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
+    return template.render(
+        diagnosis=diagnosis,
+        survey=survey,
+        metrics=survey.metrics,
+        source=source,
+        version=__version__,
+        references=REFERENCES,
+        charts=[chart for chart in charts if chart],
+        shades=_SHADES,
+        noise=NOISE_K3,
+        rows=[(row, list(_tokens(row, tokenizer))) for row in list(shown)[:_ROWS]],
+        has_text=tokenizer is not None,
+    )
+
+
+def _chart(
+    title: str, axis: str, means: Mapping[int, tuple[int, float, float]], label: Callable[[int], str]
+) -> dict[str, Any] | None:
+    """Bars of k3 on a log scale. Heights and places are shares of the plot."""
+    if not means:
+        return None
+    keys = list(means)
+    size = math.ceil(len(keys) / _BARS)
+    groups = [keys[start : start + size] for start in range(0, len(keys), size)]
+    counts = [sum(means[key][0] for key in group) for group in groups]
+    values = [sum(means[key][0] * means[key][1] for key in group) / n for group, n in zip(groups, counts, strict=True)]
+    low = min(-4, max(-9, math.floor(math.log10(max(min(values), 1e-9)) - 0.3)))
+    high = max(-1, math.ceil(math.log10(max(*values, 1e-9))))
+
+    def height(k3: float) -> float:
+        return max(0.01, (math.log10(max(k3, 1e-30)) - low) / (high - low))
+
+    every = math.ceil(len(groups) / 10)
+    bars = [
+        {"name": label(group[0]), "labelled": index % every == 0, "k3": k3, "tokens": count, "height": height(k3)}
+        | {"large": k3 > NOISE_K3}
+        for index, (group, count, k3) in enumerate(zip(groups, counts, values, strict=True))
+    ]
+    powers = range(low, high + 1, math.ceil((high - low) / 6))
+    ticks = [(f"1e{power}", (power - low) / (high - low)) for power in powers]
+    return {"title": title, "axis": axis, "bars": bars, "ticks": ticks, "healthy": height(min(REFERENCES.values()))}
+
+
+def _tokens(row: Row, tokenizer: Any) -> Iterator[tuple[str, str, str]]:
+    """The text, class and tooltip of each token in a window that holds the worst one."""
+    trainer = row.rollout if row.trainer is None else row.trainer
+    finite = is_finite(row.rollout) & is_finite(trainer)
+    d = np.where(finite & row.mask, np.nan_to_num(trainer).clip(-1e4, 1) - np.nan_to_num(row.rollout).clip(-1e4, 1), 0)
+    start = max(
+        row.prompt_length - _CONTEXT,
+        int(np.where(row.mask & ~finite, np.inf, np.abs(d)).argmax()) - _TOKENS + _CONTEXT,
+        0,
+    )
+    end = min(start + _TOKENS, len(d))
+    if start:
+        yield f"[{start} tokens] ", "context", ""
+    for index in range(start, end):
+        token = int(row.token_ids[index])
+        text = printable(tokenizer.decode([token])) if tokenizer is not None and token < len(tokenizer) else f"{token} "
+        if not row.mask[index]:
+            yield text, "context", ""
+            continue
+        shade = f"{'up' if d[index] > 0 else 'down'}{np.searchsorted(_SHADES, abs(d[index]))}"
+        tip = f"token {index}, id {token}: engine {row.rollout[index]:.4g}"
+        tip += "" if row.trainer is None else f", trainer {trainer[index]:.4g}"
+        yield text, shade if finite[index] else "broken", tip
+    if end < len(d):
+        yield f" [{len(d) - end} tokens]", "context", ""

@@ -1,0 +1,1 @@
+"""Scoring a capture's tokens again with a model, as configured or with changes."""

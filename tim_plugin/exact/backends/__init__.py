@@ -1,0 +1,1 @@
+"""The kernels themselves: C for a CPU, and Triton for a GPU."""

@@ -1,0 +1,65 @@
+"""Builds cpu.c for this processor with the system's C compiler, once, and keeps the library in the user's cache."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+
+from tim_plugin.errors import TimError
+from tim_plugin.hf.precision import has_native_bf16
+
+_SOURCE = Path(__file__).with_name("cpu.c")
+_FLAGS = ["-O2", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-fno-math-errno"]
+_AVX512 = ["-mfma", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+
+
+def find_compiler() -> list[str] | None:
+    names = [os.environ["CC"]] if os.environ.get("CC", "").strip() else ["cc", "gcc", "clang"]
+    return next((command for command in map(shlex.split, names) if shutil.which(command[0])), None)
+
+
+def instruction_flags() -> list[str]:
+    """The instructions that torch uses, so that ATEN_CPU_CAPABILITY limits both alike."""
+    capability = torch.backends.cpu.get_cpu_capability()
+    if capability == "AVX512":
+        return _AVX512 + ["-mavx512bf16"] * (has_native_bf16() and torch.cpu._is_avx512_bf16_supported())
+    return ["-mfma", "-mavx2"] if capability == "AVX2" else []
+
+
+@functools.cache
+def library(*instructions: str) -> ctypes.CDLL:
+    flags = [*_FLAGS, *instructions]
+    key = hashlib.sha256(_SOURCE.read_bytes() + repr((flags, platform.machine(), platform.libc_ver())).encode())
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tim-plugin")
+    path = folder / f"exact-{key.hexdigest()[:16]}.so"
+    try:
+        if not path.exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            # Workers may build at the same time. Each moves a whole file into place.
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                _compile(flags, Path(scratch, path.name)).replace(path)
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise TimError(
+            f"exact mode cannot keep its CPU kernels in {folder}: {error}. Set XDG_CACHE_HOME to a writable folder"
+        ) from error
+
+
+def _compile(flags: list[str], output: Path) -> Path:
+    compiler = find_compiler()
+    if compiler is None:
+        raise TimError("exact mode builds its CPU kernels with a C compiler, and found none. Install gcc, or set CC")
+    for threads in (["-fopenmp"], []):  # Apple's clang has no OpenMP
+        command = [*compiler, *flags, *threads, str(_SOURCE), "-o", str(output), "-lm"]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        if result.returncode == 0:
+            return output
+    raise TimError(f"{compiler[0]} cannot build exact mode's CPU kernels. Set CC to gcc 10 or later.\n{result.stderr}")

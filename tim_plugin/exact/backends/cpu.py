@@ -1,0 +1,59 @@
+"""The CPU backend: calls into cpu.c. Tensors come contiguous and checked from `kernels`."""
+
+import ctypes
+import functools
+
+import torch
+from torch import Tensor
+
+from tim_plugin.exact.backends.compiler import instruction_flags, library
+from tim_plugin.exact.spans import Spans
+
+DTYPES = (torch.float32, torch.bfloat16)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return library(*instruction_flags())
+
+
+def _call(name: str, *values: Tensor | float | None) -> None:
+    arguments = [
+        ctypes.c_int64(value)
+        if isinstance(value, int)
+        else ctypes.c_double(value)
+        if isinstance(value, float)
+        else ctypes.c_void_p(None if value is None else value.data_ptr())
+        for value in (*values, torch.get_num_threads())
+    ]
+    if getattr(_library(), f"tim_{name}")(*arguments):
+        raise MemoryError(f"exact mode's {name} ran out of memory")
+
+
+def matmul(
+    x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None, transposed: bool, out: Tensor
+) -> None:
+    sizes = (1 if offsets is None else len(weight), *out.shape, x.shape[1])
+    _call("matmul", x, weight, bias, out, offsets, *sizes, transposed, x.element_size(), out.element_size())
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float, out: Tensor) -> None:
+    sizes = (*q.shape[:2], *k.shape[1:], v.shape[2])
+    _call("attention", q, k, v, out, spans.slots, spans.start, spans.stop, *sizes, scale, q.element_size())
+
+
+def row_sum(x: Tensor, out: Tensor) -> None:
+    _call("sum", x, out, *x.shape, x.element_size())
+
+
+def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centred: bool, out: Tensor) -> None:
+    _call("norm", x, weight, bias, out, *x.shape, eps, centred, x.element_size())
+
+
+def pointwise(x: Tensor, function: int, out: Tensor) -> None:
+    _call("pointwise", x, out, x.numel(), function, x.element_size())
+
+
+def softmax(x: Tensor, log: bool, out: Tensor) -> None:
+    """torch's own kernel already takes a contiguous float32 row at a time, on one thread."""
+    (torch.log_softmax if log else torch.softmax)(x, -1, out=out)

@@ -1,0 +1,70 @@
+"""The CUDA backend: launches the Triton kernels. Tensors come contiguous and checked from `kernels`."""
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from tim_plugin.exact.backends import triton_kernels
+from tim_plugin.exact.kernels import POINTWISE
+from tim_plugin.exact.spans import Spans
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_TILE_ROWS, _ROW_BLOCK, _TRITON_POINTWISE = 64, 2048, 4
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    # An input that is not aligned would get another variant of the kernel, which may sum in another order.
+    aligned = [each.clone() if isinstance(each, Tensor) and each.data_ptr() % 16 else each for each in arguments]
+    if all(grid):
+        with torch.cuda.device_of(arguments[0]):
+            kernel[grid](*aligned, **constants)
+
+
+def _padded(size: int, least: int = 16) -> int:
+    return max(least, triton.next_power_of_2(size))
+
+
+def matmul(
+    x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None, transposed: bool, out: Tensor
+) -> None:
+    (m, n), groups = out.shape, 0 if offsets is None else len(weight)
+    # Experts get few rows each.
+    tile = {"M": _TILE_ROWS if groups else 128, "N": 128, "K": 128 // x.element_size()}
+    grid = (triton.cdiv(m, tile["M"]) + groups, triton.cdiv(n, tile["N"]))
+    constants = {"TRANSPOSED": transposed, "GROUPS": _padded(groups), "num_warps": 8, **tile}
+    launch(triton_kernels.matmul, grid, x, weight, bias, out, offsets, m, n, x.shape[1], groups, **constants)
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float, out: Tensor) -> None:
+    group, width = q.shape[1] // k.shape[1], max(_padded(k.shape[2]), _padded(v.shape[2]))
+    sizes = {"KV_HEADS": k.shape[1], "GROUP": group, "WIDTH": k.shape[2], "V_WIDTH": v.shape[2]}
+    tile = {"HEADS": _padded(group, 1), "D": _padded(k.shape[2]), "V_D": _padded(v.shape[2])}
+    tile |= {"QUERIES": max(1, _TILE_ROWS // tile["HEADS"]), "KEYS": 64 if width * q.element_size() <= 256 else 16}
+    arguments = (q, k, v, out, spans.slots, spans.origin, spans.start, spans.stop, len(q), scale)
+    launch(triton_kernels.attention, (len(q), k.shape[1]), *arguments, **sizes, **tile, num_stages=2)
+
+
+def _by_row(kernel: Any, x: Tensor, *arguments: Any, **constants: Any) -> None:
+    launch(kernel, (len(x),), x, *arguments, BLOCK=min(_ROW_BLOCK, _padded(x.shape[1])), **constants)
+
+
+def row_sum(x: Tensor, out: Tensor) -> None:
+    _by_row(triton_kernels.row_sum, x, out, x.shape[1])
+
+
+def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centred: bool, out: Tensor) -> None:
+    _by_row(triton_kernels.norm, x, weight, bias, out, x.shape[1], eps, CENTRED=centred)
+
+
+def softmax(x: Tensor, log: bool, out: Tensor) -> None:
+    _by_row(triton_kernels.softmax, x, out, x.shape[1], LOG=log)
+
+
+def pointwise(x: Tensor, function: int, out: Tensor) -> None:
+    if function >= _TRITON_POINTWISE:  # torch's CUDA kernels run the same code for every element, at full accuracy
+        out.copy_(list(POINTWISE.values())[function](x))
+    else:
+        grid = (triton.cdiv(x.numel(), _ROW_BLOCK),)
+        launch(triton_kernels.pointwise, grid, x, out, x.numel(), FUNCTION=function, BLOCK=_ROW_BLOCK)

@@ -1,0 +1,1 @@
+"""The live checks of each weight sync and each batch."""

@@ -1,0 +1,80 @@
+"""Watches a live run: the cheap hypotheses on each step's batch."""
+
+import random
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from tim_plugin.data.findings import Finding, ranked
+from tim_plugin.data.rollouts import Rollouts
+from tim_plugin.doctor import shapes
+from tim_plugin.doctor.rows import Array, Row
+from tim_plugin.doctor.survey import Survey
+
+# Each step examines a uniform sample of at most this many rows and tokens, and the worst rows of the whole batch.
+_ROWS, _TOKENS, _WORST = 64, 1 << 17, 4
+# Non-finite tokens are dropped and warned of in any case. More than this share is an anomaly.
+_NON_FINITE = 0.01
+
+
+class Guard:
+    """`facts` are the run's settings, under the keys of a capture."""
+
+    def __init__(self, facts: Mapping[str, Any]) -> None:
+        self._facts = {key: value for key, value in facts.items() if key in Row.__slots__}
+        self._first_step: dict[int, tuple[int, float, float]] = {}
+
+    def examine(
+        self, rollouts: Rollouts, trainer: Tensor, rows: Sequence[int], step: int, syncs_verified: bool
+    ) -> tuple[list[Finding], list[int]]:
+        """The findings, and the rows that show them. `trainer` is shaped like the batch, and filled in at `rows`."""
+        if not rows:
+            return [], []
+        sampled, rollout = rollouts.mask.bool().numpy(), rollouts.rollout_log_probs.float().numpy()
+        scores = trainer.float().numpy()
+        count = min(_ROWS, max(8, _TOKENS // sampled.shape[1]))
+        chosen = list(rows)
+        if len(rows) > count:
+            gaps = (
+                (trainer - rollouts.rollout_log_probs).abs_().nan_to_num_(0, 0, 0).mul_(rollouts.mask).sum(-1).numpy()
+            )
+            worst = np.asarray(rows)[(gaps[chosen] / sampled.sum(-1)[chosen]).argsort()[-_WORST:]].tolist()
+            chosen = list(dict.fromkeys([*worst, *random.Random(step).sample(chosen, count)]))
+
+        survey = Survey.of(self._row(rollouts, row, sampled[row], rollout[row], scores[row], step) for row in chosen)
+        findings = [
+            each for each in shapes.certain_findings(survey) if each.cause != "non_finite" or each.share > _NON_FINITE
+        ]
+        # Once the engine's weights have been read and found right, a gap that opens later is not theirs.
+        steps = survey.by_step.means()
+        shape = shapes.from_shape(survey, steps if syncs_verified else self._first_step | steps)
+        if shape:
+            findings.append(shape)
+        elif not self._first_step:
+            self._first_step = steps
+        return ranked(findings), chosen
+
+    def _row(self, rollouts: Rollouts, index: int, sampled: Array, rollout: Array, trainer: Array, step: int) -> Row:
+        ids, prompt, audit = rollouts.token_ids[index].numpy(), rollouts.prompt_lengths[index], rollouts.audits[index]
+        mask, columns = np.zeros(len(ids), bool), np.zeros((3, len(ids)))
+        response = len(ids) - prompt
+        mask[prompt:], columns[0, prompt:], columns[1, prompt:] = (
+            sampled[:response],
+            rollout[:response],
+            trainer[:response],
+        )
+        for start, end, version in audit.versions if audit else ():
+            columns[2, start:end] = max(rollouts.trainer_version - version, 0)
+        if not (audit and audit.versions) and self._facts.get("max_lag") != 0:
+            columns[2] = 1  # in an asynchronous run, a token of unknown age may well be old
+        row = Row(
+            f"trajectory {rollouts.ids[index]}", ids, mask, columns[0], columns[1], columns[2], step=step, **self._facts
+        )
+        row.trainer_version = rollouts.trainer_version if audit and audit.versions else None
+        return row
+
+
+def describe(findings: Sequence[Finding]) -> str:
+    return " ".join(f"Likely cause: {each.cause}. {each.evidence} Fix: {each.fix}" for each in findings)

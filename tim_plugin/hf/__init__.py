@@ -1,0 +1,1 @@
+"""Hugging Face models: loading one, finding its parts, and its precision."""

@@ -1,0 +1,60 @@
+"""Low-precision arithmetic on a CPU: quantised weights, and 16-bit types that the processor lacks."""
+
+import functools
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+# The largest magnitude that each format holds.
+QUANTIZATIONS = {"fp8": 448.0, "int8": 127.0, "int4": 7.0}
+# Quantised rollouts leave the embeddings, the output head and the routers in full precision.
+UNQUANTIZED = re.compile(r"embed|\bwte\b|\bwpe\b|lm_head|router|\bgate\.weight")
+
+
+def quantize(weight: Tensor, scheme: str, dim: int = -1) -> Tensor:
+    """The values that `weight` takes when stored in `scheme`, with one scale for each slice along `dim`."""
+    weight = weight.float()
+    scale = weight.abs().amax(dim, keepdim=True).clamp(min=1e-12) / QUANTIZATIONS[scheme]
+    scaled = weight / scale
+    return (scaled.to(torch.float8_e4m3fn).float() if scheme == "fp8" else scaled.round()) * scale
+
+
+@functools.cache
+def has_native_bf16() -> bool:
+    return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+@functools.cache
+def _has_native_float16() -> bool:
+    return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+
+
+class _MatmulInFloat32(TorchFunctionMode):
+    """16-bit kernels accumulate in float32 and round once. So does this, 5 to 40 times as fast under AVX2."""
+
+    def __init__(self, dtype: torch.dtype = torch.bfloat16) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in (torch.nn.functional.linear, torch.addmm) and not kwargs and args[0].dtype == self.dtype:
+            return func(*(None if arg is None else arg.float() for arg in args)).to(self.dtype)
+        return func(*args, **(kwargs or {}))
+
+
+def is_emulated(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether `dtype` is a 16-bit type that this processor has no instructions for."""
+    is_native = {torch.bfloat16: has_native_bf16, torch.float16: _has_native_float16}.get(dtype)
+    return device.type == "cpu" and is_native is not None and not is_native()
+
+
+def fast_matmul(model: Any) -> AbstractContextManager[Any]:
+    """A context in which `model`'s linear layers run at a usable speed on this processor."""
+    return _MatmulInFloat32(model.dtype) if is_emulated(model.device, model.dtype) else nullcontext()

@@ -1,0 +1,44 @@
+"""The messages of a conversation."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, field_validator
+
+from tim_plugin.proxy.errors import unsupported
+
+
+class Function(BaseModel):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class ToolCall(BaseModel):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Message(BaseModel):
+    """Clients send replies back with every field that they parsed, so unknown fields pass."""
+
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str = ""
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    name: str | None = None
+
+    @field_validator("role", mode="before")
+    @classmethod
+    def _read_role(cls, role: Any) -> Any:
+        return "system" if role == "developer" else role
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _read_content(cls, content: Any) -> Any:
+        if not isinstance(content, list):
+            return "" if content is None else content
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+            raise unsupported("messages", "Only text parts are served, not images, audio or files")
+        return "\n".join(part["text"] for part in content)

@@ -1,0 +1,31 @@
+"""The stage that runs in each forward pass: the corrections that need θ, and the statistics of r_ppo."""
+
+from torch import Tensor
+
+from tim_plugin.config import TimConfig
+from tim_plugin.data.batch import Batch
+from tim_plugin.data.tally import Sums, Tally
+from tim_plugin.step import metrics
+from tim_plugin.step.apply import weigh
+
+
+class PolicyStage:
+    """Tallies on the device over any number of micro-batches, until `drain`."""
+
+    def __init__(self, config: TimConfig, clip_range: tuple[float, float] | None = None) -> None:
+        self._corrections = config.active_corrections(needs_policy=True)
+        self._clip_range = clip_range
+        self._tally = Tally()
+
+    def __call__(self, weights: Tensor, **tensors: Tensor) -> tuple[Batch, Tensor]:
+        """The micro-batch built from `tensors`, and its final weights, given those from before the update."""
+        batch = Batch(tally=self._tally, **tensors)
+        weights = weigh(self._corrections, batch, weights * batch.float_mask)
+        metrics.tally_policy(batch, clip_range=self._clip_range)
+        if self._corrections:
+            metrics.tally_weights(batch, weights)
+        return batch, weights
+
+    def drain(self) -> Sums:
+        tally, self._tally = self._tally, Tally()
+        return tally.read()
