@@ -142,6 +142,10 @@ def serve(engine, answer):
 @pytest.mark.parametrize("fixed", [False, True])
 def test_a_server(tim_probe, engine, fixed):
     model, served = tiny(dtype=torch.bfloat16, **MOE), tiny(dtype=torch.bfloat16, **MOE)
+    # Without AVX-512, decoding and a forward pass round bf16 layers differently, by more than a head rounds logits
+    # near 1. An offset that all logits share leaves the policy alone, and makes them as large as a trained model's.
+    for each in (model, served):
+        each.lm_head.weight.data[:, 0] = 64
     if fixed:
         use_fp32_lm_head(served)
     with serve(engine, lambda body: reply(engine, served, body, with_routes=fixed)) as url:
@@ -149,7 +153,7 @@ def test_a_server(tim_probe, engine, fixed):
     k3 = k3_by_fix(output)
     if fixed:
         assert list(k3) == ["none", "routing replay", "FP32 head", "routing replay + FP32 head"]
-        assert k3["routing replay + FP32 head"] < k3["none"] < 0.05
+        assert 10 * k3["routing replay + FP32 head"] < k3["none"] < 0.05
     else:
         assert list(k3) == ["none", "FP32 head, trainer only"]
         assert "--enable-return-routed-experts" in output
