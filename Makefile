@@ -2,18 +2,23 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-slow lint benchmark experiment gpu-wheels gpu install
+.PHONY: demo test test-slow sweep lint benchmark experiment gpu-wheels gpu install
 
 demo: install
 	$(BIN)/tim demo $(ARGS)
 
 test: install
-	$(BIN)/pytest -m "not slow" -n 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow and not sweep" $(ARGS)
 
 test-slow: install
 	tests/engines/install.sh $(VENV)
-	$(BIN)/pytest -m slow -n 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "slow and not sweep" $(ARGS)
+
+sweep: install
+	tests/engines/install.sh $(VENV)
+	$(PYTEST) -m sweep $(ARGS)
 
 # mypy and import-linter have to find adapters/ under the name that it is installed as.
 lint: install

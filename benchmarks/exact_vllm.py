@@ -59,7 +59,7 @@ def main() -> None:
     os.environ |= {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
     if torch.cuda.is_available() or "TIM_TEST_FOLDER" in os.environ:
         return compare(args)
-    engines, shims = Path(sys.prefix, "engines"), Path(__file__).parents[1] / "tests" / "engines" / "shims"
+    engines, shims = Path(sys.prefix, "engines"), Path(__file__).parents[1] / "tests" / "shims"
     if not (engines / "vllm").exists():
         sys.exit(f"vLLM is not installed. Run tests/engines/install.sh {sys.prefix}")
     with tempfile.TemporaryDirectory() as folder:  # the shims load when Python starts

@@ -71,7 +71,7 @@ def test_a_treatment_changes_the_update_and_not_the_first_batch(arm, setting, st
 
 
 @pytest.mark.slow
-def test_main_ppo_trains_the_same_run(setting, start, tmp_path):
+def test_main_ppo_trains_the_same_run(setting, start, tmp_path, launcher_environment):
     run, setting = Run("moe", "reinforce", "tis-srs-k3-corr-ratio", 0), replace(setting, batch=128)
     ours, theirs = train(run, setting, start), confirm(run, setting, start, tmp_path / "run")
     assert theirs["judged"] == pytest.approx(ours["judged"], abs=0.15) and len(theirs["steps"]) == 2

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.runs.launcher import ROOT
+from tests.launcher import ROOT
 from tim_plugin import TimError
 from tim_plugin.config.recipes import load_recipes
 

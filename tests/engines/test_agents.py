@@ -8,14 +8,13 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from examples.calculator import model, train
-from tests.engines.launch import HERE, launch
 from tests.engines.stacks import SGLANG, VLLM
-from tests.engines.training import Training
+from tests.launcher import ROOT
 from tests.proxy.command import compare
-from tests.runs.launcher import ROOT, captures
-from tim_plugin.cli.demo import as_overrides, verl_command
+from tests.training import Run, captures, main_ppo
 
 pytestmark = pytest.mark.slow
+PROGRAMS = ROOT / "tests" / "engines" / "programs"
 LOOPS = ["tim_agent", "tool_agent", "single_turn_agent", "tool_agent"]
 
 
@@ -26,11 +25,10 @@ def calculator(tmp_path_factory):
     return folder
 
 
-def test_the_example_learns_to_use_its_calculator(calculator, tmp_path, monkeypatch):
+def test_the_example_learns_to_use_its_calculator(calculator, tmp_path, monkeypatch, launcher_environment):
     monkeypatch.setattr(model, "write_model", lambda folder: shutil.copytree(calculator, folder))
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     assert train.main(tmp_path) == 0, (tmp_path / "verl.log").read_text()[-6000:]
-    run = Training(tmp_path)
+    run = Run(tmp_path)
     reward, turns = run.metric("critic/score/mean"), run.metric("num_turns/mean")
     assert sum(reward[-3:]) / 3 > reward[0] + 0.15 and turns[-1] > turns[0]
     assert set(run.metric("tim/passthrough_checked_ratio")) == {1}
@@ -46,21 +44,17 @@ def run(request, calculator, tmp_path_factory):
     eager.save_pretrained(folder / "model")
     model.write_dataset(folder / "data.parquet", 12)
     pandas.read_parquet(folder / "data.parquet").assign(agent_name=LOOPS * 3).to_parquet(folder / "data.parquet")
-    settings = train.settings(folder, 3) | request.param.settings
-    settings |= {
-        "++tim.agent.function": f"{HERE / 'programs' / 'agents.py'}:agent",
+    settings = train.settings(folder, 3) | {
+        "++tim.agent.function": f"{PROGRAMS / 'agents.py'}:agent",
         "++tim.capture.sequences": 999,
-        f"{rollout}.multi_turn.function_tool_path": HERE / "programs" / "agent_tools.py",
+        f"{rollout}.multi_turn.function_tool_path": PROGRAMS / "agent_tools.py",
         "data.train_batch_size": len(LOOPS),
         "data.shuffle": False,
         "actor_rollout_ref.actor.ppo_mini_batch_size": len(LOOPS),
         "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu": 8,
         "actor_rollout_ref.actor.optim.lr": 1e-12,  # so that the saved model stays the reference
     }
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(ROOT))
-        launch(verl_command("+tim=[moe,agent]", *as_overrides(settings)), folder, request.param, fails=True)
-    return Training(folder)
+    return main_ppo(folder, settings, "+tim=[moe,agent]", stacks=[request.param], watchers=(), fails=True)
 
 
 def test_every_turn_of_every_loop_keeps_its_tokens_log_probs_and_routes(run):
@@ -78,9 +72,14 @@ def test_every_turn_of_every_loop_keeps_its_tokens_log_probs_and_routes(run):
     assert all(0 <= share < 0.5 for share in run.metric("tim/reencoding_differs_ratio"))
 
 
+def test_the_guard_reads_the_engine_s_weights(run):
+    assert min(run.metric("tim/guard/sync_verified_ratio")) > 0.95
+    assert "A weight sync did not land" not in run.log
+
+
 def test_a_parameter_that_cannot_be_honoured_ends_the_run(run):
-    assert "cannot be trained on: the agent" in (log := (run.folder / "output.log").read_text())
-    assert "temperature cannot be honoured. The run samples and scores with 1" in log
+    assert "cannot be trained on: the agent" in run.log
+    assert "temperature cannot be honoured. The run samples and scores with 1" in run.log
 
 
 def test_python_sockets_stay_on_loopback(run):

@@ -8,25 +8,38 @@ from transformers import AutoModelForCausalLM
 
 from tests.engines import tiny_moe
 from tests.engines.stacks import MEGATRON, SGLANG, VLLM
-from tests.engines.training import TEMPERATURE, TOP_K, Training, train
+from tests.training import ACTOR, ROLLOUT, Run, train
 
 pytestmark = pytest.mark.slow
 
-STEPS = 2
+STEPS, TEMPERATURE, TOP_K = 2, 0.7, 4
+RECIPE = ("+tim=moe", "++tim.sampling_replay=true")
+SETTINGS = {
+    f"{ROLLOUT}.temperature": TEMPERATURE,
+    f"{ROLLOUT}.top_k": TOP_K,
+    f"{ROLLOUT}.top_p": 0.9,
+    f"{ACTOR}.optim.lr": 2e-3,  # so that a missed sync would show
+}
 # Rounding to bf16 gives about 1e-4 here, and weights that are one update old about 0.5.
 SMALL_K3 = 2e-3
 
 
+# In CI, vLLM meets FSDP in test_agents.py.
 STACKS = {"vllm_fsdp": (VLLM,), "vllm_megatron": (VLLM, MEGATRON), "sglang_fsdp": (SGLANG,)}
 
 
-@pytest.fixture(scope="module", params=STACKS)
-def run(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Training:
+@pytest.fixture(
+    scope="module", params=[pytest.param("vllm_fsdp", marks=pytest.mark.sweep), "vllm_megatron", "sglang_fsdp"]
+)
+def run(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Run:
     """Once the batch of step 1 has been saved, the trainer is handed wrong routes for it."""
-    return train(tmp_path_factory.mktemp(request.param), *STACKS[request.param], steps=STEPS)
+    folder, stacks = tmp_path_factory.mktemp(request.param), STACKS[request.param]
+    tiny_moe.write_model(model := folder / "saved")
+    options = {"settings": SETTINGS, "prompts": 8 * STEPS, "stacks": stacks, "watchers": ["wrong_routes"]}
+    return train(folder, model, *RECIPE, steps=STEPS, **options)
 
 
-def k3(run: Training, step: int, sampled: str, reference: str | None = None) -> float:
+def k3(run: Run, step: int, sampled: str, reference: str | None = None) -> float:
     """Between two of a batch's log-probs, or between one and transformers on the weights from before training."""
     rows = run.batch(step)
     if reference:
@@ -38,35 +51,35 @@ def k3(run: Training, step: int, sampled: str, reference: str | None = None) -> 
     return (d.expm1() - d).mean().item()
 
 
-def test_every_step_trains(run: Training) -> None:
+def test_every_step_trains(run: Run) -> None:
     norms = run.metric("actor/grad_norm")
     assert len(norms) >= STEPS
     assert all(0 < norm < math.inf for norm in norms)
 
 
 @pytest.mark.parametrize("side", ["rollout_log_probs", "old_log_probs"])
-def test_both_sides_start_as_the_saved_model(run: Training, side: str) -> None:
+def test_both_sides_start_as_the_saved_model(run: Run, side: str) -> None:
     assert k3(run, 1, side) < SMALL_K3
 
 
-def test_the_update_reaches_the_engine(run: Training) -> None:
+def test_the_update_reaches_the_engine(run: Run) -> None:
     assert k3(run, 2, "rollout_log_probs", "old_log_probs") < SMALL_K3
     assert k3(run, 2, "rollout_log_probs") > 10 * SMALL_K3, "the update is too small to show a missed sync"
 
 
-def test_the_guard_reads_the_engine_s_weights_and_objects_only_to_the_wrong_routes(run: Training) -> None:
+def test_the_guard_reads_the_engine_s_weights_and_objects_only_to_the_wrong_routes(run: Run) -> None:
     assert min(run.metric("tim/guard/sync_verified_ratio")) > 0.95  # a padded vocabulary still adds up
-    assert "A weight sync did not land" not in (run.folder / "output.log").read_text("utf-8", "replace")
+    assert "A weight sync did not land" not in run.log
     assert run.metric("tim/guard/anomalies") == [1, 0]
 
 
-def test_the_logged_k3_is_the_batch_s(run: Training) -> None:
+def test_the_logged_k3_is_the_batch_s(run: Run) -> None:
     expected = k3(run, 2, "rollout_log_probs", "old_log_probs")
     assert expected > 0
     assert run.metric("tim/k3")[1] == pytest.approx(expected, rel=1e-3)
 
 
-def test_the_engine_s_routes_reach_the_trainer(run: Training) -> None:
+def test_the_engine_s_routes_reach_the_trainer(run: Run) -> None:
     rows = run.batch(1)
     scores = tiny_moe.score(run.folder / "model", [row["input_ids"] for row in rows])
     agree = []
@@ -77,7 +90,7 @@ def test_the_engine_s_routes_reach_the_trainer(run: Training) -> None:
     assert torch.cat(agree).float().mean() > 0.95  # bf16 breaks a few near-ties the other way
 
 
-def test_the_trainer_follows_the_routes_it_is_given(run: Training) -> None:
+def test_the_trainer_follows_the_routes_it_is_given(run: Run) -> None:
     rerouted = run.metric("tim/k3")[0]
     assert rerouted > 20 * k3(run, 1, "rollout_log_probs", "old_log_probs")
     # Had the update routed by itself, it would be as far from the recompute as the rollout is.
@@ -86,7 +99,7 @@ def test_the_trainer_follows_the_routes_it_is_given(run: Training) -> None:
     assert faithful < 0.3 and rerouted > 0.5  # two of the three passes of step 1 had the wrong routes
 
 
-def test_the_engine_truncates_at_the_temperature_and_reports_the_whole_distribution(run: Training) -> None:
+def test_the_engine_truncates_at_the_temperature_and_reports_the_whole_distribution(run: Run) -> None:
     model = AutoModelForCausalLM.from_pretrained(run.folder / "model", dtype=torch.float32)
     ranks, kept = [], []
     for row in run.batch(1):
@@ -100,6 +113,6 @@ def test_the_engine_truncates_at_the_temperature_and_reports_the_whole_distribut
     assert gap.abs() < -torch.cat(kept).log().mean() / 20
 
 
-def test_python_sockets_stay_on_loopback(run: Training) -> None:
+def test_python_sockets_stay_on_loopback(run: Run) -> None:
     assert "bind 127.0.0.1" in run.socket_calls, "the log missed veRL's search for a free port"
     assert {call.split()[1] for call in run.socket_calls if not call.startswith("bind")} <= {"127.0.0.1", "::1"}

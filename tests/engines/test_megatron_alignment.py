@@ -11,8 +11,8 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3MoeConfig
 
 from tests.engines import tiny_moe
-from tests.engines.launch import HERE, launch
 from tests.engines.stacks import MEGATRON
+from tests.launcher import environment, launch
 from tim_plugin.data.routes import RouteLayout, validate_routes
 
 pytestmark = pytest.mark.slow
@@ -98,7 +98,7 @@ def run(tmp_path_factory: pytest.TempPathFactory) -> dict:
     folder, inputs = tmp_path_factory.mktemp("megatron_alignment"), make_inputs()
     write_models(folder)
     torch.save((CASES, dataclasses.asdict(LAYOUT), inputs), folder / "input.pt")
-    launch([sys.executable, str(HERE / "programs" / "megatron_alignment.py")], folder, MEGATRON)
+    launch([sys.executable, "-m", "tests.engines.programs.megatron_alignment"], folder, environment(folder, MEGATRON))
     ranks = [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]
     return {name: [rank[name] for rank in ranks] for name in ranks[0]} | {
         "expected": {model: expect(folder / model, inputs) for model in ("moe", "tied")},

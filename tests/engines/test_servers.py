@@ -11,8 +11,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.engines import tiny_moe
-from tests.engines.launch import running
 from tests.engines.stacks import SGLANG, SGLANG_ARGUMENTS, VLLM
+from tests.launcher import environment, output, running
 from tests.proxy.command import compare, converse, tim_proxy
 from tim_plugin import TimError
 from tim_plugin.probe import probe_server
@@ -45,9 +45,9 @@ def probed(folder, arguments, stack, variables, then=lambda server: None):
     def load(dtype):
         return AutoModelForCausalLM.from_pretrained(folder / "model", dtype=dtype)
 
-    with running(command, folder, stack, **variables) as process:
+    with running(command, folder, environment(folder, stack, **variables)) as process:
         for _ in range(400):
-            assert process.poll() is None, (folder / "output.log").read_text()[-6000:]
+            assert process.poll() is None, output(folder)[-6000:]
             try:
                 server = Server(f"http://127.0.0.1:{port}")
             except TimError:

@@ -9,26 +9,23 @@ import torch
 
 from tests.adapters.trl.expected import check_step
 from tests.engines import tiny_moe as models
-from tests.engines.launch import launch
 from tests.engines.stacks import TRL, VLLM
-from tests.runs.launcher import ROOT, captures
+from tests.launcher import ROOT, environment, launch
+from tests.training import captures
 
 pytestmark = pytest.mark.slow
 
 
 def run(folder, ranks, *stacks, **request):
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(ROOT))
-        launch(
-            [*torchrun, "-m", "tests.adapters.trl.grpo", json.dumps(request | {"ranks": ranks})], folder, TRL, *stacks
-        )
+    command = [*torchrun, "-m", "tests.adapters.trl.grpo", json.dumps(request | {"ranks": ranks})]
+    launch(command, folder, environment(folder, TRL, *stacks))
     return torch.load(folder / "output.pt")
 
 
 def test_on_one_rank(tmp_path):
-    launch([sys.executable, "-m", "pytest", "-q", str(ROOT / "tests" / "adapters" / "trl")], tmp_path, TRL)
-    assert " passed" in (tmp_path / "output.log").read_text()
+    command = [sys.executable, "-m", "pytest", "-q", ROOT / "tests" / "adapters" / "trl"]
+    assert " passed" in launch(command, tmp_path, environment(tmp_path, TRL))
 
 
 def test_two_ranks_judge_the_whole_batch(tmp_path, tiny_moe):

@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from tests.proxy.command import compare, converse, tim_proxy
-from tests.runs.launcher import captures
+from tests.training import captures
 from tim_plugin.cli import main
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.proxy.builtin_engine import BuiltinEngine

@@ -21,10 +21,12 @@ class TwoSegments(SingleTurnAgentLoop):
 
 
 class Reencoding(SingleTurnAgentLoop):
-    """The classic mistake: the trainer gets the ids of the decoded text."""
+    """The classic mistake: from step 3 on, the trainer gets the ids of the decoded text."""
 
     async def run(self, sampling_params, **kwargs):
         output = await super().run(sampling_params, **kwargs)
+        if kwargs["global_steps"] < 3:
+            return output
         text = self.tokenizer.decode(output.response_ids, skip_special_tokens=True)
         ids = self.tokenizer.encode(text) or output.response_ids
         output.response_ids, output.response_mask = ids, [1] * len(ids)

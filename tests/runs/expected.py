@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests import reference
-from tests.runs.launcher import LEARNING_RATE
+from tests.training import LEARNING_RATE
 
 
 def ppo(theta, old, rollout, advantages):

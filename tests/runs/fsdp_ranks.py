@@ -96,7 +96,10 @@ def run(case):
     return {"log_probs": log_probs, "gradients": gradients, "chunked": bool(aligned._scaling), **aligned.drain()}
 
 
-if __name__ == "__main__":
-    rank = int(os.environ["RANK"])
+def main(rank):
     dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/store", rank=rank, world_size=2)
     torch.save({name: run(case) for name, case in torch.load("input.pt").items()}, f"output{rank}.pt")
+
+
+if __name__ == "__main__":
+    torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")  # the ranks share the imports

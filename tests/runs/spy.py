@@ -22,7 +22,7 @@ def _record(trainer, rows, update):
     def weights():
         return ray.get([worker.__ray_call__.remote(_full_weights) for worker in trainer.actor_rollout_wg.workers])[0]
 
-    before, result, folder = weights(), update(), Path(os.environ["SPY_FOLDER"])
+    before, result, folder = weights(), update(), Path(os.environ["TIM_TEST_FOLDER"])
     rows = [{name: values.clone() for name, values in row.items()} for row in rows]
     record = {"step": trainer.global_steps, "rows": rows, "before": before, "after": weights()}
     torch.save(record, folder / f"update-{len(list(folder.glob('update-*'))):03d}.pt")

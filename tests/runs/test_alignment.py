@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.runs.launcher import ACTOR, ROLLOUT, captures, train
+from tests.training import ACTOR, ROLLOUT, captures, train
 from tim_plugin.data.route_codec import decode_routes
 
 pytestmark = pytest.mark.slow

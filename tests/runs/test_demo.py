@@ -11,7 +11,8 @@ from statistics import fmean
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.runs.launcher import ROOT, captures, pip
+from tests.launcher import ROOT, launch, pip
+from tests.training import captures
 
 pytestmark = pytest.mark.slow
 PRETRAINED = "distilbert/distilgpt2"
@@ -21,6 +22,7 @@ import sys
 sys.meta_path[:] = [f for f in sys.meta_path if "__editable___tim_plugin" not in getattr(f, "__module__", "")]
 sys.path[:] = [path for path in sys.path if "__editable__.tim_plugin" not in path]
 """
+FORK_WORKERS = (ROOT / "tests" / "shims" / "fork_server.py").read_text() + "install()"
 
 
 @pytest.fixture
@@ -37,22 +39,15 @@ def source(tmp_path):
     return folder
 
 
-def demo(tmp_path, requirement, *arguments, prefix=()):
+def demo(tmp_path, requirement, *arguments, prefix=(), startup=""):
     site, out = tmp_path / "site", tmp_path / "my demo"
-    pip("install", "--target", site, requirement)
-    (site / "sitecustomize.py").write_text(HIDE_CHECKOUT)
-    result = subprocess.run(
-        [*prefix, site / "bin" / "tim", "demo", "--out", out, *arguments],
-        cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(site)},
-        capture_output=True,
-        text=True,
-        timeout=1500,
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
+    pip(tmp_path, "install", "--target", site, requirement)
+    (site / "sitecustomize.py").write_text(HIDE_CHECKOUT + startup)
+    command = [*prefix, site / "bin" / "tim", "demo", "--out", out, *arguments]
+    printed = launch(command, tmp_path, os.environ | {"PYTHONPATH": str(site), "TIM_TEST_FOLDER": str(tmp_path)})
     assert str(site / "tim_plugin") in (out / "command.sh").read_text()
     assert (out / "demo.png").read_bytes().startswith(b"\x89PNG")
-    return result.stdout, [json.loads(line)["data"] for line in (out / "metrics.jsonl").read_text().splitlines()], out
+    return printed, [json.loads(line)["data"] for line in (out / "metrics.jsonl").read_text().splitlines()], out
 
 
 def addresses(trace):
@@ -62,8 +57,8 @@ def addresses(trace):
 
 
 def test_from_a_wheel_the_reward_rises(tmp_path, source):
-    pip("wheel", "--wheel-dir", tmp_path / "dist", source)
-    output, steps, out = demo(tmp_path, next((tmp_path / "dist").iterdir()))
+    pip(tmp_path, "wheel", "--wheel-dir", tmp_path / "dist", source)
+    output, steps, out = demo(tmp_path, next((tmp_path / "dist").iterdir()), startup=FORK_WORKERS)
     rewards = [metrics["critic/score/mean"] for metrics in steps]
     assert fmean(rewards[-5:]) > fmean(rewards[:5]) + 0.2
     # The server starts from random weights, so this stays small only if every sync lands.
@@ -74,6 +69,7 @@ def test_from_a_wheel_the_reward_rises(tmp_path, source):
 
 
 def test_from_a_git_url_with_a_pretrained_model_nothing_leaves_loopback(tmp_path, source, monkeypatch):
+    """No shim is loaded here, so Ray starts each worker as it does for a user."""
     if not shutil.which("strace"):
         pytest.skip("needs strace")
     for loader in (AutoModelForCausalLM, AutoTokenizer):  # the download is the one thing that may leave

@@ -4,7 +4,7 @@ from statistics import fmean
 
 import pytest
 
-from tests.runs.launcher import ACTOR, ROLLOUT, captures, train
+from tests.training import ACTOR, ROLLOUT, captures, train
 
 pytestmark = pytest.mark.slow
 # After these steps, the engine flips the last bit of one log-prob in each rollout.

@@ -6,18 +6,21 @@ import shutil
 
 import pytest
 
+from tests.launcher import ROOT, pip
 from tests.runs.expected import check_step
-from tests.runs.launcher import ACTOR, CHECKABLE, ROLLOUT, ROOT, pip, train
+from tests.training import ACTOR, CHECKABLE, ROLLOUT, train
 
 pytestmark = pytest.mark.slow
 EXAMPLES = ROOT / "examples"
 
 
-def test_an_installed_package_a_loose_file_and_a_users_recipe_with_opsm(tmp_path, tiny_moe):
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, tiny_moe):
+    tmp_path = tmp_path_factory.mktemp("extensions")
     source, site = shutil.copytree(EXAMPLES / "tim_extras", tmp_path / "source"), tmp_path / "site"
-    pip("install", "--target", site, source)
+    pip(tmp_path, "install", "--target", site, source)
     shutil.copy(EXAMPLES / "loose_plugin.py", tmp_path)
-    run = train(
+    return train(
         tmp_path,
         tiny_moe,
         "+tim=[ours,opsm]",
@@ -29,10 +32,23 @@ def test_an_installed_package_a_loose_file_and_a_users_recipe_with_opsm(tmp_path
         "++tim.losses.rollout_reinforce.cap=1.2",
         f"{ACTOR}.policy_loss.loss_mode=rollout_reinforce",
         f"{ACTOR}.ppo_mini_batch_size=2",
+        f"{ROLLOUT}.agent.default_agent_loop=reencoding",
         *CHECKABLE,
         f"--config-dir={EXAMPLES / 'my_recipes'}",
         path=[site],
+        steps=3,
+        fails=True,
     )
+
+
+def test_an_agent_loop_that_reencodes_ends_the_run(run):
+    assert re.search(
+        r"in trajectory \S+, turn 1: at index \d+ the trainer has id \d+, where the engine had id", run.log
+    )
+    assert [update["step"] for update in run.updates] == [1, 2]
+
+
+def test_an_installed_package_a_loose_file_and_a_users_recipe_with_opsm(run):
     methods = {
         "max_ratio": lambda rows: [[float(all(abs(t.d) <= math.log(1.5) for t in row))] * len(row) for row in rows],
         "min_probability": lambda rows: [[float(math.exp(t.rollout) >= 0.03) for t in row] for row in rows],
@@ -87,11 +103,3 @@ def test_lora_with_two_segments_a_session_and_a_loose_files_loss(tmp_path, tiny_
     assert {metrics["tim/rejected_sequence_ratio"] for metrics in run.steps.values()} == {0.5}
     assert any(row["advantages"].all() for row in siblings)
     assert run.steps[3]["tim/capture_failures"] >= 2 and "capture of step 1 was not written" in run.log
-
-
-def test_an_agent_loop_that_reencodes_ends_the_run(tmp_path, tiny_moe):
-    run = train(tmp_path, tiny_moe, "+tim=monitor", f"{ROLLOUT}.agent.default_agent_loop=reencoding", fails=True)
-    assert re.search(
-        r"in trajectory \S+, turn 1: at index \d+ the trainer has id \d+, where the engine had id", run.log
-    )
-    assert not run.updates

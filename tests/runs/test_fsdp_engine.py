@@ -1,15 +1,13 @@
 """veRL's FSDP engine with routes, sets and the float32 head, against one plain forward pass for each sequence."""
 
 import contextlib
-import os
-import subprocess
 import sys
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from tests.runs.launcher import ROOT
+from tests.launcher import environment, launch
 from tim_plugin import replay_routes
 
 pytestmark = pytest.mark.slow
@@ -71,14 +69,7 @@ def results(tmp_path_factory):
         case["images"] = images if "_vl_" in case["model"] else None
     torch.save(cases, folder / "input.pt")
 
-    shared = {"VERL_PLATFORM": "cpu", "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    command = [sys.executable, "-m", "tests.runs.fsdp_ranks"]
-    ranks = [subprocess.Popen(command, cwd=folder, env=os.environ | shared | {"RANK": rank}) for rank in "01"]
-    try:
-        assert [rank.wait(900) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    launch([sys.executable, "-m", "tests.runs.fsdp_ranks"], folder, environment(folder))
     return folder, cases, [torch.load(folder / f"output{rank}.pt") for rank in "01"]
 
 

@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from tests.runs.launcher import ACTOR, train
+from tests.training import ACTOR, train
 from tim_plugin.cli import main
 
 pytestmark = pytest.mark.slow
@@ -21,7 +21,8 @@ def run(tmp_path_factory, tiny_moe):
         "++tim.guard=stop",
         f"{ACTOR}.optim.lr=5e-3",
         steps=6,
-        env={"VERL_USE_EXTERNAL_MODULES": "tests.runs.spy,tests.runs.broken_sync", "BROKEN_FROM": "3"},
+        watchers=("spy", "broken_sync"),
+        env={"BROKEN_FROM": "3"},
         fails=True,
     )
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.runs.expected import check_step
-from tests.runs.launcher import ACTOR, CHECKABLE, ROLLOUT, captures, train
+from tests.training import ACTOR, CHECKABLE, ROLLOUT, captures, train
 
 pytestmark = pytest.mark.slow
 

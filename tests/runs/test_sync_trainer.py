@@ -1,4 +1,4 @@
-"""TIS with rejection in veRL's default trainer. The first run is the one that `make test` makes."""
+"""TIS with rejection in veRL's default trainer. These are the runs that `make test` makes."""
 
 import math
 import socket
@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.runs.expected import check_step, distance
-from tests.runs.launcher import ACTOR, CHECKABLE, REPEATABLE, captures, train
+from tests.training import ACTOR, CHECKABLE, REPEATABLE, captures, train
 
 CORRECTIONS = {"tis": {"upper": 1.2}, "sequence_rejection": {"threshold": 0.02}}
 RECIPE = (
@@ -73,7 +73,6 @@ def test_captures_hold_the_trained_batch(run):
         assert set(record["weight_versions"][start:]) == {record["trainer_version"]} == {record["step"] - 1}
 
 
-@pytest.mark.slow
 def test_two_ranks_and_another_micro_batch_size_give_the_same_update_and_metrics(run, tmp_path, tiny_moe):
     other = train(tmp_path, tiny_moe, *RECIPE, "trainer.n_gpus_per_node=2", f"{ACTOR}.ppo_micro_batch_size_per_gpu=1")
     assert "same version on 2 training workers" in other.log
@@ -83,7 +82,6 @@ def test_two_ranks_and_another_micro_batch_size_give_the_same_update_and_metrics
     check_step(other, 2, before=CORRECTIONS)
 
 
-@pytest.mark.slow
 def test_a_resumed_run_repeats_the_step_and_keeps_the_earlier_captures(run, tmp_path, tiny_moe):
     folder = run.folder / "captures"
     earlier = {path: path.read_bytes() for path in folder.glob("*.jsonl")}

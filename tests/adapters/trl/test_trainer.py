@@ -9,7 +9,7 @@ from trl import GRPOConfig
 
 from tests.adapters.trl.expected import ROWS, check_step, reward
 from tests.adapters.trl.grpo import train
-from tests.runs.launcher import captures
+from tests.training import captures
 from tim_adapters.trl import GRPOTrainer
 from tim_adapters.trl.head import use_fp32_head
 from tim_plugin import TimError, use_fp32_lm_head

@@ -235,4 +235,4 @@ def main(rank):
 
 
 if __name__ == "__main__":
-    torch.multiprocessing.spawn(main, nprocs=2)
+    torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")  # the ranks share the imports

@@ -4,9 +4,11 @@ Each shim loads only in the processes that import its target.
 """
 
 import functools
+import gc
 import importlib
 
 import address_log
+import fork_server
 import wrapt
 
 _SHIMS = {
@@ -16,7 +18,6 @@ _SHIMS = {
     "megatron.core.models.gpt.gpt_layer_specs": "cpu_megatron_layers",
     "torchvision.extension": "cpu_torchvision",
     "sglang.srt.state_capturer.base": "cpu_sglang",
-    "verl.trainer.ppo.v1.trainer_base": "batch_log",
 }
 
 
@@ -24,6 +25,8 @@ def _install(shim, target):
     importlib.import_module(shim).install(target)
 
 
+gc.set_threshold(100_000)  # at the default of 700, a fifth of the time of the imports goes to collecting nothing
 address_log.install()
 for target, shim in _SHIMS.items():
     wrapt.register_post_import_hook(functools.partial(_install, shim), target)
+fork_server.install()
