@@ -2,7 +2,6 @@
 
 import functools
 import json
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,18 +17,18 @@ _UNSUPPORTED = {
     "bypass": "use slime's --use-rollout-logprobs",
     "denominator": "its hook sees one micro-batch, and not how many tokens the batch kept",
     "capture": "its hook sees no token ids. `tim doctor` reads what --save-debug-train-data writes",
-    **dict.fromkeys(("fp32_lm_head", "sampling_replay", "exact", "losses", "agent", "guard"), _LOSS_ONLY),
+    **dict.fromkeys(("fp32_lm_head", "sampling_replay", "exact", "losses", "agent"), _LOSS_ONLY),
 }
 
 
 def correct(
-    args: Any,
+    args: object,
     *,
     pg_loss: Tensor,
     train_log_probs: list[Tensor],
     rollout_log_probs: list[Tensor],
     loss_masks: list[Tensor],
-    **_: Any,
+    **_: object,
 ) -> tuple[Tensor, list[Tensor], dict[str, Tensor]]:
     """`args.tim` names the recipes. The masks go back unchanged, since slime applies them to entropy and KL too."""
     config = _config(json.dumps(getattr(args, "tim", None)))
@@ -55,6 +54,8 @@ def _config(given: str) -> TimConfig:
         raise TimError("no recipe is named. Put a line such as `tim: tis` in the file given as --custom-config-path")
     config = load_recipes(recipes)
     refuse_keys(config, "slime", _UNSUPPORTED)
+    if config.guard != "none":
+        refuse_keys(config, "slime", {"guard": _LOSS_ONLY})
     for method, _ in config.active_corrections(needs_policy=True):
         raise TimError(f"{method.name} is not supported in slime: its hook passes neither advantages nor the policy")
     if "m2po" in config.corrections:

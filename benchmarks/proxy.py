@@ -51,7 +51,7 @@ def serve_engine(listener: Any) -> None:
     app = FastAPI()
     app.add_route("/v1/models", models)
     app.add_route("/generate", generate, ["POST"])
-    server.Server(app).run([listener])
+    server.WebServer(app).run([listener])
 
 
 def added_time(proxy: str, engine: str, tokenizer: Any) -> None:

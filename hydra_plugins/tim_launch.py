@@ -1,27 +1,29 @@
 """Makes the recipes a Hydra config group, and checks a veRL launch before Ray starts.
 
 Hydra finds this file by itself, so it still runs when veRL has swallowed a failure of the entry point. For the same
-reason it imports the rest of the plugin only once a launch asks for it.
+reason it imports the plugin's dependencies only once a launch asks for it.
 """
 
 import functools
 import importlib.util
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from hydra._internal.hydra import Hydra
+from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.config_store import ConfigStore
 from hydra.plugins.search_path_plugin import SearchPathPlugin
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
+from tim_adapters.patch import Original, patch
+from tim_adapters.verl import compat
+
+_HYDRA = "hydra._internal.hydra:Hydra"
 _ENTRY_POINT = "tim_adapters.verl.plugin"
 
 
 class TimLaunch(SearchPathPlugin):
-    def manipulate_search_path(self, search_path: Any) -> None:
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
         store = ConfigStore.instance()
         for group, package, paths in (
             ("tim", None, _data_files("tim_recipes", "*.yaml")),
@@ -30,10 +32,8 @@ class TimLaunch(SearchPathPlugin):
             for path in paths:
                 store.store(path.stem, OmegaConf.load(path), group=group, package=package, provider="tim-plugin")
         if "verl" in sys.modules:
-            for name in ("run", "multirun"):
-                method = getattr(Hydra, name)
-                if not hasattr(method, "checks_tim"):
-                    setattr(Hydra, name, _with_check(method))
+            _run.install()
+            _multirun.install()
 
 
 def _data_files(package: str, pattern: str) -> list[Path]:
@@ -42,24 +42,27 @@ def _data_files(package: str, pattern: str) -> list[Path]:
     return [path for folder in folders or () for path in Path(folder).glob(pattern)]
 
 
-def _with_check(run: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(run)
-    def checked_run(self: Any, config_name: Any, task_function: Callable[[Any], Any], *args: Any, **kwargs: Any) -> Any:
-        @functools.wraps(task_function)
-        def task(config: Any) -> Any:
-            _check(config)
-            return task_function(config)
+@patch(f"{_HYDRA}.run", expects=("config_name", "task_function"))
+def _run(
+    original: Original, hydra: object, config_name: str, task_function: Original, *args: object, **kwargs: object
+) -> object:
+    """Whenever veRL is imported: checks a `tim` config before the task starts."""
 
-        return run(self, config_name, task, *args, **kwargs)
+    @functools.wraps(task_function)
+    def task(config: DictConfig) -> object:
+        _check(config)
+        return task_function(config)
 
-    checked_run.checks_tim = True  # type: ignore[attr-defined]
-    return checked_run
+    return original(hydra, config_name, task, *args, **kwargs)
 
 
-def _check(config: Any) -> None:
+_multirun = patch(f"{_HYDRA}.multirun", _run.expects)(_run.replacement)
+
+
+def _check(config: DictConfig) -> None:
     if not OmegaConf.is_dict(config):
         return
-    on_cpu = os.environ.get("VERL_PLATFORM", "").strip().lower() == "cpu"
+    on_cpu = compat.on_cpu()
     if config.get("tim") is None and not (on_cpu and _ENTRY_POINT in sys.modules) and "tim_platform" not in config:
         return
     loaded = _ENTRY_POINT in sys.modules

@@ -6,6 +6,7 @@ import torch
 
 from tim_plugin import TimError
 from tim_plugin.config import parse_config
+from tim_plugin.data.facts import Facts
 from tim_plugin.data.passthrough import Audit
 from tim_plugin.data.rollouts import Rollouts
 from tim_plugin.run import EMPTY_STEP_LIMIT, Run
@@ -36,7 +37,7 @@ def in_a_scratch_folder(tmp_path_factory, monkeypatch):
 
 
 def start(block, **facts):
-    return Run(parse_config(block), "tokens", {"temperature": 0.7} | facts, "anomalies")
+    return Run(parse_config(block), Facts(0.7, **facts), "tokens", ".")
 
 
 def step(run, batch, number=6):
@@ -106,6 +107,8 @@ def test_captures_line_up_with_the_tokens_and_leave_padding_out(tmp_path):
         "trainer_version": 5,
         "advantage": 1.0,
         "temperature": 0.7,
+        "top_p": 1.0,
+        "top_k": 0,
     }
     assert (second["token_ids"], second["advantage"]) == ([7, 4, 5], -1)
 
@@ -118,3 +121,12 @@ def test_under_bypass_the_first_mini_batch_is_measured_and_captured(tmp_path):
     assert run.end_step()["tim/k1"] == 0.25
     run.close()
     assert [record["trainer_log_probs"] for record in captured(tmp_path)] == [[None, -2.25, -2.25]]
+
+
+def test_one_batch_may_skip_the_recompute_and_the_config_stays_as_read():
+    run = start({"corrections": {"tis": {}}})
+    before = run.config.model_dump()
+    assert run.before_update(rollouts(old_log_probs=None), 6)[0].tolist() == [1, 1, 1]
+    run.end_step()
+    assert run.before_update(rollouts(), 7)[0, 0] == pytest.approx(math.exp(-0.5))
+    assert run.config.model_dump() == before

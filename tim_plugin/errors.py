@@ -1,7 +1,6 @@
 """The error and the warning that the plugin raises."""
 
 import difflib
-import sys
 from collections.abc import Iterable
 
 
@@ -19,7 +18,3 @@ def suggest(name: str, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(name, names, n=1)
     hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
     return f"{hint}Known: {', '.join(names) or 'none'}."
-
-
-def warn(message: str) -> None:
-    print(f"tim-plugin WARNING: {message}", file=sys.stderr, flush=True)

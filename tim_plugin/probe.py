@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
 
 import torch
+from tabulate import tabulate
 from torch import Tensor
 
 from tim_plugin.align.head import use_fp32_lm_head
@@ -21,10 +21,11 @@ from tim_plugin.engine.selftest import self_test
 from tim_plugin.errors import TimError
 from tim_plugin.exact.model import kernels_of, make_exact
 from tim_plugin.hf.routers import route_layout
-from tim_plugin.remote.client import Server
+from tim_plugin.hf.types import Model
+from tim_plugin.remote.sampling import RemoteSampler
 from tim_plugin.step.metrics import report, tally_mismatch
 
-Loader = Callable[[torch.dtype], Any]
+Loader = Callable[[torch.dtype], Model]
 _SCORING_BATCH = 8
 
 
@@ -59,25 +60,26 @@ class ProbeReport:
 
     def __str__(self) -> str:
         baseline = self.rows["none"].metrics["tim/k3"]
-        table = [["fix", "tokens", "k3", "cut", "mean |d|", "max |d|", "argmax flips", "rerouted"]]
+        heads, table = ["fix", "tokens", "k3", "cut", "mean |d|", "max |d|", "argmax flips", "rerouted"], []
         for fix, row in self.rows.items():
             k3, mean, peak = (row.metrics[f"tim/{name}"] for name in ("k3", "abs_diff_mean", "abs_diff_max"))
-            cut = f"{baseline / k3:.1f}x" if k3 else "all" if baseline else "-"
+            cut = "all" if baseline else "-"
+            if k3:
+                cut = f"{baseline / k3:.1f}x"
             rerouted = "-" if row.rerouted is None else f"{row.rerouted:.2%}"
             table.append(
                 [fix, str(row.tokens), f"{k3:.2e}", cut, f"{mean:.2e}", f"{peak:.2e}", str(row.argmax_flips), rerouted]
             )
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["  ".join([fix.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) for fix, *cells in table]
+        lines = tabulate(table, heads, "plain", disable_numparse=True, colalign=["left"] + ["right"] * 7)
         dropped = [
             f"{fix}: {row.metrics['tim/non_finite_ratio']:.1%} of the log-probs are not finite, and are left out."
             for fix, row in self.rows.items()
             if row.metrics["tim/non_finite_ratio"]
         ]
         extra = " ++tim.sampling_replay=true" if self.rollout.sampling.truncates else ""
-        return "\n".join([*lines, "", *dropped, *self.notes, f"Advised recipe: +tim={self.recipe}{extra}"])
+        return "\n".join([lines, "", *dropped, *self.notes, f"Advised recipe: +tim={self.recipe}{extra}"])
 
-    def capture_records(self) -> list[dict[str, Any]]:
+    def capture_records(self) -> list[dict[str, object]]:
         """The measurement with no fix, as the lines of a capture file."""
         pairs = zip(self.rollout.trajectories, self.rows["none"].trainer_log_probs, strict=True)
         return [capture_record(one, scores.tolist(), **asdict(self.rollout.sampling)) for one, scores in pairs]
@@ -91,7 +93,7 @@ def probe(
     layout, notes = _layout(model)
     routed, truncated = layout is not None, sampling.truncates
 
-    def roll(model: Any) -> Rollout:
+    def roll(model: Model) -> Rollout:
         return sample(model, prompts, max_new_tokens, sampling, seed, routed)
 
     result = ProbeReport(roll(model), "moe" if routed else "dense", notes=notes)
@@ -125,14 +127,14 @@ def probe(
 
 
 def probe_server(
-    load: Loader, server: Server, prompts: Sequence[Sequence[int]], max_new_tokens: int, seed: int = 0
+    load: Loader, server: RemoteSampler, prompts: Sequence[Sequence[int]], max_new_tokens: int, seed: int = 0
 ) -> ProbeReport:
     """A running server, as it is configured, against a local trainer in bf16 with each of its fixes."""
     model = load(torch.bfloat16)
     layout, notes = _layout(model)
     completions = server.sample(prompts, max_new_tokens, seed, layout)
-    trajectories = [completion.trajectory for completion in completions]
-    argmax_ids = [[step[0][1] for step in completion.top] for completion in completions]
+    trajectories = [trajectory for trajectory, _ in completions]
+    argmax_ids = [[step[0][1] for step in top] for _, top in completions]
     highest = max(max(*trajectory.token_ids, *ids) for trajectory, ids in zip(trajectories, argmax_ids, strict=True))
     if highest >= model.get_input_embeddings().num_embeddings:
         raise TimError(f"the server returned token {highest}, which this model lacks: it serves {server.model}")
@@ -146,7 +148,7 @@ def probe_server(
     if routed:
         result.rows["routing replay"] = measure(model, rollout, routes=True)
     use_fp32_lm_head(model)
-    top_two = [[step[0][0], step[1][0]] for completion in completions for step in completion.top if len(step) > 1]
+    top_two = [[step[0][0], step[1][0]] for _, top in completions for step in top if len(step) > 1]
     float32 = log_probs_are_float32(torch.tensor(top_two, dtype=torch.float64).view(-1, 2))
     head = "FP32 head" if float32 else "FP32 head, trainer only"
     result.rows[head] = measure(model, rollout)
@@ -159,7 +161,7 @@ def probe_server(
 
 
 def sample(
-    model: Any, prompts: Sequence[Sequence[int]], max_new_tokens: int, sampling: Sampling, seed: int, routes: bool
+    model: Model, prompts: Sequence[Sequence[int]], max_new_tokens: int, sampling: Sampling, seed: int, routes: bool
 ) -> Rollout:
     if not prompts:
         raise TimError("the probe needs at least one prompt")
@@ -169,7 +171,7 @@ def sample(
 
 
 @torch.no_grad()
-def measure(model: Any, rollout: Rollout, routes: bool = False, sets: bool = False) -> Measurement:
+def measure(model: Model, rollout: Rollout, routes: bool = False, sets: bool = False) -> Measurement:
     tally, flips, sites, scores = Tally(), 0, torch.zeros(2, dtype=torch.long), []
     for start in range(0, len(rollout.trajectories), _SCORING_BATCH):
         chunk = rollout.trajectories[start : start + _SCORING_BATCH]
@@ -193,7 +195,7 @@ def measure(model: Any, rollout: Rollout, routes: bool = False, sets: bool = Fal
     )
 
 
-def _layout(model: Any) -> tuple[RouteLayout | None, list[str]]:
+def _layout(model: Model) -> tuple[RouteLayout | None, list[str]]:
     try:
         return route_layout(model), []
     except TimError as error:

@@ -2,10 +2,10 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import wrapt
+from tim_adapters.patch import Original, patch
 
 ENABLE = "TIM_SGLANG"
 # Followed by the name of a dtype.
@@ -14,16 +14,14 @@ ACTION = "tim_checksums:"
 
 def register() -> None:
     if os.environ.get(ENABLE) == "1":
-        wrapt.register_post_import_hook(
-            lambda module: wrapt.wrap_function_wrapper(module, "WeightChecker.handle", _handle),
-            "sglang.srt.utils.weight_checker",
-        )
+        _handle.install_on_import()
 
 
-def _handle(original: Callable[..., Any], checker: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    action = args[0] if args else kwargs["action"]
+@patch("sglang.srt.utils.weight_checker:WeightChecker.handle", expects=("action",))
+def _handle(original: Original, checker: Any, action: str, *args: object, **kwargs: object) -> object:
+    """`guard`, through `TIM_SGLANG=1`: one more action, which returns checksums."""
     if not action.startswith(ACTION):
-        return original(*args, **kwargs)
+        return original(checker, action, *args, **kwargs)
     from tim_plugin.guard.checksums import of_model
 
     runner = checker._model_runner

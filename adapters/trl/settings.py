@@ -1,15 +1,14 @@
 """Checks a recipe against TRL's own settings."""
 
 import os
-from typing import Any
 
 import trl
 
+from tim_adapters.versions import require_release
 from tim_plugin import TimConfig, TimError
 from tim_plugin.config.recipes import refuse_keys
 
 SUPPORTED_TRL = "1.20"
-ALLOW_UNTESTED = "TIM_ALLOW_UNTESTED_TRL"
 _UNSUPPORTED = {
     "routing_replay": "it does not ask vLLM for routes",
     "sampling_replay": "it passes vLLM's kept tokens to its own loss, where vLLM returns them",
@@ -19,12 +18,8 @@ _UNSUPPORTED = {
 }
 
 
-def check(config: TimConfig, args: Any, has_rollout_func: bool) -> None:
-    if not trl.__version__.startswith(f"{SUPPORTED_TRL}.") and os.environ.get(ALLOW_UNTESTED) != "1":
-        raise TimError(
-            f"TRL {trl.__version__} is installed, and this release supports {SUPPORTED_TRL}. "
-            f"Run `pip install 'trl=={SUPPORTED_TRL}.*'`, or set {ALLOW_UNTESTED}=1 to try it anyway."
-        )
+def check(config: TimConfig, args: trl.GRPOConfig | None, has_rollout_func: bool) -> None:
+    require_release("TRL", trl.__version__, SUPPORTED_TRL)
     refuse_keys(config, "TRL", _UNSUPPORTED)
     if not has_rollout_func and not (args and args.use_vllm):
         raise TimError("TRL keeps the rollout's log-probs only with use_vllm=True or a rollout_func. Set one of them")

@@ -3,8 +3,6 @@
 import inspect
 from collections.abc import Sequence
 from contextlib import nullcontext
-from pathlib import Path
-from typing import Any
 
 import torch
 import trl
@@ -16,7 +14,10 @@ from tim_plugin import TimError, __version__
 from tim_plugin.config.recipes import Recipe, load_recipes
 from tim_plugin.data.batch import clean
 from tim_plugin.data.calls import EngineCall
+from tim_plugin.data.facts import Facts
+from tim_plugin.log import logger
 from tim_plugin.run import Run
+from tim_plugin.step.apply import MeanOver
 from tim_plugin.step.policy import PolicyStage
 
 _WEIGHTS, _ROW = "tim_weights", "tim_row"
@@ -28,7 +29,7 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     vllm_importance_sampling_correction: bool
 
-    def __init__(self, *args: Any, tim: Recipe | Sequence[Recipe] | None = None, **kwargs: Any) -> None:
+    def __init__(self, *args: object, tim: Recipe | Sequence[Recipe] | None = None, **kwargs: object) -> None:
         self._run: Run | None = None
         if tim is None:
             super().__init__(*args, **kwargs)
@@ -52,16 +53,15 @@ class GRPOTrainer(trl.GRPOTrainer):
             self.vllm_importance_sampling_correction = False
             notes.append("TRL's vllm_importance_sampling_correction is off, so as not to correct twice")
         if self.rollout_func and config.token_passthrough:
-            config.token_passthrough = False
+            config = config.model_copy(update={"token_passthrough": False})
             notes.append("no token check, since a rollout_func's engine calls cannot be seen")
         if self.accelerator.is_main_process:
-            print(f"tim-plugin {__version__} is on: {'; '.join(notes)}", flush=True)
-        else:
-            config.capture.dir = None
+            logger.info("tim-plugin %s is on: %s", __version__, "; ".join(notes))
 
-        facts = {"temperature": self.temperature, "top_p": self.top_p, "top_k": max(self.top_k or 0, 0)}
-        mean_over: Any = "sequences" if self.loss_type in _SEQUENCE_MEAN_LOSSES else "tokens"
-        self._run = Run(config, mean_over, facts, config.capture.dir or str(Path(self.args.output_dir, "anomalies")))
+        # TRL scores the old policy with the very weights that it has just sampled with, so no lag is by design.
+        facts = Facts(self.temperature, self.top_p, self.top_k, max_lag=0)
+        mean_over: MeanOver = "sequences" if self.loss_type in _SEQUENCE_MEAN_LOSSES else "tokens"
+        self._run = Run(config, facts, mean_over, self.args.output_dir, self.accelerator.is_main_process)
         self._stage = PolicyStage(config, (1 - self.epsilon_low, 1 + self.epsilon_high))
         self._calls: list[EngineCall] = []
         self._first_log_probs: dict[int, Tensor] = {}
@@ -70,14 +70,14 @@ class GRPOTrainer(trl.GRPOTrainer):
         self._their_threshold: float | None = self.off_policy_mask_threshold
         self.off_policy_mask_threshold: float | None = self._their_threshold or 0.0
 
-    def _generate_single_turn(self, prompt_ids: list[list[int]], *args: Any, **kwargs: Any) -> Any:
+    def _generate_single_turn(self, prompt_ids: list[list[int]], *args: object, **kwargs: object) -> object:
         output = super()._generate_single_turn(prompt_ids, *args, **kwargs)
         if self._run and self.model.training and not self.rollout_func:
-            pairs = zip(prompt_ids, output[0], strict=True)
-            self._calls += [EngineCall(list(prompt), list(ids), self.state.global_step) for prompt, ids in pairs]
+            pairs = zip(prompt_ids, output[0], strict=True)  # vLLM holds the weights of the step it last loaded
+            self._calls += [EngineCall(list(prompt), list(ids), self._last_loaded_step) for prompt, ids in pairs]
         return output
 
-    def _generate_and_score_completions(self, inputs: Any) -> dict[str, Any]:
+    def _generate_and_score_completions(self, inputs: object) -> dict[str, Tensor]:
         batch = super()._generate_and_score_completions(inputs)
         if not self._run or not self.model.training:
             return batch
@@ -96,18 +96,20 @@ class GRPOTrainer(trl.GRPOTrainer):
         return batch | {_WEIGHTS: weights[rows, : ids.shape[1]].to(ids.device), _ROW: rows}
 
     @torch.no_grad()
-    def _old_log_probs(self, batch: dict[str, Any]) -> Tensor:
+    def _old_log_probs(self, batch: dict[str, Tensor]) -> Tensor:
         score = self._get_per_token_logps_and_entropies
         further = {name: batch[name] for name in inspect.signature(score).parameters if name in batch}
         ids, mask = (torch.cat([batch[f"prompt_{kind}"], batch[f"completion_{kind}"]], 1) for kind in ("ids", "mask"))
         width = batch["completion_ids"].shape[1]
         return score(self.model, ids, mask, width, self.args.per_device_train_batch_size, **further)[0]
 
-    def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+    def _compute_loss(self, model: object, inputs: dict[str, Tensor]) -> Tensor:
         self._inputs = inputs
         return super()._compute_loss(model, inputs)
 
-    def get_off_policy_mask(self, *, advantages: Tensor, per_token_logps: Tensor, mask: Tensor, **rest: Any) -> Tensor:
+    def get_off_policy_mask(
+        self, *, advantages: Tensor, per_token_logps: Tensor, mask: Tensor, **rest: object
+    ) -> Tensor:
         theirs, inputs = mask.new_ones(()), self._inputs
         if not self._run or self._their_threshold is not None:
             theirs = super().get_off_policy_mask(advantages, per_token_logps, mask=mask, **rest)
@@ -125,7 +127,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         )
         return weights * theirs
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+    def training_step(self, *args: object, **kwargs: object) -> Tensor:
         loss = super().training_step(*args, **kwargs)
         if self._run and self._step % (self.args.steps_per_generation * self.num_iterations) == 0:
             reports, self._first_log_probs = gather_object([(self._stage.drain(), self._first_log_probs)]), {}
@@ -135,7 +137,7 @@ class GRPOTrainer(trl.GRPOTrainer):
                 self._metrics["train"][name].append(value)
         return loss
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
+    def train(self, *args: object, **kwargs: object) -> object:
         try:
             return super().train(*args, **kwargs)
         finally:

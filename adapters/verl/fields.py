@@ -1,5 +1,10 @@
-"""The fields that the plugin adds to veRL's data."""
+"""The names that the plugin adds to veRL's data and config."""
 
+# The built-in engine, as `rollout.name`.
+BUILT_IN = "tim"
+# The launcher leaves an interpolation of this name in the config. Where the entry point did not load, resolving it
+# fails with the name, instead of the run going on uncorrected.
+PRESENCE_CHECK = "install_tim_plugin_on_every_node"
 # In a trajectory's `extra_fields`, as JSON, which passes through every transport unchanged.
 TRACE_FIELD = "tim_trace"
 SETS_FIELD = "tim_sets"

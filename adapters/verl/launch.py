@@ -1,5 +1,6 @@
 """Validates a run's `tim` block against the rest of its config, and derives veRL's own settings from it."""
 
+import importlib
 import sys
 from pathlib import Path
 from typing import Any
@@ -7,12 +8,11 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
+from tim_adapters.patch import install_methods
 from tim_adapters.verl.compat import require_supported_verl
-from tim_adapters.verl.plugin import PRESENCE_CHECK
-from tim_adapters.verl.settings import agent as agent_settings
-from tim_adapters.verl.settings import alignment as alignment_settings
-from tim_adapters.verl.settings import conflicts
-from tim_adapters.verl.settings import guard as guard_settings
+from tim_adapters.verl.engines.known import engine_named, require_unobstructed, sync_obstacle
+from tim_adapters.verl.fields import BUILT_IN, PRESENCE_CHECK
+from tim_adapters.verl.settings import ROOT, Launch, agent, alignment, conflicts, exact
 from tim_plugin import TimConfig, TimError, __version__
 from tim_plugin.config import parse_config
 
@@ -25,7 +25,7 @@ def launch(config: DictConfig, on_cpu: bool) -> None:
         tim = prepare(config)
         conflicts.require_known_loss(config)
         if tim.agent:
-            agent_settings.derive(config, tim.agent)
+            agent.derive(config, tim.agent)
         with open_dict(config):
             # Workers have another working directory.
             config.tim.plugins = [_absolute(name) if name.endswith(".py") else name for name in tim.plugins]
@@ -54,8 +54,7 @@ def prepare(config: DictConfig) -> TimConfig:
             raise TimError(f"{error} Bypass is on through algorithm.rollout_correction.bypass_mode.") from None
         raise
     conflicts.refuse(config, tim)
-    alignment_settings.derive(config, tim)
-    guard_settings.derive(config, tim)
+    _derive(Launch(config, tim))
 
     with open_dict(config):
         config.tim = block
@@ -63,6 +62,29 @@ def prepare(config: DictConfig) -> TimConfig:
         if tim.bypass:
             OmegaConf.update(config, "algorithm.rollout_correction.bypass_mode", True, force_add=True)
     return tim
+
+
+def attach(trainer: object, config: DictConfig, hooks: str) -> None:
+    """In the driver, as a trainer is built. `hooks` names the module in `trainer` that fits it."""
+    from tim_adapters.verl.trainer.driver import Driver
+
+    require_supported_verl()
+    driver = Driver(Launch(config, prepare(config)))
+    install_methods(importlib.import_module(f"{__package__}.trainer.{hooks}").Hooks(trainer, driver), on=trainer)
+
+
+def _derive(launch: Launch) -> None:
+    if launch.tim.exact:  # first, since it chooses the engine
+        exact.derive(launch)
+    if OmegaConf.is_missing(launch.get("rollout"), "name"):
+        raise TimError(f"no rollout engine is chosen. Set {ROOT}.rollout.name to vllm, sglang or {BUILT_IN}")
+    engine = engine_named(launch.get("rollout.name"))
+    engine.configure(launch)
+    alignment.derive(launch, launch.tim.sampling_replay and engine.returns_sets)
+    if obstacle := sync_obstacle(launch):
+        require_unobstructed(launch.tim, obstacle)
+    elif launch.tim.guard != "none":
+        engine.enable_reading(launch)
 
 
 def _read_block(config: DictConfig) -> dict[str, Any]:

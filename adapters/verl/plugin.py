@@ -3,60 +3,47 @@
 It imports none of veRL's heavy modules, and changes nothing in a run without a `tim` config.
 """
 
-import functools
-import importlib
-import os
-from types import ModuleType
-from typing import Any
+from omegaconf import DictConfig, OmegaConf
 
-import wrapt
-from omegaconf import OmegaConf
-
+from tim_adapters.patch import Original, patch
+from tim_adapters.verl import compat
 from tim_adapters.verl.engines import built_in
-
-# The launcher leaves an interpolation of this name in the config. Where the entry point did not load, resolving it
-# fails with the name, instead of the run going on uncorrected.
-PRESENCE_CHECK = "install_tim_plugin_on_every_node"
+from tim_adapters.verl.fields import PRESENCE_CHECK
 
 
-def _same_version(launched: Any) -> str:
+def _same_version(launched: object) -> str:
     from tim_adapters.verl.workers import plugin_version, require_version
 
     require_version(str(launched), "the trainer", *plugin_version(None))
     return str(launched)
 
 
-def _hook_trainer(class_name: str, hooks_module: str, module: ModuleType) -> None:
-    """Give a trainer our hooks as it is built, whichever subclass it is."""
-    trainer_class = getattr(module, class_name, None)
-    if trainer_class is None:  # an unsupported veRL, which `launch` refuses
-        return
-    original = trainer_class.__init__
+def _attach(trainer: object, config: DictConfig, hooks: str) -> None:
+    if OmegaConf.is_dict(config) and config.get("tim") is not None:
+        from tim_adapters.verl.launch import attach
 
-    @functools.wraps(original)
-    def __init__(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
-        if OmegaConf.is_dict(config) and config.get("tim") is not None:
-            hooks = importlib.import_module(hooks_module).Hooks
-            self.__class__ = type(type(self).__name__, (hooks, type(self)), {})
-            self.tim = importlib.import_module("tim_adapters.verl.trainer.driver").Driver(config, hooks)
-            if self.tim.settings.exact:
-                self.tim_exact = importlib.import_module("tim_adapters.verl.trainer.exact").ExactRun(
-                    config, self.tim.settings
-                )
-        original(self, config, *args, **kwargs)
+        attach(trainer, config, hooks)
 
-    trainer_class.__init__ = __init__
+
+@patch(f"{compat.V1_TRAINER}.__init__", expects=("config",))
+def _build_v1(original: Original, trainer: object, config: DictConfig, *args: object, **kwargs: object) -> None:
+    """Always: with a `tim` config, patches the trainer that is being built, whichever subclass it is."""
+    _attach(trainer, config, "v1")
+    original(trainer, config, *args, **kwargs)
+
+
+@patch(f"{compat.V0_TRAINER}.__init__", expects=("config",))
+def _build_v0(original: Original, trainer: object, config: DictConfig, *args: object, **kwargs: object) -> None:
+    """Always: the same for the older trainer."""
+    _attach(trainer, config, "v0")
+    original(trainer, config, *args, **kwargs)
 
 
 built_in.register()
 OmegaConf.register_new_resolver(PRESENCE_CHECK, _same_version, replace=True)
-wrapt.register_post_import_hook(
-    functools.partial(_hook_trainer, "PPOTrainer", "tim_adapters.verl.trainer.v1"), "verl.trainer.ppo.v1.trainer_base"
-)
-wrapt.register_post_import_hook(
-    functools.partial(_hook_trainer, "RayPPOTrainer", "tim_adapters.verl.trainer.v0"), "verl.trainer.ppo.ray_trainer"
-)
-if os.environ.get("VERL_PLATFORM", "").strip().lower() == "cpu":
+for each in (_build_v1, _build_v0):
+    each.install_on_import(optional=True)  # `launch` refuses a veRL that it does not fit
+if compat.on_cpu():
     from tim_adapters.verl.cpu.install import install
 
     install()

@@ -2,19 +2,22 @@
 
 import socket
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TypeVar
 
 import ray
+from ray.actor import ActorHandle
 
 from tim_plugin import TimError, __version__
 
+Answer = TypeVar("Answer")
 
-def call_each(actors: Sequence[Any], function: Callable[..., Any], *args: Any) -> list[Any]:
+
+def call_each(actors: Sequence[ActorHandle], function: Callable[..., Answer], *args: object) -> list[Answer]:
     """`function(actor instance, *args)` in each actor's process."""
     return ray.get([actor.__ray_call__.remote(function, *args) for actor in actors])
 
 
-def plugin_version(_: Any) -> tuple[str, str]:
+def plugin_version(_: object) -> tuple[str, str]:
     return socket.gethostname(), __version__
 
 
@@ -26,7 +29,7 @@ def require_version(expected: str, role: str, host: str, found: str) -> None:
         )
 
 
-def confirm_versions(actors_by_role: Mapping[str, Sequence[Any]]) -> None:
+def confirm_versions(actors_by_role: Mapping[str, Sequence[ActorHandle]]) -> None:
     for role, actors in actors_by_role.items():
         try:
             answers = call_each(actors, plugin_version)

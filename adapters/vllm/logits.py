@@ -15,9 +15,9 @@ from tim_plugin.align.head import fp32_linear
 @LogitsProcessor.register_oot
 class TimLogitsProcessor(LogitsProcessor):
     # On the class, since vLLM's LoRA wrapper calls this `forward` with itself as `self`. A process holds one model.
-    settings: ClassVar[dict[str, Any]] = {}
+    settings: ClassVar[dict[str, float]] = {}
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         TimLogitsProcessor.settings = get_current_vllm_config().additional_config.get(CONFIG_KEY, {})
 
@@ -30,7 +30,7 @@ class TimLogitsProcessor(LogitsProcessor):
         return logits if logits is None or temperature == 1 else logits.float() / temperature
 
 
-def _in_float32(lm_head: Any) -> Any:
+def _in_float32(lm_head: Any) -> SimpleNamespace:
     """A stand-in that multiplies by the head's current weight, so that it follows every update."""
     method = type(getattr(lm_head, "quant_method", None)).__name__
     if not method.startswith("Unquantized") or hasattr(lm_head, "base_layer"):
@@ -39,7 +39,7 @@ def _in_float32(lm_head: Any) -> Any:
             "Leave the head unquantised and without LoRA, or switch fp32_lm_head off"
         )
 
-    def apply(_: Any, hidden_states: Tensor, bias: Tensor | None = None) -> Tensor:
+    def apply(_: object, hidden_states: Tensor, bias: Tensor | None = None) -> Tensor:
         return fp32_linear(hidden_states, lm_head.weight, bias)
 
     return SimpleNamespace(quant_method=SimpleNamespace(apply=apply))

@@ -67,3 +67,9 @@ def test_a_token_with_no_log_prob_is_dropped_and_an_empty_micro_batch_has_the_sa
 def test_what_the_hook_cannot_do_is_refused_by_name(tim, settings, message):
     with pytest.raises(TimError, match=message):
         call(tim, **settings)
+
+
+def test_the_guard_may_be_switched_off_but_cannot_stop():
+    assert call(["tis", {"guard": "none"}])[-1][0].equal(call("tis")[-1][0])
+    with pytest.raises(TimError, match="guard is not supported in slime"):
+        call(["tis", {"guard": "stop"}])

@@ -1,4 +1,5 @@
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,12 @@ def test_env_reports_what_works_and_why_not(capsys, monkeypatch):
     monkeypatch.setattr(env, "installed", {"verl": "0.7.0"}.get)
     main(["env"])
     assert "no: veRL is 0.7.0" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("flag", ["--help", "--version"])
+def test_help_and_version_do_not_wait_for_torch(flag):
+    code = "import sys; sys.modules['torch'] = None; from tim_plugin.cli import main; main()"
+    assert "tim" in subprocess.check_output([sys.executable, "-c", code, flag], text=True)
 
 
 def test_the_demo_overwrites_nothing(tmp_path, capsys):

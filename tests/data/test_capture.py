@@ -13,8 +13,8 @@ from tim_plugin.data.capture import CaptureWriter, capture_record
 RECORD = capture_record(Trajectory([5, 9, 7], [0, 1, 1], [0.0, -0.28, math.nan]), [0.0, -math.inf, -0.83], step=1)
 WRITER = """
 import os, resource, signal, sys
-from tim_plugin.doctor.capture import CaptureWriter
-writer = CaptureWriter(sys.argv[1], print)
+from tim_plugin.data.capture import CaptureWriter
+writer = CaptureWriter(sys.argv[1])
 def write(step, records):
     writer.write(step, records)
     writer.wait()
@@ -33,7 +33,7 @@ def test_values_that_are_not_finite_become_null():
 
 def test_a_resumed_run_overwrites_nothing(tmp_path):
     for _ in range(2):
-        writer = CaptureWriter(str(tmp_path), pytest.fail)
+        writer = CaptureWriter(str(tmp_path))
         writer.write(1, [RECORD])
         assert writer.wait()
     assert read(tmp_path) == [[RECORD], [RECORD]]
@@ -46,7 +46,7 @@ resource.setrlimit(resource.RLIMIT_FSIZE, (1000, resource.RLIM_INFINITY))
 write(2, [{{"ids": list(range(1000))}}] * 10)
 write(3, [{{"step": 3, "failures": writer.failures}}])
 """
-    output = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True)
+    output = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True, stderr=subprocess.STDOUT)
     assert "capture of step 2 was not written" in output
     assert read(tmp_path) == [[{"step": 1}], [{"step": 3, "failures": 1}]]
     assert len(list(tmp_path.iterdir())) == 2
@@ -64,18 +64,18 @@ write(2, records())
     assert read(tmp_path) == [[{"step": 1}]]
 
 
-def test_a_stalled_write_does_not_hold_up_the_next_step(tmp_path):
-    warnings, release = [], threading.Event()
-    writer = CaptureWriter(str(tmp_path), warnings.append)
+def test_a_stalled_write_does_not_hold_up_the_next_step(tmp_path, capsys):
+    release = threading.Event()
+    writer = CaptureWriter(str(tmp_path))
     writer.write(1, (RECORD for _ in range(1) if release.wait()))
     writer.write(2, [RECORD])
     release.set()
     assert writer.wait()
-    assert "step 2 was not written" in warnings[0]
+    assert "step 2 was not written" in capsys.readouterr().err
     assert read(tmp_path) == [[RECORD]]
 
 
 def test_a_folder_that_cannot_exist_is_refused_at_the_start(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(TimError, match=r"cannot write to tim.capture.dir.*Not a directory"):
-        CaptureWriter(str(tmp_path / "file" / "captures"), pytest.fail)
+        CaptureWriter(str(tmp_path / "file" / "captures"))

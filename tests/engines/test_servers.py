@@ -16,7 +16,7 @@ from tests.launcher import environment, output, running
 from tests.proxy.command import compare, converse, tim_proxy
 from tim_plugin import TimError
 from tim_plugin.probe import probe_server
-from tim_plugin.remote.client import Server
+from tim_plugin.remote.sampling import RemoteSampler
 
 pytestmark = pytest.mark.slow
 PROMPTS = torch.randint(2, tiny_moe.VOCABULARY, (64, 6), generator=torch.Generator().manual_seed(0)).tolist()
@@ -49,7 +49,7 @@ def probed(folder, arguments, stack, variables, then=lambda server: None):
         for _ in range(400):
             assert process.poll() is None, output(folder)[-6000:]
             try:
-                server = Server(f"http://127.0.0.1:{port}")
+                server = RemoteSampler(f"http://127.0.0.1:{port}")
             except TimError:
                 time.sleep(1)
             else:

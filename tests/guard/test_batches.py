@@ -10,8 +10,10 @@ from benchmarks.doctor.system import System
 from tests.doctor.records import causes, noisy
 from tim_plugin import TimError
 from tim_plugin.config import parse_config
+from tim_plugin.data.facts import Facts
 from tim_plugin.data.passthrough import Audit
 from tim_plugin.data.rollouts import Rollouts
+from tim_plugin.doctor import shapes
 from tim_plugin.run import Run
 
 
@@ -21,7 +23,7 @@ def sample(checkpoints, name="bf16"):
     return system.run()
 
 
-def step(run, records, number=5):
+def step(run, records, number=5, dtype=torch.float32):
     starts = [record["mask"].index(1) for record in records]
 
     def column(key):
@@ -32,8 +34,8 @@ def step(run, records, number=5):
         token_ids=[torch.tensor(record["token_ids"]) for record in records],
         prompt_lengths=starts,
         mask=column("mask"),
-        rollout_log_probs=column("rollout_log_probs"),
-        old_log_probs=column("trainer_log_probs"),
+        rollout_log_probs=column("rollout_log_probs").to(dtype),
+        old_log_probs=column("trainer_log_probs").to(dtype),
         advantages=column("mask").float(),
         audits=[Audit(None, [(0, len(each["mask"]), each.get("weight_versions", [4])[-1])]) for each in records],
         trainer_version=4,
@@ -45,7 +47,7 @@ def step(run, records, number=5):
 @pytest.fixture
 def start(tmp_path):
     def start(block, **facts):
-        return Run(parse_config(block), "tokens", {"temperature": 1.0} | facts, str(tmp_path / "anomalies"))
+        return Run(parse_config(block), Facts(1.0, **facts), "tokens", tmp_path)
 
     return start
 
@@ -81,7 +83,7 @@ def test_an_anomaly_is_named_saved_and_acted_on_as_configured(dense, start, tmp_
 def test_a_broken_sync_is_told_at_once_and_travels_with_the_next_capture(start, tmp_path, capsys, tim):
     run = start({"guard": "stop"})
     for version in (3, 4):
-        run.after_sync(
+        run.guard.check_sync(
             {"w": (version, 1, False)},
             {"engine 0": {"w": (version, 1, False)}, "engine 1": {"w": (3, 1, False)}},
             version,
@@ -118,3 +120,30 @@ def test_a_filter_that_discards_most_rows_is_an_alarm_and_the_metrics_are_from_b
     assert "anomaly. A correction discards 65% of the batch's rows" in capsys.readouterr().err
     assert (metrics["tim/rejected_sequence_ratio"], metrics["tim/guard/anomalies"]) == (0.65, 1)
     assert metrics["tim/k3"] == step(start({}), records)["tim/k3"] > 5e-4
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_log_probs_of_any_type_are_examined_in_a_batch_larger_than_the_sample(start, dtype):
+    records = noisy(200)
+    records[177]["rollout_log_probs"][15:] = [0.0] * 12
+    with pytest.raises(TimError, match=r"filler_log_probs.*trajectory row177"):
+        step(start({"guard": "stop"}), records, dtype=dtype)
+
+
+def test_a_failure_of_the_guard_ends_only_a_run_that_is_set_to_stop(start, monkeypatch, capsys):
+    monkeypatch.setattr(shapes, "certain_findings", lambda survey: 1 / 0)
+    metrics = step(start({}), noisy())
+    assert metrics["tim/guard/errors"] == 1 and metrics["tim/k3"] > 0
+    assert "so this batch is not checked: ZeroDivisionError" in capsys.readouterr().err
+    with pytest.raises(ZeroDivisionError):
+        step(start({"guard": "stop"}), noisy())
+
+
+def test_anomalies_are_kept_apart_from_the_captures_and_written_by_one_rank(tmp_path):
+    config = parse_config({"capture": {"dir": str(tmp_path)}})
+    for writes in (True, False):
+        run = Run(config, Facts(1.0), "tokens", "unused", writes)
+        assert step(run, noisy(noise=0.5))["tim/guard/anomalies"] == 1
+        run.close()
+    assert [path.name[:4] for path in tmp_path.glob("*.jsonl")] == ["step"]
+    assert len(list((tmp_path / "anomalies").iterdir())) == 1

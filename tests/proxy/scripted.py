@@ -104,7 +104,7 @@ def spell(tokenizer, text):
 
 @contextlib.contextmanager
 def served(app):
-    listener, web = server.listen("127.0.0.1", 0), server.Server(app, embedded=True)
+    listener, web = server.listen("127.0.0.1", 0), server.WebServer(app, embedded=True)
     thread = threading.Thread(target=web.run, args=([listener],))
     thread.start()
     try:

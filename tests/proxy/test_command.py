@@ -10,7 +10,7 @@ from tests.proxy.command import compare, converse, tim_proxy
 from tests.training import captures
 from tim_plugin.cli import main
 from tim_plugin.engine.sampler import Sampling
-from tim_plugin.proxy.builtin_engine import BuiltinEngine
+from tim_plugin.proxy.engines import BuiltinEngine
 from tim_plugin.remote.protocol import Query
 
 
@@ -33,7 +33,7 @@ def test_the_built_in_engine_gives_up_a_cancelled_or_stopped_request(tiny_moe):
         await asyncio.sleep(0)
         doomed.cancel()
         answer = await engine.generate(Query([4, 5], 200, stop=["xxx"]))
-        await engine._runner
+        await engine._loop._task
         return answer
 
     assert 3 <= len(asyncio.run(run()).token_ids) <= 4 and len(passes) < 10

@@ -12,7 +12,7 @@ from verl.utils import tensordict_utils as tu
 from verl.workers.config import FSDPEngineConfig, FSDPOptimizerConfig, HFModelConfig
 from verl.workers.engine import EngineRegistry
 
-from tim_adapters.verl.actor.fsdp import AlignedEngine
+from tim_adapters.verl.actor.fsdp import AlignedFsdp
 from tim_adapters.verl.fields import SETS_FIELD
 
 
@@ -60,7 +60,7 @@ def build(case):
 
 def run(case):
     engine = build(case)
-    aligned = AlignedEngine(engine, case["routes"] is not None, case["head"], case["sets"] is not None)
+    aligned = AlignedFsdp(engine, case["routes"] is not None, case["head"], case["sets"] is not None)
 
     def nested(rows):
         return torch.nested.as_nested_tensor(list(rows), layout=torch.jagged)

@@ -64,3 +64,15 @@ def test_one_differing_bit_is_reported_and_brings_the_recompute_back(run):
 def test_the_checkpoint_is_a_stock_model(run):
     folder = run.folder / "checkpoints" / f"global_step_{STEPS}" / "actor" / "huggingface"
     assert "tim_" not in (folder / "config.json").read_text() and list(folder.glob("*.safetensors"))
+
+
+def test_the_older_trainer_skips_the_recompute_until_a_bit_differs(tmp_path, tiny_moe):
+    variables = {"SPY_FLIP_BIT_FROM": "1", "SPY_NO_UPDATES": "1"}
+    run = train(tmp_path, tiny_moe, "+tim=[exact,tis]", "trainer.use_v1=false", steps=3, env=variables)
+    steps = [run.steps[step] for step in (1, 2, 3)]
+    assert [(each["tim/recompute_skipped"], "actor/entropy" in each) for each in steps] == [
+        (1, False),
+        (1, False),
+        (0, True),
+    ]
+    assert [each["tim/differing_token_ratio"] > 0 for each in steps] == [False, True, True]

@@ -9,9 +9,8 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from tim_plugin.cli import demo_report, demo_task
 from tim_plugin.cli.env import demo_problem
@@ -21,6 +20,8 @@ from tim_plugin.hf.precision import QUANTIZATIONS, has_native_bf16
 _PROMPTS, _SAMPLES = 8, 8
 # On short prompts of one length, a tiny model's cached decoding and its forward pass agree to the bit.
 _FILLER = 3
+# After this long with no output, people think that it hangs.
+_QUIET_SECONDS = 20
 # Text that Hydra reads as itself with no quotes.
 _PLAIN_TEXT = re.compile(r"(?!(?:true|false|null|inf|nan)$)[a-z/][\w./-]*", re.ASCII | re.IGNORECASE)
 
@@ -35,7 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    steps = (12 if args.model else 30) if args.steps is None else args.steps
+    default_steps = 12 if args.model else 30
+    steps = default_steps if args.steps is None else args.steps
     out = (args.out or Path("tim-demo", time.strftime("%Y%m%d-%H%M%S"))).absolute()
     if problem := demo_problem():
         raise TimError(problem)
@@ -70,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def verl_settings(folder: Path, steps: int, pretrained: bool = False) -> dict[str, Any]:
+def verl_settings(folder: Path, steps: int, pretrained: bool = False) -> dict[str, object]:
     """GRPO on the model and data in `folder`."""
     actor = "actor_rollout_ref.actor"
     settings = {
@@ -99,10 +101,10 @@ def verl_settings(folder: Path, steps: int, pretrained: bool = False) -> dict[st
     return settings
 
 
-def as_overrides(settings: dict[str, Any]) -> list[str]:
+def as_overrides(settings: Mapping[str, object]) -> list[str]:
     """Hydra overrides, quoted so that any path stays one piece of text."""
 
-    def text(value: Any) -> str:
+    def text(value: object) -> str:
         if isinstance(value, Path | str) and _PLAIN_TEXT.fullmatch(str(value)):
             return str(value)
         if isinstance(value, Path | str):
@@ -176,7 +178,7 @@ def train(command: list[str], out: Path) -> Iterator[dict[str, float]]:
             running = process.poll() is None
             messages = demo_report.plugin_messages(new_lines(log))
             records = [json.loads(line) for line in new_lines(metrics_file)]
-            if not messages and not records and time.monotonic() - last_output > 20:
+            if not messages and not records and time.monotonic() - last_output > _QUIET_SECONDS:
                 messages = ["  still working ..."]
             for message in messages:
                 print(message, flush=True)

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import fmean
 
+from tabulate import tabulate
+
 Metrics = dict[str, float]
 REWARD = "critic/score/mean"
 _COLUMNS = {
@@ -32,11 +34,13 @@ def summary(history: Sequence[Metrics]) -> str:
     """Means over up to eight spans of steps, with the reward as a bar."""
     size = -(-len(history) // _TABLE_ROWS)
     spans = [history[start : start + size] for start in range(0, len(history), size)]
-    lines = [f"{'steps':>9}" + "".join(f"{title:>9}" for title in _COLUMNS)]
+    rows = []
     for span in spans:
         steps = "-".join(dict.fromkeys(str(metrics["step"]) for metrics in (span[0], span[-1])))
-        cells = "".join(f"{_mean(span, key):>9{spec}}" for key, spec in _COLUMNS.values())
-        lines.append(f"{steps:>9}{cells}  {'#' * round(20 * _mean(span, REWARD))}")
+        cells = (f"{_mean(span, key):{spec}}" for key, spec in _COLUMNS.values())
+        rows.append([steps, *cells, "#" * round(20 * _mean(span, REWARD))])
+    right = ["right"] * (1 + len(_COLUMNS))
+    lines = [tabulate(rows, ["steps", *_COLUMNS, ""], "plain", disable_numparse=True, colalign=right)]
     lines.append(f"\nReward went from {_mean(spans[0], REWARD):.3f} to {_mean(spans[-1], REWARD):.3f}.")
     lines.append("d = log trainer - log rollout for a sampled token; k3 estimates KL(rollout || trainer).")
     return "\n".join(lines)

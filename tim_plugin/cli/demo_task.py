@@ -2,10 +2,11 @@
 
 import random
 from pathlib import Path
-from typing import Any
 
 from tim_plugin.cli.probe import encode_prompt
 from tim_plugin.engine.sampler import Sampling
+from tim_plugin.hf.dropout import dropout_settings
+from tim_plugin.hf.loading import load_model, load_pretrained
 from tim_plugin.probe import ProbeReport, probe
 
 RESPONSE_TOKENS = 8
@@ -15,7 +16,7 @@ _PROMPT = "Repeat this digit : {digit}"
 _TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
 
-def compute_score(solution_str: str, ground_truth: str, **_: Any) -> float:
+def compute_score(solution_str: str, ground_truth: str, **_: object) -> float:
     """veRL's reward function."""
     return min(1.0, solution_str.split().count(ground_truth) / RESPONSE_TOKENS)
 
@@ -80,26 +81,16 @@ def write_tiny_moe(folder: Path) -> None:
 
 
 def probe_model(folder: Path, count: int, filler: int) -> ProbeReport:
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer = load_pretrained("AutoTokenizer", folder)
     prompts = [encode_prompt(tokenizer, prompt) for prompt in _prompts(count, filler)]
-
-    def load(dtype: Any) -> Any:
-        return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-
-    return probe(load, prompts, RESPONSE_TOKENS, Sampling())
+    return probe(lambda dtype: load_model(folder, dtype), prompts, RESPONSE_TOKENS, Sampling())
 
 
 def write_pretrained(name: str, folder: Path) -> None:
     """A local copy of a pretrained model, so that the run itself needs no network."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    model, tokenizer = AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+    model, tokenizer = load_model(name, "auto"), load_pretrained("AutoTokenizer", name)
     # Dropout would be a mismatch of its own: the update has it, and neither the rollout nor the recompute does.
-    for key, value in model.config.to_dict().items():
-        if "drop" in key and isinstance(value, float):
-            setattr(model.config, key, 0.0)
+    model.config.update(dict.fromkeys(dropout_settings(model.config), 0.0))
     if not hasattr(model.config, "num_key_value_heads"):  # veRL reads it, and GPT-2 has none
         model.config.num_key_value_heads = model.config.num_attention_heads
     tokenizer.chat_template = tokenizer.chat_template or _TEMPLATE

@@ -7,8 +7,10 @@ import platform
 from importlib import metadata
 
 import torch
+from tabulate import tabulate
 
-from tim_adapters.verl.compat import SUPPORTED_VERL, is_supported
+from tim_adapters.verl.compat import SUPPORTED_VERL
+from tim_adapters.versions import is_release
 from tim_plugin.config.plugins import load_plugins
 from tim_plugin.corrections.registry import CORRECTIONS, LOSSES
 from tim_plugin.errors import TimError
@@ -31,7 +33,7 @@ def verl_problem() -> str | None:
     """Why `+tim=RECIPE` would not work here."""
     version = installed("verl")
     allowed = os.environ.get("VERL_USE_EXTERNAL_PLUGINS", "auto").strip().lower()
-    if version is None or not is_supported(version):
+    if version is None or not is_release(version, SUPPORTED_VERL):
         return f"veRL is {version or 'not installed'}; run `pip install verl=={SUPPORTED_VERL}`"
     if allowed != "auto" and "tim" not in [name.strip() for name in allowed.split(",")]:
         return f"VERL_USE_EXTERNAL_PLUGINS={allowed} keeps veRL from loading the plugin; unset it, or add tim"
@@ -63,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     rows |= {package: installed(package) or "not installed" for package in _PACKAGES}
     rows["CPU"] = f"{platform.machine()}, {os.cpu_count()} cores, bf16 {'native' if has_native_bf16() else 'emulated'}"
     rows["GPU"] = f"{len(gpus)} x {gpus[0]}" if gpus else "none"
-    _print(rows)
+    print(tabulate(rows.items(), tablefmt="plain", disable_numparse=True))
 
     problems = {"+tim=RECIPE in veRL": verl_problem(), "tim demo": demo_problem(), "exact mode": exact_problem()}
     rows = {name: f"no: {problem}" if problem else "yes" for name, problem in problems.items()}
@@ -75,10 +77,5 @@ def run(args: argparse.Namespace) -> int:
     rows["corrections"] = ", ".join(sorted(CORRECTIONS))
     rows["losses"] = ", ".join([*sorted(LOSSES), "veRL's own"])
     print()
-    _print(rows)
+    print(tabulate(rows.items(), tablefmt="plain", disable_numparse=True))
     return status
-
-
-def _print(rows: dict[str, str]) -> None:
-    for name, value in rows.items():
-        print(f"{name:<21}{value}")

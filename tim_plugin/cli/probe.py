@@ -3,17 +3,16 @@
 import argparse
 import json
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from tim_plugin.data.capture import write_capture
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.errors import TimError
-from tim_plugin.hf.devices import require_device
-from tim_plugin.hf.loading import load_pretrained
+from tim_plugin.hf.loading import load_model, load_pretrained, require_device
+from tim_plugin.hf.types import Model, Tokenizer
 from tim_plugin.probe import probe, probe_server
-from tim_plugin.remote.client import Server
+from tim_plugin.remote.sampling import RemoteSampler
 
 PROMPTS = (
     "Explain why the sky is blue at noon and red at sunset.",
@@ -56,11 +55,11 @@ def run(args: argparse.Namespace) -> int:
     if args.capture and (args.capture.is_dir() or not args.capture.parent.is_dir()):
         raise TimError(f"cannot write {args.capture}: --capture needs a file in a folder that exists")
     require_device(args.device)
-    server = Server(args.url) if args.url else None
+    server = RemoteSampler(args.url) if args.url else None
     prompts = _prompts(args)
 
-    def load(dtype: torch.dtype) -> Any:
-        return load_pretrained("AutoModelForCausalLM", args, dtype=dtype).to(args.device)
+    def load(dtype: torch.dtype) -> Model:
+        return load_model(args.model, dtype, args.device, args.trust_remote_code)
 
     if server:
         report = probe_server(load, server, prompts, args.max_new_tokens, args.seed)
@@ -77,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def encode_prompt(tokenizer: Any, text: str) -> list[int]:
+def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
     if not tokenizer.chat_template:
         return list(tokenizer(text)["input_ids"])
     messages = [{"role": "user", "content": text}]
@@ -93,7 +92,7 @@ def _prompts(args: argparse.Namespace) -> list[list[int]]:
     if not lines:
         raise TimError(f"{args.prompts} holds no prompt")
     given = [_token_ids(line) for line in lines]
-    tokenizer = None if all(given) else load_pretrained("AutoTokenizer", args)
+    tokenizer = None if all(given) else load_pretrained("AutoTokenizer", args.model, args.trust_remote_code)
     prompts = [ids or encode_prompt(tokenizer, line) for ids, line in zip(given, lines, strict=True)]
     if not all(prompts):
         raise TimError(f"{args.model} has no usable tokenizer: give --prompts as JSON lists of token ids")

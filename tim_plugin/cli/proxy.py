@@ -2,23 +2,25 @@
 
 import argparse
 import asyncio
+import functools
 import math
 import os
 import socket
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from tim_plugin.data.routes import RouteLayout
 from tim_plugin.errors import TimError
-from tim_plugin.hf.devices import require_device
-from tim_plugin.hf.loading import load_pretrained
+from tim_plugin.hf.loading import load_model, load_pretrained, skeleton
 from tim_plugin.hf.routers import route_layout
 from tim_plugin.hf.structure import stop_ids
+from tim_plugin.hf.types import ModelConfig
 from tim_plugin.proxy import require_packages
 from tim_plugin.proxy.access import is_loopback
+from tim_plugin.proxy.engines import BuiltinEngine, HttpEngine
 from tim_plugin.proxy.limits import Limits
+from tim_plugin.remote.client import Client
 from tim_plugin.remote.protocol import Query
 
 KEY, ENGINE_KEY = "TIM_PROXY_KEY", "TIM_ENGINE_KEY"
@@ -69,54 +71,48 @@ async def _serve(args: argparse.Namespace, listener: socket.socket, key: str | N
     from tim_plugin.proxy.session import Session, Settings
     from tim_plugin.proxy.sessions import Sessions
 
-    tokenizer, config = (load_pretrained(kind, args) for kind in ("AutoTokenizer", "AutoConfig"))
+    load = functools.partial(load_pretrained, name=args.model, trust_remote_code=args.trust_remote_code)
+    tokenizer, config = load("AutoTokenizer"), load("AutoConfig")
     tokenizer.chat_template = tokenizer.chat_template if source is None else source
     try:
-        generation = load_pretrained("GenerationConfig", args)
+        generation = load("GenerationConfig")
     except TimError:  # it is optional
         generation = None
     template = Template(tokenizer, stop_ids(config.get_text_config(), generation))
     layout = _layout(config, args)
-    engine, context, where = await (_remote(args, layout) if args.url else _builtin(args, layout, template))
+    engine: BuiltinEngine | HttpEngine
+    if args.url:
+        client = await Client(args.url, os.environ.get(ENGINE_KEY)).connect()
+        engine, context = HttpEngine(client, layout), client.protocol.context_length
+        where = f"{client.protocol.engine} at {client.url}"
+        if args.routing_replay and (await engine.generate(Query([1, 2], 1))).routes is None:
+            raise TimError(f"{client.url} returns no routes. Start it with --enable-return-routed-experts")
+    else:
+        model = load_model(args.model, "auto", args.device, args.trust_remote_code)
+        engine, context = BuiltinEngine(model, template.decode, layout is not None), None
+        where = f"the built-in engine in {model.dtype}"
     context = (
         context or getattr(config.get_text_config(), "max_position_embeddings", None) or tokenizer.model_max_length
     )
     settings = Settings(context, keep_reasoning=args.keep_reasoning, timeout=args.timeout)
     limits = Limits(args.max_body_bytes, args.max_sessions, args.idle_timeout)
     sessions = Sessions(lambda: Session(template, engine, settings), limits, args.capture)
-    routes = "none" if not layout else "recorded" if args.routing_replay or not args.url else "recorded if they come"
+    routes = "recorded" if layout else "none"
+    if layout and args.url and not args.routing_replay:
+        routes += " if they come"
     print(
         f"Serving {args.model} from {where} at {server.url_of(listener)}/sessions/ID/v1\n"
         f"  context: {context} tokens; routes: {routes}; tools: {'yes' if template.tool_format else 'refused'}",
         flush=True,
     )
-    await server.Server(create_app(sessions, args.model, key)).serve([listener])
+    await server.WebServer(create_app(sessions, args.model, key)).serve([listener])
 
 
-async def _remote(args: argparse.Namespace, layout: RouteLayout | None) -> tuple[Any, int | None, str]:
-    from tim_plugin.proxy.http_engine import HttpEngine
-
-    engine = HttpEngine(args.url, layout, os.environ.get(ENGINE_KEY))
-    await engine.connect()
-    if args.routing_replay and (await engine.generate(Query([1, 2], 1))).routes is None:
-        raise TimError(f"{engine.url} returns no routes. Start it with --enable-return-routed-experts")
-    return engine, engine.protocol.context_length, f"{engine.protocol.engine} at {engine.url}"
-
-
-async def _builtin(args: argparse.Namespace, layout: RouteLayout | None, template: Any) -> tuple[Any, None, str]:
-    from tim_plugin.proxy.builtin_engine import BuiltinEngine
-
-    require_device(args.device)
-    model = load_pretrained("AutoModelForCausalLM", args, dtype="auto").to(args.device)
-    return BuiltinEngine(model, template.decode, layout is not None), None, f"the built-in engine in {model.dtype}"
-
-
-def _layout(config: Any, args: argparse.Namespace) -> RouteLayout | None:
+def _layout(config: ModelConfig, args: argparse.Namespace) -> RouteLayout | None:
     from transformers import AutoModel
 
     try:
-        with torch.device("meta"):
-            return route_layout(AutoModel.from_config(config, trust_remote_code=args.trust_remote_code))
+        return route_layout(skeleton(AutoModel, config, args.trust_remote_code))
     except (ValueError, ImportError) as error:  # a dense model, above all
         if args.routing_replay:
             raise TimError(f"--routing-replay cannot be used: {error}") from None

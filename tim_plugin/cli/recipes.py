@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import yaml
+from tabulate import tabulate
 
 from tim_plugin.config.recipes import built_in_recipes
 from tim_plugin.errors import TimError, suggest
@@ -26,11 +27,11 @@ def run(args: argparse.Namespace) -> int:
             raise TimError(f"no recipe {args.name!r}. {suggest(args.name, texts)}")
         print(texts[args.name], end="")
         return 0
-    width = max(map(len, texts))
-    for name, text in texts.items():
-        print(f"{name:<{width}}  {text.splitlines()[0].lstrip('# ')}")
-        for setting in _settings(yaml.safe_load(text)):
-            print(f"{'':<{width}}    {setting}")
+    rows = [
+        (name, "\n  ".join([text.splitlines()[0].lstrip("# "), *_settings(yaml.safe_load(text))]))
+        for name, text in texts.items()
+    ]
+    print(tabulate(rows, tablefmt="plain"))
     print("\nUse one as +tim=NAME, or several as '+tim=[NAME,NAME]'. ++tim.KEY=VALUE changes any setting.")
     return 0
 

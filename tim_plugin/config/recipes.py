@@ -27,7 +27,7 @@ def load_recipes(recipes: Recipe | Sequence[Recipe]) -> TimConfig:
     return parse_config(block)
 
 
-def _settings(recipe: Any, folder: Path | None, depth: int) -> dict[str, Any]:
+def _settings(recipe: object, folder: Path | None, depth: int) -> dict[str, Any]:
     if not isinstance(recipe, Mapping):
         path = _find(str(recipe), folder)
         recipe, folder = _read(path), path.parent

@@ -15,7 +15,7 @@ class _Block(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _name_unknown_keys(cls, given: Any) -> Any:
+    def _name_unknown_keys(cls, given: object) -> object:
         for key in given if isinstance(given, Mapping) else ():
             if key not in cls.model_fields:
                 hint = f"Did you mean corrections.{key}?" if key in CORRECTIONS else suggest(str(key), cls.model_fields)
@@ -59,7 +59,7 @@ class TimConfig(_Block):
 
     @field_validator("corrections", "losses", mode="before")
     @classmethod
-    def _read_switches(cls, given: Any) -> Any:
+    def _read_switches(cls, given: object) -> object:
         """null and false are off; true is on with the defaults."""
         if not isinstance(given, Mapping):
             return {} if given is None else given
@@ -71,12 +71,14 @@ class TimConfig(_Block):
 
     @field_validator("plugins", mode="before")
     @classmethod
-    def _read_plugins(cls, given: Any) -> Any:
-        return [given] if isinstance(given, str) else [] if given is None else given
+    def _read_plugins(cls, given: object) -> object:
+        if given is None:
+            return []
+        return [given] if isinstance(given, str) else given
 
     @field_validator("capture", mode="before")
     @classmethod
-    def _read_capture(cls, given: Any) -> Any:
+    def _read_capture(cls, given: object) -> object:
         return {} if given is None else given
 
     @model_validator(mode="after")
@@ -99,7 +101,7 @@ class TimConfig(_Block):
         return [(method, options) for method, options in active if method.uses_policy(options) == needs_policy]
 
 
-def parse_config(block: Any) -> TimConfig:
+def parse_config(block: object) -> TimConfig:
     """Validate a config, with errors that name keys as they are typed on a command line."""
     try:
         return TimConfig.model_validate(block)

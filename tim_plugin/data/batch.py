@@ -140,10 +140,14 @@ class Batch:
         return (values * self.float_mask).sum(-1, keepdim=True) / self.lengths.clamp(min=1)
 
     def log_mean(self, name: str, values: Tensor) -> None:
-        """Log the mean of `values` over the masked tokens as `tim/NAME`. A value for a row counts for each token."""
+        """Log the mean of the finite `values` in the mask as `tim/NAME`. A value for a row counts for each token."""
+        values, counts = as_float(values.detach()), self.lengths
         tokens = self.lengths if values.shape[-1] == 1 else self.float_mask
-        self.tally.add(f"mean/{name}", as_float(values.detach()) * tokens)
-        self.tally.add(f"count/{name}", self.lengths)
+        if not (values.is_cpu and values.sum().isfinite()):
+            tokens = counts = tokens * values.isfinite()
+            values = values.nan_to_num(0.0, 0.0, 0.0)
+        self.tally.add(f"mean/{name}", values * tokens)
+        self.tally.add(f"count/{name}", counts)
 
 
 def _required(value: Tensor | None, name: str) -> Tensor:

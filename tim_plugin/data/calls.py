@@ -1,7 +1,6 @@
 """The engine calls made for one rollout, with the routes and sampling sets that came back."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,7 +30,7 @@ class EngineCall:
             return length
         return next(index for index in range(length) if seen[index] != token_ids[index])
 
-    def keep_routes(self, routes: Any, earlier: list["EngineCall"]) -> None:
+    def keep_routes(self, routes: object, earlier: list["EngineCall"]) -> None:
         """Store the engine's routes, which start at the first prompt token.
 
         Where this call continues an earlier one, the engine has routed those tokens again, perhaps under new weights.

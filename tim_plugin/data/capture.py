@@ -8,15 +8,18 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any
+
+from torch import Tensor
 
 from tim_plugin.data.passthrough import turn_starts
+from tim_plugin.data.rollouts import Rollouts
 from tim_plugin.data.route_codec import encode_routes
 from tim_plugin.data.trajectory import Trajectory
 from tim_plugin.errors import TimError
+from tim_plugin.log import logger
 
 FORMAT = 1
 # How long training waits for the disk to take the previous capture, and at the end of the run for the last.
@@ -25,8 +28,8 @@ _CLOSE_SECONDS = 30.0
 
 
 def capture_record(
-    trajectory: Trajectory, trainer_log_probs: Sequence[float] | None = None, **facts: Any
-) -> dict[str, Any]:
+    trajectory: Trajectory, trainer_log_probs: Sequence[float] | None = None, **facts: object
+) -> dict[str, object]:
     """One line of a capture file. Facts that are None are left out."""
 
     def sampled(values: Sequence[float]) -> list[float | None]:
@@ -47,7 +50,7 @@ def capture_record(
     return {key: value for key, value in record.items() if value is not None}
 
 
-def write_capture(path: Path, records: Iterable[dict[str, Any]]) -> None:
+def write_capture(path: Path, records: Iterable[dict[str, object]]) -> None:
     """Write a file that appears whole or not at all, gzipped if its name ends in .gz."""
     partial = path.with_name(f".{path.name}.partial")
     try:
@@ -66,10 +69,10 @@ def write_capture(path: Path, records: Iterable[dict[str, Any]]) -> None:
 class CaptureWriter:
     """One file a step, written on a thread, so that no failure and no stalled disk reaches training."""
 
-    def __init__(self, directory: str, warn: Callable[[str], None], prefix: str = "step") -> None:
+    def __init__(self, directory: str | Path, prefix: str = "step") -> None:
         self.directory = Path(directory).expanduser().absolute()
         self.failures = 0
-        self._warn, self._prefix = warn, prefix
+        self._prefix = prefix
         # In every name, so that a resumed run, or another one in the same folder, overwrites nothing.
         self._run = f"{time.strftime('%Y%m%dT%H%M%S')}-{secrets.token_hex(3)}"
         self._thread: threading.Thread | None = None
@@ -84,12 +87,12 @@ class CaptureWriter:
                     f"cannot write to tim.capture.dir {str(self.directory)!r}: {error.strerror}. "
                     "Choose another folder, or set ++tim.capture.dir=null"
                 ) from None
-            warn(f"{self.directory} is full. Captures are skipped until there is room.")
+            logger.warning("%s is full. Captures are skipped until there is room.", self.directory)
 
     def path(self, step: int) -> Path:
         return self.directory / f"{self._prefix}-{step:07d}-{self._run}.jsonl"
 
-    def write(self, step: int, records: Iterable[dict[str, Any]]) -> None:
+    def write(self, step: int, records: Iterable[dict[str, object]]) -> None:
         """`records` is consumed on the thread, so a generator's cost and errors stay there too."""
         if not self.wait(_PATIENCE_SECONDS):
             self.fail(step, "the previous capture is still being written")
@@ -97,13 +100,36 @@ class CaptureWriter:
         self._thread = threading.Thread(target=self._write, args=(step, records), daemon=True)
         self._thread.start()
 
+    def write_rows(self, step: int, rollouts: Rollouts, trainer: Tensor, rows: list[int], /, **facts: object) -> None:
+        """Some rows of a batch, with the `trainer`'s log-probs."""
+        try:
+            routes = dict(zip(rows, rollouts.load_routes(rows), strict=True)) if rollouts.load_routes else {}
+        except Exception as error:
+            self.fail(step, f"{type(error).__name__}: {error}")
+            return
+
+        def records() -> Iterator[dict[str, object]]:
+            for row in rows:
+                advantage = rollouts.advantages[row][rollouts.mask[row].bool()].float().mean()
+                yield capture_record(
+                    rollouts.trajectory(row, routes.get(row)),
+                    rollouts.spread(row, trainer[row]),
+                    id=rollouts.ids[row],
+                    step=step,
+                    trainer_version=rollouts.trainer_version,
+                    advantage=advantage.item() if advantage.isfinite() else None,
+                    **facts,
+                )
+
+        self.write(step, records())
+
     def wait(self, seconds: float = _CLOSE_SECONDS) -> bool:
         """Whether the last capture was finished within `seconds`."""
         if self._thread:
             self._thread.join(seconds)
         return not (self._thread and self._thread.is_alive())
 
-    def _write(self, step: int, records: Iterable[dict[str, Any]]) -> None:
+    def _write(self, step: int, records: Iterable[dict[str, object]]) -> None:
         try:
             self.directory.mkdir(parents=True, exist_ok=True)
             write_capture(self.path(step), records)
@@ -112,4 +138,6 @@ class CaptureWriter:
 
     def fail(self, step: int, reason: str) -> None:
         self.failures += 1
-        self._warn(f"The capture of step {step} was not written to {self.directory}: {reason}. Training goes on.")
+        logger.warning(
+            "The capture of step %d was not written to %s: %s. Training goes on.", step, self.directory, reason
+        )

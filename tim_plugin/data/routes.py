@@ -2,9 +2,9 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from tim_plugin.errors import TimError, TimWarning
@@ -37,7 +37,7 @@ class RouteLayout:
         return torch.int16 if self.experts <= 2**15 else torch.int32
 
 
-def validate_routes(routes: Any, layout: RouteLayout, mask: Any, source: str = "the trajectory") -> Tensor:
+def validate_routes(routes: object, layout: RouteLayout, mask: ArrayLike, source: str = "the trajectory") -> Tensor:
     """One trajectory's routes as an engine or veRL gives them, as [tokens, MoE layers, top-k] in `layout.dtype`.
 
     `mask` is 1 at each sampled token, prompt included and padding left out. Every token before the last sampled
@@ -120,7 +120,7 @@ def merge_routes(earlier: Tensor, later: Tensor) -> Tensor:
     return torch.where(absent, later, earlier)
 
 
-def as_routes(routes: Any, name: str) -> Tensor:
+def as_routes(routes: object, name: str) -> Tensor:
     """A tensor, array or nested list of integers as a tensor."""
     try:
         # Engines hand out read-only arrays, which a tensor must not share.

@@ -10,7 +10,7 @@ Sums = dict[str, float]
 
 
 def _is_peak(name: str) -> bool:
-    return name.endswith("_max")
+    return name.endswith("_max") and "/" not in name  # what follows a slash is a user's name
 
 
 class Tally:
@@ -21,9 +21,8 @@ class Tally:
 
     def add(self, name: str, values: Tensor) -> None:
         """Fold in `values`, shaped [rows, tokens] or [rows, 1]."""
-        if values.shape[-1] > 1:
-            values = values.amax(-1, keepdim=True) if _is_peak(name) else values.sum(-1, keepdim=True)
-        self._parts[name].append(values)
+        reduce = torch.amax if _is_peak(name) else torch.sum
+        self._parts[name].append(reduce(values, -1, keepdim=True))  # never `values` itself, which callers reuse
 
     def read(self) -> Sums:
         """All totals, in one transfer from the device. Rows are combined in float64."""

@@ -78,7 +78,7 @@ class Trajectory:
         return joined
 
 
-def _same(left: Any, right: Any) -> bool:
+def _same(left: object, right: object) -> bool:
     if isinstance(left, Tensor) and isinstance(right, Tensor):
         return left.equal(right)
     return not isinstance(left, Tensor) and not isinstance(right, Tensor) and left == right

@@ -1,12 +1,12 @@
 """Watches a live run: the cheap hypotheses on each step's batch."""
 
 import random
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from torch import Tensor
 
+from tim_plugin.data.facts import Facts
 from tim_plugin.data.findings import Finding, ranked
 from tim_plugin.data.rollouts import Rollouts
 from tim_plugin.doctor import shapes
@@ -15,15 +15,15 @@ from tim_plugin.doctor.survey import Survey
 
 # Each step examines a uniform sample of at most this many rows and tokens, and the worst rows of the whole batch.
 _ROWS, _TOKENS, _WORST = 64, 1 << 17, 4
+# However long they are, fewer rows than this show no pattern across rows.
+_FEWEST_ROWS = 8
 # Non-finite tokens are dropped and warned of in any case. More than this share is an anomaly.
 _NON_FINITE = 0.01
 
 
-class Guard:
-    """`facts` are the run's settings, under the keys of a capture."""
-
-    def __init__(self, facts: Mapping[str, Any]) -> None:
-        self._facts = {key: value for key, value in facts.items() if key in Row.__slots__}
+class BatchCheck:
+    def __init__(self, facts: Facts) -> None:
+        self._facts = facts
         self._first_step: dict[int, tuple[int, float, float]] = {}
 
     def examine(
@@ -34,12 +34,11 @@ class Guard:
             return [], []
         sampled, rollout = rollouts.mask.bool().numpy(), rollouts.rollout_log_probs.float().numpy()
         scores = trainer.float().numpy()
-        count = min(_ROWS, max(8, _TOKENS // sampled.shape[1]))
+        count = min(_ROWS, max(_FEWEST_ROWS, _TOKENS // sampled.shape[1]))
         chosen = list(rows)
         if len(rows) > count:
-            gaps = (
-                (trainer - rollouts.rollout_log_probs).abs_().nan_to_num_(0, 0, 0).mul_(rollouts.mask).sum(-1).numpy()
-            )
+            differences = trainer.float() - rollouts.rollout_log_probs.float()
+            gaps = differences.abs_().nan_to_num_(0, 0, 0).mul_(rollouts.mask).sum(-1).numpy()
             worst = np.asarray(rows)[(gaps[chosen] / sampled.sum(-1)[chosen]).argsort()[-_WORST:]].tolist()
             chosen = list(dict.fromkeys([*worst, *random.Random(step).sample(chosen, count)]))
 
@@ -67,14 +66,17 @@ class Guard:
         )
         for start, end, version in audit.versions if audit else ():
             columns[2, start:end] = max(rollouts.trainer_version - version, 0)
-        if not (audit and audit.versions) and self._facts.get("max_lag") != 0:
+        if not (audit and audit.versions) and self._facts.max_lag != 0:
             columns[2] = 1  # in an asynchronous run, a token of unknown age may well be old
         row = Row(
-            f"trajectory {rollouts.ids[index]}", ids, mask, columns[0], columns[1], columns[2], step=step, **self._facts
+            f"trajectory {rollouts.ids[index]}",
+            ids,
+            mask,
+            columns[0],
+            columns[1],
+            columns[2],
+            step=step,
+            **vars(self._facts),
         )
         row.trainer_version = rollouts.trainer_version if audit and audit.versions else None
         return row
-
-
-def describe(findings: Sequence[Finding]) -> str:
-    return " ".join(f"Likely cause: {each.cause}. {each.evidence} Fix: {each.fix}" for each in findings)

@@ -1,20 +1,69 @@
-"""Loads the Hugging Face model that a command names."""
+"""Loads Hugging Face models and their parts, with errors that name what could not be loaded."""
 
-import argparse
+import copy
+import json
+from pathlib import Path
 from typing import Any
 
+import torch
+
 from tim_plugin.errors import TimError
+from tim_plugin.hf.types import Model, ModelConfig
 
 
-def load_pretrained(kind: str, args: argparse.Namespace, **options: Any) -> Any:
-    """`transformers.KIND.from_pretrained` on `args.model`."""
+def load_pretrained(kind: str, name: str | Path, trust_remote_code: bool = False, **options: object) -> Any:
+    """`transformers.KIND.from_pretrained(name)`."""
     try:
         import transformers
     except ImportError as error:
         raise TimError("loading a model needs transformers: pip install transformers") from error
+    transformers.utils.logging.disable_progress_bar()
     try:
-        return getattr(transformers, kind).from_pretrained(
-            args.model, trust_remote_code=args.trust_remote_code, **options
-        )
+        return getattr(transformers, kind).from_pretrained(name, trust_remote_code=trust_remote_code, **options)
     except Exception as error:  # transformers, safetensors and the hub each have their own
-        raise TimError(f"{kind} cannot load {args.model}: {error}") from error
+        raise TimError(f"{kind} cannot load {name}: {error}") from error
+
+
+def load_model(
+    name: str | Path, dtype: torch.dtype | str, device: str = "cpu", trust_remote_code: bool = False, **options: object
+) -> Model:
+    """A causal language model without dropout. A PEFT adapter's folder gives its base with the adapter merged."""
+    require_device(device)
+    base = adapter_base(name)
+    model = load_pretrained("AutoModelForCausalLM", base or name, trust_remote_code, dtype=dtype, **options)
+    if base:
+        try:
+            from peft import PeftModel
+
+            model = PeftModel.from_pretrained(model, name).merge_and_unload()
+        except Exception as error:
+            raise TimError(f"cannot load the adapter {name}: {error}") from error
+    return model.to(device).eval()
+
+
+def skeleton(auto_class: Any, config: ModelConfig, trust_remote_code: bool) -> Model:
+    """The model without its weights, which takes no memory."""
+    with torch.device("meta"):
+        config = copy.deepcopy(config)
+        return auto_class.from_config(config, attn_implementation="eager", trust_remote_code=trust_remote_code)
+
+
+def adapter_base(name: str | Path) -> str | None:
+    """The model that the adapter in this folder goes on, if it holds one."""
+    path = Path(name, "adapter_config.json")
+    if not path.is_file():
+        return None
+    try:
+        base = json.loads(path.read_bytes())["base_model_name_or_path"]
+    except (OSError, ValueError, LookupError, TypeError):
+        base = None
+    if not base:
+        raise TimError(f"{path} does not give base_model_name_or_path, the model that the adapter goes on")
+    return base
+
+
+def require_device(device: str) -> None:
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise TimError(f"--device {device} is not available: {error}") from None

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from tim_plugin.hf.types import Model
+
 # The largest magnitude that each format holds.
 QUANTIZATIONS = {"fp8": 448.0, "int8": 127.0, "int4": 7.0}
 # Quantised rollouts leave the embeddings, the output head and the routers in full precision.
@@ -42,8 +44,12 @@ class _MatmulInFloat32(TorchFunctionMode):
         self.dtype = dtype
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+        self,
+        func: Callable[..., Tensor],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> Tensor:
         if func in (torch.nn.functional.linear, torch.addmm) and not kwargs and args[0].dtype == self.dtype:
             return func(*(None if arg is None else arg.float() for arg in args)).to(self.dtype)
         return func(*args, **(kwargs or {}))
@@ -55,6 +61,6 @@ def is_emulated(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cpu" and is_native is not None and not is_native()
 
 
-def fast_matmul(model: Any) -> AbstractContextManager[Any]:
+def fast_matmul(model: Model) -> AbstractContextManager[object]:
     """A context in which `model`'s linear layers run at a usable speed on this processor."""
     return _MatmulInFloat32(model.dtype) if is_emulated(model.device, model.dtype) else nullcontext()

@@ -10,6 +10,8 @@ from torch import nn
 
 from tim_plugin.data.routes import RouteLayout
 from tim_plugin.errors import TimError
+from tim_plugin.hf.structure import is_whole_model, whole_models
+from tim_plugin.hf.types import ModelConfig
 
 _EXPERTS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
 _TOP_K = ("top_k", "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
@@ -43,17 +45,16 @@ class Routers:
     first_layer: nn.Module  # the first of them with a router
 
 
-def route_layout(model: Any) -> RouteLayout:
+def route_layout(model: nn.Module) -> RouteLayout:
     """The shape of `model`'s routes. A model on the meta device will do. One that cannot be replayed is refused."""
     return find_routers(model).layout
 
 
-def find_routers(model: Any) -> Routers:
-    modules = dict(model.named_modules())
-    config = next((module.config for module in modules.values() if _is_whole_model(type(module))), None)
-    if config is None:
+def find_routers(model: nn.Module) -> Routers:
+    modules: dict[str, Any] = dict(model.named_modules())
+    if not (wholes := whole_models(model)):
         raise TimError(f"routes need a Hugging Face model; got {type(model).__name__}")
-    model_name, config = config.model_type, config.get_text_config()
+    model_name, config = wholes[0].config.model_type, wholes[0].config.get_text_config()
     refusal = f"the routes of {model_name} cannot be replayed"
     routers: list[Router] = []
     indices: dict[str, int] = {}
@@ -77,14 +78,10 @@ def find_routers(model: Any) -> Routers:
     return Routers(model_name, routers, layout, modules[stack.rpartition(".")[0]], modules[stack][layout.moe_layers[0]])
 
 
-def _is_whole_model(cls: type) -> bool:
-    return hasattr(cls, "config_class") and hasattr(cls, "get_input_embeddings")
-
-
 @functools.cache
 def _topk_methods(cls: type) -> tuple[str, ...]:
     """The methods of a class whose own code calls `topk`."""
-    if _is_whole_model(cls) or _NOT_A_ROUTER.search(cls.__name__):
+    if is_whole_model(cls) or _NOT_A_ROUTER.search(cls.__name__):
         return ()
     members = {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
     return tuple(
@@ -96,7 +93,7 @@ def _topk_methods(cls: type) -> tuple[str, ...]:
     )
 
 
-def _size(names: tuple[str, ...], module: nn.Module, config: Any) -> int:
+def _size(names: tuple[str, ...], module: nn.Module, config: ModelConfig) -> int:
     """The first of `names` that the router states, or else its config, where `top_k` is a sampling setting."""
     for owner in (module, config, getattr(config, "ffn_config", None)):
         for name in names:

@@ -1,17 +1,20 @@
 """Finds the parts of a Hugging Face model, under PEFT's and FSDP's wrappers."""
 
-from typing import Any
-
 from torch import nn
 
 from tim_plugin.errors import TimError
+from tim_plugin.hf.types import Model
 
 
-def whole_models(model: Any) -> list[Any]:
+def is_whole_model(cls: type) -> bool:
+    return hasattr(cls, "config_class") and hasattr(cls, "get_input_embeddings")
+
+
+def whole_models(model: Model) -> list[Model]:
     """Under PEFT's and FSDP's wrappers: the model with its head, then the one without."""
     if not isinstance(model, nn.Module):
         return []
-    if hasattr(type(model), "config_class") and hasattr(type(model), "get_input_embeddings"):
+    if is_whole_model(type(model)):
         return [model] if model.base_model is model else [model, *whole_models(model.base_model)]
     return next(filter(None, map(whole_models, model.children())), [])
 
@@ -20,17 +23,17 @@ def is_packed_experts(module: nn.Module) -> bool:
     return "has_gate" in vars(module)
 
 
-def find_head(model: Any) -> nn.Module:
+def find_head(model: Model) -> nn.Module:
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     if head is None:
         raise TimError(f"{type(model).__name__} has no output head; fp32_lm_head needs a causal language model")
     return head
 
 
-def stop_ids(*configs: Any) -> frozenset[int]:
+def stop_ids(*configs: object) -> frozenset[int]:
     """The end-of-sequence ids named by any of a model's configs."""
     found: set[int] = set()
     for config in configs:
         ids = getattr(config, "eos_token_id", None)
-        found.update([] if ids is None else [ids] if isinstance(ids, int) else ids)
+        found.update([ids] if isinstance(ids, int) else ids or ())
     return frozenset(found)

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 from tim_plugin.errors import TimError
 
-_PACKAGES = ("fastapi", "uvicorn", "httpx", "jsonschema", "transformers", "jinja2")
+_PACKAGES = ("fastapi", "uvicorn", "jsonschema", "transformers", "jinja2")
 
 
 def require_packages(feature: str, *further: str) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from pydantic_core import to_json
@@ -91,7 +91,7 @@ async def _body(request: Request, limit: int) -> bytes:
     return bytes(body)
 
 
-async def _unless_disconnected(request: Request, work: Coroutine[Any, Any, _T]) -> _T:
+async def _unless_disconnected(request: Request, work: Coroutine[object, object, _T]) -> _T:
     # With the body read, all that can still arrive is the disconnect.
     task, gone = asyncio.create_task(work), asyncio.ensure_future(request.receive())
     try:
@@ -111,7 +111,7 @@ async def _records(session: Session, name: str, form: str) -> Response:
     return Response(b"".join(to_json(record) + b"\n" for record in records), media_type="application/jsonl")
 
 
-def _json(body: Any, status: int = 200) -> Response:
+def _json(body: object, status: int = 200) -> Response:
     return Response(to_json(body), status, media_type="application/json")
 
 

@@ -31,7 +31,7 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-class Server(uvicorn.Server):
+class WebServer(uvicorn.Server):
     """An `embedded` one leaves signals and logging to the process that it runs in."""
 
     def __init__(self, app: FastAPI, embedded: bool = False) -> None:

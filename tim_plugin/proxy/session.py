@@ -68,7 +68,7 @@ class Session:
     def trajectories(self) -> list[Trajectory]:
         return [trajectory for trajectory, _ in trajectories(list(self.turns.values()))]
 
-    def records(self, name: str) -> list[dict[str, Any]]:
+    def records(self, name: str) -> list[dict[str, object]]:
         """The trajectories as lines of a capture file."""
         return [
             capture_record(trajectory, id=f"{name}/{index}", **(asdict(sampling) if sampling else {}))

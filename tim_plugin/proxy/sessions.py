@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tim_plugin.data.capture import write_capture
-from tim_plugin.errors import warn
+from tim_plugin.log import logger
 from tim_plugin.proxy.errors import ApiError
 from tim_plugin.proxy.limits import Limits
 from tim_plugin.proxy.session import Session
@@ -88,7 +88,9 @@ class Sessions:
                     with suppress(ApiError):
                         await self.end(name)
                         if not self._capture:
-                            warn(f"Session {name} was idle and is gone. --capture FOLDER would have saved it.")
+                            logger.warning(
+                                f"Session {name} was idle and is gone. --capture FOLDER would have saved it."
+                            )
 
     async def close(self) -> None:
         for name, entry in list(self._entries.items()):
@@ -103,5 +105,5 @@ class Sessions:
         try:
             await asyncio.to_thread(lambda: write_capture(path, session.records(name)))
         except OSError as error:
-            warn(f"Session {name} was not written to {self._capture}: {error.strerror}.")
+            logger.warning(f"Session {name} was not written to {self._capture}: {error.strerror}.")
             raise ApiError(507, f"The capture was not written: {error.strerror}. The session is kept.") from None

@@ -1,67 +1,77 @@
-"""Samples from a running vLLM or SGLang server over HTTP, by token id."""
+"""The HTTP client for a running vLLM or SGLang server."""
 
-import json
-import urllib.error
-import urllib.request
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from http.client import HTTPException
+import functools
 from typing import Any
+from urllib.parse import urlsplit
 
-from tim_plugin.data.routes import RouteLayout, pad_routes
-from tim_plugin.data.trajectory import Trajectory
+import httpx
+from pydantic_core import from_json, to_json
+
+from tim_plugin.data.routes import RouteLayout
 from tim_plugin.errors import TimError
-from tim_plugin.remote.protocol import Protocol, Query, base_url
+from tim_plugin.remote.protocol import Answer, Protocol, Query, base_url
 
-_TIMEOUT_SECONDS = 600
-
-
-@dataclass
-class Completion:
-    """`top` holds the likeliest (log-prob, id) pairs at each sampled token, best first."""
-
-    trajectory: Trajectory
-    top: list[list[tuple[float, int]]]
+_CONNECT_SECONDS = 30.0
+# Below the five seconds after which both engines close an idle connection.
+_KEEP_ALIVE_SECONDS = 3.0
+_parsed = functools.cache(httpx.URL)
 
 
-class Server:
-    def __init__(self, url: str) -> None:
+class Refused(TimError):
+    """The server found fault with the request itself."""
+
+
+class Client:
+    """`connect` it first. The caller bounds the time that a completion takes."""
+
+    protocol: Protocol
+
+    def __init__(self, url: str, key: str | None = None) -> None:
         self.url = base_url(url)
-        self._protocol = Protocol(self.url, self._call("/v1/models"))
-        self.model, self.engine = self._protocol.model, self._protocol.engine
+        self._headers = [("host", urlsplit(self.url).netloc), ("content-type", "application/json")]
+        self._headers += [("authorization", f"Bearer {key}")] if key else []
+        self._tls = httpx.create_ssl_context()
+        # One connection each. httpx's own pool scans all its connections for every request.
+        self._idle: list[httpx.AsyncHTTPTransport] = []
 
-    def sample(
-        self, prompts: Sequence[Sequence[int]], max_new_tokens: int, seed: int, layout: RouteLayout | None
-    ) -> list[Completion]:
-        """One completion for each prompt, with routes if there is a `layout` and the server returns them.
+    async def connect(self) -> "Client":
+        self.protocol = Protocol(self.url, await self._call("/v1/models", None))
+        return self
 
-        At temperature 1 with no truncation, where every convention for log-probs agrees.
-        """
+    async def complete(self, query: Query, layout: RouteLayout | None) -> Answer:
+        return self.protocol.read(
+            await self._call(self.protocol.path, self.protocol.body(query, layout)), query, layout
+        )
 
-        def complete(index: int) -> Completion:
-            prompt, protocol = list(prompts[index]), self._protocol
-            query = Query(prompt, max_new_tokens, seed=seed * len(prompts) + index, top=2)
-            answer = protocol.read(self._call(protocol.path, protocol.body(query, layout)), query, layout)
-            ids = answer.token_ids
-            if len(answer.top) != len(ids) or not all(answer.top):
-                raise TimError(f"{self.engine} did not return the top log-probs of all {len(ids)} tokens")
-            mask, values = [0] * len(prompt) + [1] * len(ids), [0.0] * len(prompt) + answer.log_probs
-            routes = None if answer.routes is None else pad_routes(answer.routes, len(mask))
-            return Completion(Trajectory(prompt + ids, mask, values, routes=routes), answer.top)
+    async def close(self) -> None:
+        """Before the event loop ends. A later call opens new connections."""
+        while self._idle:
+            await self._idle.pop().aclose()
 
-        # Sent together, so that the server batches them as it does in training.
-        with ThreadPoolExecutor(min(len(prompts), 64)) as pool:
-            return list(pool.map(complete, range(len(prompts))))
-
-    def _call(self, path: str, body: Any = None) -> Any:
-        data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+    async def _call(self, path: str, body: object) -> Any:
+        limits = httpx.Limits(keepalive_expiry=_KEEP_ALIVE_SECONDS)
+        transport = self._idle.pop() if self._idle else httpx.AsyncHTTPTransport(verify=self._tls, limits=limits)
+        timeout = {"connect": _CONNECT_SECONDS, "read": None if body else _CONNECT_SECONDS}
+        data = to_json(body) if body else b""
         try:
-            with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
-                return json.load(response)
-        except urllib.error.HTTPError as error:
-            detail = error.read(500).decode(errors="replace")
-            raise TimError(f"{self.url}{path} answered {error.code}: {detail}") from error
-        except (OSError, ValueError, HTTPException) as error:
-            raise TimError(f"no JSON from {self.url}{path}: {error}. Is the server up at that address?") from error
+            # Given as a stream, the body spares httpx a third of its work on a request.
+            request = httpx.Request(
+                "POST" if body else "GET",
+                _parsed(self.url + path),
+                headers=[*self._headers, ("content-length", str(len(data)))],
+                stream=httpx.ByteStream(data),
+                extensions={"timeout": timeout},
+            )
+            response = await transport.handle_async_request(request)
+            content = await response.aread()
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise TimError(f"no answer from {self.url}{path}: {error!r}. Is the server up at that address?") from None
+        finally:
+            self._idle.append(transport)
+        if response.status_code != 200:
+            problem = f"{self.url}{path} answered {response.status_code}: {content[:500].decode(errors='replace')}"
+            raise Refused(problem) if response.status_code == 400 else TimError(problem)
+        try:
+            return from_json(content)
+        except ValueError as error:
+            raise TimError(f"no JSON from {self.url}{path}: {error}") from None

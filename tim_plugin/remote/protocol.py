@@ -71,9 +71,9 @@ class Protocol:
         self.context_length = usable_context(self.engine, card.get("max_model_len"))
         self.path = "/v1/completions" if self.engine == "vllm" else "/generate"
 
-    def body(self, query: Query, layout: RouteLayout | None) -> dict[str, Any]:
+    def body(self, query: Query, layout: RouteLayout | None) -> dict[str, object]:
         # All spelled out, since servers fill in what is missing from the model's generation_config.
-        sampling = {
+        sampling: dict[str, object] = {
             "temperature": query.sampling.temperature,
             "top_p": query.sampling.top_p,
             "top_k": query.sampling.top_k if query.sampling.top_k > 0 else -1,

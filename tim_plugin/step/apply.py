@@ -15,6 +15,7 @@ from tim_plugin.data.tally import Sums, Tally
 from tim_plugin.errors import TimError, TimWarning
 from tim_plugin.step import health, metrics
 
+MeanOver = Literal["tokens", "sequences"]
 # On a CPU, this many tokens at a time keep the temporaries in the cache, and the calls few.
 _CHUNK_TOKENS = 1 << 19
 
@@ -40,7 +41,7 @@ class Result:
     def metrics(self) -> dict[str, float]:
         return metrics.report(self.sums)
 
-    def loss_scale(self, mean_over: Literal["tokens", "sequences"] = "tokens") -> float:
+    def loss_scale(self, mean_over: MeanOver = "tokens") -> float:
         """The factor on a policy loss that is a mean over tokens or sequences. 1 unless `denominator: kept`."""
         kept = self.sums[f"{mean_over}_before_policy"]
         return self.sums[f"offered_{mean_over}"] / kept if self.denominator == "kept" and kept else 1.0
@@ -65,6 +66,8 @@ def correct(
     for method, _ in config.active_corrections(needs_policy=True):
         if advantages is None or log_probs is None:
             raise TimError(f"{method.name} needs the policy: pass advantages= and log_probs= to correct()")
+    if old_log_probs is None and not config.bypass:
+        raise TimError("old_log_probs is missing, and only bypass works without it")
     result = correct_batch(config, rollout_log_probs, old_log_probs, mask, advantages, log_probs)
     if config.guard != "none":
         for message in health.concerns(config, result.sums).values():
@@ -84,10 +87,9 @@ def correct_batch(
 ) -> Result:
     """`correct` without its warnings. With no `log_probs`, the corrections that need θ are left to the caller.
 
+    With no `old`, this batch is under bypass.
     `on_policy` marks the tokens that the trainer's current weights sampled; by default, all.
     """
-    if old is None and not config.bypass:
-        raise TimError("old_log_probs is missing, and only bypass works without it")
     if isinstance(advantages, Tensor) and isinstance(mask, Tensor) and advantages.shape == (*mask.shape[:1], 1):
         advantages = advantages.expand(mask.shape)
     _check_shapes(mask=mask, rollout_log_probs=rollout, old_log_probs=old, advantages=advantages, log_probs=log_probs)

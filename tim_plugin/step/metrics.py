@@ -33,6 +33,9 @@ _RATIOS = {
         for sign in ("positive", "negative")
     },
 }
+_PEAKS = ("abs_diff_max", "partial_span_max")
+# A user's mean under one of these names, or under guard/, is logged as custom/NAME.
+_RESERVED = {*_RATIOS, *_PEAKS, "k3_on_policy", "ess", "seconds", "capture_failures", "recompute_skipped"}
 
 
 def tally_inputs(batch: Batch, trainer_side: bool) -> None:
@@ -131,11 +134,13 @@ def version_sums(spans: Iterable[int]) -> Sums:
 def report(sums: Mapping[str, float]) -> dict[str, float]:
     """The metrics that `sums` supports, all finite. A mean over nothing is 0."""
     ratios = dict(_RATIOS)
-    ratios.update({key[5:]: (key, f"count/{key[5:]}") for key in sums if key.startswith("mean/")})
+    for name in (key.removeprefix("mean/") for key in sums if key.startswith("mean/")):
+        is_taken = name in _RESERVED or name.startswith("guard/")
+        ratios[f"custom/{name}" if is_taken else name] = (f"mean/{name}", f"count/{name}")
     if sums.get("on_policy_tokens"):  # 0 would read as "no mismatch" in a batch that is all stale
         ratios["k3_on_policy"] = ("on_policy_k3", "on_policy_tokens")
     values = {name: _ratio(sums[top], sums[bottom]) for name, (top, bottom) in ratios.items() if top in sums}
-    values.update({name: sums[name] for name in ("abs_diff_max", "partial_span_max") if name in sums})
+    values.update({name: sums[name] for name in _PEAKS if name in sums})
     if "weight" in sums:
         values["ess"] = min(1.0, _ratio(sums["weight"] ** 2, sums["weighted_tokens"] * sums["squared_weight"]))
         values.setdefault("is_clip_ratio", 0.0)

@@ -1,4 +1,4 @@
-"""Patches an instance of veRL's FSDP engine to replay routes and sets, and use the float32 head and exact kernels."""
+"""Patches one of veRL's FSDP backends to replay routes and sets, and use the float32 head and exact kernels."""
 
 import functools
 import json
@@ -8,11 +8,13 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from tensordict import TensorDict
 from torch import Tensor
 from verl.utils import tensordict_utils as tu
 from verl.utils.ulysses import slice_input_tensor
 
-from tim_adapters.verl.compat import require_method
+from tim_adapters.patch import Original, install_methods, patch
+from tim_adapters.verl.compat import FSDP_BACKEND
 from tim_adapters.verl.fields import SETS_FIELD
 from tim_plugin import TimError, make_exact, replay_routes, use_fp32_lm_head
 from tim_plugin.align.head_check import watch_lm_head
@@ -25,26 +27,21 @@ from tim_plugin.exact.scores import exact_scores
 _NEED_LOGITS = ("calculate_sum_pi_squared", "distillation_use_topk")
 
 
-class AlignedEngine:
+class AlignedFsdp:
     def __init__(
-        self, engine: Any, routing_replay: bool, fp32_lm_head: bool, replays_sets: bool, exact: bool = False
+        self, backend: Any, routing_replay: bool, fp32_lm_head: bool, replays_sets: bool, exact: bool = False
     ) -> None:
-        self._engine, self._exact = engine, exact
+        self._backend, self._exact = backend, exact
         self._replays_routes, self._replays_sets = routing_replay, replays_sets
         self._unchecked_head = fp32_lm_head
         self._scaling: LogitScaling | None = None
         self._counts: list[Tensor] = []
         self._contexts = ExitStack()
-        self._forward_step = require_method(engine, "forward_step", "micro_batch")
-        self._inputs = require_method(engine, "prepare_model_inputs", "micro_batch")
-        self._outputs = require_method(engine, "prepare_model_outputs", "output", "micro_batch")
-        self._disable_adapter = require_method(engine, "disable_adapter")
-        for name in ("forward_step", "prepare_model_inputs", "prepare_model_outputs", "disable_adapter"):
-            setattr(engine, name, getattr(self, name))
+        install_methods(self, on=backend)
         if fp32_lm_head:
-            use_fp32_lm_head(engine.module)
+            use_fp32_lm_head(backend.module)
         if exact:
-            make_exact(engine.module)
+            make_exact(backend.module)
 
     def drain(self) -> Sums:
         counts, self._counts = self._counts, []
@@ -52,23 +49,28 @@ class AlignedEngine:
             return {}
         return dict(zip(("rerouted_sites", "replayed_sites"), torch.stack(counts).sum(0).tolist(), strict=True))
 
+    @patch(f"{FSDP_BACKEND}.disable_adapter", expects=())
     @contextmanager
-    def disable_adapter(self) -> Iterator[None]:
-        """Under LoRA this is the reference policy, which routes by itself."""
+    def _as_reference(self, original: Original) -> Iterator[None]:
+        """Alignment or `exact`: the reference policy under LoRA routes by itself."""
         replays, self._replays_routes = self._replays_routes, False
         try:
-            with self._disable_adapter():
+            with original():
                 yield
         finally:
             self._replays_routes = replays
 
-    def forward_step(self, *args: Any, **kwargs: Any) -> Any:
+    @patch(f"{FSDP_BACKEND}.forward_step", expects=("micro_batch",))
+    def _forward_step(self, original: Original, *args: object, **kwargs: object) -> object:
+        """Alignment or `exact`: ends a micro-batch's replay with its forward pass."""
         with self._contexts:
-            return self._forward_step(*args, **kwargs)
+            return original(*args, **kwargs)
 
-    def prepare_model_inputs(self, micro_batch: Any) -> Any:
-        inputs, output_args = self._inputs(micro_batch=micro_batch)
-        model, ids = self._engine.module, micro_batch["input_ids"]
+    @patch(f"{FSDP_BACKEND}.prepare_model_inputs", expects=("micro_batch",))
+    def _inputs(self, original: Original, micro_batch: TensorDict) -> object:
+        """Alignment or `exact`: replays routes and sets, and scores with the float32 head or the exact kernels."""
+        inputs, output_args = original(micro_batch=micro_batch)
+        model, ids = self._backend.module, micro_batch["input_ids"]
         lengths = ids.offsets().diff()
 
         def lay_out(values: Tensor, fill: float) -> Tensor:
@@ -76,13 +78,12 @@ class AlignedEngine:
             if "pad_size" not in output_args:
                 return torch.nn.utils.rnn.pad_sequence(list(values.split(lengths.tolist())), True, fill)
             values = torch.cat([values, values.new_full((output_args["pad_size"], *values.shape[1:]), fill)])[None]
-            return slice_input_tensor(values, dim=1, padding=False) if self._engine.use_ulysses_sp else values
+            return slice_input_tensor(values, dim=1, padding=False) if self._backend.use_ulysses_sp else values
 
         if self._unchecked_head:
             self._check_head(inputs)
-        scaling = (
-            None if any(tu.get_non_tensor_data(micro_batch, key, False) for key in _NEED_LOGITS) else self._scaling
-        )
+        needs_logits = any(tu.get_non_tensor_data(micro_batch, key, False) for key in _NEED_LOGITS)
+        scaling = None if needs_logits else self._scaling
         if scaling or self._replays_sets or self._exact:
             temperature = torch.as_tensor(micro_batch["temperature"], dtype=torch.float32, device=ids.device)
             temperature = lay_out(temperature.expand(len(lengths)).repeat_interleave(lengths), 1.0)
@@ -101,17 +102,19 @@ class AlignedEngine:
             self._contexts.callback(lambda: self._counts.append(replay.counts))
         return inputs, output_args
 
-    def prepare_model_outputs(self, output: Any, micro_batch: Any, **kwargs: Any) -> Any:
+    @patch(f"{FSDP_BACKEND}.prepare_model_outputs", expects=("output", "micro_batch"))
+    def _outputs(self, original: Original, output: object, micro_batch: TensorDict, **kwargs: object) -> object:
+        """Alignment or `exact`: takes those scores in place of logits."""
         if type(output) is dict:  # from token_scores, in the form that veRL's fused kernels give
             output, micro_batch = SimpleNamespace(**output), micro_batch.copy()
             tu.assign_non_tensor(micro_batch, use_fused_kernels=True)
-        return self._outputs(output=output, micro_batch=micro_batch, **kwargs)
+        return original(output=output, micro_batch=micro_batch, **kwargs)
 
     def _check_head(self, inputs: dict[str, Any]) -> None:
         """One more forward pass, once, on every rank alike."""
-        self._unchecked_head, model, dtype = False, self._engine.module, self._engine._autocast_dtype
+        self._unchecked_head, model, dtype = False, self._backend.module, self._backend._autocast_dtype
 
-        def forward() -> Any:
+        def forward() -> object:
             with torch.autocast(inputs["input_ids"].device.type, dtype, enabled=dtype != torch.float32):
                 return model(**inputs, use_cache=False)
 
@@ -127,7 +130,7 @@ class AlignedEngine:
             )
 
 
-def _sets(micro_batch: Any) -> SamplingSets:
+def _sets(micro_batch: TensorDict) -> SamplingSets:
     """The set that each token was drawn from, end to end, and an empty one after them."""
     if SETS_FIELD in micro_batch:
         texts = tu.get(micro_batch, SETS_FIELD)

@@ -5,10 +5,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from omegaconf import DictConfig
+from tensordict import TensorDict
 from torch import Tensor
 from verl.trainer.ppo.core_algos import agg_loss, get_policy_loss_fn, register_policy_loss
+from verl.workers.config import ActorConfig
 from verl.workers.utils.padding import no_padding_2_padding
 
+from tim_adapters.verl.compat import actor_worker
 from tim_adapters.verl.fields import ROW_FIELD, WEIGHTS_FIELD
 from tim_adapters.verl.settings.conflicts import loss_options
 from tim_plugin import Batch, TimConfig
@@ -28,7 +32,7 @@ class Report(NamedTuple):
 
 
 class CorrectedLoss:
-    def __init__(self, inner: Callable[..., Any], tim: TimConfig, actor_config: Any) -> None:
+    def __init__(self, inner: Callable[..., object], tim: TimConfig, actor_config: DictConfig) -> None:
         self._inner = inner
         self._bypass = tim.bypass
         self._may_skip_recompute = tim.bypass or tim.exact
@@ -45,7 +49,7 @@ class CorrectedLoss:
             register_policy_loss(mode)(self._registered_loss)
         get_policy_loss_fn(mode)  # an unknown name fails now, and not after the first rollout
 
-    def __call__(self, model_output: Any = None, data: Any = None, **kwargs: Any) -> Any:
+    def __call__(self, model_output: Any = None, data: TensorDict = None, **kwargs: object) -> object:
         if model_output is None:  # distillation also calls the loss as a logits processor
             return self._inner(data=data, **kwargs)
         started = time.perf_counter()
@@ -86,8 +90,8 @@ class CorrectedLoss:
             self._batch = None
 
     def _registered_loss(
-        self, response_mask: Tensor, loss_agg_mode: str, config: Any, rollout_is_weights: Tensor, **_: Any
-    ) -> tuple[Tensor, dict[str, Any]]:
+        self, response_mask: Tensor, loss_agg_mode: str, config: ActorConfig, rollout_is_weights: Tensor, **_: object
+    ) -> tuple[Tensor, dict[str, float]]:
         assert self._batch is not None
         losses = self._token_loss(self._batch, self._options)
         weighted = torch.where(rollout_is_weights > 0, losses, 0.0) * rollout_is_weights
@@ -105,18 +109,13 @@ def _like(original: Any, values: Tensor) -> Tensor:
     return torch.nested.nested_tensor_from_jagged(values, original.offsets()) if original.is_nested else values
 
 
-def install(process: Any, block: dict[str, Any]) -> None:
-    """In a training worker's process, which may hold a critic and a reference policy too."""
-    worker = _actor_worker(process)
+def install(process: object, block: object) -> None:
+    worker = actor_worker(process)
     worker.set_loss_fn(CorrectedLoss(worker.actor.loss_fn, parse_config(block), worker.config.actor))
 
 
-def drain(process: Any) -> Report | None:
+def drain(process: object) -> Report | None:
     """None on the ranks that only repeat another's tokens, under tensor, pipeline or sequence parallelism."""
-    actor = _actor_worker(process).actor
+    actor = actor_worker(process).actor
     report = actor.loss_fn.drain()
     return report if actor.engine.is_mp_src_rank_with_outputs() else None
-
-
-def _actor_worker(process: Any) -> Any:
-    return next(worker for worker in process.worker_dict.values() if getattr(worker, "actor", None) is not None)

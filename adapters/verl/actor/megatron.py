@@ -1,4 +1,4 @@
-"""Switches routing_replay and fp32_lm_head on in one of veRL's Megatron engines."""
+"""Switches routing_replay and fp32_lm_head on in one of veRL's Megatron backends."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,21 +14,21 @@ class Handle:
     replay: Replay | None
 
     def drain(self) -> dict[str, float]:
-        """This rank's counts of sites since the last call. Empty for an engine that does not replay."""
+        """This rank's counts of sites since the last call. Empty for a backend that does not replay."""
         return {} if self.replay is None else self.replay.drain()
 
 
-def install(engine: Any, tim: TimConfig, layout: RouteLayout | None, *, is_reference: bool) -> Handle:
-    """Patch an initialised `MegatronEngineWithLMHead`. Other engines in the process stay as they are."""
-    if hasattr(engine.model_config.hf_config, "vision_config"):
+def install(backend: Any, tim: TimConfig, layout: RouteLayout | None, *, is_reference: bool) -> Handle:
+    """Patch an initialised `MegatronEngineWithLMHead`. Others in the process stay as they are."""
+    if hasattr(backend.model_config.hf_config, "vision_config"):
         raise TimError(
             "routing_replay and fp32_lm_head do not support vision-language models under Megatron. "
             "Train with FSDP, or switch them off"
         )
     if tim.fp32_lm_head:
-        use_fp32_head(engine)
+        use_fp32_head(backend)
     if is_reference or not tim.routing_replay:
         return Handle(None)
     if layout is None:
         raise TimError("routing_replay is on, but the model has no MoE layers. Switch it off")
-    return Handle(Replay(engine, layout))
+    return Handle(Replay(backend, layout))

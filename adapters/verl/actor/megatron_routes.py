@@ -1,16 +1,19 @@
-"""Mends and checks veRL's routing replay in a Megatron engine. veRL still shards the routes and queues them."""
+"""Mends and checks veRL's routing replay in a Megatron backend. veRL still shards the routes and queues them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from tensordict import TensorDict
 from torch import Tensor
+from torch.nn import Module
 from verl.utils.megatron.router_replay_patch import RouterReplayAction
 from verl.utils.megatron.router_replay_utils import is_moe_layer, iter_model_routers
 from verl.utils.megatron_utils import unwrap_model
 from verl.utils.tensordict_utils import assign_non_tensor
 
-from tim_adapters.verl.compat import require_method
+from tim_adapters.patch import Original, install_methods, patch
+from tim_adapters.verl.compat import MEGATRON_BACKEND, MEGATRON_REPLAY
 from tim_plugin import TimError
 from tim_plugin.data.routes import RouteLayout
 
@@ -18,36 +21,34 @@ _MEGATRON = "actor_rollout_ref.actor.megatron"
 
 
 class Replay:
-    """Every pass of `engine` replays the batch's routes or raises, except the reference policy's under LoRA."""
+    """Every pass of `backend` replays the batch's routes or raises, except the reference policy's under LoRA."""
 
-    def __init__(self, engine: Any, layout: RouteLayout) -> None:
-        _require_settings(engine.engine_config, engine.tf_config)
-        _require_layout(engine.tf_config, layout)
-        self._routers = {chunk: _routers(chunk, layout) for chunk in unwrap_model(engine.module)}
+    def __init__(self, backend: Any, layout: RouteLayout) -> None:
+        _require_settings(backend.engine_config, backend.tf_config)
+        _require_layout(backend.tf_config, layout)
+        self._routers = {chunk: _routers(chunk, layout) for chunk in unwrap_model(backend.module)}
         self._is_reference = self._forward_only = False
-
-        self._run_batch = require_method(engine, "forward_backward_batch", "data", "loss_function", "forward_only")
-        self._run_step = require_method(engine, "forward_step", "batch_iter", "model")
-        self._disable_adapter = require_method(engine, "disable_adapter")
-        engine.forward_backward_batch, engine.forward_step = self._batch, self._step
-        engine.disable_adapter = self._as_reference
+        install_methods(self, on=backend)
 
     def drain(self) -> dict[str, float]:
         counts = [router.take_counts() for routers in self._routers.values() for router in routers]
         rerouted, replayed = (float(sum(pair[side] for pair in counts)) for side in range(2))
         return {"rerouted_sites": rerouted, "replayed_sites": replayed}
 
+    @patch(f"{MEGATRON_BACKEND}.disable_adapter", expects=())
     @contextmanager
-    def _as_reference(self) -> Iterator[None]:
-        """veRL scores the reference policy through the actor's own method, which asks for replay."""
+    def _as_reference(self, original: Original) -> Iterator[None]:
+        """`routing_replay`: the reference policy under LoRA routes by itself, though veRL asks for replay."""
         before, self._is_reference = self._is_reference, True
         try:
-            with self._disable_adapter():
+            with original():
                 yield
         finally:
             self._is_reference = before
 
-    def _batch(self, data: Any, loss_function: Any, forward_only: bool = False) -> Any:
+    @patch(f"{MEGATRON_BACKEND}.forward_backward_batch", expects=("data", "loss_function", "forward_only"))
+    def _batch(self, original: Original, data: TensorDict, loss_function: object, forward_only: bool = False) -> object:
+        """`routing_replay`: asks for replay in every pass, and refuses a batch with no routes."""
         if not self._is_reference and data.get("routed_experts", None) is None:
             raise TimError(
                 "routing_replay is on, but a batch reached Megatron with no routed_experts. "
@@ -55,10 +56,12 @@ class Replay:
             )
         assign_non_tensor(data, enable_routing_replay=not self._is_reference)
         self._forward_only = forward_only
-        return self._run_batch(data, loss_function, forward_only=forward_only)
+        return original(data, loss_function, forward_only=forward_only)
 
-    def _step(self, batch_iter: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-        output = self._run_step(batch_iter, model, *args, **kwargs)
+    @patch(f"{MEGATRON_BACKEND}.forward_step", expects=("batch_iter", "model"))
+    def _step(self, original: Original, batch_iter: object, model: Module, *args: object, **kwargs: object) -> object:
+        """`routing_replay`: checks that every router replayed."""
+        output = original(batch_iter, model, *args, **kwargs)
         if not self._is_reference:
             for router in self._routers[unwrap_model(model)]:
                 router.finish_forward(keep_routes=not self._forward_only)
@@ -73,9 +76,7 @@ class _Router:
         self._has_replayed = False
         self._rerouted: Tensor | int = 0
         self._replayed: Tensor | int = 0
-        self._set_routes = require_method(replay, "set_target_indices", "topk_indices", "replay_mask")
-        self._choose = require_method(replay, "get_replay_topk", "scores", "topk", "default_compute_topk")
-        replay.set_target_indices, replay.get_replay_topk = self._set_known_routes, self._choose_and_count
+        install_methods(self, on=replay)
 
     def take_counts(self) -> tuple[Tensor | int, Tensor | int]:
         counts, self._rerouted, self._replayed = (self._rerouted, self._replayed), 0, 0
@@ -85,25 +86,29 @@ class _Router:
         if not self._has_replayed:
             raise TimError(
                 f"routing_replay is on, but the router of layer {self._layer} replayed nothing in a forward pass. "
-                "Fused and Sinkhorn routers and CUDA graphs skip veRL's replay, and building another Megatron engine "
+                "Fused and Sinkhorn routers and CUDA graphs skip veRL's replay, and building another Megatron backend "
                 "with router_replay after the actor disconnects it. Switch that or routing_replay off"
             )
         self._has_replayed = False
         if not keep_routes:  # veRL would hold every micro-batch's routes, in int64, for a backward pass
             self._replay.clear_indices()
 
-    def _set_known_routes(self, topk_indices: Tensor, replay_mask: Tensor) -> None:
-        """veRL's mask leaves out padding and each sequence's last token, but more rows than that can be -1."""
-        self._set_routes(topk_indices, replay_mask=replay_mask.bool() & (topk_indices[:, 0] >= 0))
+    @patch(f"{MEGATRON_REPLAY}.set_target_indices", expects=("topk_indices", "replay_mask"))
+    def _set_known_routes(self, original: Original, topk_indices: Tensor, replay_mask: Tensor) -> None:
+        """`routing_replay`: any token with no route routes by itself, and not only padding and the last one."""
+        original(topk_indices, replay_mask=replay_mask.bool() & (topk_indices[:, 0] >= 0))
 
+    @patch(f"{MEGATRON_REPLAY}.get_replay_topk", expects=("scores", "topk", "default_compute_topk"))
     def _choose_and_count(
         self,
+        original: Original,
         scores: Tensor,
         topk: int,
         num_groups: int | None = None,
         group_topk: int | None = None,
         default_compute_topk: Any = None,
     ) -> tuple[Tensor, Tensor]:
+        """`routing_replay`: counts the sites that replay changes."""
         action = self._replay.router_replay_action
         if action == RouterReplayAction.REPLAY_BACKWARD and not self._replay.replay_backward_list:
             raise TimError(
@@ -111,7 +116,7 @@ class _Router:
                 "have chosen its own experts. Use one level of activation recompute, or switch routing_replay off"
             )
         own = default_compute_topk(scores, topk, num_groups=num_groups, group_topk=group_topk)
-        weights, experts = self._choose(scores, topk, num_groups, group_topk, lambda *_, **__: own)
+        weights, experts = original(scores, topk, num_groups, group_topk, lambda *_, **__: own)
         if action == RouterReplayAction.REPLAY_FORWARD and self._replay.target_topk_idx is not None:
             self._has_replayed = True
             self._replayed += self._replay.target_replay_mask.sum()
@@ -142,11 +147,11 @@ def _require_layout(config: Any, layout: RouteLayout) -> None:
         )
 
 
-def _require_settings(engine: Any, model: Any) -> None:
+def _require_settings(backend: Any, model: Any) -> None:
     for is_met, need in (
-        (engine.router_replay.mode == "R3", f"{_MEGATRON}.router_replay.mode=R3"),
-        (engine.use_remove_padding, "use_remove_padding=True, since veRL always packs the routes"),
-        (not engine.pad_to_length, "pad_to_length=False, since veRL does not pad the routes"),
+        (backend.router_replay.mode == "R3", f"{_MEGATRON}.router_replay.mode=R3"),
+        (backend.use_remove_padding, "use_remove_padding=True, since veRL always packs the routes"),
+        (not backend.pad_to_length, "pad_to_length=False, since veRL does not pad the routes"),
         (
             model.sequence_parallel or model.tensor_model_parallel_size == 1,
             f"{_MEGATRON}.sequence_parallel=True, since veRL always splits the routes over tensor-parallel ranks",

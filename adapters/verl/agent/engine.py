@@ -2,25 +2,28 @@
 
 import asyncio
 import contextvars
-from typing import Any
 from uuid import uuid4
 
+from verl.workers.config import RolloutConfig
+from verl.workers.rollout.llm_server import LLMServerClient
+
+from tim_adapters.verl.engines.known import engine_named
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.proxy.errors import unsupported
 from tim_plugin.remote.protocol import Answer, Query
 
 
-def training_sampling(rollout: Any) -> Sampling:
+def training_sampling(rollout: RolloutConfig) -> Sampling:
     return Sampling(rollout.temperature, rollout.top_p, max(rollout.top_k, 0))
 
 
 class VerlEngine:
     """`params` are veRL's for this episode, which differ from the training run's in validation.
 
-    Routes are left out here, since `agent_trace` attaches them for every agent loop.
+    Routes are left out here, since `trace` attaches them for every agent loop.
     """
 
-    def __init__(self, client: Any, params: dict[str, Any], rollout: Any) -> None:
+    def __init__(self, client: LLMServerClient, params: dict[str, object], rollout: RolloutConfig) -> None:
         self._client, self._params, self._rollout = client, params, rollout
         self._request_id = uuid4().hex  # keeps the episode on the server that has its prefix cached
         # Calls come from the HTTP server's tasks, and have to be traced as this episode's.
@@ -35,11 +38,7 @@ class VerlEngine:
         if query.seed is not None:
             raise unsupported("seed", "It would make the rollouts of a group alike. Leave it out of the request")
         params = self._params | {"max_tokens": query.max_new_tokens, "logprobs": True}
-        # The others sample on past a stop, and the proxy cuts their tokens there.
-        if self._rollout.name in ("vllm", "sglang"):
-            params["stop_token_ids"] = sorted(query.stop_ids)
-        if query.stop and self._rollout.name == "vllm":
-            params["stop"] = list(query.stop)
+        params |= engine_named(self._rollout.name).stop_params(query)
         call = self._client.generate(request_id=self._request_id, prompt_ids=query.prompt_ids, sampling_params=params)
         output = await self._context.run(asyncio.create_task, call)
         ids, extra = list(output.token_ids), output.extra_fields

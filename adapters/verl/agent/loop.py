@@ -1,7 +1,6 @@
 """The agent loop that runs a user's `async def agent(client, sample)` against the proxy."""
 
 import asyncio
-import logging
 import math
 import secrets
 import time
@@ -9,15 +8,22 @@ from collections.abc import Mapping
 from typing import Any
 
 import openai
-from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput, register
+from verl.experimental.agent_loop.agent_loop import (
+    AgentLoopBase,
+    AgentLoopOutput,
+    AgentLoopWorker,
+    DictConfigWrap,
+    register,
+)
 
-from tim_adapters.verl.agent import trace as agent_trace
+from tim_adapters.verl.agent import trace
 from tim_adapters.verl.agent.engine import VerlEngine, training_sampling
 from tim_adapters.verl.settings.agent import LOOP, load_agent
 from tim_plugin import TimError, Trajectory
 from tim_plugin.config import AgentConfig
 from tim_plugin.data.passthrough import turn_starts
 from tim_plugin.hf.structure import stop_ids
+from tim_plugin.log import logger
 from tim_plugin.proxy import server
 from tim_plugin.proxy.access import session_key
 from tim_plugin.proxy.app import create_app
@@ -27,13 +33,11 @@ from tim_plugin.proxy.session import CONTEXT_FULL, Session, Settings
 from tim_plugin.proxy.sessions import Sessions
 from tim_plugin.remote.protocol import usable_context
 
-logger = logging.getLogger(__name__)
-
 
 class _Host:
     """One proxy on loopback for all the episodes of an agent-loop worker."""
 
-    def __init__(self, worker: Any, config: AgentConfig) -> None:
+    def __init__(self, worker: AgentLoopWorker, config: AgentConfig) -> None:
         model, rollout = worker.model_config, worker.rollout_config
         self.config, self.agent = config, load_agent(config.function)
         options = worker.config.data.get("apply_chat_template_kwargs")
@@ -46,7 +50,7 @@ class _Host:
         )
         self.sessions, self._key = Sessions(None, Limits()), secrets.token_hex(32)
         self._listener = server.listen("127.0.0.1", 0)
-        self._server = server.Server(create_app(self.sessions, model.path, self._key), embedded=True)
+        self._server = server.WebServer(create_app(self.sessions, model.path, self._key), embedded=True)
         self._serving: asyncio.Task[None] | None = None
 
     def client(self, name: str) -> openai.AsyncOpenAI:
@@ -60,7 +64,7 @@ class _Host:
         )
 
 
-def install(worker: Any, config: AgentConfig) -> None:
+def install(worker: AgentLoopWorker, config: AgentConfig) -> None:
     OpenAIAgentLoop.host = _Host(worker, config)
     register(LOOP)(OpenAIAgentLoop)
 
@@ -68,12 +72,12 @@ def install(worker: Any, config: AgentConfig) -> None:
 class OpenAIAgentLoop(AgentLoopBase):
     host: _Host
 
-    def __init__(self, trainer_config: Any, server_manager: Any, **_: Any) -> None:
+    def __init__(self, trainer_config: DictConfigWrap, server_manager: object, **_: object) -> None:
         # The base class builds a tokenizer wrapper from a table of model families, which is of no use here.
         self.config, self.server_manager = trainer_config.config, server_manager
         self.rollout_config = self.config.actor_rollout_ref.rollout
 
-    async def run(self, sampling_params: dict[str, Any], **row: Any) -> Any:
+    async def run(self, sampling_params: dict[str, object], **row: object) -> AgentLoopOutput | list[AgentLoopOutput]:
         host, started = self.host, time.perf_counter()
         engine = VerlEngine(self.server_manager, sampling_params, self.rollout_config)
         session = Session(host.template, engine, host.settings)
@@ -86,7 +90,7 @@ class OpenAIAgentLoop(AgentLoopBase):
                 raise
             logger.exception("The agent failed")
             hint = "" if isinstance(error, TimError) else " ++tim.agent.on_error=skip leaves such prompts out instead."
-            agent_trace.fail(f"the agent {host.config.function} failed. {type(error).__name__}: {error}{hint}")
+            trace.fail(f"the agent {host.config.function} failed. {type(error).__name__}: {error}{hint}")
             # Something has to reach the trainer, to carry that.
             trajectories, reward, details = [Trajectory([0, 0], [0, 1], [0.0, -1.0])], 0.0, {}
         versions = engine.versions or [0]
@@ -97,7 +101,7 @@ class OpenAIAgentLoop(AgentLoopBase):
         outputs[-1].reward_score = reward  # veRL gives it to the others
         return outputs[0] if len(outputs) == 1 else outputs
 
-    async def _episode(self, session: Session, row: dict[str, Any]) -> tuple[float | None, dict[str, Any]]:
+    async def _episode(self, session: Session, row: dict[str, Any]) -> tuple[float | None, dict[str, object]]:
         host, name = self.host, secrets.token_hex(16)
         sample = row | {"messages": [dict(message) for message in row["raw_prompt"]]}
         with host.sessions.held(name, session):
@@ -122,7 +126,7 @@ class OpenAIAgentLoop(AgentLoopBase):
                 "trainer.use_v1=true, or ++tim.agent.keep_reasoning=true if dropped reasoning is the only cause."
             )
 
-    def _output(self, trajectory: Trajectory, extra: dict[str, Any], seconds: float) -> AgentLoopOutput:
+    def _output(self, trajectory: Trajectory, extra: Mapping[str, object], seconds: float) -> AgentLoopOutput:
         ids, mask = list(trajectory.token_ids), list(trajectory.mask)
         # A later fork has a long context. What exceeds prompt_length counts as response, with mask 0.
         split = min(mask.index(1), self.rollout_config.prompt_length)
@@ -137,7 +141,7 @@ class OpenAIAgentLoop(AgentLoopBase):
         )
 
 
-def _reward(result: Any) -> tuple[float | None, dict[str, Any]]:
+def _reward(result: Any) -> tuple[float | None, dict[str, object]]:
     """As from veRL's reward functions: a number, or a mapping with a `score`. None leaves it to those."""
     if result is None:
         return None, {}

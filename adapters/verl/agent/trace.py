@@ -4,22 +4,20 @@ Faults travel to the trainer with the trajectory, because veRL's V1 logs an agen
 """
 
 import asyncio
-import functools
 import json
 import zlib
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from verl.experimental.agent_loop import AgentLoopOutput
-from verl.workers.rollout.llm_server import LLMServerClient
+from verl.experimental.agent_loop import AgentLoopOutput, AgentLoopWorker
 
-from tim_adapters.verl.compat import require_method
+from tim_adapters.patch import Original, install_methods, patch
+from tim_adapters.verl import compat
 from tim_adapters.verl.fields import SETS_FIELD, TRACE_FIELD
 from tim_plugin import TimError
-from tim_plugin.config import AgentConfig
 from tim_plugin.data.calls import EngineCall
 from tim_plugin.data.passthrough import Audit, audit, reencoding_differs
 from tim_plugin.data.routes import RouteLayout, signed, validate_routes
@@ -45,55 +43,84 @@ class _Rollout:
 _rollout: ContextVar[_Rollout | None] = ContextVar("tim_rollout", default=None)
 
 
-def install(worker: Any, wanted: Wanted, agent: AgentConfig | None = None) -> None:
-    run = require_method(worker, "_run_agent_loop", "sampling_params", "trajectory", "agent_name")
-    postprocess = require_method(worker, "_agent_loop_postprocess", "output", "validate")
-    # On the base class, to see each part of a rollout that a subclass resumes under new weights.
-    generate = require_method(LLMServerClient, "generate", "prompt_ids", "sampling_params")
+class _Tracer:
+    def __init__(self, worker: AgentLoopWorker, wanted: Wanted) -> None:
+        self.worker, self.wanted = worker, wanted
 
-    @functools.wraps(generate)
-    async def traced_generate(client: Any, *args: Any, prompt_ids: Any, sampling_params: Any, **kwargs: Any) -> Any:
-        prompt = list(prompt_ids)  # the agent loop may extend its list later
-        is_policy = client is worker.llm_client  # and not a teacher's
-        if is_policy and wanted.folded_temperature != 1:
-            temperature = sampling_params.get("temperature", 1.0) / wanted.folded_temperature
-            sampling_params = {**sampling_params, "temperature": temperature}
-        output = await generate(client, *args, prompt_ids=prompt_ids, sampling_params=sampling_params, **kwargs)
-        if is_policy and (rollout := _rollout.get()):
-            extra = output.extra_fields
-            call = EngineCall(prompt, list(output.token_ids), extra.get("global_steps"), extra.pop(SETS_FIELD, None))
-            try:
-                call.keep_routes(output.routed_experts if wanted.layout else None, rollout.calls)
-            except TimError as error:
-                rollout.fault = str(error)
-            rollout.calls.append(call)
-        return output
-
-    async def traced_run(sampling_params: Any, trajectory: Any, *, agent_name: str, **kwargs: Any) -> Any:
+    @patch(f"{compat.AGENT_WORKER}._run_agent_loop", expects=("sampling_params", "trajectory", "agent_name"))
+    async def _run(
+        self,
+        original: Original,
+        sampling_params: object,
+        trajectory: dict[str, bool],
+        *,
+        agent_name: str,
+        **row: object,
+    ) -> object:
+        """Every recipe: starts the record of a rollout."""
         token = _rollout.set(_Rollout(agent_name, validating=trajectory["validate"]))
         try:
-            return await run(sampling_params, trajectory, agent_name=agent_name, **kwargs)
+            return await original(sampling_params, trajectory, agent_name=agent_name, **row)
         finally:
             _rollout.reset(token)
 
-    async def traced_postprocess(output: Any, validate: bool, **kwargs: Any) -> Any:
+    @patch(f"{compat.AGENT_WORKER}._agent_loop_postprocess", expects=("output", "validate"))
+    async def _postprocess(self, original: Original, output: AgentLoopOutput, validate: bool, **row: object) -> object:
+        """Every recipe: checks each trajectory against that record, and attaches the verdict and the routes."""
         if not validate and (rollout := _rollout.get()):
             for segment in output if isinstance(output, list) else [output]:
                 ids, differs = [*segment.prompt_ids, *segment.response_ids], False
-                if wanted.reencoding:
-                    differs = await asyncio.to_thread(reencoding_differs, worker.tokenizer, ids)
-                _attach(segment, rollout, wanted, differs)
-        return await postprocess(output, validate, **kwargs)
+                if self.wanted.reencoding:
+                    differs = await asyncio.to_thread(reencoding_differs, self.worker.tokenizer, ids)
+                _attach(segment, rollout, self.wanted, differs)
+        return await original(output, validate, **row)
 
-    LLMServerClient.generate = traced_generate
-    worker._run_agent_loop = traced_run
-    worker._agent_loop_postprocess = traced_postprocess
+
+@patch(f"{compat.ENGINE_CLIENT}.generate", expects=("prompt_ids", "sampling_params"))
+async def _generate(
+    tracer: _Tracer,
+    original: Original,
+    client: object,
+    *args: object,
+    prompt_ids: list[int],
+    sampling_params: dict[str, float],
+    **kwargs: object,
+) -> object:
+    """Every recipe: notes each engine call.
+
+    On the base class, to see each part of a rollout that a subclass resumes under new weights.
+    """
+    prompt, wanted = list(prompt_ids), tracer.wanted  # the agent loop may extend its list later
+    is_policy = client is tracer.worker.llm_client  # and not a teacher's
+    if is_policy and wanted.folded_temperature != 1:
+        temperature = sampling_params.get("temperature", 1.0) / wanted.folded_temperature
+        sampling_params = {**sampling_params, "temperature": temperature}
+    output = await original(client, *args, prompt_ids=prompt_ids, sampling_params=sampling_params, **kwargs)
+    if is_policy and (rollout := _rollout.get()):
+        extra = output.extra_fields
+        call = EngineCall(prompt, list(output.token_ids), extra.get("global_steps"), extra.pop(SETS_FIELD, None))
+        try:
+            call.keep_routes(output.routed_experts if wanted.layout else None, rollout.calls)
+        except TimError as error:
+            rollout.fault = str(error)
+        rollout.calls.append(call)
+    return output
+
+
+@patch(f"{compat.AGENT_OUTPUT}.as_dict", expects=())
+def _narrow_routes(original: Original, output: AgentLoopOutput) -> dict[str, torch.Tensor]:
+    """`routing_replay`: queues routes as int8 where they fit. veRL's int16 doubles the largest field of a batch."""
+    fields = original(output)
+    if "routed_experts" in fields:
+        fields["routed_experts"] = fields["routed_experts"].to(torch.int8)
+    return fields
+
+
+def install(worker: object, wanted: Wanted) -> None:
+    install_methods(tracer := _Tracer(worker, wanted), on=worker)
+    _generate.install(tracer)
     if wanted.layout and wanted.layout.dtype == torch.int8:
-        _queue_routes_as_int8()
-    if agent:
-        from tim_adapters.verl.agent import loop as agent_loop
-
-        agent_loop.install(worker, agent)
+        _narrow_routes.install()
 
 
 def fail(reason: str) -> None:
@@ -104,7 +131,7 @@ def fail(reason: str) -> None:
     rollout.fault = reason
 
 
-def read_trace(trace: str | None, token_ids: Any) -> Audit | None:
+def read_trace(trace: str | None, token_ids: list[int] | torch.Tensor) -> Audit | None:
     """The audit of the ids that reached the trainer."""
     if not trace:
         return None
@@ -114,7 +141,7 @@ def read_trace(trace: str | None, token_ids: Any) -> Audit | None:
     return Audit(problem, [tuple(part) for part in versions], fault, differs)
 
 
-def _attach(output: Any, rollout: _Rollout, wanted: Wanted, differs: bool = False) -> None:
+def _attach(output: AgentLoopOutput, rollout: _Rollout, wanted: Wanted, differs: bool = False) -> None:
     token_ids = [*output.prompt_ids, *output.response_ids]
     mask = [0] * len(output.prompt_ids) + list(output.response_mask)
     result, fault = _audit(output, token_ids, mask, rollout.calls), rollout.fault
@@ -135,7 +162,7 @@ def _attach(output: Any, rollout: _Rollout, wanted: Wanted, differs: bool = Fals
     fields[TRACE_FIELD] = json.dumps(trace) if rollout.calls or fault else None
 
 
-def _audit(output: Any, token_ids: list[int], mask: list[int], calls: list[EngineCall]) -> Audit:
+def _audit(output: AgentLoopOutput, token_ids: list[int], mask: list[int], calls: list[EngineCall]) -> Audit:
     for name in ("response_mask", "response_logprobs"):
         values = getattr(output, name)
         if values is not None and len(values) != len(output.response_ids):
@@ -143,18 +170,5 @@ def _audit(output: Any, token_ids: list[int], mask: list[int], calls: list[Engin
     return audit(token_ids, mask, calls) if calls else Audit(None, [])
 
 
-def _queue_routes_as_int8() -> None:
-    """veRL widens routes to int16, which doubles the largest field of a batch."""
-    as_dict = require_method(AgentLoopOutput, "as_dict")
-
-    def narrowed(output: Any) -> dict[str, Any]:
-        fields = as_dict(output)
-        if "routed_experts" in fields:
-            fields["routed_experts"] = fields["routed_experts"].to(torch.int8)
-        return fields
-
-    AgentLoopOutput.as_dict = narrowed
-
-
-def _checksum(token_ids: Any) -> int:
+def _checksum(token_ids: list[int] | torch.Tensor) -> int:
     return zlib.crc32(np.asarray(token_ids, dtype="<i8").tobytes())

@@ -4,10 +4,11 @@ import os
 import sys
 
 import ray._private.ray_constants
-import ray._private.services
 from omegaconf import DictConfig, open_dict
 
-from tim_adapters.verl.settings.alignment import check_built_in
+from tim_adapters.patch import patch
+from tim_adapters.verl.engines.built_in.engine import check_rollout
+from tim_adapters.verl.fields import BUILT_IN
 from tim_plugin import TimError
 
 # Ray's CPUs are only a count to schedule against: veRL reserves 3 for each rank, and TransferQueue 1 for each actor.
@@ -39,11 +40,20 @@ def prepare_cluster(config: DictConfig) -> None:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     # Without cluster mode, Ray binds to 127.0.0.1 and does not look for its own address by way of a public one.
     os.environ[ray._private.ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
-    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
-    # Ray's API server asks the cloud metadata address where it runs, even with the dashboard and statistics off.
-    if not hasattr(ray._private.services, "start_api_server"):
-        raise TimError(f"Ray {ray.__version__} cannot be kept on loopback. Run `pip install 'ray[default]==2.61.0'`")
-    ray._private.services.start_api_server = lambda *_, **__: ("", None)
+    _no_cluster.install()
+    _no_api_server.install()
+
+
+@patch("ray._private.ray_constants:ENABLE_RAY_CLUSTER", expects=None)
+def _no_cluster(_: bool) -> bool:
+    """CPU platform: Ray binds to loopback."""
+    return False
+
+
+@patch("ray._private.services:start_api_server", expects=("include_dashboard",))
+def _no_api_server(*_: object, **__: object) -> tuple[str, None]:
+    """CPU platform: leaves out Ray's API server, which asks the cloud metadata address where it runs."""
+    return "", None
 
 
 def _check(config: DictConfig) -> None:
@@ -61,4 +71,5 @@ def _check(config: DictConfig) -> None:
         raise TimError(
             "the CPU platform runs on one machine. Set trainer.nnodes=1, and n_gpus_per_node for more ranks."
         )
-    check_built_in(rollout)
+    if rollout.name == BUILT_IN:
+        check_rollout(rollout)

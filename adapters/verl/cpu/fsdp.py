@@ -1,14 +1,13 @@
-"""veRL's FSDP2 engine, registered for the CPU."""
+"""veRL's FSDP2 backend, registered for the CPU."""
 
-from typing import Any
-
+import torch
 from verl.workers.engine.base import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDPEngineWithValueHead
 
 
 @EngineRegistry.register(model_type="language_model", backend="fsdp2", device="cpu")
-class CpuEngine(FSDPEngineWithLMHead):
-    def _build_fsdp_module(self, module: Any) -> Any:
+class CpuBackend(FSDPEngineWithLMHead):
+    def _build_fsdp_module(self, module: torch.nn.Module) -> torch.nn.Module:
         # A forward-only model, such as the reference, is offloaded to pinned memory, which needs an accelerator.
         forward_only = self.engine_config.forward_only
         object.__setattr__(self.engine_config, "forward_only", False)  # the config is frozen
@@ -19,10 +18,9 @@ class CpuEngine(FSDPEngineWithLMHead):
 
 
 @EngineRegistry.register(model_type="value_model", backend="fsdp2", device="cpu")
-class CpuValueEngine(FSDPEngineWithValueHead):
-    def _build_module(self) -> Any:
+class CpuValueBackend(FSDPEngineWithValueHead):
+    def _build_module(self) -> torch.nn.Module:
         # veRL's own loader insists on FlashAttention.
-        import torch
         from transformers import AutoModelForTokenClassification
 
         config = self.model_config.hf_config

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import psutil
 import torch
 from verl.plugin.platform import PlatformBase
 
 
-def _nothing(*_: Any, **__: Any) -> None:
+def _nothing(*_: object, **__: object) -> None:
     """For what only an accelerator has: caches, allocator settings, streams and profilers."""
 
 
@@ -21,18 +20,18 @@ class _Device:
     set_rng_state = staticmethod(torch.set_rng_state)
     manual_seed = manual_seed_all = staticmethod(torch.manual_seed)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(torch.cpu, name)
 
-    def get_device_name(self, *_: Any) -> str:
+    def get_device_name(self, *_: object) -> str:
         return "CPU"
 
-    def memory_allocated(self, *_: Any) -> int:
+    def memory_allocated(self, *_: object) -> int:
         return psutil.Process().memory_info().rss
 
     memory_reserved = max_memory_allocated = max_memory_reserved = memory_allocated
 
-    def mem_get_info(self, *_: Any) -> tuple[int, int]:
+    def mem_get_info(self, *_: object) -> tuple[int, int]:
         memory = psutil.virtual_memory()
         return memory.available, memory.total
 

@@ -1,7 +1,6 @@
 """A checkpoint engine over Ray's object store, for `separate_async`, whose stock ones all need accelerators."""
 
 from collections.abc import AsyncIterator, Iterable
-from typing import Any
 
 from ray.util.queue import Queue
 from torch import Tensor
@@ -14,24 +13,24 @@ class QueueCheckpointEngine(CheckpointEngine):
 
     def __init__(self, bucket_size: int, is_master: bool = False) -> None:
         self._is_master = is_master
-        self._queue: Any = None
+        self._queue: Queue = None
         self._receivers = 0
 
-    def prepare(self) -> dict[str, Any]:
+    def prepare(self) -> dict[str, Queue]:
         if self._is_master and self._queue is None:
             self._queue = Queue(actor_options={"num_cpus": 0})
         return {"queue": self._queue}
 
     @classmethod
     def build_topology(
-        cls, actor_wg_world_size: int, rollout_world_size: int, metadata: list[dict[str, Any]]
-    ) -> tuple[dict[str, list[Any]], ...]:
+        cls, actor_wg_world_size: int, rollout_world_size: int, metadata: list[dict[str, Queue]]
+    ) -> tuple[dict[str, list[object]], ...]:
         return tuple(
             {"queue": [metadata[0]["queue"]] * size, "receivers": [rollout_world_size] * size}
             for size in (actor_wg_world_size, rollout_world_size)
         )
 
-    def init_process_group(self, queue: Any, receivers: int) -> None:
+    def init_process_group(self, queue: Queue, receivers: int) -> None:
         self._queue, self._receivers = queue, receivers
 
     def finalize(self) -> None:

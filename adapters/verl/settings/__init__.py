@@ -1,1 +1,38 @@
 """Reading a launch: what it asks for, what conflicts with that, and which of veRL's settings follow."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from tim_plugin import TimConfig, TimError
+
+ROOT = "actor_rollout_ref"
+SWITCHES = ("routing_replay", "fp32_lm_head", "sampling_replay")
+
+
+@dataclass(frozen=True)
+class Launch:
+    """veRL's config and ours. Keys are those under `actor_rollout_ref`, and are set only at start-up."""
+
+    config: DictConfig
+    tim: TimConfig
+
+    def get(self, key: str) -> Any:
+        return OmegaConf.select(self.config, f"{ROOT}.{key}")
+
+    def set(self, key: str, value: object) -> None:
+        OmegaConf.update(self.config, f"{ROOT}.{key}", value, force_add=True)
+
+    def enable_in_workers(self, variable: str) -> None:
+        OmegaConf.update(self.config, f"ray_kwargs.ray_init.runtime_env.env_vars.{variable}", "1", force_add=True)
+
+    def refuse(self, switches: tuple[str, ...], what: str, fix: str) -> None:
+        """Raise if one of these switches is on."""
+        for switch in switches:
+            if getattr(self.tim, switch):
+                raise TimError(f"tim.{switch} does not work with {what}. {fix}, or set ++tim.{switch}=false")
+
+    @property
+    def distills(self) -> bool:
+        return bool(OmegaConf.select(self.config, "distillation.enabled"))

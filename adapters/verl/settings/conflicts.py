@@ -7,7 +7,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from tim_plugin import TimConfig, TimError
-from tim_plugin.corrections.registry import LOSSES
+from tim_plugin.corrections.registry import LOSSES, Options
 from tim_plugin.errors import suggest
 
 _VERL = "algorithm.rollout_correction"
@@ -59,7 +59,7 @@ def refuse(config: DictConfig, tim: TimConfig) -> None:
         )
 
 
-def loss_options(tim: TimConfig, name: str) -> dict[str, Any]:
+def loss_options(tim: TimConfig, name: str) -> Options:
     return LOSSES[name].validate(tim.losses.get(name, {}), f"tim.losses.{name}")
 
 
@@ -77,7 +77,7 @@ def require_known_loss(config: DictConfig) -> None:
         )
 
 
-def _override(name: str, **options: Any) -> str:
+def _override(name: str, **options: object) -> str:
     return " ".join(f"++tim.corrections.{name}.{option}={value}" for option, value in options.items())
 
 

@@ -1,13 +1,10 @@
 """Derives veRL's settings from `tim.exact`, or refuses the combination."""
 
-from typing import Any
+import functools
 
-from omegaconf import DictConfig, OmegaConf
+from tim_adapters.verl.fields import BUILT_IN
+from tim_adapters.verl.settings import ROOT, Launch
 
-from tim_adapters.verl.compat import BUILT_IN
-from tim_plugin import TimConfig, TimError
-
-_ROOT = "actor_rollout_ref"
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "16": "float16", "32": "float32"}
 # A setting that would give the two sides different arithmetic, and its harmless value.
 _CONFLICTS = {
@@ -24,21 +21,16 @@ _CONFLICTS = {
 }
 
 
-def derive(config: DictConfig, tim: TimConfig) -> None:
-    def get(key: str) -> Any:
-        return OmegaConf.select(config, f"{_ROOT}.{key}")
-
-    def refuse(what: str, fix: str) -> None:
-        raise TimError(f"tim.exact does not work with {what}. {fix}, or set ++tim.exact=false")
-
+def derive(launch: Launch) -> None:
+    get, refuse = launch.get, functools.partial(launch.refuse, ("exact",))
     if get("actor.strategy") not in ("fsdp", "fsdp2"):
         refuse(f"the trainer {get('actor.strategy')!r}", "Train with fsdp or fsdp2")
     for key, harmless in _CONFLICTS.items():
         if get(key) not in (None, harmless):
-            refuse(f"{key}={get(key)}", f"Set {_ROOT}.{key}={'null' if harmless is None else harmless}")
-    if OmegaConf.select(config, "distillation.enabled"):
+            refuse(f"{key}={get(key)}", f"Set {ROOT}.{key}={'null' if harmless is None else harmless}")
+    if launch.distills:
         refuse("distillation", "Set distillation.enabled=false")
-    if (get("rollout.top_p") < 1 or get("rollout.top_k") > 0) and not tim.sampling_replay:
+    if (get("rollout.top_p") < 1 or get("rollout.top_k") > 0) and not launch.tim.sampling_replay:
         refuse("top-p or top-k, unless the trainer keeps the same tokens", "Add ++tim.sampling_replay=true")
 
     dtype = str(get("actor.fsdp_config.mixed_precision.param_dtype") or "bf16")
@@ -53,4 +45,4 @@ def derive(config: DictConfig, tim: TimConfig) -> None:
         "model.override_config.attn_implementation": "sdpa",  # only to load the model, which needs no flash-attn
     }
     for key, value in settings.items():
-        OmegaConf.update(config, f"{_ROOT}.{key}", value, force_add=True)
+        launch.set(key, value)

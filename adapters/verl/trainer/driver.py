@@ -1,92 +1,117 @@
 """What the hooks on both of veRL's trainers share: start-up, and the exchange with the workers around an update."""
 
-import inspect
-import socket
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any
+from uuid import uuid4
 
-from omegaconf import DictConfig, OmegaConf
+import ray
+import torch
+from omegaconf import OmegaConf
 from torch import Tensor
 
-from tim_adapters.verl import launch, workers
+from tim_adapters.verl import compat, workers
 from tim_adapters.verl.actor import alignment, loss
-from tim_adapters.verl.agent import trace as agent_trace
-from tim_adapters.verl.compat import require_method, require_supported_verl
-from tim_adapters.verl.settings import alignment as alignment_settings
-from tim_adapters.verl.settings import conflicts
-from tim_adapters.verl.settings import guard as guard_settings
-from tim_adapters.verl.trainer import guard
-from tim_plugin import TimError, __version__
-from tim_plugin.corrections.registry import LOSSES
+from tim_adapters.verl.agent import trace
+from tim_adapters.verl.engines.known import engine_named
+from tim_adapters.verl.engines.protocol import Servers
+from tim_adapters.verl.settings import Launch, conflicts
+from tim_adapters.verl.settings.facts import read_facts
+from tim_adapters.verl.trainer.exact import ExactRun
+from tim_adapters.verl.trainer.guard import GuardHooks
+from tim_adapters.verl.trainer.summary import summary
+from tim_plugin import TimError
+from tim_plugin.align.head_check import log_probs_are_float32
+from tim_plugin.config import AgentConfig
 from tim_plugin.data.rollouts import Rollouts
 from tim_plugin.data.tally import Sums
+from tim_plugin.hf.routers import route_layout
+from tim_plugin.hf.types import Tokenizer
+from tim_plugin.log import logger
 from tim_plugin.run import Run
 
 # These average over sequences whatever `loss_agg_mode` says.
 _SEQUENCE_MEAN_LOSSES = ("sapo", "geo_mean")
+# Enough log-probs that they cannot all lie on a 16-bit grid by chance.
+_PROBE_TOKENS = 24
 
 
 class Driver:
-    def __init__(self, config: DictConfig, hooks: type) -> None:
-        require_supported_verl()
-        for name, hook in inspect.getmembers(hooks, inspect.isfunction):
-            if name in vars(hooks):
-                require_method(hooks.__base__, name, *inspect.signature(hook).parameters)
-        self.settings = launch.prepare(config)
-        self._config = config
-        self.layout = alignment.find_layout(config) if self.settings.routing_replay else None
-        self._actors: list[Any] = []
-        self._unchecked_servers: list[Any] = []
+    """`bypass` says whether the current batch goes without the recompute."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._launch, self._engine, config, tim = (
+            launch,
+            engine_named(launch.get("rollout.name")),
+            launch.config,
+            launch.tim,
+        )
+        self.bypass = tim.bypass
+        self.layout = route_layout(compat.model_skeleton(config)) if tim.routing_replay else None
+        self.exact = ExactRun(launch) if tim.exact else None
+        self._actors: Servers = []
+        self._unchecked_servers: Servers = []
         self._seconds = 0.0
-        actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
-        per_sequence = actor.loss_agg_mode.startswith("seq-") or conflicts.loss_mode(config) in _SEQUENCE_MEAN_LOSSES
-        sampling = {"temperature": rollout.temperature, "top_p": float(rollout.top_p), "top_k": max(rollout.top_k, 0)}
-        facts = sampling | guard_settings.facts(config)
-        folder = guard_settings.anomaly_dir(config, self.settings)
-        self._run = Run(self.settings, "sequences" if per_sequence else "tokens", facts, folder)
-        self._guard = guard.Guard(config, self._run) if self.settings.guard != "none" else None
+        per_sequence = (
+            launch.get("actor.loss_agg_mode").startswith("seq-") or conflicts.loss_mode(config) in _SEQUENCE_MEAN_LOSSES
+        )
+        self._run = Run(
+            tim, read_facts(launch), "sequences" if per_sequence else "tokens", config.trainer.default_local_dir
+        )
+        self._guard = GuardHooks(launch, self._run.guard) if self._run.guard else None
 
     @contextmanager
-    def attached(self, trainer: Any, agent_loop_manager: Any) -> Iterator[None]:
+    def attached(self, trainer: Any, agent_loop_manager: object) -> Iterator[None]:
         """Set up every worker, for the duration of `fit`."""
-        tim, config, self._actors = self.settings, self._config, trainer.actor_rollout_wg.workers
-        agents = getattr(agent_loop_manager, "agent_loop_workers", [])
+        launch, tim, self._actors = self._launch, self._launch.tim, trainer.actor_rollout_wg.workers
+        agents, servers = getattr(agent_loop_manager, "agent_loop_workers", []), compat.rollout_servers(trainer)
         for switch in ("token_passthrough", "routing_replay", "sampling_replay"):
             if not agents and getattr(tim, switch):
                 raise TimError(
                     f"{type(agent_loop_manager).__name__} has no agent_loop_workers, so its engine calls cannot be "
                     f"followed. Set ++tim.{switch}=false"
                 )
-        managers = (getattr(trainer, name, None) for name in ("llm_server_manager", "standalone_server_manager"))
-        roles = {
-            "training worker": self._actors,
-            "agent-loop worker": agents,
-            "rollout server": [server for manager in managers if manager for server in manager.server_handles],
-        }
+        roles = {"training worker": self._actors, "agent-loop worker": agents, "rollout server": servers}
         workers.confirm_versions(roles)
-        block, sets = OmegaConf.to_container(config.tim, resolve=True), alignment_settings.replays_sets(config, tim)
+        block = OmegaConf.to_container(launch.config.tim, resolve=True)
+        sets = tim.sampling_replay and self._engine.returns_sets
         workers.call_each(self._actors, loss.install, block)
-        if tim.routing_replay or tim.fp32_lm_head or sets:
-            workers.call_each(self._actors, alignment.install_trainer, block, self.layout, sets)
-        temperature = alignment_settings.folded_temperature(config, tim)
-        wanted = agent_trace.Wanted(self.layout, sets, temperature, tim.token_passthrough)
-        workers.call_each(agents, agent_trace.install, wanted, tim.agent)
-        alignment.install_servers(roles["rollout server"], config, tim)
-        self._unchecked_servers = roles["rollout server"]
+        if tim.routing_replay or tim.fp32_lm_head or tim.exact or sets:
+            workers.call_each(self._actors, alignment.install, block, self.layout, sets)
+        wanted = trace.Wanted(self.layout, sets, self._engine.folded_temperature(launch), tim.token_passthrough)
+        workers.call_each(agents, _install_agents, wanted, tim.agent)
+        self._engine.align(servers, launch)
+        self._unchecked_servers = servers
         if self._guard:
-            self._guard.attach(trainer)
-        print(self._summary(roles), flush=True)
+            self._guard.attach(trainer.checkpoint_manager)
+        guard = self._guard.summary() if self._guard else "off"
+        logger.info(summary(launch, roles, wanted, guard, self._run.capture))
         try:
             yield
         finally:
             self._run.close()
 
-    def check_servers(self, tokenizer: Any) -> None:
-        """Once, when the servers have their first weights."""
+    def check_servers(self, tokenizer: Tokenizer) -> None:
+        """Once, when the servers are awake and have their first weights."""
         servers, self._unchecked_servers = self._unchecked_servers, []
-        alignment.check_server_heads(servers, self._config, self.settings, tokenizer)
+        if servers and self._launch.tim.fp32_lm_head and self._engine.needs_head_check:
+            self._check_heads(servers, tokenizer)
+        if servers and self.exact:
+            self.exact.self_test(servers, self._actors)
+
+    def _check_heads(self, servers: Servers, tokenizer: Tokenizer) -> None:
+        """Score a few tokens on each server. A 16-bit head leaves its mark on the log-probs."""
+        prompt = tokenizer.encode(" ".join(map(str, range(_PROBE_TOKENS))))[:_PROBE_TOKENS]
+        request = {"prompt_ids": prompt, "sampling_params": {"max_tokens": 1, "prompt_logprobs": 2}}
+        for output in ray.get([server.generate.remote(request_id=uuid4().hex, **request) for server in servers]):
+            top_two = torch.tensor(output.extra_fields["prompt_logprobs"][:-1], dtype=torch.float64)
+            if not log_probs_are_float32(top_two, self._engine.folded_temperature(self._launch)):
+                raise TimError(
+                    f"tim.fp32_lm_head is on, but {self._launch.get('rollout.name')}'s log-probs do not come from "
+                    "float32 logits, so only the trainer would have them. Leave the engine's head unquantised and "
+                    "without LoRA, or set ++tim.fp32_lm_head=false"
+                )
 
     @contextmanager
     def timed(self) -> Iterator[None]:
@@ -110,55 +135,30 @@ class Driver:
             )
         self._seconds += max(report.seconds for report in reports)
 
-    def end_step(self) -> dict[str, float]:
+    def end_step(self, step: int) -> dict[str, float]:
         with self.timed():
             metrics = self._run.end_step()
         metrics["tim/seconds"], self._seconds = self._seconds, 0.0
+        if self.exact:
+            self.exact.end_step(metrics, step)
         return metrics
 
-    def _summary(self, roles: Mapping[str, list[Any]]) -> str:
-        tim, mode, capture = self.settings, conflicts.loss_mode(self._config), self._run.capture
-        confirmed = ", ".join(f"{len(actors)} {role}{'s' * (len(actors) != 1)}" for role, actors in roles.items())
-        lines = [("rollout", f"log-probs from {self._config.actor_rollout_ref.rollout.name}")]
-        if tim.token_passthrough:
-            lines.append(("both", "token_passthrough: trained ids are checked against the engine's"))
-        if tim.agent:
-            lines.append(("rollout", f"agent: {tim.agent.function}, through an OpenAI endpoint on loopback"))
-        if self.layout:
-            shape = f"top {self.layout.top_k} of {self.layout.experts} experts in {len(self.layout.moe_layers)} layers"
-            lines.append(("both", f"routing_replay: the engine's {shape}"))
-        if tim.fp32_lm_head:
-            lines.append(("both", "fp32_lm_head: the output projection runs in float32"))
-        if tim.sampling_replay:
-            over = "engine's kept tokens" if alignment_settings.replays_sets(self._config, tim) else "whole vocabulary"
-            lines.append(("both", f"sampling_replay: log-probs are after the temperature, over the {over}"))
-        if tim.bypass:
-            lines.append(("trainer", "bypass: no recompute; mismatch is measured on the first mini-batch"))
-        for needs_policy, when in ((False, "on the whole batch"), (True, "in each forward pass")):
-            for method, options in tim.active_corrections(needs_policy):
-                lines.append(("trainer", f"{_call(method.name, options)} {when}"))
-        if mode in LOSSES:
-            lines.append(("trainer", f"loss {_call(mode, conflicts.loss_options(tim, mode))}"))
-        lines.append(("trainer", f"denominator: {tim.denominator}" if tim.corrections else "no tim correction"))
-        lines.append(("trainer", "metrics under tim/ at every step"))
-        lines.append(("both", f"guard: {self._guard.summary() if self._guard else 'off'}"))
-        where = f"{socket.gethostname()}:{capture.directory}" if capture else "off (++tim.capture.dir=FOLDER)"
-        lines.append(("trainer", f"capture: {where}"))
-        heading = f"tim-plugin {__version__} is on; same version on {confirmed}"
-        return "\n".join([heading, *(f"  tim | {side:<7} | {text}" for side, text in lines)])
+
+def _install_agents(worker: object, wanted: trace.Wanted, agent: AgentConfig | None) -> None:
+    trace.install(worker, wanted)
+    if agent:
+        from tim_adapters.verl.agent import loop
+
+        loop.install(worker, agent)
 
 
-def _drain(process: Any) -> tuple[loss.Report | None, Sums]:
-    return loss.drain(process), alignment.drain_trainer(process)
+def _drain(process: object) -> tuple[loss.Report | None, Sums]:
+    return loss.drain(process), alignment.drain(process)
 
 
-def require_log_probs(fields: Any) -> None:
+def require_log_probs(fields: Container[str]) -> None:
     if "rollout_log_probs" not in fields:
         raise TimError(
             "the rollouts carry no log-probs. The agent loop has to return the engine's as "
             "AgentLoopOutput.response_logprobs, one for each response id."
         )
-
-
-def _call(name: str, options: Mapping[str, Any]) -> str:
-    return f"{name}({', '.join(f'{option}={value}' for option, value in options.items())})"

@@ -1,74 +1,54 @@
 """Exact mode in the trainer's driver: the self-test at start-up, and the recompute skipped batch by batch."""
 
-import re
-from typing import Any
-
 import ray
 import torch
-from omegaconf import DictConfig, OmegaConf
 
-from tim_adapters.verl import workers
-from tim_adapters.verl.actor import alignment
-from tim_plugin import TimConfig, TimError
+from tim_adapters.verl import compat, workers
+from tim_adapters.verl.engines.protocol import Servers
+from tim_adapters.verl.settings import ROOT, Launch
+from tim_adapters.verl.trainer.summary import line
+from tim_plugin import TimError
 from tim_plugin.engine.selftest import Evidence, check_trainer, plain_name
-from tim_plugin.errors import warn
 from tim_plugin.exact.model import check_supported
+from tim_plugin.hf.dropout import dropout_settings
 from tim_plugin.hf.structure import whole_models
-
-_RANDOM = re.compile(r"(?<!classifier_)(?<!summary_first_)dropout|pdrop|jitter")
+from tim_plugin.log import logger
 
 
 class ExactRun:
-    """`settings` is the driver's own object: a batch that skips the recompute is one under `bypass`."""
-
-    def __init__(self, config: DictConfig, settings: TimConfig) -> None:
-        model = alignment.skeleton(config)
+    def __init__(self, launch: Launch) -> None:
+        model = compat.model_skeleton(launch.config)
         check_supported(model)
-        random = [key for key, value in model.config.to_dict().items() if _RANDOM.search(key) and value]
-        if random:
-            fix = " ".join(f"++actor_rollout_ref.model.override_config.{key}=0.0" for key in random)
+        if random := dropout_settings(model.config):
+            fix = " ".join(f"++{ROOT}.model.override_config.{key}=0.0" for key in random)
             raise TimError(f"tim.exact does not work with dropout, which no rollout can reproduce. Add {fix}")
-        self._config, self._settings = config, settings
-        self._always_bypass = settings.bypass
-        self._actors: list[Any] = []
-        self._untested: list[Any] = []
-        self._current = self._broken = False
+        self._tim, self._dtype = launch.tim, launch.get("rollout.dtype")
+        self._current = self._broken = self._skips = False
 
-    def attach(self, trainer: Any) -> None:
-        managers = (getattr(trainer, name, None) for name in ("llm_server_manager", "standalone_server_manager"))
-        self._untested = [server for manager in managers if manager for server in manager.server_handles]
-        self._actors = trainer.actor_rollout_wg.workers
-        workers.call_each(self._actors, _install, OmegaConf.to_container(self._config.tim, resolve=True))
-
-    def self_test(self) -> None:
-        """Once, when the servers have their first weights. Each tests itself, and every rank must reproduce each."""
-        servers, self._untested = self._untested, []
-        if not servers:
-            return
-        buffers = workers.call_each(self._actors[:1], _buffers)[0]
+    def self_test(self, servers: Servers, actors: Servers) -> None:
+        """Each server tests itself, and every training rank must reproduce each."""
+        buffers = workers.call_each(actors[:1], _buffers)[0]
         results = ray.get([server.self_test.remote(buffers) for server in servers])
         first = results[0][0]
         for rank, (evidence, _) in enumerate(results[1:], 1):
             evidence.trace.require_within(first.trace, f"rollout servers {rank} and 0")
-        workers.call_each(self._actors, _check, first)
-        rollout = self._config.actor_rollout_ref.rollout
+        workers.call_each(actors, _check, first)
         graphs = "with" if all(graphs for _, graphs in results) else "without"
-        print(
-            f"  tim | rollout | exact: the built-in engine in {rollout.dtype}, {graphs} CUDA graphs\n"
-            f"  tim | both    | exact: self-test passed; {len(first.trace.rows)} modules agree to the bit on "
-            f"{len(servers)} rollout server(s) and {len(self._actors)} training worker(s)",
-            flush=True,
+        where = f"{len(servers)} rollout server(s) and {len(actors)} training worker(s)"
+        logger.info(line("rollout", f"exact: the built-in engine in {self._dtype}, {graphs} CUDA graphs"))
+        logger.info(
+            line("both", f"exact: self-test passed; {len(first.trace.rows)} modules agree to the bit on {where}")
         )
 
     def skips_recompute(self, current: bool) -> bool:
         """Decide for the next batch. `current`: the weights about to be trained sampled all of its tokens."""
         self._current = current
-        self._settings.bypass = self._always_bypass or (current and not self._broken)
-        return self._settings.bypass
+        self._skips = self._tim.bypass or (current and not self._broken)
+        return self._skips
 
     def end_step(self, metrics: dict[str, float], step: int) -> None:
         """Tokens from older weights differ by right. Any other difference is reported, however small."""
-        metrics["tim/recompute_skipped"] = float(self._settings.bypass)
+        metrics["tim/recompute_skipped"] = float(self._skips)
         if not metrics.get("tim/differing_token_ratio" if self._current else "tim/k3_on_policy"):
             return
         message = (
@@ -76,32 +56,23 @@ class ExactRun:
             f"checked differ between the rollout and the trainer, by up to {metrics['tim/abs_diff_max']:.3g}. "
             "Capture a batch with ++tim.capture.dir=FOLDER, and run `tim doctor` on it."
         )
-        if self._settings.guard == "stop":
+        if self._tim.guard == "stop":
             raise TimError(message)
-        warn(message if self._always_bypass else f"{message} The recompute is no longer skipped.")
+        logger.warning(message if self._tim.bypass else f"{message} The recompute is no longer skipped.")
         self._broken = True
 
 
-def _install(process: Any, block: dict[str, Any]) -> None:
-    if not hasattr(process, "tim_engines"):  # else an alignment switch has brought exact mode along
-        alignment.install_trainer(process, block, None, False)
-
-
-def _engine(process: Any) -> Any:
-    return next(worker.actor.engine for worker in process.worker_dict.values() if getattr(worker, "actor", None))
-
-
-def _buffers(process: Any) -> dict[str, torch.Tensor]:
+def _buffers(process: object) -> dict[str, torch.Tensor]:
     """The sync leaves out RoPE's frequencies, which veRL rounds if its `model_dtype` is a 16-bit one."""
-    model = whole_models(_engine(process).module)[0]
+    model = whole_models(compat.backends(process, "actor")[0].module)[0]
     return {plain_name(name): values.cpu() for name, values in model.named_buffers()}
 
 
-def _check(process: Any, evidence: Evidence) -> None:
+def _check(process: object, evidence: Evidence) -> None:
     from verl.utils.device import get_device_id
 
-    engine = _engine(process)
-    with engine.eval_mode():
-        check_trainer(engine.module, evidence, torch.device(get_device_id()))
-        if hasattr(engine.module, "reshard"):  # FSDP2 keeps the root gathered for a backward pass that will not come
-            engine.module.reshard()
+    backend = compat.backends(process, "actor")[0]
+    with backend.eval_mode():
+        check_trainer(backend.module, evidence, torch.device(get_device_id()))
+        if hasattr(backend.module, "reshard"):  # FSDP2 keeps the root gathered for a backward pass that will not come
+            backend.module.reshard()

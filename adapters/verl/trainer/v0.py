@@ -1,81 +1,94 @@
 """Hooks for veRL's older trainer (`trainer.use_v1=false`), whose batches are padded and held by the driver."""
 
+import copy
 from typing import Any
 
 import torch
 from omegaconf import OmegaConf
-from verl.trainer.ppo.ray_trainer import RayPPOTrainer
+from verl import DataProto
 
+from tim_adapters.patch import Original, patch
 from tim_adapters.verl.agent.trace import read_trace
+from tim_adapters.verl.compat import V0_TRAINER
 from tim_adapters.verl.fields import ROW_FIELD, TRACE_FIELD, WEIGHTS_FIELD
 from tim_adapters.verl.trainer.driver import Driver, require_log_probs
-from tim_adapters.verl.trainer.exact import ExactRun
 from tim_plugin.data.batch import fill_unusable
 from tim_plugin.data.rollouts import Rollouts
 
 _SAMPLED_FIELD = "tim_sampled"
 
 
-class Hooks(RayPPOTrainer):
-    tim: Driver
-    tim_exact: ExactRun | None = None
+class Hooks:
+    def __init__(self, trainer: Any, driver: Driver) -> None:
+        self._trainer, self._driver = trainer, driver
+        self._configs: dict[bool, object] = {}
 
-    def fit(self) -> Any:
-        with self.tim.attached(self, self.async_rollout_manager):
-            if self.tim_exact:
-                self.tim_exact.attach(self)
-            return super().fit()
+    @patch(f"{V0_TRAINER}.fit", expects=())
+    def _fit(self, original: Original) -> object:
+        """Every recipe: sets up the workers."""
+        trainer = self._trainer
+        if self._driver.exact:
+            # This trainer reads whether to recompute from its config, inline. So it is handed one of two.
+            skipping = copy.deepcopy(trainer.config)
+            OmegaConf.update(skipping, "algorithm.rollout_correction.bypass_mode", True, force_add=True)
+            self._configs = {False: trainer.config, True: skipping}
+        with self._driver.attached(trainer, trainer.async_rollout_manager):
+            return original()
 
-    def _get_gen_batch(self, batch: Any) -> Any:
-        self.tim.check_servers(self.tokenizer)  # they are asleep when `fit` starts
-        if self.tim_exact:
-            self.tim_exact.self_test()
-            skips = self.tim_exact.skips_recompute(current=True)  # this trainer syncs before every rollout
-            OmegaConf.update(self.config, "algorithm.rollout_correction.bypass_mode", skips, force_add=True)
-        return super()._get_gen_batch(batch)
+    @patch(f"{V0_TRAINER}._get_gen_batch", expects=("batch",))
+    def _before_rollout(self, original: Original, batch: DataProto) -> DataProto:
+        """Every recipe: checks the servers, which are asleep when `fit` starts. `exact`: skips the recompute."""
+        driver = self._driver
+        driver.check_servers(self._trainer.tokenizer)
+        if driver.exact:
+            driver.bypass = driver.exact.skips_recompute(current=True)  # this trainer syncs before every rollout
+            self._trainer.config = self._configs[driver.bypass]
+        return original(batch)
 
-    def _compute_old_log_prob(self, batch: Any) -> Any:
-        batch.batch[_SAMPLED_FIELD] = batch.batch["response_mask"]  # veRL's own rejection replaces that field
-        return super()._compute_old_log_prob(batch)
+    @patch(f"{V0_TRAINER}._compute_old_log_prob", expects=("batch",))
+    def _old_log_probs(self, original: Original, batch: DataProto) -> object:
+        """Every recipe: keeps the response mask, which veRL's own rejection replaces."""
+        batch.batch[_SAMPLED_FIELD] = batch.batch["response_mask"]
+        return original(batch)
 
-    def _compute_ref_log_prob(self, batch: Any) -> Any:
-        output = super()._compute_ref_log_prob(batch)
-        if self.tim.settings.bypass:  # a KL penalty in the reward is on old - ref
+    @patch(f"{V0_TRAINER}._compute_ref_log_prob", expects=("batch",))
+    def _ref_log_probs(self, original: Original, batch: DataProto) -> DataProto:
+        """`bypass`: keeps the rollout's unusable log-probs out of a KL penalty in the reward."""
+        output = original(batch)
+        if self._driver.bypass:
             batch.batch["old_log_probs"] = fill_unusable(batch.batch["old_log_probs"], output.batch["ref_log_prob"])
         return output
 
-    def _update_critic(self, batch: Any) -> Any:
-        output = super()._update_critic(batch)
-        if self.config.trainer.critic_warmup > self.global_steps:  # no actor update follows
-            _weigh(self, batch)
-            output.meta_info["metrics"].update(_end_step(self))
+    @patch(f"{V0_TRAINER}._update_critic", expects=("batch",))
+    def _update_critic(self, original: Original, batch: DataProto) -> DataProto:
+        """Every recipe: measures the steps of a critic's warm-up, which update no actor."""
+        output, step = original(batch), self._trainer.global_steps
+        if self._trainer.config.trainer.critic_warmup > step:
+            _weigh(self._driver, batch, step)
+            output.meta_info["metrics"].update(self._driver.end_step(step))
         return output
 
-    def _update_actor(self, batch: Any) -> Any:
-        batch.batch[WEIGHTS_FIELD] = _weigh(self, batch)
-        if self.tim.settings.bypass:
+    @patch(f"{V0_TRAINER}._update_actor", expects=("batch",))
+    def _update_actor(self, original: Original, batch: DataProto) -> DataProto:
+        """Every recipe: checks and weighs the batch, and adds the metrics."""
+        driver, step = self._driver, self._trainer.global_steps
+        batch.batch[WEIGHTS_FIELD] = _weigh(driver, batch, step)
+        if driver.bypass:
             batch.batch[ROW_FIELD] = torch.arange(len(batch))
-        output = super()._update_actor(batch)
-        self.tim.after_update()
-        output.meta_info["metrics"].update(_end_step(self))
+        output = original(batch)
+        driver.after_update()
+        output.meta_info["metrics"].update(driver.end_step(step))
         return output
 
 
-def _end_step(trainer: Hooks) -> dict[str, float]:
-    metrics = trainer.tim.end_step()
-    if trainer.tim_exact:
-        trainer.tim_exact.end_step(metrics, trainer.global_steps)
-    return metrics
-
-
-def _weigh(trainer: Hooks, batch: Any) -> torch.Tensor:
-    with trainer.tim.timed():
+def _weigh(driver: Driver, batch: DataProto, step: int) -> torch.Tensor:
+    with driver.timed():
         data = batch.batch
         require_log_probs(data)
         attended = data["attention_mask"].bool()
         token_ids = data["input_ids"][attended].split(attended.sum(-1).tolist())
         traces = batch.non_tensor_batch.get(TRACE_FIELD, [None] * len(batch))
-        layout = trainer.tim.layout
+        layout = driver.layout
 
         def load_routes(rows: list[int]) -> list[torch.Tensor]:
             assert layout
@@ -87,10 +100,10 @@ def _weigh(trainer: Hooks, batch: Any) -> torch.Tensor:
             prompt_lengths=attended[:, : data["prompts"].shape[1]].sum(-1).tolist(),
             mask=data.pop(_SAMPLED_FIELD, data["response_mask"]),
             rollout_log_probs=data["rollout_log_probs"],
-            old_log_probs=None if trainer.tim.settings.bypass else data["old_log_probs"],
+            old_log_probs=None if driver.bypass else data["old_log_probs"],
             advantages=data["advantages"],
             audits=list(map(read_trace, traces, token_ids)),
-            trainer_version=trainer.global_steps - 1,
+            trainer_version=step - 1,
             load_routes=load_routes if layout else None,
         )
-        return trainer.tim.before_update(rollouts, trainer.global_steps)
+        return driver.before_update(rollouts, step)

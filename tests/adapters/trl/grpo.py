@@ -18,13 +18,17 @@ from tim_plugin import generate
 from tim_plugin.hf.precision import quantize
 
 
-def train(folder, model, tim, ranks=1, **options):
-    """Returns the trainer. Unless it uses vLLM, rollouts come from 4-bit weights, and each rank saves its own."""
+def train(folder, model, tim, ranks=1, frozen=False, **options):
+    """Returns the trainer. Unless it uses vLLM, rollouts come from 4-bit weights, and each rank saves its own.
+
+    A `frozen` engine keeps the first weights.
+    """
 
     def rollout(prompts, trainer):
         engine = AutoModelForCausalLM.from_pretrained(model)
         weights = copy.deepcopy(trainer.model.state_dict())
-        engine.load_state_dict({name: quantize(w, "int4") if w.dim() > 1 else w for name, w in weights.items()})
+        if not frozen:
+            engine.load_state_dict({name: quantize(w, "int4") if w.dim() > 1 else w for name, w in weights.items()})
         ids, rank = trainer.processing_class(prompts)["input_ids"], trainer.accelerator.process_index
         sampled = list(zip(map(len, ids), generate(engine, ids, 8, seed=rank), strict=True))
         result = {

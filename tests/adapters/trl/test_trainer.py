@@ -70,3 +70,11 @@ def test_the_float32_head_multiplies_the_rounded_weight(tiny_moe):
 def test_what_trl_cannot_support_is_refused_before_the_model_loads(tmp_path, tim, options, message):
     with pytest.raises(TimError, match=message):
         GRPOTrainer("missing", reward, GRPOConfig(str(tmp_path), use_cpu=True, **options), tim=tim)
+
+
+def test_the_guard_sees_an_engine_that_lags_and_saves_the_batch_apart_from_the_captures(tmp_path, tiny_moe):
+    tim = {"guard": "stop", "capture": {"dir": str(tmp_path / "captures")}}
+    with pytest.raises(TimError, match="Likely cause: stale_weights"):
+        train(tmp_path, tiny_moe, tim, frozen=True, max_steps=6, learning_rate=0.5)
+    assert all(path.name.startswith("step-") for path in (tmp_path / "captures").glob("*.jsonl"))
+    assert {record["max_lag"] for record in captures(tmp_path / "captures" / "anomalies")} == {0}

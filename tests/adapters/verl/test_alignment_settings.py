@@ -1,12 +1,19 @@
+import copy
+
 import pytest
 from omegaconf import OmegaConf
 from transformers import GPT2Config
 
 from tests.adapters.verl.configs import composed
-from tim_adapters.verl.actor.alignment import find_layout
+from tim_adapters.verl.compat import model_skeleton
 from tim_adapters.verl.launch import prepare
 from tim_plugin import TimError
 from tim_plugin.data.routes import RouteLayout
+from tim_plugin.hf.routers import route_layout
+
+
+def find_layout(config):
+    return route_layout(model_skeleton(config))
 
 
 def configured(overrides):
@@ -47,7 +54,7 @@ def configured(overrides):
 def test_one_switch_sets_both_sides(overrides, derived):
     config = configured(overrides)
     prepare(config)
-    once = config.copy()
+    once = copy.deepcopy(config)
     assert {key: OmegaConf.select(config.actor_rollout_ref, key) for key in derived} == derived
     prepare(config)
     assert config == once

@@ -1,16 +1,19 @@
+import copy
+
 import pytest
 from omegaconf import OmegaConf
 from transformers import Gemma2Config, GPT2Config
 
 from tests.adapters.verl.test_alignment_settings import configured
 from tim_adapters.verl.launch import prepare
+from tim_adapters.verl.settings import Launch
 from tim_adapters.verl.trainer.exact import ExactRun
 from tim_plugin import TimError
 
 
 def exact_run(overrides):
     config = configured(f"+tim=exact {overrides}")
-    return ExactRun(config, prepare(config))
+    return ExactRun(Launch(config, prepare(config)))
 
 
 @pytest.mark.parametrize(
@@ -19,7 +22,7 @@ def exact_run(overrides):
 def test_one_switch_sets_both_sides(overrides, dtype):
     config = configured(f"+tim=[exact,tis] @model.use_fused_kernels=true {overrides}")
     assert not prepare(config).bypass  # decided batch by batch, so that TIS still corrects lag
-    once, rollout = config.copy(), config.actor_rollout_ref.rollout
+    once, rollout = copy.deepcopy(config), config.actor_rollout_ref.rollout
     assert (rollout.name, rollout.dtype, rollout.tensor_model_parallel_size) == ("tim", dtype, 1)
     assert rollout.engine_kwargs.tim.exact and not OmegaConf.select(config, "actor_rollout_ref.model.use_fused_kernels")
     prepare(config)
@@ -54,12 +57,12 @@ def test_a_model_that_cannot_be_exact_is_refused_before_any_worker_starts(tiny_m
 
 
 def test_lag_is_recomputed_and_is_no_fault(tiny_moe):
-    run = exact_run(f"@model.path={tiny_moe}")
-    run._settings.guard = "stop"
+    run = exact_run(f"@model.path={tiny_moe} ++tim.guard=stop")
     metrics = {"tim/differing_token_ratio": 0.5, "tim/abs_diff_max": 0.1, "tim/k3_on_policy": 0.0}
     assert not run.skips_recompute(current=False)
     run.end_step(metrics, 1)
     assert metrics["tim/recompute_skipped"] == 0 and run.skips_recompute(current=True)
+    assert not run._tim.bypass
     with pytest.raises(TimError, match="Step 2: exact mode is not exact"):
         run.end_step(metrics, 2)
     run.skips_recompute(current=False)

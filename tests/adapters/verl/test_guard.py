@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from verl import DataProto
@@ -5,11 +7,15 @@ from verl.checkpoint_engine import CheckpointEngineManager
 from verl.trainer.ppo import rollout_corr_helper
 
 from tests.adapters.verl.configs import composed
+from tim_adapters.verl import workers
+from tim_adapters.verl.engines.vllm import Vllm
 from tim_adapters.verl.launch import prepare
-from tim_adapters.verl.settings import guard as guard_settings
-from tim_adapters.verl.trainer.guard import Guard
+from tim_adapters.verl.settings import Launch
+from tim_adapters.verl.settings.facts import read_facts
+from tim_adapters.verl.trainer.guard import GuardHooks
 from tim_plugin import TimError
-from tim_plugin.run import Run
+from tim_plugin.guard.alarms import Guard
+from tim_plugin.guard.checksums import of_model
 
 ROLLOUT = "actor_rollout_ref.rollout"
 
@@ -25,7 +31,8 @@ def guarded(monkeypatch, tmp_path):
 
     def guarded(*overrides):
         config = composed("+tim=monitor", *overrides)
-        return Guard(config, Run(prepare(config), "tokens", {}, str(tmp_path)))
+        launch = Launch(config, prepare(config))
+        return GuardHooks(launch, Guard(launch.tim.guard == "stop", read_facts(launch), tmp_path))
 
     return guarded
 
@@ -60,8 +67,48 @@ def test_the_engines_are_left_alone_with_no_guard(engine):
         assert ("vllm_worker" in str(config) or "TIM_SGLANG" in str(config)) == expected
 
 
-def test_what_is_configured_is_passed_on_as_fact():
-    fp8_cache = (f"{ROLLOUT}.name=vllm", f"+{ROLLOUT}.engine_kwargs.vllm.kv_cache_dtype=fp8")
-    assert guard_settings.facts(composed(*fp8_cache)) == {"max_lag": 0, "quantization": "fp8 KV cache"}
-    lagging = composed(f"{ROLLOUT}.name=vllm", "trainer.v1.trainer_mode=colocate_async")
-    assert guard_settings.facts(lagging) == {"max_lag": None, "quantization": None}
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        (f"+{ROLLOUT}.engine_kwargs.vllm.kv_cache_dtype=fp8", (0, "fp8 KV cache")),
+        ("trainer.v1.trainer_mode=colocate_async", (None, None)),
+    ],
+)
+def test_what_is_configured_is_passed_on_as_fact(override, expected):
+    config = composed("+tim=monitor", override)
+    facts = read_facts(Launch(config, prepare(config)))
+    assert (facts.max_lag, facts.quantization, facts.top_k) == (*expected, 0)
+
+
+def test_a_tensor_that_cannot_be_checksummed_still_reaches_the_engine_and_is_not_called_verified(
+    guarded, monkeypatch, capsys
+):
+    """The actors are plain objects here. tests/runs has whole runs."""
+    model, received = torch.nn.Linear(4, 4), []
+    weights = list(model.state_dict().items())
+    backend = SimpleNamespace(get_per_tensor_param=lambda: (weights, None))
+    process = SimpleNamespace(worker_dict={"": SimpleNamespace(actor=SimpleNamespace(engine=backend))})
+    manager = SimpleNamespace(
+        replicas=[SimpleNamespace(replica_rank=0, server_handle=model)], actor_wg=SimpleNamespace(workers=[process])
+    )
+    monkeypatch.setattr(
+        workers, "call_each", lambda actors, function, *args: [function(each, *args) for each in actors]
+    )
+    monkeypatch.setattr(Vllm, "read_weights", lambda _, servers, dtype: [of_model(each, dtype) for each in servers])
+    monkeypatch.setattr(
+        CheckpointEngineManager,
+        "update_weights",
+        lambda _, global_steps: received.extend(backend.get_per_tensor_param()[0]),
+    )
+
+    guard = guarded()._guard
+    CheckpointEngineManager.update_weights(manager, 0)
+    assert guard.end_step()["tim/guard/sync_verified_ratio"] == 1
+    weights.insert(0, ("sparse", torch.eye(2).to_sparse()))
+    CheckpointEngineManager.update_weights(manager, 1)
+    metrics = guard.end_step()
+    assert len(received) == 5 and (metrics["tim/guard/errors"], metrics["tim/guard/sync_verified_ratio"]) == (1, 0)
+    assert "so a weight sync is not checked" in capsys.readouterr().err
+    guarded("++tim.guard=stop")
+    with pytest.raises(RuntimeError):
+        CheckpointEngineManager.update_weights(manager, 2)

@@ -139,7 +139,7 @@ def test_a_conflict_is_refused_with_its_fix(overrides, message):
 
 def test_an_unsupported_verl_is_refused_only_with_a_tim_config(monkeypatch):
     monkeypatch.setattr(verl, "__version__", "0.8.0")
-    with pytest.raises(TimError, match=r"veRL 0.8.0 is installed.*pip install verl==0.9.1"):
+    with pytest.raises(TimError, match=r"veRL 0.8.0 is installed.*pip install 'verl==0.9.1"):
         launch(composed("+tim=tis"), on_cpu=False)
     config = composed()
     launch(config, on_cpu=False)

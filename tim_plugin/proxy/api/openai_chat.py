@@ -19,7 +19,7 @@ from tim_plugin.proxy.turns import Turn
 _BIASED = "It would make the engine sample from another distribution than the trainer scores"
 _CONSTRAINED = f"It needs constrained decoding. {_BIASED}"
 # A parameter, the values at which it does nothing, and why no other is possible.
-_NEUTRAL: dict[str, tuple[tuple[Any, ...], str]] = {
+_NEUTRAL: dict[str, tuple[tuple[object, ...], str]] = {
     "frequency_penalty": ((0,), _BIASED),
     "presence_penalty": ((0,), _BIASED),
     "repetition_penalty": ((1,), _BIASED),
@@ -51,7 +51,7 @@ class ChatRequest(_Strict):
     messages: list[Message] = Field(min_length=1)
     model: str = ""
     tools: list[dict[str, Any]] = []
-    tool_choice: Any = "auto"
+    tool_choice: object = "auto"
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, gt=0, le=1)
     top_k: int | None = Field(None, ge=-1, lt=2**31)
@@ -67,7 +67,7 @@ class ChatRequest(_Strict):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_the_rest(cls, given: Any) -> Any:
+    def _refuse_the_rest(cls, given: object) -> object:
         if not isinstance(given, dict):
             return given
         kept = {}
@@ -137,7 +137,7 @@ def events(whole: dict[str, Any], include_usage: bool) -> bytes:
     return b"".join(b"data: %s\n\n" % data for data in [*map(to_json, chunks), b"[DONE]"])
 
 
-def _deltas(choice: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _deltas(choice: dict[str, Any]) -> Iterator[dict[str, object]]:
     message, base = choice["message"], {"index": choice["index"], "logprobs": None, "finish_reason": None}
     yield base | {"delta": {"role": "assistant"}}
     for key in ("reasoning_content", "content"):
@@ -148,8 +148,8 @@ def _deltas(choice: dict[str, Any]) -> Iterator[dict[str, Any]]:
     yield base | {"delta": {}, "logprobs": choice["logprobs"], "finish_reason": choice["finish_reason"]}
 
 
-def _message(reply: Reply) -> dict[str, Any]:
-    message: dict[str, Any] = {"role": "assistant", "content": reply.content}
+def _message(reply: Reply) -> dict[str, object]:
+    message: dict[str, object] = {"role": "assistant", "content": reply.content}
     if reply.reasoning is not None:
         message["reasoning_content"] = reply.reasoning
     if reply.calls:
@@ -161,7 +161,7 @@ def _message(reply: Reply) -> dict[str, Any]:
     return message
 
 
-def _log_probs(turn: Turn, template: Template) -> dict[str, Any]:
+def _log_probs(turn: Turn, template: Template) -> dict[str, object]:
     entries = []
     for token, value in zip(turn.sample.ids, turn.sample.log_probs, strict=True):
         text = template.decode([token])

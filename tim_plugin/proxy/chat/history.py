@@ -77,7 +77,9 @@ class History:
         # Some templates write the date, which would change the prompt at midnight.
         self._now = datetime.now().strftime
 
-    def prompt(self, messages: Sequence[Message], tools: Sequence[Any], options: Mapping[str, Any]) -> Prompt:
+    def prompt(
+        self, messages: Sequence[Message], tools: Sequence[Mapping[str, object]], options: Mapping[str, Any]
+    ) -> Prompt:
         """Changes nothing, so that a request which fails leaves no trace."""
         said = list(map(self._read, messages))
         prompt = self._trace(said)
@@ -154,7 +156,7 @@ class History:
                 return _Echo(source, reply.cut(start, start + len(content)))
         return None
 
-    def _write(self, said: _Said, echo: _Echo | None, index: int) -> dict[str, Any]:
+    def _write(self, said: _Said, echo: _Echo | None, index: int) -> dict[str, object]:
         """The message as the template gets it."""
         template, message = self._template, said.message
         reasoning = template.escape(said.reasoning) if said.reasoning else None
@@ -168,7 +170,7 @@ class History:
                 reasoning = f"{_MARK}r{index}@"
         if reasoning and template.reasons and not template.has_reasoning_field:
             content = f"{THINK}\n{reasoning}\n{END_THINK}\n\n{content}"
-        written: dict[str, Any] = {"role": message.role, "content": content}
+        written: dict[str, object] = {"role": message.role, "content": content}
         if message.tool_calls and template.tool_format and echo:
             written = template.tool_format.placeholder(content)
         elif message.tool_calls and template.tool_format:
@@ -194,13 +196,13 @@ def _same_reasoning(said: _Said, reply: Reply) -> bool:
     return (said.reasoning or "").strip() == (reply.reasoning or "")
 
 
-def _parsed(arguments: Any) -> Any:
+def _parsed(arguments: object) -> object:
     try:
         return from_json(arguments) if isinstance(arguments, str) else arguments
     except ValueError:
         return arguments
 
 
-def _comparable(calls: Sequence[tuple[str, Any]]) -> _Calls:
+def _comparable(calls: Sequence[tuple[str, object]]) -> _Calls:
     """Frameworks parse arguments and write them again, with other spacing or order."""
     return tuple((name, json.dumps(arguments, sort_keys=True)) for name, arguments in calls)

@@ -1,6 +1,6 @@
 """The messages of a conversation."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, field_validator
 
@@ -9,7 +9,7 @@ from tim_plugin.proxy.errors import unsupported
 
 class Function(BaseModel):
     name: str
-    arguments: str | dict[str, Any] = "{}"
+    arguments: str | dict[str, object] = "{}"
 
 
 class ToolCall(BaseModel):
@@ -31,12 +31,12 @@ class Message(BaseModel):
 
     @field_validator("role", mode="before")
     @classmethod
-    def _read_role(cls, role: Any) -> Any:
+    def _read_role(cls, role: object) -> object:
         return "system" if role == "developer" else role
 
     @field_validator("content", mode="before")
     @classmethod
-    def _read_content(cls, content: Any) -> Any:
+    def _read_content(cls, content: object) -> object:
         if not isinstance(content, list):
             return "" if content is None else content
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from tim_plugin.errors import TimError
+from tim_plugin.hf.types import Tokenizer
 from tim_plugin.proxy.chat.reasoning import END_THINK, THINK, split_opening
 from tim_plugin.proxy.chat.tool_format import learn_tool_format
 from tim_plugin.proxy.errors import ApiError, unsupported
@@ -22,7 +23,9 @@ _LONG_TEXT = 10_000
 class Template:
     """`stop_ids` are the model's end-of-sequence ids; the template's end-of-turn token joins them."""
 
-    def __init__(self, tokenizer: Any, stop_ids: Collection[int] = (), options: Mapping[str, Any] | None = None):
+    def __init__(
+        self, tokenizer: Tokenizer, stop_ids: Collection[int] = (), options: Mapping[str, object] | None = None
+    ):
         if not tokenizer.chat_template:
             raise TimError(
                 "the tokenizer has no chat template. Use an instruct model, or pass one with --chat-template"
@@ -70,10 +73,10 @@ class Template:
 
     def render(
         self,
-        messages: Sequence[Mapping[str, Any]],
-        tools: Sequence[Mapping[str, Any]] = (),
+        messages: Sequence[Mapping[str, object]],
+        tools: Sequence[Mapping[str, object]] = (),
         generation_prompt: bool = True,
-        **options: Any,
+        **options: object,
     ) -> str:
         try:
             return self._tokenizer.apply_chat_template(

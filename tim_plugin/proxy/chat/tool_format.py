@@ -35,7 +35,7 @@ _TYPES: dict[type, set[str]] = {
 
 class Call(NamedTuple):
     name: str
-    arguments: dict[str, Any]
+    arguments: Mapping[str, object]
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class ToolFormat:
     stand_in: str = ""
     closer: str = ""
 
-    def read(self, text: str, schemas: Mapping[str, Any]) -> tuple[int, list[Call]]:
+    def read(self, text: str, schemas: Mapping[str, object]) -> tuple[int, list[Call]]:
         """Where the calls in `text` start, and the calls. There are none if any is malformed."""
         start = text.find(self.opener)
         if start < 0:
@@ -78,7 +78,7 @@ class ToolFormat:
             calls = []
         return (start, calls) if calls else (len(text), [])
 
-    def message(self, content: str, calls: Sequence[tuple[str, str, Any]]) -> dict[str, Any]:
+    def message(self, content: str, calls: Sequence[tuple[str, str, object]]) -> dict[str, object]:
         """An assistant message for the template, from (id, name, arguments) triples."""
         if not self.writes_calls:
             listed = [{"name": name, "arguments": arguments} for _, name, arguments in calls]
@@ -90,11 +90,11 @@ class ToolFormat:
             written.append({"id": identity, "type": "function", "function": {"name": name, "arguments": arguments}})
         return {"role": "assistant", "content": content or self.no_content, "tool_calls": written}
 
-    def placeholder(self, content: str) -> dict[str, Any]:
+    def placeholder(self, content: str) -> dict[str, object]:
         """A message for the template in place of one with calls. Remove `stand_in` from the rendered text."""
         return self.message(content, [_CALL]) if self.stand_in else {"role": "assistant", "content": content}
 
-    def _json_calls(self, text: str, schemas: Mapping[str, Any]) -> Iterator[Call]:
+    def _json_calls(self, text: str, schemas: Mapping[str, object]) -> Iterator[Call]:
         position = 0
         while position < len(text) and (found := text.find(self.opener, position)) >= 0:
             rest = text[found + len(self.opener) :].lstrip(" \n\t;,")
@@ -112,7 +112,7 @@ class ToolFormat:
                 yield Call(call["name"], arguments)
             position = len(text) - len(rest[end:].lstrip())
 
-    def _named_calls(self, text: str, schemas: Mapping[str, Any]) -> Iterator[Call]:
+    def _named_calls(self, text: str, schemas: Mapping[str, object]) -> Iterator[Call]:
         assert self.name
         position = 0
         while found := self.name.search(text, position):
@@ -202,7 +202,7 @@ def _from_tag(text: str) -> str:
     return re.escape(text[max(text.rfind("<"), text.rfind("["), 0) :].strip()) + r"\s*"
 
 
-def _typed(value: str, schema: Any, key: str) -> Any:
+def _typed(value: str, schema: Any, key: str) -> object:
     """Tags carry only text, so the tool's schema says whether 7 is a number."""
     try:
         own = schema["properties"][key]

@@ -8,16 +8,19 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 from verl.utils.config import omega_conf_to_dataclass
+from verl.workers.config import HFModelConfig, RolloutConfig
 from verl.workers.rollout.replica import TokenOutput
 
-from tim_adapters.verl.compat import BUILT_IN
-from tim_adapters.verl.fields import SETS_FIELD
+from tim_adapters.verl.fields import BUILT_IN, SETS_FIELD
 from tim_plugin import TimError, make_exact, self_test, use_fp32_lm_head
 from tim_plugin.engine.runner import affordable_tokens, can_page
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.engine.scheduler import Request, Scheduler
 from tim_plugin.engine.selftest import Evidence, enable_graphs
+from tim_plugin.engine.serving import ServingLoop
 from tim_plugin.engine.weights import WeightLoader
+from tim_plugin.guard.checksums import Checksums, of_model
+from tim_plugin.hf.loading import load_model
 from tim_plugin.hf.structure import stop_ids
 
 # A step's requests arrive one by one. A batch starts once none has come for this long.
@@ -25,17 +28,17 @@ _GATHER_SECONDS = 0.05
 _SAMPLING_KEYS = {"temperature", "top_p", "top_k", "max_tokens", "max_new_tokens", "logprobs", "seed", "ignore_eos"}
 
 
-class Server:
-    def __init__(self, config: Any, model_config: Any, replica_rank: int, device: str = "cpu") -> None:
+class RolloutServer:
+    def __init__(
+        self, config: RolloutConfig, model_config: HFModelConfig, replica_rank: int, device: str = "cpu"
+    ) -> None:
         self.config, self.replica_rank = config, replica_rank
         model_config = omega_conf_to_dataclass(model_config)
-        options = {"dtype": getattr(torch, config.dtype), "trust_remote_code": model_config.trust_remote_code}
+        dtype, trusted = getattr(torch, config.dtype), model_config.trust_remote_code
         if "dummy" in config.load_format:  # random until veRL's first sync
-            model = AutoModelForCausalLM.from_config(model_config.hf_config, **options)
+            model = AutoModelForCausalLM.from_config(model_config.hf_config, dtype=dtype, trust_remote_code=trusted)
         else:
-            model = AutoModelForCausalLM.from_pretrained(
-                model_config.local_path, config=model_config.hf_config, **options
-            )
+            model = load_model(model_config.local_path, dtype, "cpu", trusted, config=model_config.hf_config)
         if (config.engine_kwargs.get(BUILT_IN) or {}).get("exact"):
             make_exact(model)
         self._stages = [
@@ -43,14 +46,15 @@ class Server:
         ]
         if len(self._stages) == 1:
             model.to(device)
+        cache_tokens = (
+            affordable_tokens(model, self._stages, config.gpu_memory_utilization) if can_page(model) else None
+        )
         self.scheduler = Scheduler(
             model.eval(),
             config.max_num_seqs,
             routing_replay=config.enable_rollout_routing_replay,
             max_step_tokens=config.max_num_batched_tokens,
-            cache_tokens=affordable_tokens(model, self._stages, config.gpu_memory_utilization)
-            if can_page(model)
-            else None,
+            cache_tokens=cache_tokens,
             share_prefixes=config.enable_prefix_caching,
             stages=self._stages,
         )
@@ -59,8 +63,8 @@ class Server:
         self.stop_ids = stop_ids(model_config.hf_config, model_config.generation_config)
         self.version: int | None = None
         self._seen: Counter[tuple[int, ...]] = Counter()
-        self._results: dict[Request, asyncio.Future[str]] = {}
-        self._decoder: asyncio.Task[None] | None = None
+        self._adapter: list[tuple[str, Tensor]] = []
+        self._loop = ServingLoop(self.scheduler, _GATHER_SECONDS)
         self._paused = self._rejecting = False
 
     async def align(self, fp32_lm_head: bool, sampling_replay: bool) -> None:
@@ -81,30 +85,30 @@ class Server:
     async def load_weights(
         self, tensors: list[tuple[str, Tensor]], version: int | None, adapter_config: dict[str, Any] | None
     ) -> None:
-        self._abort()  # a KV cache must not outlive its weights
+        await self._loop.abort()  # a KV cache must not outlive its weights
         if adapter_config is None:
             self.loader.load(tensors)
         else:
             self.loader.load_adapter(tensors, adapter_config)
+            self._adapter = tensors  # the model keeps it in hooks, where it cannot be read
             self.scheduler.runner.free_memory()  # a CUDA graph would go on reading the old adapter
         self.version = version
         self._seen.clear()
 
+    async def checksums(self, dtype: str) -> Checksums:
+        return of_model(self.scheduler.model, dtype, self._adapter)
+
     async def generate(
-        self, request_id: str, prompt_ids: list[int], sampling_params: dict[str, Any], **media: Any
+        self, request_id: str, prompt_ids: list[int], sampling_params: dict[str, Any], **media: object
     ) -> TokenOutput:
         if any(media.get(kind) for kind in ("image_data", "video_data", "audio_data")):
             raise TimError("the built-in engine takes text only")
         while self._paused and not self._rejecting:
             await asyncio.sleep(_GATHER_SECONDS)
         version, request, stop_reason = self.version, self._request(prompt_ids, sampling_params), "aborted"
-        if not self._paused:
-            self.scheduler.add(request)
-            self._results[request] = result = asyncio.get_running_loop().create_future()
-            if self._decoder is None or self._decoder.done():
-                self._decoder = asyncio.create_task(self._decode())
-            stop_reason = await result
-        extra_fields: dict[str, Any] = {"global_steps": version}
+        if not self._paused and await self._loop.complete(request):
+            stop_reason = "completed"
+        extra_fields: dict[str, object] = {"global_steps": version}
         if sets := request.sampling_sets:
             extra_fields[SETS_FIELD] = [ids.tolist() for ids in sets.ids.split(sets.sizes[len(prompt_ids) :].tolist())]
         routes = request.routes
@@ -133,40 +137,21 @@ class Server:
             stop_ids=() if params.get("ignore_eos", config.ignore_eos) else self.stop_ids,
         )
 
-    async def _decode(self) -> None:
-        scheduler, waiting = self.scheduler, 0
-        while scheduler.busy:
-            if not scheduler.running and waiting != len(scheduler.waiting) < scheduler.max_batch:
-                waiting = len(scheduler.waiting)
-                await asyncio.sleep(_GATHER_SECONDS)
-                continue
-            try:
-                for request in scheduler.step():
-                    self._results.pop(request).set_result("completed")
-            except Exception as error:
-                for request in scheduler.abort():
-                    self._results.pop(request).set_exception(error)
-            await asyncio.sleep(0)  # lets an abort in between two tokens
-
-    def _abort(self) -> None:
-        for request in self.scheduler.abort():
-            self._results.pop(request).set_result("aborted")
-
     async def abort_all_requests(self, reject_request: bool = False) -> None:
         """Return what has been sampled so far. Later requests wait for `resume_generation`, or are sent back."""
         self._paused, self._rejecting = True, reject_request
-        self._abort()
+        await self._loop.abort()
 
     async def resume_generation(self) -> None:
         self._paused = self._rejecting = False
 
-    async def sleep(self, **_: Any) -> None:
+    async def sleep(self, **_: object) -> None:
         """Give the KV cache's memory to the trainer. The weights stay."""
-        if not self.scheduler.busy:
+        if not self._loop.busy:
             self.scheduler.runner.free_memory()
             torch.cuda.empty_cache()
 
-    async def wake_up(self, **_: Any) -> None:
+    async def wake_up(self, **_: object) -> None:
         """The cache grows back as requests need it, and none of it outlives them."""
 
     release_kv_cache = sleep

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -11,14 +10,14 @@ from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.replica import RolloutReplica
 from verl.workers.rollout.utils import ensure_async_iterator
 
-from tim_adapters.verl.engines.built_in_server import Server
+from tim_adapters.verl.engines.built_in.server import RolloutServer
 
 
 def _server_name(replica_rank: int) -> str:
     return f"tim_rollout_{replica_rank}"
 
 
-def _place(_: Any) -> tuple[str, str]:
+def _place(_: object) -> tuple[str, str]:
     context = ray.get_runtime_context()
     return context.get_node_id(), context.get_accelerator_ids()[get_platform().ray_resource_name()][0]
 
@@ -33,7 +32,7 @@ class Replica(RolloutReplica):
         platform = get_platform()
         variables = dict.fromkeys(platform.ray_noset_envvars(), "1")
         variables[platform.visible_devices_envvar()] = ",".join(device for _, device in places)
-        actor = ray.remote(Server).options(
+        actor = ray.remote(RolloutServer).options(
             name=name,
             num_cpus=0,
             max_concurrency=100_000,
@@ -45,7 +44,7 @@ class Replica(RolloutReplica):
 
 
 class ServerAdapter(BaseRollout):
-    def __init__(self, *args: Any, replica_rank: int | None = None, **kwargs: Any) -> None:
+    def __init__(self, *args: object, replica_rank: int | None = None, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         replica, stage = divmod(int(os.environ["RANK"]), self.config.pipeline_model_parallel_size)
         self.replica_rank = replica if replica_rank is None else replica_rank
@@ -59,11 +58,11 @@ class ServerAdapter(BaseRollout):
 
     async def update_weights(
         self,
-        weights: Any,
+        weights: object,
         global_steps: int | None = None,
-        peft_config: dict[str, Any] | None = None,
+        peft_config: dict[str, object] | None = None,
         base_sync_done: bool = False,
-        **_: Any,
+        **_: object,
     ) -> None:
         # Every rank takes part in gathering each tensor.
         tensors = [

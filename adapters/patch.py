@@ -1,0 +1,130 @@
+"""The one way in which the plugin changes another package. docs/verl.md has a row for each patch.
+
+@patch("verl.module:Class.method", expects=("batch",))
+def counted(counter, original, *args, **kwargs):
+    "This line is the patch's row in the docs."
+
+counted.install(counter)               # for the whole process
+counted.install(counter, on=instance)  # for one object, outside any override in its class
+"""
+
+import functools
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from tim_plugin.errors import TimError
+
+Original = Callable[..., Any]
+DECLARED: list["Patch"] = []
+_installed: dict["Patch", None] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Patch:
+    """A change to `target`: a function that takes the parameters `expects`, or if that is None, a value."""
+
+    target: str
+    expects: tuple[str, ...] | None
+    replacement: Callable[..., Any]
+
+    @property
+    def summary(self) -> str:
+        return (inspect.getdoc(self.replacement) or "").partition("\n")[0]
+
+    @property
+    def _name(self) -> str:
+        return self.target.replace(":", ".").rpartition(".")[2]
+
+    def check(self) -> Any:
+        """The target's module or class, if the target is as expected."""
+        try:
+            owner = pkgutil.resolve_name(self.target.removesuffix(self._name).rstrip("."))
+            found = getattr(owner, self._name)
+            if self.expects is None or set(self.expects) <= set(inspect.signature(found).parameters):
+                return owner
+            problem = f"it takes {inspect.signature(found)}"
+        except (ImportError, AttributeError, TypeError) as error:
+            problem = str(error)
+        wanted = "" if self.expects is None else f" with the parameters ({', '.join(self.expects)})"
+        raise TimError(
+            f"the plugin has to change {self.target}{wanted}, but {problem}. Use an unmodified version of that "
+            "package which the plugin supports; `tim env` shows what is installed."
+        )
+
+    def install(self, *state: object, on: object = None) -> None:
+        """`state` goes to the replacement ahead of the original. Installing again only renews that."""
+        named = self.check()
+        owner = named if on is None else on
+        if not hasattr(owner, self._name):
+            raise TimError(f"the plugin has to change {self.target}, which a {type(owner).__name__} does not have")
+        original = getattr(owner, self._name)
+        _installed[self] = None
+        if self.expects is None:
+            setattr(owner, self._name, self.replacement(*state, original))
+            return
+        # Kept on the function, where it is still found under another library's wrapper.
+        states = getattr(original, "tim_patches", {})
+        if self in states:
+            states[self][:] = state
+            return
+        current = list(state)
+
+        @functools.wraps(original, updated=())
+        def patched(*args: object, **kwargs: object) -> object:
+            return self.replacement(*current, original, *args, **kwargs)
+
+        vars(patched)["tim_patches"] = states | {self: current}
+        setattr(owner, self._name, patched)
+
+    def install_on_import(self, optional: bool = False) -> None:
+        """Once the target's module is imported. An `optional` patch that does not fit is left out."""
+        import wrapt
+
+        def install(_: object) -> None:
+            try:
+                self.install()
+            except TimError:
+                if not optional:
+                    raise
+
+        wrapt.register_post_import_hook(install, self.target.partition(":")[0])
+
+    @contextmanager
+    def applied(self, *state: object, on: object = None) -> Iterator[None]:
+        """Installed for the duration of a block."""
+        owner = self.check() if on is None else on
+        before = vars(owner).get(self._name)
+        self.install(*state, on=on)
+        try:
+            yield
+        finally:
+            if before is None:
+                delattr(owner, self._name)
+            else:
+                setattr(owner, self._name, before)
+
+
+def patch(target: str, expects: tuple[str, ...] | None) -> Callable[[Callable[..., Any]], Patch]:
+    """Declares a patch. With `expects=None`, the function takes the target's value and returns the new one."""
+
+    def declare(replacement: Callable[..., Any]) -> Patch:
+        DECLARED.append(Patch(target, expects, replacement))
+        return DECLARED[-1]
+
+    return declare
+
+
+def install_methods(state: object, on: object) -> None:
+    """Install on one object each patch that is declared in the class of `state`."""
+    for member in vars(type(state)).values():
+        if isinstance(member, Patch):
+            member.install(state, on=on)
+
+
+def installed() -> list[Patch]:
+    """The patches that this process has installed so far."""
+    return list(_installed)

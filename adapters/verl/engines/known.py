@@ -1,0 +1,32 @@
+"""The engines that the plugin knows, by `rollout.name`."""
+
+from tim_adapters.verl.engines.built_in.engine import BuiltIn
+from tim_adapters.verl.engines.protocol import Engine
+from tim_adapters.verl.engines.sglang import Sglang
+from tim_adapters.verl.engines.vllm import Vllm
+from tim_adapters.verl.fields import BUILT_IN
+from tim_adapters.verl.settings import Launch
+from tim_plugin import TimConfig, TimError
+
+
+class Unknown(Engine):
+    """Any other that is registered with veRL."""
+
+
+_ENGINES: dict[str, Engine] = {"vllm": Vllm(), "sglang": Sglang(), BUILT_IN: BuiltIn()}
+
+
+def engine_named(name: str) -> Engine:
+    return _ENGINES.get(name, Unknown())
+
+
+def sync_obstacle(launch: Launch) -> str | None:
+    """Why this run's weight syncs cannot be checked."""
+    if launch.get("rollout.checkpoint_engine.backend") == "delta_sharded":
+        return "checkpoint_engine.backend=delta_sharded sends no whole tensors to compare with"
+    return engine_named(launch.get("rollout.name")).sync_obstacle(launch)
+
+
+def require_unobstructed(tim: TimConfig, obstacle: str) -> None:
+    if tim.guard == "stop":
+        raise TimError(f"tim.guard=stop has to check each weight sync, but {obstacle}. Set ++tim.guard=warn")

@@ -1,0 +1,52 @@
+"""What a run prints at start-up: each thing that is on, and on which side."""
+
+import socket
+from collections.abc import Mapping, Sized
+
+from tim_adapters.verl.agent.trace import Wanted
+from tim_adapters.verl.settings import Launch, conflicts
+from tim_plugin import __version__
+from tim_plugin.corrections.registry import LOSSES
+from tim_plugin.data.capture import CaptureWriter
+
+
+def summary(
+    launch: Launch, roles: Mapping[str, Sized], wanted: Wanted, guard: str, capture: CaptureWriter | None
+) -> str:
+    tim, mode = launch.tim, conflicts.loss_mode(launch.config)
+    confirmed = ", ".join(f"{len(actors)} {role}{'s' * (len(actors) != 1)}" for role, actors in roles.items())
+    lines = [("rollout", f"log-probs from {launch.get('rollout.name')}")]
+    if tim.token_passthrough:
+        lines.append(("both", "token_passthrough: trained ids are checked against the engine's"))
+    if tim.agent:
+        lines.append(("rollout", f"agent: {tim.agent.function}, through an OpenAI endpoint on loopback"))
+    if layout := wanted.layout:
+        shape = f"top {layout.top_k} of {layout.experts} experts in {len(layout.moe_layers)} layers"
+        lines.append(("both", f"routing_replay: the engine's {shape}"))
+    if tim.fp32_lm_head:
+        lines.append(("both", "fp32_lm_head: the output projection runs in float32"))
+    if tim.sampling_replay:
+        over = "engine's kept tokens" if wanted.sets else "whole vocabulary"
+        lines.append(("both", f"sampling_replay: log-probs are after the temperature, over the {over}"))
+    if tim.bypass:
+        lines.append(("trainer", "bypass: no recompute; mismatch is measured on the first mini-batch"))
+    for needs_policy, when in ((False, "on the whole batch"), (True, "in each forward pass")):
+        for method, options in tim.active_corrections(needs_policy):
+            lines.append(("trainer", f"{_call(method.name, options)} {when}"))
+    if mode in LOSSES:
+        lines.append(("trainer", f"loss {_call(mode, conflicts.loss_options(tim, mode))}"))
+    lines.append(("trainer", f"denominator: {tim.denominator}" if tim.corrections else "no tim correction"))
+    lines.append(("trainer", "metrics under tim/ at every step"))
+    lines.append(("both", f"guard: {guard}"))
+    where = f"{socket.gethostname()}:{capture.directory}" if capture else "off (++tim.capture.dir=FOLDER)"
+    lines.append(("trainer", f"capture: {where}"))
+    heading = f"tim-plugin {__version__} is on; same version on {confirmed}"
+    return "\n".join([heading, *(line(side, text) for side, text in lines)])
+
+
+def line(side: str, text: str) -> str:
+    return f"  tim | {side:<7} | {text}"
+
+
+def _call(name: str, options: Mapping[str, object]) -> str:
+    return f"{name}({', '.join(f'{option}={value}' for option, value in options.items())})"

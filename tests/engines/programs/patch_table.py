@@ -1,0 +1,22 @@
+"""Checks every patch against the real package, and writes the table of docs/verl.md to ./patches.md."""
+
+import importlib
+import inspect
+from pathlib import Path
+
+from tim_adapters.patch import DECLARED
+
+ROOT = Path(__file__).parents[3]
+
+for path in sorted([*ROOT.glob("adapters/**/*.py"), *ROOT.glob("hydra_plugins/*.py")]):
+    if "@patch(" in path.read_text():
+        parts = path.relative_to(ROOT).with_suffix("").parts
+        importlib.import_module(".".join(parts).removesuffix(".__init__").replace("adapters", "tim_adapters"))
+
+rows = []
+for patch in DECLARED:
+    patch.check()
+    file = Path(inspect.getfile(inspect.unwrap(patch.replacement))).resolve().relative_to(ROOT.resolve())
+    package, name = patch.target.split(":")[0].split(".")[0], patch.target.split(":")[1]
+    rows.append((str(file).removeprefix("adapters/"), f"| {package} `{name}` | {patch.summary} |"))
+Path("patches.md").write_text("".join(f"{row} `{file}` |\n" for file, row in sorted(rows, key=lambda row: row[0])))

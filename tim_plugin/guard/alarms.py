@@ -1,0 +1,127 @@
+"""The guard: checks each sync and each batch, and warns or stops the run on what it finds."""
+
+import shlex
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+from torch import Tensor
+
+from tim_plugin.data.capture import CaptureWriter
+from tim_plugin.data.facts import Facts
+from tim_plugin.data.findings import Finding
+from tim_plugin.data.rollouts import Rollouts
+from tim_plugin.errors import TimError
+from tim_plugin.guard.batches import BatchCheck
+from tim_plugin.guard.checksums import Checksums
+from tim_plugin.guard.sync import EngineRecord
+from tim_plugin.log import Throttle, logger
+
+# A filter that discards more than this share of a batch's rows trains on a minority of them.
+_DISCARDED = 0.5
+
+
+class Guard:
+    """An anomaly ends the run if it `stops`. The batch that shows one is saved in `folder`, if there is one."""
+
+    def __init__(self, stops: bool, facts: Facts, folder: Path | None) -> None:
+        self.stops, self.seconds = stops, 0.0
+        self._facts, self._folder = facts, folder
+        self._batches, self._throttle = BatchCheck(facts), Throttle()
+        self._engines: dict[str, EngineRecord] = {}
+        self._sync_findings: list[Finding] = []
+        self._examined: tuple[Rollouts, Tensor, list[int]] | None = None
+        self.step = self._anomalies = self._errors = 0
+
+    @contextmanager
+    def checking(self, what: str) -> Iterator[None]:
+        """Around the guard's own work, whose failure ends only a run that asked not to go unchecked."""
+        started = time.perf_counter()
+        try:
+            yield
+        except Exception as error:
+            if self.stops:
+                raise
+            self._errors += 1
+            if self._throttle.is_due(f"error/{what}"):
+                message = "The guard failed, so %s is not checked: %s: %s. Training goes on."
+                logger.warning(message, what, type(error).__name__, error)
+        finally:
+            self.seconds += time.perf_counter() - started
+
+    def check_batch(self, rollouts: Rollouts, trainer: Tensor, rows: list[int]) -> None:
+        """Once a step, with the old policy's log-probs of `rows`."""
+        faults, self._sync_findings = self._sync_findings, []
+        findings: list[Finding] = []
+        with self.checking("this batch"):
+            findings, examined = self._batches.examine(rollouts, trainer, rows, self.step, bool(self._engines))
+            self._examined = rollouts, trainer, examined
+        if faults:  # wrong weights explain whatever shape the gap has
+            self._alarm(faults[0].cause, _describe(faults), sync_fault=asdict(faults[0]))
+        elif findings:
+            self._alarm(findings[0].cause, _describe(findings))
+
+    def check_sync(self, sent: Checksums, held: Mapping[str, Checksums], version: int | None) -> None:
+        """Compare each engine with what was sent. A fault is told at once, and acted on with the next batch."""
+        found: dict[str, Finding] = {}
+        for name, checksums in held.items():
+            engine = self._engines.setdefault(name, EngineRecord(name, bool(self._facts.quantization)))
+            for finding in engine.check(sent, checksums, version):
+                found.setdefault(finding.fix, finding)  # one engine of many is example enough
+        self.report_sync(list(found.values()))
+
+    def expect_sync(self) -> None:
+        """The weights are about to change, and nothing is verified until `check_sync` has said so."""
+        for engine in self._engines.values():
+            engine.verified = 0.0
+
+    def report_sync(self, findings: list[Finding]) -> None:
+        if findings:
+            self._sync_findings = findings
+            if self._throttle.is_due("sync"):
+                logger.warning("A weight sync did not land. %s", _describe(findings))
+
+    def check_filter(self, name: str, dropped: float, offered: float) -> None:
+        """A filter is about to discard `dropped` of the batch's `offered` rows."""
+        if dropped > _DISCARDED * offered:
+            self._alarm(
+                "filter",
+                f"{name} discards {dropped / offered:.0%} of the batch's rows, which biases training and can hide a "
+                "bug. The tim/ mismatch metrics are from before it. Find the cause with `tim doctor`, and then choose "
+                "a threshold with `tim calibrate`.",
+            )
+
+    def end_step(self) -> dict[str, float]:
+        report = {"anomalies": self._anomalies, "errors": self._errors, "seconds": self.seconds}
+        if self._engines:
+            report["sync_verified_ratio"] = min(engine.verified for engine in self._engines.values())
+        self._anomalies, self._errors, self.seconds, self._examined = 0, 0, 0.0, None
+        return {f"tim/guard/{name}": float(value) for name, value in report.items()}
+
+    def _alarm(self, kind: str, message: str, **facts: object) -> None:
+        self._anomalies += 1
+        if not self._throttle.is_due(kind) and not self.stops:
+            return
+        message = f"Step {self.step}: the guard found an anomaly. {message} {self._save(facts)}".rstrip()
+        if self.stops:
+            raise TimError(f"{message}\nTo train on regardless, set ++tim.guard=warn")
+        logger.warning(message)
+
+    def _save(self, facts: Mapping[str, object]) -> str:
+        examined, self._examined = self._examined, None
+        if not examined or not self._folder:
+            return ""
+        try:
+            writer = CaptureWriter(self._folder, "anomaly")
+        except TimError as error:
+            return f"No capture was saved: {error}."
+        writer.write_rows(self.step, *examined, **vars(self._facts), **facts)
+        if not writer.wait() or writer.failures:
+            return ""
+        return f"To look closer: tim doctor {shlex.quote(str(writer.path(self.step)))}"
+
+
+def _describe(findings: Sequence[Finding]) -> str:
+    return " ".join(f"Likely cause: {each.cause}. {each.evidence} Fix: {each.fix}" for each in findings)

@@ -1,0 +1,37 @@
+"""The plugin's logger, `tim_plugin`. It has a handler of its own, since veRL and Ray hide all below a warning."""
+
+import logging
+import sys
+from collections import Counter
+
+# A lasting problem is told this many times, and from then on at every so-manyth occurrence.
+_FIRST, _EVERY = 3, 10
+
+
+class _Console(logging.StreamHandler):
+    """Warnings go to stderr and the rest to stdout, whatever those are by then: Ray replaces both."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
+        super().emit(record)
+
+    def format(self, record: logging.LogRecord) -> str:
+        text = super().format(record)
+        return f"tim-plugin {record.levelname}: {text}" if record.levelno >= logging.WARNING else text
+
+
+logger = logging.getLogger("tim_plugin")
+logger.addHandler(_Console())
+logger.setLevel(logger.level or logging.INFO)
+logger.propagate = False
+
+
+class Throttle:
+    """Keeps a problem that lasts from flooding the log."""
+
+    def __init__(self) -> None:
+        self._seen: Counter[str] = Counter()
+
+    def is_due(self, kind: str) -> bool:
+        self._seen[kind] += 1
+        return self._seen[kind] <= _FIRST or self._seen[kind] % _EVERY == 0
