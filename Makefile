@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-slow sweep lint benchmark experiment gpu-wheels gpu install
+.PHONY: demo test test-slow sweep lint benchmark experiment gpu-wheels gpu gpu-test install
 
 demo: install
 	$(BIN)/tim demo $(ARGS)
@@ -50,6 +50,10 @@ gpu-wheels:
 # With a torch that has CUDA, and no install: make gpu PYTHON=/path/to/python
 gpu:
 	$(PYTHON) -m benchmarks.gpu $(ARGS)
+
+# Needs this project and pytest installed, and for real runs veRL and an engine.
+gpu-test:
+	$(PYTHON) -m pytest tests/gpu $(ARGS)
 
 install: $(VENV)/installed
 

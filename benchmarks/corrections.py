@@ -4,16 +4,15 @@ python -m benchmarks.corrections [--device cuda] [--profile]
 """
 
 import argparse
-import itertools
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from tabulate import tabulate
 from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_rejection_mask
 
 from benchmarks.hardware import describe
+from benchmarks.meters import medians, peak_bytes
 from tim_plugin import TimConfig, correct
 
 ROWS, TOKENS, THRESHOLD = 512, 8192, 1e-3
@@ -35,25 +34,6 @@ def calls(rows: int, tokens: int, device: str) -> tuple[Callable[[], Any], Calla
     )
 
 
-def median_seconds(functions: list[Callable[[], Any]], rounds: int) -> list[float]:
-    """Interleaved, so that a change in the machine's load reaches all alike. Each call ends by reading its metrics."""
-    times: list[list[float]] = [[] for _ in functions]
-    for _ in range(rounds + 1):
-        for function, samples in zip(functions, times, strict=True):
-            started = time.perf_counter()
-            function()
-            samples.append(time.perf_counter() - started)
-    return [statistics.median(samples[1:]) for samples in times]
-
-
-def peak_bytes(function: Callable[[], Any]) -> int:
-    """The most tensor memory alive at once during a call, results included, from the allocator's own events."""
-    with torch.profiler.profile(profile_memory=True) as profile:
-        function()
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
@@ -65,15 +45,18 @@ def main() -> None:
     ours, theirs = calls(ROWS, TOKENS, args.device)
     result, (weights, kept, _) = ours(), theirs()
     torch.testing.assert_close(result.weights, weights.batch["rollout_is_weights"] * kept)
-    our_time, their_time = median_seconds([ours, theirs], args.rounds)
-    our_memory, their_memory = (peak_bytes(function) / (ROWS * TOKENS * 4) for function in (ours, theirs))
     print(f"{ROWS} x {TOKENS}, same weights from both, {result.metrics['tim/rejected_sequence_ratio']:.0%} rejected")
-    print(f"time    ours {our_time * 1e3:.1f} ms, veRL {their_time * 1e3:.0f} ms: {their_time / our_time:.1f}x as fast")
-    print(f"memory  ours {our_memory:.1f} inputs, veRL {their_memory:.1f}: {our_memory / their_memory:.2f} of it")
+    our_time, their_time = medians({"ours": ours, "veRL": theirs}, args.rounds).values()
+    our_memory, their_memory = (peak_bytes(call, args.device) / (ROWS * TOKENS * 4) for call in (ours, theirs))
+    rows = [
+        ["time, ms", our_time * 1e3, their_time * 1e3, our_time / their_time],
+        ["peak memory, in inputs", our_memory, their_memory, our_memory / their_memory],
+    ]
+    print(tabulate(rows, ["", "ours", "veRL", "ratio"], floatfmt=".3g"))
 
-    for shapes in ((ROWS, TOKENS), (10 * ROWS, TOKENS)), ((ROWS, TOKENS), (ROWS, 10 * TOKENS)):
-        small, large = median_seconds([calls(*shape, args.device)[0] for shape in shapes], args.rounds)
-        print(f"scaling {shapes[0]} to {shapes[1]}: {large / small:.1f}x the time")
+    for shape in (10 * ROWS, TOKENS), (ROWS, 10 * TOKENS):
+        small, large = medians({"small": ours, "large": calls(*shape, args.device)[0]}, args.rounds).values()
+        print(f"scaling {(ROWS, TOKENS)} to {shape}: {large / small:.1f}x the time")
     if args.profile:
         with torch.profiler.profile() as profile:
             ours()

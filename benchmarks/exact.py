@@ -3,46 +3,41 @@
 import argparse
 import copy
 import random
-import statistics
-import time
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
 import torch
+from tabulate import tabulate
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from benchmarks.hardware import describe
+from benchmarks.meters import medians
 from tim_plugin import Trajectory, make_exact, score, self_test
-from tim_plugin.engine.offline import teacher_force
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.engine.scheduler import Request, Scheduler
 from tim_plugin.engine.selftest import enable_graphs
+from tim_plugin.hf.types import Model
 
 Work = list[tuple[list[int], int]]
 _MICRO_BATCH = 8
 
 
-def workload(prompts: int, longest: int, samples: int = 1, ragged: bool = True) -> Work:
+def workload(prompts: int, longest: int, samples: int = 1, ragged: bool = True, vocabulary: int = 20_000) -> Work:
     """Prompts of 8 to `longest` tokens, each with the number of tokens to sample: 8 to `longest`, or half of that."""
     rng, work = random.Random(0), []
     for _ in range(prompts):
-        prompt = [rng.randrange(100, 20_000) for _ in range(rng.randint(8, longest))]
+        prompt = [rng.randrange(100, vocabulary) for _ in range(rng.randint(8, longest))]
         lengths = [rng.randint(8, longest) for _ in range(samples)]
         work += [(prompt, length if ragged else longest // 2) for length in lengths]
     return work
 
 
-def medians(arms: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:
-    seconds: dict[str, list[float]] = {name: [] for name in arms}
-    for repeat in range(repeats):
-        for name in list(arms)[:: -1 if repeat % 2 else 1]:  # so that drift cancels
-            start = time.perf_counter()
-            arms[name]()
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
-            seconds[name].append(time.perf_counter() - start)
-    return {name: statistics.median(values) for name, values in seconds.items()}
+def exact_twin(stock: Model) -> Model:
+    """On the same weights in memory, so that neither arm pays for paging them in."""
+    exact = copy.deepcopy(stock, {id(parameter): parameter for parameter in stock.parameters()})
+    make_exact(exact)
+    return exact
 
 
 def roll(scheduler: Scheduler, work: Work) -> list[Trajectory]:
@@ -51,7 +46,7 @@ def roll(scheduler: Scheduler, work: Work) -> list[Trajectory]:
     return [request.trajectory() for request in requests]
 
 
-def transformers_generate(model: Any, work: Work) -> None:
+def transformers_generate(model: Model, work: Work) -> None:
     """One left-padded batch, which runs until its longest answer ends."""
     pad = torch.nn.utils.rnn.pad_sequence
     ids = pad([torch.tensor(prompt) for prompt, _ in work], True, padding_side="left").to(model.device)
@@ -65,7 +60,7 @@ def micro_batches(trajectories: list[Trajectory]) -> list[list[Trajectory]]:
 
 
 @torch.no_grad()
-def recompute(model: Any, trajectories: list[Trajectory]) -> Tensor:
+def recompute(model: Model, trajectories: list[Trajectory]) -> Tensor:
     return torch.cat([row for batch in micro_batches(trajectories) for row in score(model, batch)]).cpu()
 
 
@@ -81,7 +76,7 @@ def bench_equality(engines: dict[str, Scheduler], args: argparse.Namespace) -> N
 def bench_training(engines: dict[str, Scheduler], args: argparse.Namespace) -> None:
     ids = torch.randint(20_000, (args.batch, args.length), device=engines["stock"].model.device)
 
-    def step(model: Any) -> None:
+    def step(model: Model) -> None:
         model(ids, labels=ids, use_cache=False).loss.backward()
         model.zero_grad()
 
@@ -95,15 +90,18 @@ def bench_training(engines: dict[str, Scheduler], args: argparse.Namespace) -> N
 def bench_rollout(engines: dict[str, Scheduler], args: argparse.Namespace) -> None:
     for ragged in (True, False):
         work = workload(32, args.longest, ragged=ragged)
-        arms: dict[str, Any] = {"transformers": lambda work=work: transformers_generate(engines["stock"].model, work)}
-        arms |= {name: (lambda engine=engine, work=work: roll(engine, work)) for name, engine in engines.items()}
-        seconds, tokens = medians(arms, args.repeats), sum(length for _, length in work)
-        rates = ", ".join(f"{name} {tokens / value:.0f}" for name, value in seconds.items())
-        answers = "mixed answers" if ragged else "answers of one length"
-        print(
-            f"rollout of 32 mixed prompts, {answers}: {seconds['transformers'] / seconds['exact']:.2f}x the throughput"
-        )
-        print(f"  tokens a second: {rates}")
+        arms: dict[str, Callable[[], object]] = {
+            "transformers": partial(transformers_generate, engines["stock"].model, work)
+        }
+        arms |= {name: partial(roll, engine, work) for name, engine in engines.items()}
+        print(f"rollout of 32 mixed prompts, {'mixed answers' if ragged else 'answers of one length'}")
+        print_throughput(medians(arms, args.repeats), work)
+
+
+def print_throughput(seconds: dict[str, float], work: Work) -> None:
+    tokens, (base, *_) = sum(length for _, length in work), seconds
+    rows = [[name, tokens / value, seconds[base] / value] for name, value in seconds.items()]
+    print(tabulate(rows, ["", "tokens a second", f"over {base}"], floatfmt=("", ".0f", ".2f")))
 
 
 def bench_step(engines: dict[str, Scheduler], args: argparse.Namespace) -> None:
@@ -139,11 +137,8 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     print(f"{args.model} in {args.dtype} on {describe(device)}")
     stock = AutoModelForCausalLM.from_pretrained(args.model, dtype=getattr(torch, args.dtype)).to(device)
-    # The same weights in memory, so that neither arm pays for paging them in.
-    exact = copy.deepcopy(stock, {id(parameter): parameter for parameter in stock.parameters()})
-    make_exact(exact)
-    evidence = self_test(exact)  # this and the next line also warm both up
-    teacher_force(stock, evidence.trajectories)
+    exact = exact_twin(stock)
+    evidence = self_test(exact)
     engines = {"stock": Scheduler(stock), "exact": Scheduler(exact)}
     if device == "cuda":
         print(f"CUDA graphs: {enable_graphs(engines['exact'], evidence)}")

@@ -1,10 +1,19 @@
 """Peak memory of a forward and backward pass over two packed sequences, as they get longer."""
 
+from functools import partial
+
 import torch
+from tabulate import tabulate
+from tqdm import tqdm
 from transformers import AutoModelForCausalLM, Qwen3Config
 
-from benchmarks.head_memory import PeakBytes
+from benchmarks.meters import peak_bytes
 from tim_plugin import make_exact
+
+
+def step(model: torch.nn.Module, positions: torch.Tensor) -> None:
+    model(positions % 64, position_ids=positions, use_cache=False).logits.sum().backward()
+    model.zero_grad()
 
 
 def main() -> None:
@@ -15,14 +24,12 @@ def main() -> None:
         name: AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(device) for name in ("stock", "exact")
     }
     make_exact(models["exact"])
-    for tokens in (1024, 2048, 4096, 8192, 16384):
-        positions, peaks = torch.arange(tokens, device=device)[None] % (tokens // 2), []
-        for name, model in models.items():
-            with PeakBytes(*model.parameters()) as meter:
-                model(positions % 64, position_ids=positions, use_cache=False).logits.sum().backward()
-            model.zero_grad()
-            peaks.append(f"{name} {meter.peak / 2**20:.0f} MiB, {meter.peak / tokens / 1024:.1f} KiB a token")
-        print(f"{tokens} tokens: {'; '.join(peaks)}", flush=True)
+    rows = []
+    for tokens in tqdm((1024, 2048, 4096, 8192, 16384), leave=False, disable=None):
+        positions = torch.arange(tokens, device=device)[None] % (tokens // 2)
+        peaks = [peak_bytes(partial(step, model, positions), device) for model in models.values()]
+        rows.append([tokens, *(peak / tokens / 1024 for peak in peaks)])
+    print(tabulate(rows, ["tokens", *(f"{name}, KiB a token" for name in models)], floatfmt=".1f"))
 
 
 if __name__ == "__main__":

@@ -15,8 +15,9 @@ import torch
 from transformers import AutoModelForCausalLM
 from transformers.utils import cached_file
 
-from benchmarks.exact import medians, roll, workload
+from benchmarks.exact import print_throughput, roll, workload
 from benchmarks.hardware import describe
+from benchmarks.meters import medians
 from tim_plugin import make_exact, self_test
 from tim_plugin.engine.scheduler import Scheduler
 from tim_plugin.engine.selftest import enable_graphs
@@ -44,10 +45,9 @@ def compare(args: argparse.Namespace) -> None:
     engine, evidence = Scheduler(model), self_test(model)
     if device == "cuda":
         enable_graphs(engine, evidence)
-    arms = {"exact": lambda: roll(engine, work), "vLLM": lambda: vllm.generate(prompts, params, use_tqdm=False)}
-    seconds, tokens = medians(arms, args.repeats), sum(length for _, length in work)
-    print(f"{args.model} on {describe(device)}: exact has {seconds['vLLM'] / seconds['exact']:.2f}x vLLM's throughput")
-    print("  tokens a second: " + ", ".join(f"{name} {tokens / value:.0f}" for name, value in seconds.items()))
+    arms = {"vLLM": lambda: vllm.generate(prompts, params, use_tqdm=False), "exact": lambda: roll(engine, work)}
+    print(f"{args.model} on {describe(device)}")
+    print_throughput(medians(arms, args.repeats), work)
 
 
 def main() -> None:

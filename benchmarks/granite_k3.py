@@ -3,6 +3,7 @@
 import argparse
 
 import torch
+from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tim_plugin import use_fp32_lm_head
@@ -25,7 +26,8 @@ def main() -> None:
     for fixed in (False, True):
         if fixed:
             use_fp32_lm_head(model)
-        rollouts = (sample(model, prompts, args.max_new_tokens, Sampling(), seed, fixed) for seed in args.seeds)
+        seeds = tqdm(args.seeds, "seeds", leave=False, disable=None)
+        rollouts = (sample(model, prompts, args.max_new_tokens, Sampling(), seed, fixed) for seed in seeds)
         rows = [measure(model, rollout, routes=fixed) for rollout in rollouts]
         tokens = sum(row.tokens for row in rows)
         pooled.append(sum(row.metrics["tim/k3"] * row.tokens for row in rows) / tokens)

@@ -2,7 +2,6 @@
 
 import argparse
 import statistics
-import time
 from collections.abc import Callable
 from contextlib import nullcontext
 
@@ -10,22 +9,15 @@ import torch
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 from benchmarks.hardware import describe
+from benchmarks.meters import samples
 from tim_plugin import generate, record_routes, replay_routes
 
 
 def compare(name: str, work: Callable[[bool], object], repeats: int) -> None:
-    def seconds(on: bool) -> float:
-        start = time.perf_counter()
-        work(on)
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        return time.perf_counter() - start
-
-    seconds(True)
-    # Off, on, on, off: drift cancels.
-    runs = [[seconds(on) for on in (False, True, True, False)] for _ in range(repeats)]
-    low, median, high = statistics.quantiles([(b + c) / (a + d) for a, b, c, d in runs])
-    print(f"{name}: {median:.3f}x (quartiles {low:.3f} to {high:.3f}); {runs[-1][0] * 1000:.0f} ms without")
+    off, on = samples({"off": lambda: work(False), "on": lambda: work(True)}, 2 * repeats).values()
+    # Over off, on, on, off, in which drift cancels.
+    low, median, high = statistics.quantiles(sum(on[i : i + 2]) / sum(off[i : i + 2]) for i in range(0, len(on), 2))
+    print(f"{name}: {median:.3f}x (quartiles {low:.3f} to {high:.3f}); {off[-1] * 1000:.0f} ms without")
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.exact.checks import CHECKS
+from benchmarks.gpu.parts.odd_sizes import CHECKS
 from tim_plugin import TimError
 from tim_plugin.exact import kernels
 from tim_plugin.exact.backends import compiler, cpu

@@ -7,7 +7,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from tests.exact import checks
+from benchmarks.gpu.accuracy import randoms
+from benchmarks.gpu.parts import odd_sizes
 from tim_plugin.exact import kernels
 from tim_plugin.exact.backends import cuda
 from tim_plugin.exact.spans import Spans
@@ -21,10 +22,10 @@ def interpret():
     from tests.align.models import tiny
     from tim_plugin import generate, make_exact, score
 
-    for check in checks.CHECKS:  # the interpreter works in numpy, which has no bf16
+    for check in odd_sizes.CHECKS:  # the interpreter works in numpy, which has no bf16
         check(torch.float32, "cpu")
-    checks.check_linear(torch.float16, "cpu")
-    checks.check_attention(torch.float16, "cpu", [(9, 64, 64)])
+    odd_sizes.check_linear(torch.float16, "cpu")
+    odd_sizes.check_attention(torch.float16, "cpu", [(9, 64, 64)])
     model = tiny(num_hidden_layers=1, num_attention_heads=4, norm_topk_prob=True)
     make_exact(model)
     trajectories = generate(model, [[5, 6, 7, 8, 9], [4]], 3)
@@ -59,7 +60,7 @@ def compile_all():
         built.add(kernel.__name__)
 
     cuda.launch = build
-    x, weight, q, k = checks.randoms(torch.bfloat16, "cpu", (3, 256), (4, 256, 256), (3, 8, 128), (3, 2, 128))
+    x, weight, q, k = randoms(torch.bfloat16, "cpu", (3, 256), (4, 256, 256), (3, 8, 128), (3, 2, 128))
     kernels.linear(x, weight[0].T, x[0], dtype=torch.float32)
     kernels.linear(x, weight, offsets=torch.tensor([0, 1, 1, 2, 3]))
     kernels.attention(q, k, k, Spans(*[torch.arange(3)] * 4), 0.1)

@@ -1,22 +1,14 @@
-"""The Triton kernels, CUDA graphs and pipeline stages on real devices."""
+"""What `make gpu` leaves out: the other families, and pipeline stages on two devices."""
 
 import pytest
 import torch
 
-from tests.exact.checks import CHECKS
 from tests.exact.models import FAMILIES, model_of, requests_for, roll, rollout_log_probs, trainer_log_probs
 from tim_plugin import self_test
 from tim_plugin.engine.scheduler import Scheduler
 from tim_plugin.engine.selftest import enable_graphs
-from tim_plugin.exact import kernels
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-@pytest.mark.parametrize("check", CHECKS)
-@pytest.mark.parametrize("dtype", kernels.DTYPES, ids=str)
-def test_kernels(dtype, check):
-    check(dtype, "cuda")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)

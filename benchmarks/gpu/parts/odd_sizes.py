@@ -1,56 +1,53 @@
 """What every backend's kernels must do: match float64, with gradients, and give a row the same bits in any batch."""
 
+import functools
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
+from benchmarks.gpu.accuracy import errors, randoms
+from benchmarks.gpu.sheet import Sheet
 from tim_plugin.exact import kernels
 from tim_plugin.exact.spans import Spans
 
-
-def randoms(dtype, device, *shapes, seed=0):
-    generator = torch.Generator().manual_seed(seed)
-    return [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]
-
-
-def assert_matches_float64(ours, reference, inputs):
-    narrow = [each.detach().requires_grad_() for each in inputs]
-    wide = [each.detach().double().requires_grad_() for each in inputs]
-    found, expected = ours(*narrow), reference(*wide)
-    [upstream] = randoms(found.dtype, found.device, found.shape, seed=1)
-    found.backward(upstream)
-    expected.backward(upstream.double())
-    pairs = [(found, expected), *((a.grad, b.grad) for a, b in zip(narrow, wide, strict=True))]
-    for index, (value, truth) in enumerate(pairs):
-        limit = max(torch.finfo(inputs[0].dtype).eps * (2 if index else 1), 2e-6)
-        assert (value - truth).abs().max() <= limit * truth.abs().max(), index
+Function = Callable[..., Tensor]
+# What float32 sums of a few hundred terms reach. A GPU's exponential is approximate; tf32 would give 3e-4.
+_FLOAT32 = {"cpu": 2e-6, "cuda": 1e-5}
 
 
-def assert_rows_stand_alone(function, x):
+def assert_matches_float64(ours: Function, reference: Function, inputs: Sequence[Tensor]) -> None:
+    eps, floor = torch.finfo(inputs[0].dtype).eps, _FLOAT32[inputs[0].device.type]
+    value, gradient = errors(ours, reference, inputs)
+    assert value <= max(eps, floor) and gradient <= max(2 * eps, floor), (value, gradient, [x.shape for x in inputs])
+
+
+def assert_rows_stand_alone(function: Function, x: Tensor) -> None:
     whole = function(x)
     for rows in (slice(0, 1), slice(len(x) - 1, None), slice(3, 20), slice(1, None)):
         assert torch.equal(function(x[rows]), whole[rows])
 
 
-def check_linear(dtype, device):
+def check_linear(dtype: torch.dtype, device: str) -> None:
     for m, n, k in ((37, 101, 67), (200, 49, 128), (21, 3, 1)):
         x, weight, bias = randoms(dtype, device, (m, k), (n, k), (n,))
         for layout in (weight, weight.T.contiguous().T):
             assert_matches_float64(kernels.linear, functional.linear, [x, layout, bias])
             assert_rows_stand_alone(lambda x, layout=layout: kernels.linear(x, layout), x)
         wide = kernels.linear(x, weight, dtype=torch.float32)
-        torch.testing.assert_close(wide.double(), x.double() @ weight.double().T, rtol=1e-5, atol=2e-5)
+        torch.testing.assert_close(wide.double(), x.double() @ weight.double().T, rtol=1e-5, atol=10 * _FLOAT32[device])
 
 
-def check_grouped_linear(dtype, device):
+def check_grouped_linear(dtype: torch.dtype, device: str) -> None:
     bounds = list(accumulate([0, 0, 70, 1, 0, 17, 0]))
     x, weight = randoms(dtype, device, (bounds[-1], 35), (6, 50, 35))
 
-    def grouped(x, weight, bounds=bounds):
+    def grouped(x: Tensor, weight: Tensor, bounds: list[int] = bounds) -> Tensor:
         return kernels.linear(x, weight, offsets=torch.tensor(bounds, device=device))
 
-    def reference(x, weight):
+    def reference(x: Tensor, weight: Tensor) -> Tensor:
         return torch.cat([x[first:end] @ weight[group].T for group, (first, end) in enumerate(pairwise(bounds))])
 
     for layout in (weight, weight.mT.contiguous().mT):
@@ -58,7 +55,10 @@ def check_grouped_linear(dtype, device):
         assert torch.equal(grouped(x[69:72], layout, [0, 0, 1, 2, 2, 3, 3]), grouped(x, layout)[69:72])
 
 
-def check_attention(dtype, device, cases=((None, 20, 20), (9, 64, 64), (70, 24, 8))):
+def check_attention(
+    dtype: torch.dtype, device: str, cases: Sequence[tuple[int, int, int]] = ((0, 20, 20), (9, 64, 64), (70, 24, 8))
+) -> None:
+    """Each case is a window, or 0 for none, and the widths of the keys and the values."""
     lengths = [150, 1, 7, 5]
     origin = torch.tensor([0, *accumulate(lengths)][:-1]).repeat_interleave(torch.tensor(lengths)).to(device)
     stop = torch.arange(1, len(origin) + 1, device=device)
@@ -67,10 +67,12 @@ def check_attention(dtype, device, cases=((None, 20, 20), (9, 64, 64), (70, 24, 
         start = origin.maximum(stop - window) if window else origin
         q, k, v = randoms(dtype, device, (len(stop), 6, width), (len(stop), 2, width), (len(stop), 2, v_width))
 
-        def ours(q, k, v, rows=slice(None), start=start):
+        def ours(
+            q: Tensor, k: Tensor, v: Tensor, rows: slice | list[int] = slice(None), start: Tensor = start
+        ) -> Tensor:
             return kernels.attention(q[rows], k, v, Spans(slots, origin[rows], start[rows], stop[rows]), 0.2)
 
-        def reference(q, k, v, start=start):
+        def reference(q: Tensor, k: Tensor, v: Tensor, start: Tensor = start) -> Tensor:
             k, v = (each[slots].repeat_interleave(3, 1) for each in (k, v))
             hidden = (stop - 1 < start[:, None]) | (stop > stop[:, None])
             weights = (torch.einsum("qhd,khd->hqk", q, k) * 0.2).masked_fill(hidden, -torch.inf).softmax(-1)
@@ -82,14 +84,14 @@ def check_attention(dtype, device, cases=((None, 20, 20), (9, 64, 64), (70, 24, 
             assert torch.equal(ours(q, k, v, rows), whole[rows])
 
 
-def check_rows(dtype, device):
+def check_rows(dtype: torch.dtype, device: str) -> None:
     for width in (5, 2100):
         x, weight, bias = randoms(dtype, device, (21, width), (width,), (width,))
 
-        def layer_norm(x, weight, bias):
+        def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
             return (x - x.mean(-1, True)) / (x.var(-1, False, True) + 1e-3).sqrt() * weight + bias
 
-        def rms_norm(x, weight):
+        def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
             return x / (x.square().mean(-1, True) + 1e-3).sqrt() * weight
 
         for ours, reference, *parameters in (
@@ -103,7 +105,7 @@ def check_rows(dtype, device):
             assert_rows_stand_alone(lambda x, ours=ours, parameters=parameters: ours(x, *parameters), x)
 
 
-def check_pointwise(dtype, device):
+def check_pointwise(dtype: torch.dtype, device: str) -> None:
     [x] = randoms(dtype, device, (61, 37))
     extremes = torch.tensor([-1e4, -100, -88, -20, 0, 20, 88, 100, 1e4, torch.nan], dtype=dtype, device=device)
     for name, stock in kernels.POINTWISE.items():
@@ -113,4 +115,22 @@ def check_pointwise(dtype, device):
         torch.testing.assert_close(kernels.pointwise(extremes, name), expected, equal_nan=True)
 
 
-CHECKS = [check_linear, check_grouped_linear, check_attention, check_rows, check_pointwise]
+CHECKS: list[Callable[[torch.dtype, str], None]] = [
+    check_linear,
+    check_grouped_linear,
+    check_attention,
+    check_rows,
+    check_pointwise,
+]
+
+
+def _run(check: Callable[[torch.dtype, str], None], dtype: torch.dtype, sheet: Sheet) -> None:
+    check(dtype, sheet.device)
+    sheet.write({"name": f"{check.__name__} in {dtype}", "status": "passed"})
+
+
+STEPS = {
+    f"{check.__name__} in {dtype}": functools.partial(_run, check, dtype)
+    for dtype in kernels.DTYPES
+    for check in CHECKS
+}

@@ -1,0 +1,1 @@
+"""Checks and timings for a GPU machine that has only torch, transformers and Triton. See docs/gpu.md."""

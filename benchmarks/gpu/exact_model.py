@@ -1,0 +1,152 @@
+"""Exact mode on a whole model: the rollout against training, both against float64, and what it costs."""
+
+import copy
+import functools
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from benchmarks.exact import exact_twin, recompute, roll, transformers_generate, workload
+from benchmarks.gpu.accuracy import differing
+from benchmarks.gpu.models import build
+from benchmarks.gpu.shapes import SIZES, Shape, Sizes
+from benchmarks.gpu.sheet import Sheet, Step
+from tim_plugin import Trajectory, record_routes, replay_routes, score, self_test
+from tim_plugin.engine.scheduler import Scheduler
+from tim_plugin.engine.selftest import enable_graphs
+
+_SAMPLES = 4  # of each prompt, which share its blocks of the cache
+# Both paths round to bf16 at the same places, so they lie about equally far from float64. A wrong kernel is far worse.
+_ERROR_OVER_STOCK = 2.0
+_REPEATS = 3
+
+
+class Pair:
+    """One set of weights, on stock kernels and on exact ones."""
+
+    def __init__(self, sheet: Sheet, shape: Shape) -> None:
+        self.sizes, self.shape = SIZES[sheet.device], shape
+        self.stock = build(shape, sheet.device)
+        self.exact = exact_twin(self.stock)
+        self.work = workload(self.sizes.decoding // _SAMPLES, self.sizes.longest, _SAMPLES, vocabulary=shape.vocabulary)
+
+    def graphed(self) -> Scheduler:
+        engine = Scheduler(self.exact)
+        if not enable_graphs(engine, self_test(self.exact)):
+            raise RuntimeError("the engine gave up on CUDA graphs, for the reason in its warning")
+        return engine
+
+
+def _reported(trajectories: list[Trajectory]) -> Tensor:
+    return torch.cat([torch.tensor(each.rollout_log_probs) for each in trajectories])
+
+
+def equality(sheet: Sheet, pair: Pair) -> None:
+    trajectories = roll(Scheduler(pair.exact), pair.work)
+    reported = _reported(trajectories)
+    sheet.measured("sampled tokens", sum(sum(each.mask) for each in trajectories))
+    sheet.at_most("log-probs that differ in training", differing(recompute(pair.exact, trajectories), reported), 0)
+    alone = score(pair.exact, trajectories[:1])[0].cpu()
+    sheet.at_most("log-probs that differ in a row alone, with gradients", differing(alone, reported[: len(alone)]), 0)
+    chunked = roll(Scheduler(pair.exact, max_step_tokens=pair.sizes.longest // 3), pair.work[: 2 * _SAMPLES])
+    sheet.holds("a smaller batch with chunked prompts samples the same", chunked == trajectories[: len(chunked)])
+    on_stock = differing(recompute(pair.stock, trajectories), reported)
+    sheet.above("control: log-probs that differ in a trainer on stock kernels", on_stock, 0)
+    sheet.above("modules that agree in the self-test", len(self_test(pair.exact).trace.rows), pair.shape.layers)
+    stock = roll(Scheduler(pair.stock), pair.work)
+    sheet.measured(
+        "log-probs that differ with stock kernels on both sides",
+        differing(recompute(pair.stock, stock), _reported(stock)),
+    )
+
+
+def equality_with_graphs(sheet: Sheet, pair: Pair) -> None:
+    engine = pair.graphed()
+    # The first rollout captures, and answers each bucket's first step without its graph.
+    for run in ("first", "second"):
+        trajectories = roll(engine, pair.work)
+        changed = differing(recompute(pair.exact, trajectories), _reported(trajectories))
+        sheet.at_most(f"log-probs that differ in training, {run} rollout with CUDA graphs", changed, 0)
+    sheet.holds("graphs change no token", trajectories == roll(Scheduler(pair.exact), pair.work))
+    sheet.holds("graphs stayed in use", _uses_graphs(engine))
+
+
+def _uses_graphs(engine: Scheduler) -> bool:
+    graphs = getattr(engine.runner, "graphs", None)
+    return graphs is not None and graphs.failure is None
+
+
+def accuracy(sheet: Sheet, pair: Pair) -> None:
+    """The first layer's gradient has passed through every other. All take one set of routes, or ties would decide."""
+    ids = torch.randint(pair.shape.vocabulary, (2, 2 * pair.sizes.longest), device=sheet.device)
+    wide = copy.deepcopy(pair.stock).double().requires_grad_(False)
+    routes = None
+    if pair.shape.experts:
+        wide.set_experts_implementation("eager")  # torch has no grouped matmul in float64
+        with record_routes(wide) as recorder:
+            wide(ids, use_cache=False)
+        routes = recorder.routes
+
+    def results(model: PreTrainedModel) -> tuple[Tensor, Tensor]:
+        weight = model.model.layers[0].self_attn.q_proj.weight.requires_grad_()
+        with nullcontext() if routes is None else replay_routes(model, routes):
+            logits = model(ids, use_cache=False).logits.double()
+        log_probs = logits.log_softmax(-1).gather(-1, ids.roll(-1, 1)[..., None])
+        return logits.detach(), torch.autograd.grad(log_probs.sum(), weight)[0]
+
+    for name, truth, stock, exact in zip(
+        ("logits", "gradient"), *map(results, (wide, pair.stock, pair.exact)), strict=True
+    ):
+        theirs, ours = (((each - truth).norm() / truth.norm()).item() for each in (stock, exact))
+        sheet.measured(f"{name}: error on stock kernels", theirs)
+        sheet.at_most(f"{name}: error on exact kernels", ours, _ERROR_OVER_STOCK * theirs)
+
+
+def training_speed(sheet: Sheet, pair: Pair) -> None:
+    rows, length = pair.sizes.rows, pair.sizes.length
+    ids = torch.randint(pair.shape.vocabulary, (rows, length), device=sheet.device)
+
+    def step(model: PreTrainedModel) -> None:
+        model(ids, labels=ids, use_cache=False).loss.backward()
+        model.zero_grad()
+
+    models = {"stock": pair.stock, "exact": pair.exact}
+    arms = {name: functools.partial(step, model) for name, model in models.items()}
+    sheet.time(f"forward and backward, {rows} x {length} tokens", arms, _REPEATS)
+    sheet.memory("forward and backward", arms)
+    with torch.no_grad():
+        arms = {name: functools.partial(model, ids, use_cache=False) for name, model in models.items()}
+        sheet.time("forward alone", arms, _REPEATS)
+
+
+def rollout_speed(sheet: Sheet, pair: Pair) -> None:
+    _time_rollouts(sheet, pair, {"stock kernels": Scheduler(pair.stock), "exact": Scheduler(pair.exact)})
+
+
+def rollout_speed_with_graphs(sheet: Sheet, pair: Pair) -> None:
+    engine = pair.graphed()
+    roll(engine, pair.work)  # the cache reaches its size, after which no graph is dropped
+    _time_rollouts(sheet, pair, {"exact with graphs": engine})
+    sheet.holds("graphs stayed in use while timed", _uses_graphs(engine))
+
+
+def _time_rollouts(sheet: Sheet, pair: Pair, engines: dict[str, Scheduler]) -> None:
+    arms: dict[str, Callable[[], object]] = {"transformers": lambda: transformers_generate(pair.stock, pair.work)}
+    arms |= {name: functools.partial(roll, engine, pair.work) for name, engine in engines.items()}
+    sheet.time(f"a rollout of {len(pair.work)} sequences", arms, _REPEATS)
+
+
+def steps(shape_of: Callable[[Sizes], Shape]) -> dict[str, Step]:
+    """What is right comes before what is fast, in case time runs out."""
+
+    def run(step: Callable[[Sheet, Pair], None], sheet: Sheet) -> None:
+        if sheet.toy and step in (equality_with_graphs, rollout_speed_with_graphs):
+            sheet.skipped(step.__name__, "a CPU has no CUDA graphs")
+        else:
+            step(sheet, Pair(sheet, shape_of(SIZES[sheet.device])))
+
+    order = (equality, equality_with_graphs, accuracy, training_speed, rollout_speed_with_graphs, rollout_speed)
+    return {step.__name__: functools.partial(run, step) for step in order}

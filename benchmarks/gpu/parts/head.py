@@ -1,0 +1,86 @@
+"""The float32 head, whole and in blocks, forward and backward."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from benchmarks.gpu.accuracy import BF16_GRADIENT, FLOAT32, error, errors, randoms
+from benchmarks.gpu.shapes import SIZES
+from benchmarks.gpu.sheet import Sheet, named
+from tim_plugin.align.head import fp32_linear, has_mixed_mm
+from tim_plugin.align.head_log_probs import head_log_probs
+
+_TEMPERATURE = 0.7
+_REPEATS = 5
+
+
+def _inputs(sheet: Sheet, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    sizes = SIZES[sheet.device]
+    vocabulary, hidden = sizes.dense.vocabulary, sizes.dense.hidden
+    states, weight = randoms(dtype, sheet.device, (sizes.tokens, hidden), (vocabulary, hidden))
+    return states, weight * hidden**-0.5, torch.randint(vocabulary, (sizes.tokens,), device=sheet.device)
+
+
+def _scores(logits: Tensor, tokens: Tensor) -> Tensor:
+    """[2, tokens]: the log-probs and the entropy."""
+    log_probs = (logits / _TEMPERATURE).log_softmax(-1)
+    return torch.stack([log_probs.gather(1, tokens[:, None])[:, 0], -(log_probs.exp() * log_probs).sum(-1)])
+
+
+def _paths(tokens: Tensor) -> dict[str, Callable[[Tensor, Tensor], Tensor]]:
+    return {
+        "stock": lambda states, weight: _scores((states @ weight.T).float(), tokens),
+        "whole": lambda states, weight: _scores(fp32_linear(states, weight), tokens),
+        "in blocks": lambda states, weight: torch.stack(head_log_probs(states, weight, tokens, _TEMPERATURE)),
+    }
+
+
+def accuracy(sheet: Sheet) -> None:
+    for dtype in (torch.bfloat16, torch.float16):
+        _check_paths(sheet, dtype)
+        if not sheet.toy:
+            sheet.holds(f"{dtype} goes into float32 on tensor cores", has_mixed_mm(torch.device(sheet.device), dtype))
+
+
+def _check_paths(sheet: Sheet, dtype: torch.dtype) -> None:
+    states, weight, tokens = _inputs(sheet, dtype)
+    # One row's worth: float64 logits for the whole micro-batch would take 5 GB for each temporary.
+    states, tokens = (each[: SIZES[sheet.device].length] for each in (states, tokens))
+    for name, path in _paths(tokens).items():
+        value, gradient = errors(path, lambda states, weight: _scores(states @ weight.T, tokens), (states, weight))
+        if name != "stock":
+            sheet.at_most(f"{dtype}, {name}: error of the log-probs and entropy", value, FLOAT32)
+            sheet.at_most(f"{dtype}, {name}: error of the gradients", gradient, BF16_GRADIENT)
+        elif dtype == torch.bfloat16:
+            sheet.above("control: error of a bf16 head", value, FLOAT32)
+
+
+def autocast(sheet: Sheet) -> None:
+    """A trainer's float32 master weight has to give the logits of the engine's bf16 copy."""
+    states, master, _ = _inputs(sheet, torch.float32)
+    states = states[: SIZES[sheet.device].length]
+    with torch.autocast(sheet.device, torch.bfloat16):
+        logits = fp32_linear(states, master)
+    truth = states.bfloat16().double() @ master.bfloat16().double().T
+    sheet.at_most("under autocast: error of the logits", error(logits, truth), FLOAT32)
+
+
+def cost(sheet: Sheet) -> None:
+    states, weight, tokens = _inputs(sheet, torch.bfloat16)
+    inputs = states.requires_grad_(), weight.requires_grad_()
+
+    def run(path: Callable[[Tensor, Tensor], Tensor], backward: bool) -> None:
+        with torch.set_grad_enabled(backward):
+            scores = path(*inputs)
+            if backward:
+                torch.autograd.grad(scores.sum(), inputs)
+
+    for name, backward in (("forward", False), ("forward and backward", True)):
+        arms = {arm: functools.partial(run, path, backward) for arm, path in _paths(tokens).items()}
+        sheet.time(f"log-probs and entropy of {len(tokens)} tokens, {name}", arms, _REPEATS)
+        sheet.memory(f"log-probs and entropy, {name}", arms)
+
+
+STEPS = named(accuracy, autocast, cost)
