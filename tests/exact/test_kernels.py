@@ -1,3 +1,7 @@
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -38,6 +42,25 @@ def test_what_the_kernels_cannot_take_is_refused():
         spans_from_mask(1, 2, 2, lambda batch, head, query, key: key >= 0)
     with pytest.raises(TimError, match="the model is on meta"):
         kernels.row_sum(x.to("meta"))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda whole: whole[: len(whole) // 2], lambda whole: whole[:4096].ljust(len(whole), b"\xcc")],
+    ids=["truncated", "overwritten"],
+)
+def test_a_damaged_library_in_the_cache_is_built_again(damage, monkeypatch, tmp_path):
+    """In another process, since loading such a file ends in a signal."""
+    cached = Path(compiler.library(*BUILDS["native"])._name)
+    copy = tmp_path / cached.relative_to(cached.parents[1])
+    copy.parent.mkdir()
+    copy.write_bytes(damage(cached.read_bytes()))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    program = "import torch; from tim_plugin.exact import kernels; print(kernels.row_sum(torch.ones(1, 5)).item())"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "5.0\n"), result.stderr
+    monkeypatch.setenv("CC", "false")  # the new one is kept
+    assert compiler.library.__wrapped__(*BUILDS["native"]).tim_sum
 
 
 @pytest.mark.parametrize(("command", "message"), [("no-such-cc", "Install gcc"), ("false", "cannot build")])

@@ -37,20 +37,30 @@ def instruction_flags() -> list[str]:
 @functools.cache
 def library(*instructions: str) -> ctypes.CDLL:
     flags = [*_FLAGS, *instructions]
-    key = hashlib.sha256(_SOURCE.read_bytes() + repr((flags, platform.machine(), platform.libc_ver())).encode())
+    key = _digest(_SOURCE.read_bytes() + repr((flags, platform.machine(), platform.libc_ver())).encode())
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tim-plugin")
-    path = folder / f"exact-{key.hexdigest()[:16]}.so"
+
+    def place(built: Path) -> Path:
+        """Named after its bytes, since loading a damaged library kills the process."""
+        return folder / f"exact-{key}-{_digest(built.read_bytes())}.so"
+
     try:
-        if not path.exists():
+        path = next((each for each in folder.glob(f"exact-{key}-*.so") if each == place(each)), None)
+        if path is None:
             folder.mkdir(parents=True, exist_ok=True)
             # Workers may build at the same time. Each moves a whole file into place.
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
-                _compile(flags, Path(scratch, path.name)).replace(path)
+                built = _compile(flags, Path(scratch, "exact.so"))
+                path = built.replace(place(built))
         return ctypes.CDLL(str(path))
     except OSError as error:
         raise TimError(
             f"exact mode cannot keep its CPU kernels in {folder}: {error}. Set XDG_CACHE_HOME to a writable folder"
         ) from error
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
 
 
 def _compile(flags: list[str], output: Path) -> Path:
