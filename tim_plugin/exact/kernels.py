@@ -238,6 +238,14 @@ class _RowSum(torch.autograd.Function):
         return grad[..., None].expand(ctx.shape)
 
 
+def running_sum(x: Tensor) -> Tensor:
+    """`cumsum` over the last dimension, by doubling. torch's CUDA scan picks its order by the number of rows."""
+    total = x.to(torch.promote_types(x.dtype, torch.float32))
+    for shift in (1 << step for step in range((x.shape[-1] - 1).bit_length())):
+        total = total + functional.pad(total[..., :-shift], (shift, 0))
+    return total.to(x.dtype)
+
+
 def softmax(x: Tensor, log: bool = False) -> Tensor:
     """The float32 softmax or log-softmax over the last dimension."""
 
