@@ -12,10 +12,12 @@ from tim_plugin.hf.structure import find_head
 
 # Where the weight has to be widened, this many of its elements are at a time.
 _BLOCK_ELEMENTS = 2**21
+# The backward pass takes this many rows of the vocabulary at a time, to bound the float32 gradient that it holds.
+_BACKWARD_ROWS = 2**14
 _LOW_PRECISION = (torch.bfloat16, torch.float16)
 
 
-def use_fp32_lm_head(model: Any) -> None:
+def use_fp32_lm_head(model: nn.Module) -> None:
     """Make `model`'s output projection give float32 logits, in place. No parameter is copied, cast or renamed."""
     for layer in _projections(find_head(model), model):
         # accelerate's device_map wraps `forward`, and keeps the one that it calls under this name.
@@ -31,7 +33,7 @@ def use_fp32_lm_head(model: Any) -> None:
         vars(layer)[slot] = functools.partial(_forward, layer)  # a partial follows deepcopy and pickle
 
 
-def _projections(head: Any, model: Any) -> list[nn.Linear]:
+def _projections(head: Any, model: nn.Module) -> list[nn.Linear]:
     """The linear layers under PEFT's wrappers. LoRA adds its update to their output, in their output's type."""
     for inner in ("_fsdp_wrapped_module", "base_layer"):
         if inner in head._modules:
@@ -127,7 +129,7 @@ class _Project(torch.autograd.Function):
         grad_hidden = torch.zeros_like(flat, dtype=torch.float32) if ctx.needs_input_grad[0] else None
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         with torch.autocast(weight.device.type, enabled=False):
-            for block in vocabulary_blocks(weight, 16384):
+            for block in vocabulary_blocks(weight, _BACKWARD_ROWS):
                 if grad_hidden is not None:
                     grad_hidden += matmul32(grad[:, block], weight[block])
                 if grad_weight is not None:

@@ -91,7 +91,9 @@ class _LogProbs(torch.autograd.Function):
     no float32 accumulator of the weight's size is needed."""
 
     @staticmethod
-    def forward(ctx: Any, hidden_states: Tensor, weight: Tensor, bias: Tensor | None, head: _Head) -> Any:
+    def forward(
+        ctx: Any, hidden_states: Tensor, weight: Tensor, bias: Tensor | None, head: _Head
+    ) -> tuple[Tensor, Tensor]:
         chosen = torch.zeros_like(head.temperature)
         totals, means, kept_totals = [], [], []
         for block, logits in head.blocks(hidden_states, weight, bias):
@@ -112,7 +114,7 @@ class _LogProbs(torch.autograd.Function):
         return chosen - kept_total, total - mean
 
     @staticmethod
-    def backward(ctx: Any, grad_log_probs: Tensor | None, grad_entropy: Tensor | None) -> Any:
+    def backward(ctx: Any, grad_log_probs: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden_states, weight, bias, total, mean, kept_total = ctx.saved_tensors
         head: _Head = ctx.head
         grad_hidden = torch.zeros_like(hidden_states, dtype=torch.float32)

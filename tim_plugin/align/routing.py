@@ -1,11 +1,11 @@
 """Routing replay (R3): record the experts that a model picks, and make it use given ones."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tim_plugin.align.taps import listen
 from tim_plugin.data.routes import as_routes, check_experts, signed
@@ -15,12 +15,12 @@ from tim_plugin.hf.routers import find_routers
 _Self = TypeVar("_Self", bound="_Watcher")
 
 
-def record_routes(model: Any) -> "RouteRecorder":
+def record_routes(model: nn.Module) -> "RouteRecorder":
     """A context whose `routes` are those of the latest forward pass inside it."""
     return RouteRecorder(model)
 
 
-def replay_routes(model: Any, routes: Any) -> "RouteReplay":
+def replay_routes(model: nn.Module, routes: object) -> "RouteReplay":
     """A context in which `model` uses `routes`, [batch, tokens, MoE layers, top-k]. Rows of -1 route live.
 
     The router's own scores, normalisation and scaling weigh those experts, so it keeps its gradient. A forward
@@ -37,7 +37,7 @@ def _backward_pass() -> int:
 class _Watcher:
     """Follows forward passes, and checks that each one met every router. May be entered again."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self._routers = find_routers(model)
         self.layout = self._routers.layout
         self._unseen: set[int] = set()
@@ -54,12 +54,12 @@ class _Watcher:
     def __exit__(self, *error: object) -> None:
         self._exits.pop().close()
 
-    def _before(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _before(self, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
         if _backward_pass() < 0:
             self._unseen = set(range(len(self.layout.moe_layers)))
             self._start(args[0] if args else kwargs["hidden_states"])
 
-    def _after(self, _: Any, args: Any, output: Any) -> None:
+    def _after(self, _: nn.Module, args: object, output: Sequence[Tensor]) -> None:
         if _backward_pass() >= 0:
             return
         if self._unseen:
@@ -84,7 +84,7 @@ class _Watcher:
 
 
 class RouteRecorder(_Watcher):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         self._shape: tuple[int, ...] = ()
         self._layers: dict[int, Tensor] = {}
@@ -108,7 +108,7 @@ class RouteRecorder(_Watcher):
 
 
 class RouteReplay(_Watcher):
-    def __init__(self, model: Any, routes: Any) -> None:
+    def __init__(self, model: nn.Module, routes: object) -> None:
         super().__init__(model)
         routes, layout = as_routes(routes, "routes"), self.layout
         if routes.dim() != 4 or routes.shape[2:] != (len(layout.moe_layers), layout.top_k):

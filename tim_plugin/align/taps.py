@@ -1,12 +1,14 @@
 """Intercepts the `topk` with which each of a model's routers picks its experts."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from tim_plugin.align.shadow import shadowed
 from tim_plugin.errors import TimError
 from tim_plugin.hf.routers import SWITCH_OFF, Router, Routers
 
@@ -30,12 +32,13 @@ class Tap(TorchFunctionMode):
         super().__init__()
         self.router, self.layout, self.model_name = router, routers.layout, routers.model_name
         self.listeners: list[Listener] = []
-        self.shadowed = vars(router.module).get(router.method)
         self.method = getattr(router.module, router.method)
         self.choices = 0
         self.masked: tuple[Tensor, Tensor] | None = None
+        self.installed = ExitStack()
+        self.installed.enter_context(shadowed(router.module, router.method, self))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         self.choices = 0
         try:
             with self:
@@ -51,8 +54,8 @@ class Tap(TorchFunctionMode):
         return result
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+        self, func: Callable[..., Any], types: object, args: tuple = (), kwargs: dict[str, Tensor] | None = None
+    ) -> object:
         result = func(*args, **(kwargs or {}))
         if func is torch.topk or func is Tensor.topk:
             scores = args[0] if args else (kwargs or {})["input"]
@@ -63,7 +66,7 @@ class Tap(TorchFunctionMode):
             self.masked = (result, args[0])
         return result
 
-    def _choose(self, scores: Tensor, result: Any) -> Any:
+    def _choose(self, scores: Tensor, result: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         self.choices += 1
         for listener in reversed(self.listeners):
             experts = listener.override(self.router.index, result[1])
@@ -89,17 +92,12 @@ def listen(routers: Routers, listener: Listener) -> Callable[[], None]:
             tap = taps.pop()
             tap.listeners.remove(listener)
             if not tap.listeners:
-                attributes = vars(tap.router.module)
-                del attributes[tap.router.method]
-                if tap.shadowed is not None:
-                    attributes[tap.router.method] = tap.shadowed
+                tap.installed.close()
 
     return detach
 
 
 def _taps(routers: Routers) -> Iterator[Tap]:
     for router in routers.routers:
-        attributes = vars(router.module)
-        if not isinstance(attributes.get(router.method), Tap):
-            attributes[router.method] = Tap(router, routers)
-        yield attributes[router.method]
+        current = vars(router.module).get(router.method)
+        yield current if isinstance(current, Tap) else Tap(router, routers)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from tim_plugin.align.head_log_probs import head_log_probs
+from tim_plugin.align.shadow import shadowed
 from tim_plugin.data.sampling_sets import SamplingSets, log_probs_over_sets
 from tim_plugin.hf.structure import find_head
 
@@ -25,7 +26,7 @@ class LogitScaling(NamedTuple):
     softcap: float | None
 
 
-def find_logit_scaling(model: Any, forward: Callable[[], Any]) -> LogitScaling | None:
+def find_logit_scaling(model: nn.Module, forward: Callable[[], Any]) -> LogitScaling | None:
     """Learn it from one call of `forward`, whatever the config calls it.
 
     None if the head is more than a matrix, as under LoRA, or the model does something else to its output.
@@ -34,7 +35,7 @@ def find_logit_scaling(model: Any, forward: Callable[[], Any]) -> LogitScaling |
     if layer is None:
         return None
     probe = torch.tensor(_PROBE)
-    with torch.no_grad(), _forward_replaced(layer, lambda x: probe.to(x.device).repeat(*x.shape[:-1], 1)):
+    with torch.no_grad(), shadowed(layer, "forward", lambda x: probe.to(x.device).repeat(*x.shape[:-1], 1)):
         found = forward().logits.flatten(0, -2)[0].float().cpu()
     if found.shape != probe.shape:
         return None
@@ -46,7 +47,7 @@ def find_logit_scaling(model: Any, forward: Callable[[], Any]) -> LogitScaling |
 
 @contextmanager
 def token_scores(
-    model: Any,
+    model: nn.Module,
     tokens: Tensor,
     temperature: Tensor,
     sets: SamplingSets | None,
@@ -61,24 +62,23 @@ def token_scores(
 
     def from_hidden_states(hidden_states: Tensor) -> Tensor:
         assert layer is not None and scaling is not None
-        options: dict[str, Any] = {"bias": layer.bias, "sets": sets, **scaling._asdict()}
+        options = {"bias": layer.bias, "sets": sets, **scaling._asdict()}
         return torch.stack(head_log_probs(hidden_states, layer.weight, tokens, temperature, **options), -1)
 
-    def take(_: Any, args: Any, output: Tensor) -> Tensor:
+    def take(_: nn.Module, args: object, output: Tensor) -> Tensor:
         scores.extend(output.unbind(-1))
         return torch.zeros_like(output)  # for the model to scale and cap, unused
 
-    def finish(_: Any, args: Any, output: Any) -> dict[str, Tensor]:
+    def finish(_: nn.Module, args: object, output: Any) -> dict[str, Tensor]:
         log_probs, entropy = scores or (from_logits or _from_logits)(output.logits, tokens, temperature, sets)
         return {"log_probs": log_probs, "entropy": entropy}
 
     with ExitStack() as stack:
         if scaling and (layer := _plain_head(model)) is not None:
-            stack.enter_context(_forward_replaced(layer, from_hidden_states))
+            stack.enter_context(shadowed(layer, "forward", from_hidden_states))
             stack.enter_context(find_head(model).register_forward_hook(take))
         # Ahead of FSDP's hook, which has to see the tensors that the backward pass starts from.
-        root = model._modules.get("_fsdp_wrapped_module", model)
-        stack.enter_context(root.register_forward_hook(finish, prepend=True))
+        stack.enter_context(_inside_fsdp(model).register_forward_hook(finish, prepend=True))
         yield
 
 
@@ -89,19 +89,10 @@ def _from_logits(logits: Tensor, tokens: Tensor, temperature: Tensor, sets: Samp
     return [log_probs.view(tokens.shape), entropy.view(tokens.shape)]
 
 
-def _plain_head(model: Any) -> nn.Linear | None:
-    head: Any = find_head(model)
-    head = head._modules.get("_fsdp_wrapped_module", head)
-    return head if type(head).forward is nn.Linear.forward else None
+def _plain_head(model: nn.Module) -> nn.Linear | None:
+    head = _inside_fsdp(find_head(model))
+    return head if isinstance(head, nn.Linear) and type(head).forward is nn.Linear.forward else None
 
 
-@contextmanager
-def _forward_replaced(layer: nn.Module, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    attributes = vars(layer)
-    previous, attributes["forward"] = attributes.get("forward"), forward
-    try:
-        yield
-    finally:
-        del attributes["forward"]
-        if previous is not None:
-            attributes["forward"] = previous
+def _inside_fsdp(module: nn.Module) -> nn.Module:
+    return module._modules.get("_fsdp_wrapped_module") or module

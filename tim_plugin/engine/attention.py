@@ -1,19 +1,19 @@
 """The paged KV cache, behind transformers' attention interface. The rest of the model's code is the trainer's."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tim_plugin.engine.blocks import BLOCK
 from tim_plugin.exact import kernels
 from tim_plugin.exact.model import token_rows
 from tim_plugin.exact.spans import Spans
+from tim_plugin.hf.types import ModelConfig
 
 _PAGED = "tim_paged"
 _current: ContextVar["Step"] = ContextVar("tim_step")
@@ -24,7 +24,7 @@ class Cache:
 
     def __init__(self) -> None:
         self.slots = 0
-        self.tensors: dict[Any, Tensor] = {}
+        self.tensors: dict[Hashable, Tensor] = {}
 
     def grow(self, slots: int) -> None:
         for key, old in self.tensors.items():
@@ -32,7 +32,7 @@ class Cache:
             self.tensors[key][: self.slots] = old
         self.slots = slots
 
-    def write(self, key: Any, slots: Tensor, values: Tensor) -> Tensor:
+    def write(self, key: Hashable, slots: Tensor, values: Tensor) -> Tensor:
         if key not in self.tensors:
             self.tensors[key] = values.new_zeros((self.slots, *values.shape[1:]))
         return self.tensors[key].index_copy_(0, slots, values)
@@ -51,7 +51,7 @@ class Step:
     rows: Tensor
     tables: Tensor
     singles: int
-    _views: dict[Any, "_View"] = field(default_factory=dict)
+    _views: dict[tuple[torch.device, int | None], "_View"] = field(default_factory=dict)
 
     def view(self, device: torch.device, window: int | None = None) -> "_View":
         if (device, window) not in self._views:
@@ -98,7 +98,7 @@ class _View:
 
 
 @contextmanager
-def paged(config: Any, step: Step) -> Iterator[None]:
+def paged(config: ModelConfig, step: Step) -> Iterator[None]:
     """Inside, the model of `config` takes a step's tokens as one row."""
     _register()
     # The property's setter would also visit sub-configs, at every step.
@@ -119,13 +119,19 @@ def _register() -> None:
     AttentionMaskInterface.register(_PAGED, _window)
 
 
-def _window(local_size: int | None = None, **_: Any) -> int | None:
+def _window(local_size: int | None = None, **_: object) -> int | None:
     """The model hands each layer the mask of its kind, which is how a layer learns its window."""
     return local_size
 
 
 def _attention(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: int | None, scaling: float | None = None, **_: Any
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: int | None,
+    scaling: float | None = None,
+    **_: object,
 ) -> tuple[Tensor, None]:
     step, scale = _current.get(), scaling or q.shape[-1] ** -0.5
     view, q = step.view(q.device, window=attention_mask), token_rows(q)

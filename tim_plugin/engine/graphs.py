@@ -9,6 +9,8 @@ from torch import Tensor
 from tim_plugin.errors import TimWarning
 
 Replay = Callable[[], Tensor]
+# Buckets are powers of these. Spare rows cost work, but spare columns of the block table are never read.
+_BATCH_BASE, _TABLE_BASE = 2, 16
 
 
 class Graphs:
@@ -32,8 +34,7 @@ class Graphs:
     def __call__(self, ids: Tensor, positions: Tensor, tables: Tensor) -> Tensor:
         if self.failure:
             return self._decode(ids, positions, tables)
-        # Only the block table grows with the context, so its buckets can be coarse.
-        rows, width = shape = _bucket(len(ids), 2), _bucket(tables.shape[1], 16)
+        rows, width = shape = _bucket(len(ids), _BATCH_BASE), _bucket(tables.shape[1], _TABLE_BASE)
         inputs, replay = self._buckets.get(shape, ([], None))
         inputs = inputs or [ids.new_zeros(rows), ids.new_zeros(rows), ids.new_zeros((rows, width))]
         for static, values in zip(inputs, (ids, positions, tables), strict=True):

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.types import Device
 
 from tim_plugin.align.routing import RouteReplay, replay_routes
 from tim_plugin.data.routes import pad_routes, validate_routes
@@ -19,10 +20,11 @@ from tim_plugin.hf.dropout import without_dropout
 from tim_plugin.hf.precision import fast_matmul
 from tim_plugin.hf.routers import route_layout
 from tim_plugin.hf.structure import stop_ids
+from tim_plugin.hf.types import Model
 
 
 def generate(
-    model: Any,
+    model: Model,
     prompts: Sequence[Sequence[int]],
     max_new_tokens: int = 64,
     temperature: float = 1.0,
@@ -59,7 +61,7 @@ def complete(
 
 
 def score(
-    model: Any,
+    model: Model,
     trajectories: Sequence[Trajectory],
     temperature: float = 1.0,
     *,
@@ -85,7 +87,7 @@ def score(
         ]
 
 
-def replay_of(model: Any, trajectories: Sequence[Trajectory]) -> RouteReplay:
+def replay_of(model: Model, trajectories: Sequence[Trajectory]) -> RouteReplay:
     """The replay of the trajectories' routes, padded as `teacher_force` pads their tokens."""
     layout, width = route_layout(model), max(map(len, trajectories))
     rows = [
@@ -95,16 +97,15 @@ def replay_of(model: Any, trajectories: Sequence[Trajectory]) -> RouteReplay:
     return replay_routes(model, torch.stack(rows))
 
 
-def teacher_force(model: Any, trajectories: Sequence[Trajectory], replay: RouteReplay | None = None) -> Tensor:
+def teacher_force(model: Model, trajectories: Sequence[Trajectory], replay: RouteReplay | None = None) -> Tensor:
     """The logits of the trajectories, padded on the right."""
-    rows = [torch.as_tensor(trajectory.token_ids, device=model.device) for trajectory in trajectories]
-    pad = torch.nn.utils.rnn.pad_sequence
     with without_dropout(model), nullcontext() if is_exact(model) else fast_matmul(model), replay or nullcontext():
-        return model(
-            input_ids=pad(rows, batch_first=True),
-            attention_mask=pad([torch.ones_like(row) for row in rows], batch_first=True),
-            use_cache=False,
-        ).logits
+        return model(**padded_inputs(trajectories, model.device), use_cache=False).logits
+
+
+def padded_inputs(trajectories: Sequence[Trajectory], device: Device) -> dict[str, Tensor]:
+    rows = [torch.as_tensor(trajectory.token_ids, device=device) for trajectory in trajectories]
+    return {"input_ids": pad_sequence(rows, True), "attention_mask": pad_sequence([*map(torch.ones_like, rows)], True)}
 
 
 def score_logits(trajectory: Trajectory, logits: Tensor, temperature: float, sampling_replay: bool) -> Tensor:

@@ -10,10 +10,11 @@ from torch import Tensor
 from tim_plugin.align.routing import record_routes
 from tim_plugin.engine.request import Request
 from tim_plugin.hf.precision import fast_matmul
+from tim_plugin.hf.types import Model
 
 
 class PaddedRunner:
-    def __init__(self, model: Any, routing_replay: bool) -> None:
+    def __init__(self, model: Model, routing_replay: bool) -> None:
         self.model = model
         self._recorder = record_routes(model) if routing_replay else None
         self._requests: list[Request] = []
@@ -59,5 +60,5 @@ class PaddedRunner:
     def free_memory(self) -> None:
         """The cache ends with its batch."""
 
-    def _tensor(self, values: list[Any]) -> Tensor:
+    def _tensor(self, values: list[int] | list[list[int]]) -> Tensor:
         return torch.tensor(values, device=self.model.device)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from tim_plugin.errors import TimError
 from tim_plugin.hf.structure import whole_models
+from tim_plugin.hf.types import Model
 
 _Item = TypeVar("_Item")
 
@@ -21,7 +22,7 @@ class Pipeline:
     Kernel launches do not wait, so one thread feeds every stage. Inside the context, activations follow the layers.
     """
 
-    def __init__(self, model: Any, devices: Sequence[Any]) -> None:
+    def __init__(self, model: Model, devices: Sequence[str | torch.device]) -> None:
         backbone, count = whole_models(model)[-1], model.config.num_hidden_layers
         stacks = [child for child in backbone.children() if isinstance(child, nn.ModuleList) and len(child) == count]
         if len(stacks) != 1 or len(devices) > count:
@@ -47,5 +48,5 @@ class Pipeline:
     def __exit__(self, *error: object) -> None:
         self._hooks.close()
 
-    def _move(self, stage: int, _: nn.Module, *values: Any) -> Any:
+    def _move(self, stage: int, _: nn.Module, *values: object) -> tuple[object, ...]:
         return tree_map_only(Tensor, lambda tensor: tensor.to(self.devices[stage]), values)

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from contextlib import ExitStack
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tim_plugin.align.routing import record_routes
+from tim_plugin.align.shadow import shadowed
 from tim_plugin.hf.routers import find_routers
 from tim_plugin.hf.structure import is_packed_experts
 
@@ -15,31 +16,27 @@ from tim_plugin.hf.structure import is_packed_experts
 class Recorder:
     """transformers' standard experts module is handed the choice, so there the router need not be intercepted."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self._layout = find_routers(model).layout
         self._experts = list(filter(is_packed_experts, model.modules()))
         self._general = None if len(self._experts) == len(self._layout.moe_layers) else record_routes(model)
-        self._shadowed: list[Any] = []
+        self._entered = ExitStack()
         self._chosen: list[Tensor] = []
 
     def __enter__(self) -> None:
         if self._general:
-            self._general.__enter__()
+            self._entered.enter_context(self._general)
             return
-        self._chosen, self._shadowed = [], [vars(module).get("forward") for module in self._experts]
+        self._chosen = []
         for module in self._experts:
-            vars(module)["forward"] = functools.partial(self._note, module.forward)
+            self._entered.enter_context(shadowed(module, "forward", functools.partial(self._note, module.forward)))
 
     def __exit__(self, *error: object) -> None:
-        if self._general:
-            self._general.__exit__(*error)
-            return
-        for module, shadowed in zip(self._experts, self._shadowed, strict=True):
-            del vars(module)["forward"]
-            if shadowed is not None:
-                vars(module)["forward"] = shadowed
+        self._entered.close()
 
-    def _note(self, forward: Callable[..., Tensor], hidden_states: Tensor, top_k_index: Tensor, *args: Any) -> Tensor:
+    def _note(
+        self, forward: Callable[..., Tensor], hidden_states: Tensor, top_k_index: Tensor, *args: Tensor
+    ) -> Tensor:
         self._chosen.append(top_k_index)
         return forward(hidden_states, top_k_index, *args)
 

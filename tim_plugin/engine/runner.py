@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from tim_plugin.engine.request import Request
 from tim_plugin.exact.model import is_exact, obstacle
 from tim_plugin.hf.precision import fast_matmul
 from tim_plugin.hf.structure import whole_models
+from tim_plugin.hf.types import Model
 
 # With stock kernels, nothing would notice a model that mixes tokens outside attention. So these are the tested ones.
 PAGED_FAMILIES = (
@@ -32,29 +33,30 @@ class Chunk(NamedTuple):
     end: int
 
 
-def can_page(model: Any) -> bool:
+def can_page(model: Model) -> bool:
     if is_exact(model):
         return True
     stock = any(type(whole).__module__.startswith("transformers.") for whole in whole_models(model)[:1])
     return stock and model.config.model_type in PAGED_FAMILIES and obstacle(model) is None
 
 
-def affordable_tokens(model: Any, stages: Sequence[Any] = (), share: float = 0.5) -> int:
+def affordable_tokens(model: Model, stages: Sequence[str | torch.device] = (), share: float = 0.5) -> int:
     """How many tokens' keys and values fit in `share` of each GPU's free memory, or in 4 GiB on a CPU."""
     config = model.config
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     width = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
     width = width or config.hidden_size // config.num_attention_heads
     devices = [torch.device(device) for device in stages] or [model.device]
-    on_gpu = devices[0].type == "cuda"
-    memory = (
-        min(torch.cuda.mem_get_info(each)[0] for each in devices) * len(devices) * share if on_gpu else _CPU_CACHE_BYTES
-    )
+    memory: float = _CPU_CACHE_BYTES
+    if devices[0].type == "cuda":
+        memory = min(torch.cuda.mem_get_info(each)[0] for each in devices) * len(devices) * share
     return max(BLOCK, int(memory) // (2 * config.num_hidden_layers * heads * width * model.dtype.itemsize))
 
 
 class Runner:
-    def __init__(self, model: Any, blocks: Blocks, routing_replay: bool, stages: Sequence[Any]) -> None:
+    def __init__(
+        self, model: Model, blocks: Blocks, routing_replay: bool, stages: Sequence[str | torch.device]
+    ) -> None:
         self.model, self.blocks, self.cache = model, blocks, Cache()
         self.pipeline = Pipeline(model, stages) if len(stages) > 1 else None
         self.graphs: Graphs | None = None
@@ -88,7 +90,7 @@ class Runner:
         ends = zip(chunks, accumulate(sizes), strict=True)
         last = [end - 1 for chunk, end in ends if chunk.end == chunk.request.length]
 
-        def tensors(*lists: list[Any]) -> list[Tensor]:
+        def tensors(*lists: list[int] | list[list[int]]) -> list[Tensor]:
             return [torch.tensor(values, dtype=torch.long, device=self.model.device) for values in lists]
 
         if self.graphs and len(last) == len(ids):

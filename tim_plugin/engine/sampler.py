@@ -9,6 +9,7 @@ from torch import Tensor
 from tim_plugin.data.sampling_sets import tempered, truncate
 from tim_plugin.errors import TimError
 
+# Near the square root of a large vocabulary, so that both searches in `_invert` are short.
 _BLOCK = 256
 # A smaller temperature or top_p is no greedier, and would give NaN in float32.
 _TINY = 1e-30

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +15,7 @@ from tim_plugin.engine.sampler import Sampling
 from tim_plugin.errors import TimError
 from tim_plugin.exact.model import kernels_of
 from tim_plugin.hf.dropout import without_dropout
+from tim_plugin.hf.types import Model
 
 __all__ = ["Request", "Scheduler"]
 
@@ -29,7 +29,7 @@ class Scheduler:
 
     def __init__(
         self,
-        model: Any,
+        model: Model,
         max_batch: int = 256,
         *,
         routing_replay: bool = False,
@@ -37,7 +37,7 @@ class Scheduler:
         max_step_tokens: int = 2048,
         cache_tokens: int | None = None,
         share_prefixes: bool = True,
-        stages: Sequence[Any] = (),
+        stages: Sequence[str | torch.device] = (),
     ) -> None:
         if min(max_batch, max_step_tokens) < 1 or (cache_tokens is not None and cache_tokens < BLOCK):
             raise TimError(f"max_batch and max_step_tokens must be at least 1, and cache_tokens at least {BLOCK}")

@@ -5,20 +5,21 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.types import Device
 
 from tim_plugin.data.trajectory import Trajectory
 from tim_plugin.engine.graphs import Graphs
-from tim_plugin.engine.offline import score_logits
+from tim_plugin.engine.offline import padded_inputs, score_logits
 from tim_plugin.engine.runner import Runner
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.engine.scheduler import Request, Scheduler
 from tim_plugin.errors import TimError
 from tim_plugin.exact.model import kernels_of
 from tim_plugin.hf.dropout import without_dropout
+from tim_plugin.hf.types import Model
 
 # Across the kernels' tiles and the cache's blocks. All are cut from one text, so the longer ones share a prefix.
 _PROMPT_LENGTHS = (67, 1, 21, 6)
@@ -52,10 +53,10 @@ def plain_name(name: str) -> str:
 
 
 @contextmanager
-def tracing(model: Any) -> Iterator[Trace]:
+def tracing(model: Model) -> Iterator[Trace]:
     trace = Trace()
 
-    def note(name: str, module: Any, _: Any, output: Any) -> None:
+    def note(name: str, module: nn.Module, _: object, output: object) -> None:
         output = output[0] if isinstance(output, tuple) else output
         if isinstance(output, Tensor) and output.is_floating_point() and output.dim() > 1 and output.numel():
             bits = output.detach().float().flatten(0, -2).contiguous().view(torch.int32).cpu()
@@ -78,7 +79,7 @@ class Evidence:
 
 
 @torch.no_grad()
-def self_test(model: Any, stages: Sequence[Any] = ()) -> Evidence:
+def self_test(model: Model, stages: Sequence[str | torch.device] = ()) -> Evidence:
     """Raise unless chunked, batched, cached decoding gives the bits of a padded pass and of a packed one."""
     evidence = _sample(model, stages)
     if len(stages) < 2:  # a split model runs only in the engine, and meets its trainer in `check_trainer`
@@ -88,22 +89,18 @@ def self_test(model: Any, stages: Sequence[Any] = ()) -> Evidence:
 
 
 @torch.no_grad()
-def check_trainer(model: Any, evidence: Evidence, device: Any = None) -> None:
+def check_trainer(model: Model, evidence: Evidence, device: Device = None) -> None:
     """Raise unless `model`, which may be another copy in another process, reproduces `evidence`."""
     trajectories, device = evidence.trajectories, device or model.device
-    rows = [torch.tensor(each.token_ids, device=device) for each in trajectories]
-    pad = torch.nn.utils.rnn.pad_sequence
-    positions = torch.cat([torch.arange(len(row), device=device) for row in rows])
-    layouts = {
-        "padded": {"input_ids": pad(rows, True), "attention_mask": pad(list(map(torch.ones_like, rows)), True)},
-        "packed": {"input_ids": torch.cat(rows)[None], "position_ids": positions[None]},
-    }
-    for layout, inputs in layouts.items():
+    padded, lengths = padded_inputs(trajectories, device), list(map(len, trajectories))
+    real = padded["attention_mask"].bool()
+    packed = {"input_ids": padded["input_ids"][real][None], "position_ids": (real.cumsum(1) - 1)[real][None]}
+    for layout, inputs in (("padded", padded), ("packed", packed)):
         with tracing(model) as trace:
             logits = model(**inputs, use_cache=False).logits
         sides = f"the engine and the trainer's {layout} batch"
         evidence.trace.require_within(trace, sides)
-        by_row = logits if layout == "padded" else logits[0].split(list(map(len, rows)))
+        by_row = logits if layout == "padded" else logits[0].split(lengths)
         for trajectory, row in zip(trajectories, by_row, strict=True):
             with kernels_of(model):
                 scores = score_logits(trajectory, row, 1.0, sampling_replay=False)
@@ -127,11 +124,11 @@ def enable_graphs(scheduler: Scheduler, evidence: Evidence) -> bool:
     return runner.graphs is not None
 
 
-def _columns(trajectories: list[Trajectory]) -> list[Any]:
+def _columns(trajectories: list[Trajectory]) -> list[object]:
     return [(each.token_ids, each.rollout_log_probs) for each in trajectories]
 
 
-def _sample(model: Any, stages: Sequence[Any]) -> Evidence:
+def _sample(model: Model, stages: Sequence[str | torch.device]) -> Evidence:
     with tracing(model) as trace:
         return Evidence(_roll(Scheduler(model, max_step_tokens=_STEP_TOKENS, stages=stages)), trace)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from tim_plugin.errors import TimError, suggest
 from tim_plugin.hf.precision import QUANTIZATIONS, UNQUANTIZED, quantize
@@ -17,12 +18,12 @@ _ADAPTER = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_([AB])(?:\.default)?\
 class WeightLoader:
     """Writes synced weights into `model`. With `quantization`, matrices take the values that format can hold."""
 
-    def __init__(self, model: Any, quantization: str | None = None) -> None:
+    def __init__(self, model: nn.Module, quantization: str | None = None) -> None:
         if quantization is not None and quantization not in QUANTIZATIONS:
             raise TimError(f"unknown quantization {quantization!r}. {suggest(quantization, QUANTIZATIONS)}")
         self.model = model
         self.quantization = quantization
-        self._adapter_hooks: list[Any] = []
+        self._adapter_hooks: list[RemovableHandle] = []
 
     @torch.no_grad()
     def load(self, weights: Iterable[tuple[str, Tensor]]) -> None:
@@ -80,10 +81,11 @@ def _find(state: Mapping[str, Tensor], name: str) -> tuple[Tensor, Tensor]:
         prefix, index, kind = expert.groups()
         whole = state.get(f"{prefix}.down_proj" if kind == "down" else f"{prefix}.gate_up_proj")
         if whole is not None:
-            return whole, whole[int(index)] if kind == "down" else whole[int(index)].chunk(2)[kind == "up"]
+            part = whole[int(index)]
+            return whole, part if kind == "down" else part.chunk(2)[kind == "up"]
     raise TimError(f"the sync sent {name}, which the engine's model does not have")
 
 
-def _attach_adapter(layer: nn.Module, a: Tensor, b: Tensor, scale: float) -> Any:
+def _attach_adapter(layer: nn.Module, a: Tensor, b: Tensor, scale: float) -> RemovableHandle:
     linear, (a, b) = nn.functional.linear, (each.to(next(layer.parameters()), copy=True) for each in (a, b))
     return layer.register_forward_hook(lambda _, inputs, output: output + linear(linear(inputs[0], a), b) * scale)

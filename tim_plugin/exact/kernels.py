@@ -7,6 +7,7 @@ import functools
 import importlib
 from collections.abc import Callable
 from itertools import pairwise
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @functools.cache
-def backend(device_type: str) -> Any:
+def backend(device_type: str) -> ModuleType:
     if device_type not in BACKENDS:
         raise TimError(f"exact mode has kernels for {' and '.join(BACKENDS)}, but the model is on {device_type}")
     try:
@@ -65,13 +66,15 @@ class _StockGradient(torch.autograd.Function):
     """The value of `kernel`, with the gradient of `stock`, the same function in torch's own operations."""
 
     @staticmethod
-    def forward(ctx: Any, kernel: Callable[..., Tensor], stock: Callable[..., Tensor], *inputs: Any) -> Tensor:
+    def forward(
+        ctx: Any, kernel: Callable[..., Tensor], stock: Callable[..., Tensor], *inputs: Tensor | None
+    ) -> Tensor:
         ctx.save_for_backward(*inputs)
         ctx.stock = stock
         return kernel(*inputs)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         needed = ctx.needs_input_grad[2:]
         inputs = [
             each.detach().requires_grad_() if need else each
@@ -119,12 +122,14 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | No
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, offsets: Any, dtype: torch.dtype) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
         ctx.save_for_backward(x, weight, offsets)
         return _linear(x, weight, bias, offsets, dtype)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, offsets = ctx.saved_tensors
         dtype = torch.float32 if is_emulated(x.device, x.dtype) else x.dtype
         rows, grad = x.reshape(-1, x.shape[-1]).to(dtype), grad.reshape(-1, grad.shape[-1]).to(dtype)
@@ -166,7 +171,7 @@ class _Attention(torch.autograd.Function):
         return _attention(q, k, v, spans, scale)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v = ctx.saved_tensors
         dtype = torch.float32 if q.is_cpu else q.dtype
         grad_q = torch.zeros_like(q)
@@ -188,19 +193,17 @@ def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, cent
     if any(each is not None and each.shape != (width,) for each in (weight, bias)):
         raise TimError(f"exact mode normalises the last dimension, but the weights do not fit {list(x.shape)}")
 
-    def kernel(*inputs: Any) -> Tensor:
-        kernels, x, weight, bias = _operands(*inputs)
+    def kernel(x: Tensor, *parameters: Tensor | None) -> Tensor:
+        kernels, x, weight, bias = _operands(x, *parameters)
         out = torch.empty_like(x)
         kernels.norm(x.view(-1, width), weight, bias, float(eps), centred, out)
         return out.to(dtype)
 
-    def stock(*inputs: Any) -> Tensor:
-        x, weight, bias = (None if each is None else each.float() for each in inputs)
-        assert x is not None
-        out = (
-            functional.layer_norm(x, [width], weight, bias, eps) if centred else torch.rms_norm(x, [width], weight, eps)
-        )
-        return out.to(dtype)
+    def stock(x: Tensor, *parameters: Tensor | None) -> Tensor:
+        weight, bias = (None if each is None else each.float() for each in parameters)
+        if centred:
+            return functional.layer_norm(x.float(), [width], weight, bias, eps).to(dtype)
+        return torch.rms_norm(x.float(), [width], weight, eps).to(dtype)
 
     return _apply(kernel, stock, x, weight, bias)
 

@@ -53,7 +53,7 @@ def exact_kernels() -> Iterator[None]:
 
 class _Redirect(TorchFunctionMode):
     def __torch_function__(
-        self, func: Callable[..., object], types: object, args: tuple = (), kwargs: dict[str, object] | None = None
+        self, func: Callable[..., Tensor], types: object, args: tuple = (), kwargs: dict[str, object] | None = None
     ) -> object:
         kwargs, replacement = kwargs or {}, _replacement(func)
         if replacement is not None and (any(map(_is_float, args)) or any(map(_is_float, tree_leaves((args, kwargs))))):
@@ -68,7 +68,7 @@ def _is_float(value: object) -> bool:
 
 
 @functools.cache
-def _replacement(func: Callable[..., object]) -> Callable[..., object] | None:
+def _replacement(func: Callable[..., Tensor]) -> Callable[..., object] | None:
     name = getattr(func, "__name__", "")
     if func in _REPLACEMENTS:
         return _REPLACEMENTS[func]

@@ -14,12 +14,13 @@ from tim_plugin.exact import experts, kernels
 from tim_plugin.exact.mode import exact_kernels
 from tim_plugin.exact.spans import Spans, spans_from_mask
 from tim_plugin.hf.structure import is_packed_experts, whole_models
+from tim_plugin.hf.types import Model
 
 _ATTENTION = "tim_exact"
 _SWITCH_OFF = "Switch exact mode off"
 
 
-def make_exact(model: Any) -> None:
+def make_exact(model: Model) -> None:
     """Make each token's logits independent of the batch, the padding, the packing and the cache, in place.
 
     Parameters keep their names, types and values. The model computes in their type, whatever autocast says.
@@ -35,7 +36,7 @@ def make_exact(model: Any) -> None:
             raise TimError(f"another library has replaced the forward of {name}. Switch that or exact mode off")
     AttentionInterface.register(_ATTENTION, _attention)
     AttentionMaskInterface.register(_ATTENTION, spans_from_mask)
-    copies: dict[int, Any] = {}  # other models may have been built from the same config object
+    copies: dict[int, object] = {}  # other models may have been built from the same config object
     for module in model.modules():
         if isinstance(vars(module).get("config"), PreTrainedConfig):
             module.config = copy.deepcopy(module.config, copies)
@@ -49,16 +50,16 @@ def make_exact(model: Any) -> None:
             vars(module)["forward"] = functools.partial(_scoped, functools.partial(forward, module))
 
 
-def is_exact(model: Any) -> bool:
+def is_exact(model: nn.Module) -> bool:
     return any(getattr(vars(module).get("forward"), "func", None) is _scoped for module in whole_models(model)[:1])
 
 
-def kernels_of(model: Any) -> AbstractContextManager[None]:
+def kernels_of(model: nn.Module) -> AbstractContextManager[None]:
     """A context for turning `model`'s logits into log-probs: exact if the model is."""
     return exact_kernels() if is_exact(model) else nullcontext()
 
 
-def check_supported(model: Any) -> None:
+def check_supported(model: nn.Module) -> None:
     """Refuse what is known not to be batch-invariant. A model on the meta device will do."""
     if not whole_models(model):
         raise TimError(f"exact mode needs a Hugging Face model; got {type(model).__name__}")
@@ -66,7 +67,7 @@ def check_supported(model: Any) -> None:
         raise TimError(f"{whole_models(model)[0].config.model_type} cannot be made exact: {reason}. {_SWITCH_OFF}")
 
 
-def obstacle(model: Any) -> str | None:
+def obstacle(model: nn.Module) -> str | None:
     whole = whole_models(model)
     config = whole[0].config.get_text_config()
     other_layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
@@ -86,8 +87,9 @@ def obstacle(model: Any) -> str | None:
     return next((reason for reason, applies in reasons.items() if applies), None)
 
 
-def _forward_for(module: nn.Module) -> Callable[..., Any] | None:
+def _forward_for(module: nn.Module) -> Callable[..., object] | None:
     from transformers import GradientCheckpointingLayer, PreTrainedModel
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
     name = type(module).__name__
     # Checkpointing runs a layer again outside the model's forward.
@@ -100,21 +102,15 @@ def _forward_for(module: nn.Module) -> Callable[..., Any] | None:
     # These would be exact as they are, in several passes over memory instead of one.
     if name == "NewGELUActivation":
         return _gelu_tanh
-    return _rms_norm if name.endswith("RMSNorm") and _code(type(module)) == _llama_norm_code() else None
+    return _rms_norm if name.endswith("RMSNorm") and _code(type(module)) == _code(LlamaRMSNorm) else None
 
 
-def _code(cls: Any) -> tuple[Any, ...]:
+def _code(cls: type[nn.Module]) -> tuple[object, ...]:
     code = inspect.unwrap(cls.forward).__code__
     return code.co_code, code.co_names, code.co_consts
 
 
-def _llama_norm_code() -> tuple[Any, ...]:
-    from transformers.models.llama.modeling_llama import LlamaRMSNorm
-
-    return _code(LlamaRMSNorm)
-
-
-def _scoped(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _scoped(forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     with exact_kernels():
         return forward(*args, **kwargs)
 
@@ -123,7 +119,7 @@ def _rms_norm(module: Any, hidden_states: Tensor) -> Tensor:
     return nn.functional.rms_norm(hidden_states, module.weight.shape, module.weight, module.variance_epsilon)
 
 
-def _gelu_tanh(_: Any, input: Tensor) -> Tensor:
+def _gelu_tanh(_: nn.Module, input: Tensor) -> Tensor:
     return nn.functional.gelu(input, approximate="tanh")
 
 
@@ -133,14 +129,14 @@ def token_rows(states: Tensor) -> Tensor:
 
 
 def _attention(
-    module: Any,
+    module: nn.Module,
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    attention_mask: Any,
+    attention_mask: object,
     dropout: float = 0.0,
     scaling: float | None = None,
-    **_: Any,
+    **_: object,
 ) -> tuple[Tensor, None]:
     if not isinstance(attention_mask, Spans):
         raise TimError("exact attention takes a [batch, tokens] attention_mask or packed position_ids, not a 4-D mask")

@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.types import Device
 
 from tim_plugin.errors import TimError
 
@@ -75,12 +76,12 @@ def spans_from_mask(
     q_length: int,
     kv_length: int,
     mask_function: Callable[..., Tensor],
-    q_offset: Any = 0,
+    q_offset: int | Tensor = 0,
     kv_offset: int = 0,
     attention_mask: Tensor | None = None,
-    device: Any = "cpu",
+    device: Device = "cpu",
     use_vmap: bool = False,
-    **_: Any,
+    **_: object,
 ) -> Spans:
     """A mask builder for transformers. `mask_function` holds the model's causality, window and packing."""
     rows = torch.arange(batch_size, device=device)[:, None]

@@ -17,16 +17,16 @@ def _library() -> ctypes.CDLL:
     return library(*instruction_flags())
 
 
+def _argument(value: Tensor | float | None) -> object:
+    if isinstance(value, Tensor):
+        return ctypes.c_void_p(value.data_ptr())
+    if isinstance(value, float):
+        return ctypes.c_double(value)
+    return None if value is None else ctypes.c_int64(value)
+
+
 def _call(name: str, *values: Tensor | float | None) -> None:
-    arguments = [
-        ctypes.c_int64(value)
-        if isinstance(value, int)
-        else ctypes.c_double(value)
-        if isinstance(value, float)
-        else ctypes.c_void_p(None if value is None else value.data_ptr())
-        for value in (*values, torch.get_num_threads())
-    ]
-    if getattr(_library(), f"tim_{name}")(*arguments):
+    if getattr(_library(), f"tim_{name}")(*map(_argument, (*values, torch.get_num_threads()))):
         raise MemoryError(f"exact mode's {name} ran out of memory")
 
 

@@ -1,7 +1,5 @@
 """The CUDA backend: launches the Triton kernels. Tensors come contiguous and checked from `kernels`."""
 
-from typing import Any
-
 import torch
 import triton
 from torch import Tensor
@@ -11,10 +9,17 @@ from tim_plugin.exact.kernels import POINTWISE
 from tim_plugin.exact.spans import Spans
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_TILE_ROWS, _ROW_BLOCK, _TRITON_POINTWISE = 64, 2048, 4
+# A tile's rows where there are few: one tensor-core instruction on sm_90 takes this many.
+_TILE_ROWS = 64
+# The elements that a program holds at once: 16 for each of its threads.
+_ROW_BLOCK = 2048
+# The first of `POINTWISE` have Triton kernels.
+_TRITON_POINTWISE = 4
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+def launch(
+    kernel: triton.JITFunction, grid: tuple[int, ...], *arguments: Tensor | float | None, **constants: int
+) -> None:
     # An input that is not aligned would get another variant of the kernel, which may sum in another order.
     aligned = [each.clone() if isinstance(each, Tensor) and each.data_ptr() % 16 else each for each in arguments]
     if all(grid):
@@ -46,7 +51,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float, out: 
     launch(triton_kernels.attention, (len(q), k.shape[1]), *arguments, **sizes, **tile, num_stages=2)
 
 
-def _by_row(kernel: Any, x: Tensor, *arguments: Any, **constants: Any) -> None:
+def _by_row(kernel: triton.JITFunction, x: Tensor, *arguments: Tensor | float | None, **constants: int) -> None:
     launch(kernel, (len(x),), x, *arguments, BLOCK=min(_ROW_BLOCK, _padded(x.shape[1])), **constants)
 
 
