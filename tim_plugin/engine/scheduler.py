@@ -13,7 +13,7 @@ from tim_plugin.engine.request import Request
 from tim_plugin.engine.runner import Chunk, Runner, affordable_tokens, can_page
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.errors import TimError
-from tim_plugin.exact.model import kernels_of
+from tim_plugin.exact.model import kernels_of, require_transformers
 from tim_plugin.hf.dropout import without_dropout
 from tim_plugin.hf.types import Model
 
@@ -41,6 +41,7 @@ class Scheduler:
     ) -> None:
         if min(max_batch, max_step_tokens) < 1 or (cache_tokens is not None and cache_tokens < BLOCK):
             raise TimError(f"max_batch and max_step_tokens must be at least 1, and cache_tokens at least {BLOCK}")
+        require_transformers()
         self.model, self.max_batch, self.max_step_tokens = model, max_batch, max_step_tokens
         self.records_sets = sampling_replay
         self.context_length: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)

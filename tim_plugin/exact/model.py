@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from packaging.version import Version
 from torch import Tensor, nn
 
 from tim_plugin.errors import TimError
@@ -16,6 +17,8 @@ from tim_plugin.exact.spans import Spans, spans_from_mask
 from tim_plugin.hf.structure import is_packed_experts, whole_models
 from tim_plugin.hf.types import Model
 
+# The first whose mask builders are given lengths and offsets, as `spans_from_mask` expects.
+OLDEST_TRANSFORMERS = "5.4"
 _ATTENTION = "tim_exact"
 _SWITCH_OFF = "Switch exact mode off"
 
@@ -59,10 +62,18 @@ def kernels_of(model: nn.Module) -> AbstractContextManager[None]:
     return exact_kernels() if is_exact(model) else nullcontext()
 
 
+def require_transformers() -> None:
+    from transformers import __version__ as found
+
+    if Version(found) < Version(OLDEST_TRANSFORMERS):
+        raise TimError(f"transformers {found} is too old: pip install 'transformers>={OLDEST_TRANSFORMERS}'")
+
+
 def check_supported(model: nn.Module) -> None:
     """Refuse what is known not to be batch-invariant. A model on the meta device will do."""
     if not whole_models(model):
         raise TimError(f"exact mode needs a Hugging Face model; got {type(model).__name__}")
+    require_transformers()
     if reason := obstacle(model):
         raise TimError(f"{whole_models(model)[0].config.model_type} cannot be made exact: {reason}. {_SWITCH_OFF}")
 
