@@ -60,7 +60,7 @@ def test_thread_counts_change_no_bit(family, dtype):
     assert torch.equal(rollout_log_probs(trajectories), trainer_log_probs(model, trajectories, "packed"))
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 def test_a_hundred_thousand_tokens():
     sampled = 0
     for seed, (family, dtype) in enumerate((family, dtype) for family in FAMILIES for dtype in DTYPES):

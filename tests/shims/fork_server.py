@@ -1,11 +1,13 @@
-"""Forks Ray's workers from a process that has imported the large libraries, which is most of a small run's time.
+"""Forks workers from a process that has imported the large libraries, which is most of a small run's time.
 
-Each worker still imports Ray, veRL and the plugin for itself, under its own environment. The process that Ray starts
-stays as a stand-in: either of the two ends when the other does. One test of `tim demo` runs without this.
+Each still imports Ray, veRL, its engine and the plugin for itself, under its own environment. The process that Ray or
+multiprocessing starts stays as a stand-in: either of the two ends when the other does. One test of `tim demo` runs
+without this.
 """
 
 import atexit
 import contextlib
+import fcntl
 import gc
 import importlib
 import os
@@ -18,17 +20,24 @@ import threading
 import traceback
 from multiprocessing.connection import Connection
 
-_DRIVERS = (["-m", "verl.trainer.main_ppo"], ["-m", "tests.runs.stock_main"])
+_DRIVERS = {
+    "verl.trainer.main_ppo",
+    "vllm.entrypoints.openai.api_server",
+    "sglang.launch_server",
+    "tests.runs.stock_main",
+    "tests.engines.programs.sglang_server",
+}
 _LIBRARIES = ("tensordict", "transformers.modeling_layers", "peft", "datasets", "fastapi", "aiohttp", "hydra")
 _ADDRESS = "TIM_TEST_FORK_SERVER"
+_MOST_FILES = 200
 
 
 def install():
     if sys.platform != "linux":  # elsewhere, system libraries do not survive a fork
         return
-    if sys.orig_argv[1:3] in _DRIVERS:
+    if _DRIVERS.intersection(sys.orig_argv[2:3]):
         _start()
-    elif _ADDRESS in os.environ and sys.argv[0].endswith("default_worker.py"):
+    elif _ADDRESS in os.environ and (sys.argv[0].endswith("default_worker.py") or "--multiprocessing-fork" in sys.argv):
         _stand_in()
 
 
@@ -37,7 +46,7 @@ def _start():
         importlib.import_module(name)
     assert not {"ray", "verl", "tim_plugin"} & sys.modules.keys(), "these read a worker's environment as they load"
     gc.freeze()
-    os.environ[_ADDRESS] = os.path.join(os.environ["TIM_TEST_FOLDER"], "fork")
+    os.environ[_ADDRESS] = os.path.join(os.environ["TIM_TEST_FOLDER"], f"fork{os.getpid()}")
     with socket.create_server(os.environ[_ADDRESS], family=socket.AF_UNIX) as listener:
         driver_gone, held_by_driver = os.pipe()
         if os.fork():
@@ -53,11 +62,12 @@ def _start():
 
 
 def _stand_in():
+    files = [int(entry.name) for entry in os.scandir("/proc/self/fd") if os.get_inheritable(int(entry.name))]
     server = socket.socket(socket.AF_UNIX)
     server.connect(os.environ[_ADDRESS])
-    socket.send_fds(server, [b"."], [0, 1, 2])
+    socket.send_fds(server, [b"."], files)
     worker = Connection(server.detach())
-    worker.send((sys.argv, dict(os.environ), os.getcwd()))
+    worker.send((files, sys.argv, sys.orig_argv, dict(os.environ), os.getcwd()))
     worker.poll(None)
     os._exit(0)
 
@@ -66,10 +76,14 @@ def _work(connection):
     try:
         os.setsid()  # Ray ends a worker's whole process group
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        for target, stream in enumerate(socket.recv_fds(connection, 1, 3)[1]):
-            os.dup2(stream, target)
+        received = socket.recv_fds(connection, 1, _MOST_FILES)[1]
         stand_in = Connection(connection.detach())
-        sys.argv, variables, folder = stand_in.recv()
+        files, sys.argv, sys.orig_argv, variables, folder = stand_in.recv()
+        # Each file gets the number that it has in the stand-in, so all first move out of the way.
+        stand_in = Connection(fcntl.fcntl(stand_in.fileno(), fcntl.F_DUPFD_CLOEXEC, max(files) + 1))
+        moved = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, max(files) + 1) for each in received]
+        for source, target in zip(moved, files, strict=True):
+            os.dup2(source, target)
         os.environ.clear()
         os.environ.update(variables)
         os.chdir(folder)
@@ -77,7 +91,10 @@ def _work(connection):
         sys.modules["numpy"].random.seed()
         threading.Thread(target=_end_with, args=[stand_in], daemon=True).start()
         with contextlib.suppress(SystemExit):
-            runpy.run_path(sys.argv[0], run_name="__main__")
+            if sys.argv[0] == "-c":
+                exec(sys.orig_argv[sys.orig_argv.index("-c") + 1], {})
+            else:
+                runpy.run_path(sys.argv[0], run_name="__main__")
         atexit._run_exitfuncs()
     except BaseException:
         traceback.print_exc()
