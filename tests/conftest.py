@@ -13,6 +13,7 @@ settings.load_profile("seeded")
 collect_ignore = [] if find_spec("trl") else ["adapters/trl"]
 # The models are tiny, and threads that spin while they wait for a busy core make them ten times as slow.
 torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_collection_modifyitems(items):

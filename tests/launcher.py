@@ -23,7 +23,6 @@ def environment(folder, *stacks, path=(), **variables):
         "PYTHONPATH": os.pathsep.join(map(str, [ROOT / "tests" / "shims", *packages, ROOT, *path])),
         "TIM_TEST_FOLDER": str(folder),
         "RAY_DEDUP_LOGS": "0",
-        "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         # torch.distributed asks the name server about ::ffff:127.0.0.1. This leaves glibc with /etc/hosts alone.
         "RES_OPTIONS": "attempts:0",

@@ -51,14 +51,18 @@ def _start():
         driver_gone, held_by_driver = os.pipe()
         if os.fork():
             return
-        os.close(held_by_driver)
-        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # leaves no zombies
-        while driver_gone not in select.select([listener, driver_gone], [], [])[0]:
-            with listener.accept()[0] as stand_in:
-                if not os.fork():
-                    listener.close()
-                    _work(stand_in)
-    os._exit(0)
+        try:
+            os.close(held_by_driver)
+            signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # leaves no zombies
+            while driver_gone not in select.select([listener, driver_gone], [], [])[0]:
+                with listener.accept()[0] as stand_in:
+                    if not os.fork():
+                        listener.close()
+                        _work(stand_in)
+        except Exception:
+            traceback.print_exc()
+        finally:
+            os._exit(0)
 
 
 def _stand_in():
@@ -73,33 +77,31 @@ def _stand_in():
 
 
 def _work(connection):
-    try:
-        os.setsid()  # Ray ends a worker's whole process group
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        received = socket.recv_fds(connection, 1, _MOST_FILES)[1]
-        stand_in = Connection(connection.detach())
-        files, sys.argv, sys.orig_argv, variables, folder = stand_in.recv()
-        # Each file gets the number that it has in the stand-in, so all first move out of the way.
-        stand_in = Connection(fcntl.fcntl(stand_in.fileno(), fcntl.F_DUPFD_CLOEXEC, max(files) + 1))
-        moved = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, max(files) + 1) for each in received]
-        for source, target in zip(moved, files, strict=True):
-            os.dup2(source, target)
-        os.environ.clear()
-        os.environ.update(variables)
-        os.chdir(folder)
-        sys.modules["torch"].seed()
-        sys.modules["numpy"].random.seed()
-        threading.Thread(target=_end_with, args=[stand_in], daemon=True).start()
-        with contextlib.suppress(SystemExit):
-            if sys.argv[0] == "-c":
-                exec(sys.orig_argv[sys.orig_argv.index("-c") + 1], {})
-            else:
-                runpy.run_path(sys.argv[0], run_name="__main__")
-        atexit._run_exitfuncs()
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(0)
+    os.setsid()  # Ray ends a worker's whole process group
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    received = socket.recv_fds(connection, 1, _MOST_FILES)[1]
+    stand_in = Connection(connection.detach())
+    files, sys.argv, sys.orig_argv, variables, folder = stand_in.recv()
+    # Each file gets the number that it has in the stand-in, so all first move out of the way.
+    stand_in = Connection(fcntl.fcntl(stand_in.fileno(), fcntl.F_DUPFD_CLOEXEC, max(files) + 1))
+    moved = [fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, max(files) + 1) for each in received]
+    for source, target in zip(moved, files, strict=True):
+        os.dup2(source, target)
+    for each in {*received, *moved} - {*files}:
+        os.close(each)
+    os.environ.clear()
+    os.environ.update(variables)
+    os.chdir(folder)
+    sys.modules["torch"].seed()
+    sys.modules["numpy"].random.seed()
+    threading.Thread(target=_end_with, args=[stand_in], daemon=True).start()
+    with contextlib.suppress(SystemExit):
+        if sys.argv[0] == "-c":
+            exec(sys.orig_argv[sys.orig_argv.index("-c") + 1], {})
+        else:
+            runpy.run_path(sys.argv[0], run_name="__main__")
+    atexit._run_exitfuncs()
+    os._exit(0)
 
 
 def _end_with(stand_in):
