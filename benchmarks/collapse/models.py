@@ -3,7 +3,6 @@
 import copy
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -13,6 +12,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Con
 from benchmarks.collapse import task
 from benchmarks.collapse.grid import Setting
 from tim_plugin import generate, make_exact
+from tim_plugin.hf.types import Model
 
 _SIZES = {
     "vocab_size": len(task.WORDS),
@@ -58,11 +58,11 @@ def write_start(folder: Path, kind: str, seed: int, setting: Setting) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def load(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
+def load(folder: Path, dtype: torch.dtype = torch.float32) -> Model:
     return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
 
 
-def judge(model: Any, setting: Setting) -> float:
+def judge(model: Model, setting: Setting) -> float:
     """The share of a fixed set of prompts that these float32 weights answer, on the exact engine at temperature 1."""
     model = copy.deepcopy(model)
     make_exact(model)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from statistics import fmean, median
 
+from tabulate import tabulate
+
 from benchmarks.collapse import analysis
 from benchmarks.collapse.analysis import Results, differences, estimate, final, select
 from benchmarks.collapse.grid import ARMS, OBJECTIVES, TITLES, Setting
@@ -144,5 +146,4 @@ def _interval(values: Sequence[float], sign: str = "") -> str:
 
 
 def _table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [f"| {' | '.join(cells)} |" for cells in (titles, *rows)]
-    return "\n".join([lines[0], "|---" * len(titles) + "|", *lines[1:]])
+    return tabulate(rows, titles, "github", disable_numparse=True)

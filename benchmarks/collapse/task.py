@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Sequence
-from typing import Any
 
 # veRL expects any Qwen tokenizer to have this end token and a newline.
 WORDS = ["<pad>", "<|im_end|>", "=", "\n", *"0123456789", "<unk>"]
@@ -24,7 +23,7 @@ def text(token_ids: Sequence[int]) -> str:
     return " ".join(WORDS[token] for token in token_ids if token not in (PAD, END, UNKNOWN))
 
 
-def compute_score(solution_str: str, ground_truth: str, **_: Any) -> float:
+def compute_score(solution_str: str, ground_truth: str, **_: object) -> float:
     """veRL's reward function."""
     return float(solution_str == ground_truth)
 

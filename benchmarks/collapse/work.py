@@ -9,6 +9,7 @@ from collections.abc import Callable
 from statistics import fmean
 
 import torch
+from tqdm import tqdm
 from transformers.utils import logging
 
 from benchmarks.collapse import confirm, models, training
@@ -27,8 +28,8 @@ def _each(function: Callable[[Run], str], runs: list[Run], jobs: int) -> None:
     if not runs:
         return
     with multiprocessing.get_context("spawn").Pool(min(jobs, len(runs)), _prepare) as pool:
-        for done, message in enumerate(pool.imap_unordered(function, runs), 1):
-            print(f"[{done}/{len(runs)}] {message}", flush=True)
+        for message in tqdm(pool.imap_unordered(function, runs), total=len(runs), unit="run"):
+            tqdm.write(message)
 
 
 def _prepare() -> None:

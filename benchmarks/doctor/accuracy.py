@@ -12,6 +12,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from tabulate import tabulate
+from tqdm import tqdm
+
 from benchmarks.doctor.faults import FAULTS, HEALTHY, Fault, vary
 from benchmarks.doctor.models import ARCHITECTURES, Checkpoints, train
 from benchmarks.doctor.system import System
@@ -24,7 +27,7 @@ from tim_plugin.doctor.survey import Survey
 CAUSES = list(dict.fromkeys(fault.cause for fault in FAULTS))
 
 
-def capture(checkpoints: Checkpoints, faults: Sequence[Fault], seed: Any) -> list[dict[str, Any]]:
+def capture(checkpoints: Checkpoints, faults: Sequence[Fault], seed: str) -> list[dict[str, Any]]:
     system = System(checkpoints, random.Random(seed))
     vary(system)
     for fault in faults:
@@ -61,7 +64,7 @@ def cases(checkpoints: Checkpoints, args: argparse.Namespace) -> Iterator[Sequen
 
 
 def measure(checkpoints: Checkpoints, args: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    for index, faults in enumerate(cases(checkpoints, args)):
+    for index, faults in enumerate(tqdm(list(cases(checkpoints, args)), checkpoints.architecture)):
         seed = f"{checkpoints.architecture}/{args.seed}/{index}"
         records = capture(checkpoints, faults, seed)
         result: dict[str, Any] = {"seed": seed, "faults": [(each.cause, each.side, each.name) for each in faults]}
@@ -96,17 +99,16 @@ def report(results: Sequence[dict[str, Any]]) -> str:
         "two faults: both named": lambda mode: [injected(each) <= {c for c, _ in each[mode]} for each in pairs],
         "healthy: false alarms": lambda mode: [bool(each[mode]) for each in healthy],
     }
-    lines = ["| | with `--model` and `--earlier` | capture alone |", "|---|---|---|"]
-    lines += [f"| {name} | {ratio(score('model'))} | {ratio(score('capture'))} |" for name, score in scores.items()]
+    rows = [[name, ratio(score("model")), ratio(score("capture"))] for name, score in scores.items()]
+    tables = [tabulate(rows, ["", "with `--model` and `--earlier`", "capture alone"], "github")]
     for mode in ("model", "capture"):
         counts = Counter((each["faults"][0][0], first(each, mode)) for each in singles + healthy)
         columns = [*CAUSES, "healthy", "unknown"]
-        heads = [*map(str, range(1, len(CAUSES) + 1)), *columns[-2:]]
-        lines += ["", f"| injected \\ first finding ({mode}) | {' | '.join(heads)} |", "|---" * (len(heads) + 1) + "|"]
-        for number, cause in enumerate(columns[:-1], 1):
-            cells = " | ".join(str(counts[cause, found] or "") for found in columns)
-            lines.append(f"| {'' if cause == 'healthy' else f'{number} '}`{cause}` | {cells} |")
-    return "\n".join(lines)
+        heads = [f"injected \\ first finding ({mode})", *map(str, range(1, len(CAUSES) + 1)), *columns[-2:]]
+        names = {cause: f"{number} `{cause}`" for number, cause in enumerate(CAUSES, 1)} | {"healthy": "`healthy`"}
+        rows = [[name, *(str(counts[cause, found] or "") for found in columns)] for cause, name in names.items()]
+        tables.append(tabulate(rows, heads, "github"))
+    return "\n\n".join(tables)
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ from transformers.generation import RepetitionPenaltyLogitsProcessor
 
 from benchmarks.doctor.models import UPDATES, Checkpoints
 from benchmarks.doctor.system import System
+from tim_plugin.hf.types import Model
 
 
 @dataclass(frozen=True)
@@ -38,14 +39,14 @@ class Fault:
             setattr(owner, name, value)
 
 
-def _matrices(model: Any) -> list[tuple[str, Tensor]]:
+def _matrices(model: Model) -> list[tuple[str, Tensor]]:
     """Those of the decoder layers, with the input last. Routers are left out."""
     named = [(name, weight.data) for name, weight in model.named_parameters() if weight.dim() > 1]
     named = [(name, weight) for name, weight in named if any(map(str.isdigit, name)) and "gate.weight" not in name]
     return [(name, weight.T if model.config.model_type == "gpt2" else weight) for name, weight in named]
 
 
-def _quantize(bits: int, model: Any) -> None:
+def _quantize(bits: int, model: Model) -> None:
     """8 bits are fp8 with one scale for each matrix, and fewer are integers with one for each output."""
     for _, weight in _matrices(model):
         if bits == 8:
@@ -56,23 +57,23 @@ def _quantize(bits: int, model: Any) -> None:
             weight.copy_((weight / scale).round() * scale)
 
 
-def _corrupt(strength: float, model: Any) -> None:
+def _corrupt(strength: float, model: Model) -> None:
     for name, weight in _matrices(model):
         if ".1." in name:
             weight += strength * weight.std() * torch.randn(weight.shape)
 
 
-def _swap_shards(model: Any) -> None:
+def _swap_shards(model: Model) -> None:
     weight = _matrices(model)[-1][1]
     weight.copy_(weight.roll(weight.shape[-1] // 2, -1))
 
 
-def _permute_experts(model: Any) -> None:
+def _permute_experts(model: Model) -> None:
     for weight in model.model.layers[-1].mlp.experts.parameters():
         weight.copy_(weight.roll(1, 0))
 
 
-def _jitter_routers(strength: float, model: Any) -> None:
+def _jitter_routers(strength: float, model: Model) -> None:
     """The router picks by noisy scores, and weighs its picks by the true ones."""
 
     def route(router: Any, hidden: Tensor) -> tuple[Tensor, ...]:
@@ -87,19 +88,19 @@ def _jitter_routers(strength: float, model: Any) -> None:
         layer.mlp.gate.forward = functools.partial(route, layer.mlp.gate)
 
 
-def _rope(model: Any, **changes: Any) -> None:
+def _rope(model: Model, **changes: object) -> None:
     model.config.rope_parameters = model.config.rope_parameters | changes
     model.base_model.rotary_emb = type(model.base_model.rotary_emb)(model.config)
 
 
-def _overflow(model: Any) -> None:
+def _overflow(model: Model) -> None:
     """One token's embedding overflows."""
     model.get_input_embeddings().register_forward_hook(
         lambda _, ids, output: output.masked_fill(ids[0][..., None] == ord("y"), torch.inf)
     )
 
 
-def _ban(logits: Tensor, *_: Any) -> Tensor:
+def _ban(logits: Tensor, *_: object) -> Tensor:
     return logits.index_fill(-1, torch.tensor([ord(letter) for letter in "lmc"]), -torch.inf)
 
 

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tim_plugin.hf.types import Model
+
 START, VOCABULARY = 1, 192
 _SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 512}
 _GROUPED = {"intermediate_size": 128, "num_key_value_heads": 2, "head_dim": 16}
@@ -61,7 +63,7 @@ class Checkpoints:
     """`versions` are float32 models, each one small update after the last."""
 
     architecture: str
-    versions: list[Any]
+    versions: list[Model]
 
     @property
     def is_moe(self) -> bool:

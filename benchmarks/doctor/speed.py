@@ -33,7 +33,7 @@ print(next(line for line in open("/proc/self/status") if line.startswith("VmHWM"
 """
 
 
-def timed(name: str, *arguments: Any) -> None:
+def timed(name: str, *arguments: object) -> None:
     before, started = os.times(), time.perf_counter()
     done = subprocess.run(
         [sys.executable, "-c", _DOCTOR, "doctor", "--json", *map(str, arguments)],

@@ -19,6 +19,7 @@ from benchmarks.doctor.models import START, UPDATES, Checkpoints, decode, encode
 from tim_plugin import Trajectory, record_routes, replay_routes
 from tim_plugin.data.capture import capture_record
 from tim_plugin.hf.precision import fast_matmul
+from tim_plugin.hf.types import Model
 
 _TOOL_TOKENS, _PACK = 4, 4
 
@@ -30,11 +31,11 @@ class Side:
     dtype: torch.dtype = torch.bfloat16
     version: int = UPDATES
     temperature: float | None = None
-    edits: list[Callable[[Any], Any]] = field(default_factory=list)
+    edits: list[Callable[[Model], object]] = field(default_factory=list)
     processors: list[Callable[[Tensor, Tensor, int], Tensor]] = field(default_factory=list)
     shift: int = 0
 
-    def load(self, checkpoints: Checkpoints, version: int | None = None) -> Any:
+    def load(self, checkpoints: Checkpoints, version: int | None = None) -> Model:
         model = copy.deepcopy(checkpoints.versions[self.version if version is None else version])
         for edit in self.edits:
             edit(model)
@@ -115,7 +116,7 @@ class System:
         shown = torch.tensor([[False] * (width - len(prompt)) + [True] * len(prompt) for prompt in prompts])
         cache, routes = _cache(self.cache_dtype), []
 
-        def feed(model: Any, cache: Any, start: int, end: int) -> Tensor:
+        def feed(model: Model, cache: DynamicCache, start: int, end: int) -> Tensor:
             positions = (attended.cumsum(1) - 1).clamp(min=0)[:, start:end] + self.decode_offset * (start >= width)
             with fast_matmul(model), record_routes(model) if self.records_routes else nullcontext() as recorder:
                 inputs = {"attention_mask": attended[:, :end], "position_ids": positions, "past_key_values": cache}
@@ -210,7 +211,7 @@ class System:
         return results
 
 
-def _cache(dtype: torch.dtype | None) -> Any:
+def _cache(dtype: torch.dtype | None) -> DynamicCache:
     cache = DynamicCache()
     if dtype:
         update = cache.update

@@ -1,4 +1,5 @@
 import math
+import re
 
 import pytest
 
@@ -27,7 +28,7 @@ def test_differences_pair_runs_by_model_and_seed():
         Run("dense", "grpo", "tis", 1): result(0, 1, 1, 1),
     }
     assert analysis.differences(results, "tis", "exact") == pytest.approx([-0.1, -0.3])
-    assert "| `tis` minus `exact` | -0.20 ± 1.27 |" in tables.contrasts(results)
+    assert "| `tis` minus `exact` | -0.20 ± 1.27 |" in re.sub(" +", " ", tables.contrasts(results))
 
 
 def test_the_best_correction_is_the_one_confirmed():
@@ -62,6 +63,6 @@ def test_the_alarm_table_tells_early_late_and_false_alarms_apart():
         Run("moe", "grpo", "tis", 1): run([0.8] * 5, 7, 29),
         Run("moe", "grpo", "tis", 2): run([0.8] * 5, 7, 80),
     }
-    table = tables.alarms(results, Setting())
+    table = re.sub(" +", " ", tables.alarms(results, Setting()))
     assert "| `tim/k3` | 2 | 40 | 1 | 1 | 3 | 7 |" in table and table.endswith("20, 60.")
-    assert "| `critic/score/mean` | 0 |  | 0 | 0 | 3 | 7 |" in table  # a rising reward is no alarm
+    assert "| `critic/score/mean` | 0 | | 0 | 0 | 3 | 7 |" in table  # a rising reward is no alarm

@@ -233,3 +233,37 @@ def test_any_valid_capture_gets_a_verdict_that_can_be_printed(dense, rows, with_
     diagnosis = examine(records, Checkpoints("qwen3", dense.versions[-2:]) if with_model else None)
     assert json.loads(json.dumps(diagnosis.as_json(), allow_nan=False))["healthy"] == (not diagnosis.findings)
     assert diagnosis.verdict in terminal.summary(diagnosis) and diagnosis.verdict in page.render(diagnosis, "capture")
+
+
+EXTREMES = {
+    "temperature": [5e-324, 1e-60, 1e-38, 1e-5, 1 + 3e-16, 1e3],
+    "top_p": [1e-9, 1 - 2e-16],
+    "top_k": [1, 10**15],
+    "step": [-1, 10**15],
+    "trainer_version": [-1, 10**15],
+    "max_lag": [-1, 10**15],
+    "advantage": [5e-324, -9e29, 1e308, 10**400],
+    "weight_versions": [[value] * 27 for value in (-1e15, 1e15, 0.5, None)],
+    "rollout_log_probs": [[-value * (1 + i / 99) for i in range(27)] for value in (5e-324, 1e-160, 7e3, 1e308)],
+}
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("key", EXTREMES)
+def test_extreme_numbers_get_a_verdict_that_can_be_printed(dense, key):
+    for value in EXTREMES[key]:
+        records = noisy(2, noise=0.3, **{"step": 5, "weight_versions": [4] * 27, "top_p": 0.9, key: value})
+        diagnosis = examine(records, Checkpoints("qwen3", dense.versions[-1:]))
+        assert json.loads(json.dumps(diagnosis.as_json(), allow_nan=False))["healthy"] == (not diagnosis.findings)
+        assert diagnosis.verdict in page.render(diagnosis, "capture")
+
+
+def test_a_temperature_next_to_0_is_greedy(dense):
+    greedy, nearly = (examine(noisy(2, temperature=value), dense).as_json() for value in (0, 1e-60))
+    assert nearly == greedy
+
+
+@pytest.mark.parametrize("version", [-math.inf, math.inf, -1e300])
+def test_an_impossible_weight_version_is_refused(tim, tmp_path, version):
+    code, error = tim("doctor", save(tmp_path / "capture", noisy(step=5, weight_versions=[version] * 27)))
+    assert code == 2 and "line 1: weight_versions[0] is" in error

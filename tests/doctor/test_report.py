@@ -38,6 +38,13 @@ def test_the_summary_gives_the_verdict_first_and_no_escape_codes(capture, capsys
     assert "Fix: " in output and "16 trajectories, 384 sampled tokens" in output and "\x1b" not in output
 
 
+def test_an_error_of_our_own_is_not_taken_for_a_finding(capture, capsys, monkeypatch):
+    monkeypatch.setattr("tim_plugin.cli.doctor.diagnose", lambda *_: 1 / 0)
+    assert main(["doctor", str(capture), "--json"]) == 3
+    output = capsys.readouterr()
+    assert not output.out and "ZeroDivisionError" in output.err and "a bug in tim-plugin" in output.err
+
+
 def test_the_report_never_overwrites_the_capture(capture, tim):
     assert "would overwrite the capture" in tim("doctor", capture, "--html", capture)[1]
 

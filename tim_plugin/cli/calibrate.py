@@ -5,11 +5,8 @@ import json
 import sys
 from collections.abc import Iterable
 from dataclasses import asdict
-from pathlib import Path
 
-import torch
-
-from tim_plugin.cli.doctor import CAPTURE_HELP
+from tim_plugin.cli.doctor import add_shared_arguments
 from tim_plugin.doctor.calibrate.calibration import Calibrator
 from tim_plugin.doctor.calibrate.ranking import StepSample
 from tim_plugin.doctor.calibrate.yardstick import format_ranking
@@ -31,14 +28,12 @@ _NO_BUGS = ("unknown", "non_finite")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("capture", metavar="CAPTURE", type=Path, help=CAPTURE_HELP)
     add("--budget", type=share, default=0.05, help="the most that may be dropped, as 0.05 or 5%% (default: 5%%)")
     add("--json", action="store_true", help="print JSON in place of the tables")
     add("--force", action="store_true", help="propose even if the capture shows a bug")
     add("--model", metavar="M", help="the trainer's checkpoint, to rank corrections by the error of their gradient")
     add("--step", type=int, help="the captured step that --model was about to train on (default: the latest)")
-    add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="default: %(default)s")
-    add("--trust-remote-code", action="store_true", help="run the code in the model's repository")
+    add_shared_arguments(parser)
 
 
 def share(text: str) -> float:

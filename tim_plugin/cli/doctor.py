@@ -13,19 +13,23 @@ from tim_plugin.doctor.rescore.models import load_models, load_tokenizer
 from tim_plugin.doctor.survey import Survey
 from tim_plugin.errors import TimError
 
-CAPTURE_HELP = "a capture, a dump of slime, NeMo-RL or veRL, or a folder of them"
+
+def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
+    """Those that `tim calibrate` has too."""
+    add = parser.add_argument
+    add("capture", metavar="CAPTURE", type=Path, help="a capture, a dump of slime, NeMo-RL or veRL, or a folder")
+    add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="default: %(default)s")
+    add("--trust-remote-code", action="store_true", help="run the code in the model's repository")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("capture", metavar="CAPTURE", type=Path, help=CAPTURE_HELP)
     add("--model", metavar="M", help="the trainer's checkpoint at a captured step, to test each cause by rescoring")
     add("--earlier", metavar="M", nargs="+", action="extend", default=[], help="older checkpoints that a side may hold")
     add("--json", action="store_true", help="print JSON in place of the summary")
     add("--html", metavar="FILE", type=Path, help="write a self-contained report")
     add("--tokenizer", metavar="M", help="show tokens as text in the report (default: that of --model)")
-    add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="default: %(default)s")
-    add("--trust-remote-code", action="store_true", help="run the code in the model's repository")
+    add_shared_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:

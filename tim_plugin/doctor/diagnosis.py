@@ -2,16 +2,19 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
-from typing import Any
 
 from tim_plugin.data.findings import Finding, ranked
 from tim_plugin.doctor import shapes
 from tim_plugin.doctor.experiment import experiment, with_trainer
 from tim_plugin.doctor.survey import Survey
+from tim_plugin.doctor.table import TINY
 from tim_plugin.errors import TimError
+from tim_plugin.hf.types import Model
 
 # k3 in arXiv 2510.11370.
 REFERENCES = {"a dense model in bf16": 6e-4, "a MoE with routing replay": 7.5e-4, "an unstable MoE": 1.5e-3}
+_WORSE_STEP = 3  # a step with this many times the rescored step's gap has a fault that the experiment did not see
+_EDGE_TOKENS, _EDGE_SHARE = 3, 0.05  # the padding that the longest shift leaves in a row, and its share of the gap
 
 
 @dataclass
@@ -33,13 +36,13 @@ class Diagnosis:
         cause = self.findings[0].cause
         return "Mismatch of unknown cause." if cause == "unknown" else f"Mismatch. Likeliest cause: {cause}."
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         findings = [asdict(finding) for finding in self.findings]
         return {"healthy": self.healthy, "metrics": self.survey.metrics, "findings": findings, "notes": self.notes}
 
 
 def diagnose(
-    survey: Survey, model: Any = None, earlier: Mapping[str, Any] | None = None, notes: Iterable[str] = ()
+    survey: Survey, model: Model | None = None, earlier: Mapping[str, Model] | None = None, notes: Iterable[str] = ()
 ) -> Diagnosis:
     """`model` holds the trainer's weights, and `earlier` older ones by name: all in float32 and evaluation mode."""
     notes = list(notes)
@@ -85,7 +88,7 @@ def _reconcile(tested: list[Finding], shape: Finding | None, gap: float, survey:
         return tested
     if not tested:
         worst = max((gap for _, _, gap in survey.by_step.means().values()), default=0.0)
-        return [shape] if worst > 3 * gap or shape.cause == "token_shift" else []
+        return [shape] if worst > _WORSE_STEP * gap or shape.cause == "token_shift" else []
     if shape.cause == "stale_weights":  # wrong weights that were right some steps ago
         return [replace(shape, share=each.share) if each.cause == "wrong_weights" else each for each in tested]
     return tested
@@ -96,10 +99,10 @@ def _ranked(certain: list[Finding], findings: list[Finding], survey: Survey) -> 
         edges = {
             key
             for key, found in survey.defects.items()
-            if found.tokens <= 3 * found.rows or 0 < found.gap < survey.gap / 20
+            if found.tokens <= _EDGE_TOKENS * found.rows or 0 < found.gap < survey.gap * _EDGE_SHARE
         }
         certain = [finding for finding in certain if (finding.cause, finding.side) not in edges]
     # The other findings' shares are of the gap that the filler leaves.
-    rest = 1 - sum(found.gap for found in survey.defects.values()) / max(survey.gap, 1e-30)
+    rest = 1 - sum(found.gap for found in survey.defects.values()) / max(survey.gap, TINY)
     findings = [replace(finding, share=finding.share * rest) for finding in findings]
     return ranked([*certain, *findings])

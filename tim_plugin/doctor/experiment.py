@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,22 +10,32 @@ import torch
 from tim_plugin.data.findings import Finding, Side
 from tim_plugin.doctor import hypotheses, shapes
 from tim_plugin.doctor.hypotheses import logits_processor, precision, stale_prefix_cache, stale_weights, wrong_weights
-from tim_plugin.doctor.rescore.lab import Lab, max_positions
+from tim_plugin.doctor.rescore.lab import Lab, max_positions, require_vocabulary, vocabulary
 from tim_plugin.doctor.rescore.search import Fit, explain
 from tim_plugin.doctor.rows import Array, Row
 from tim_plugin.doctor.survey import Survey, blocks, current_tokens, step_of
 from tim_plugin.doctor.table import Table, is_finite
 from tim_plugin.errors import TimError
+from tim_plugin.hf.types import Model
 
 # What one rescoring may cost: logits kept, and parameters times tokens. Each has a floor and a ceiling in tokens.
 _LOGITS, _WORK = 16e6, 6e10
-_MOST_ROWS, _MOST_STEPS = 16, 16
+_SCORED_TOKENS, _RUN_TOKENS = (256, 2048), (768, 16384)
+_LEAST_ROWS, _MOST_ROWS, _LOOKED_AT, _MOST_STEPS = 6, 16, 256, 16
 # A side matches the model within this many times the measured noise.
 _TOLERANCE = 2.5
 # A change has to help by this many standard errors.
 _STEADY = 4
 # A gap that nothing explains gets more room below this k3, which published healthy runs come near.
 _ORDINARY_K3, _WIDE_TOLERANCE = 1e-3, 10
+_NO_GAP = 1e-4  # a mean |d| that float32 rounding alone can give
+_WORTH_COSTLY = 1.25  # times the noise: a side that is any nearer leaves a forward pass nothing to explain
+_ASTRAY_SHARE = 0.25  # of the gap: a side that is any nearer to the model cannot be its cause
+_ALL_BUT = 0.05  # changes that leave only this share of the gap are no luck, however few tokens they move
+# To be reported, a change must gain more than each of these shares, the last two being alternatives.
+_OF_REST, _OF_GAP, _OF_NOISE, _OF_SMALL_GAP = 0.12, 0.02, 1.5, 0.15
+_ENGINE_HANDICAP = 2  # a stale engine matches a checkpoint at every later step too, so the trainer counts for more
+_ONSET, _LEAD_IN = 3, 4  # a row goes wrong at a third of its worst gap, and a quarter of the window lies before that
 
 
 @dataclass
@@ -38,7 +47,7 @@ class Outcome:
     gap: float = 0.0
 
 
-def with_trainer(survey: Survey, model: Any) -> list[Row]:
+def with_trainer(survey: Survey, model: Model) -> list[Row]:
     """Some rows of a capture that has only the engine's log-probs, with the model's in the trainer's place."""
     rows = _of_best_step(survey, model, set())
     if not rows:
@@ -52,7 +61,7 @@ def with_trainer(survey: Survey, model: Any) -> list[Row]:
     return filled
 
 
-def experiment(survey: Survey, model: Any, earlier: Mapping[str, Any]) -> Outcome:
+def experiment(survey: Survey, model: Model, earlier: Mapping[str, Model]) -> Outcome:
     rows = _of_best_step(survey, model, shapes.suspect_steps(survey))
     if not rows:
         unfit = "Each token is from older weights, lacks a real log-prob or is outside the model's context"
@@ -62,11 +71,11 @@ def experiment(survey: Survey, model: Any, earlier: Mapping[str, Any]) -> Outcom
     gap = float(table.gap.mean())
 
     def fitted(values: Array) -> Fit:
-        costly = gap > noise and Fit(lab, values).distance() > 1.25 * noise
+        costly = gap > noise and Fit(lab, values).distance() > _WORTH_COSTLY * noise
         return explain(lab, values, hypotheses.CHEAP, hypotheses.COSTLY * costly, noise)
 
     fits: dict[Side, Fit] = {"engine": fitted(table.rollout), "trainer": fitted(table.trainer)}
-    astray = [side for side, fit in fits.items() if fit.distance() > max(_TOLERANCE * noise, gap / 4)]
+    astray = [side for side, fit in fits.items() if fit.distance() > max(_TOLERANCE * noise, _ASTRAY_SHARE * gap)]
     step = "" if lab.settings.step is None else f" of step {lab.settings.step}"
     distances = " and ".join(f"{Fit(lab, fit.target).distance():.2g} from the {side}" for side, fit in fits.items())
     notes = [
@@ -80,9 +89,9 @@ def experiment(survey: Survey, model: Any, earlier: Mapping[str, Any]) -> Outcom
         )
         return Outcome(None, notes)
     findings = _explained(lab, fits, noise)
-    whole = current_tokens(rows[:256])
-    is_clear = gap > (_TOLERANCE if table.k3.mean() > _ORDINARY_K3 else _WIDE_TOLERANCE) * noise
-    if astray and is_clear and not fits[astray[0]].rounds():
+    whole = current_tokens(rows[:_LOOKED_AT])
+    tolerance = _TOLERANCE if table.k3.mean() > _ORDINARY_K3 else _WIDE_TOLERANCE
+    if astray and gap > tolerance * noise and not fits[astray[0]].rounds():
         share = 1 - sum(finding.share for finding in findings)
         findings.append(_unexplained(fits[astray[0]], astray[0], share, noise, whole))
     return Outcome(findings, notes, gap)
@@ -93,7 +102,7 @@ def _noise(lab: Lab) -> float:
     for values in map(torch.from_numpy, (lab.table.rollout, lab.table.trainer)):
         if values.bfloat16().double().equal(values):  # this side's softmax is in bfloat16 too
             rounded = rounded.bfloat16().double()
-    return max(float(np.abs(rounded.numpy() - lab.scores()).mean()), 1e-4)
+    return max(float(np.abs(rounded.numpy() - lab.scores()).mean()), _NO_GAP)
 
 
 def _explained(lab: Lab, fits: Mapping[Side, Fit], noise: float) -> list[Finding]:
@@ -104,14 +113,14 @@ def _explained(lab: Lab, fits: Mapping[Side, Fit], noise: float) -> list[Finding
         return np.abs(table.d - (trainer.scores() - engine.scores()))
 
     gap, rest = float(table.gap.mean()), left(engine, trainer)
-    if gap < 1e-4 or rest.mean() >= gap:
+    if gap < _NO_GAP or rest.mean() >= gap:
         return []
-    worth = {}
-    for hypothesis in {**engine.changes, **trainer.changes}:
+    worth, least_gain = {}, max(_OF_REST * rest.mean(), _OF_GAP * gap, min(_OF_NOISE * noise, _OF_SMALL_GAP * gap))
+    for hypothesis in filter(None, {**engine.changes, **trainer.changes}):
         gains = left(engine.without(hypothesis), trainer.without(hypothesis)) - rest
         # By luck, a change may flip one near-tie the way that rounding did, which helps a few tokens a lot.
-        is_steady = gains.mean() > _STEADY * gains.std() / np.sqrt(len(gains)) or rest.mean() < gap / 20
-        if is_steady and gains.mean() > max(0.12 * rest.mean(), 0.02 * gap, min(1.5 * noise, 0.15 * gap)):
+        is_steady = gains.mean() > _STEADY * gains.std() / np.sqrt(len(gains)) or rest.mean() < _ALL_BUT * gap
+        if is_steady and gains.mean() > least_gain:
             worth[hypothesis] = gains.mean()
     findings = []
     for hypothesis, value in worth.items():
@@ -153,7 +162,7 @@ def _unexplained(fit: Fit, side: Side, share: float, noise: float, whole: Table)
     return wrong_weights.by_elimination(side, share, fit.distance(), noise)
 
 
-def _of_best_step(survey: Survey, model: Any, suspects: set[int]) -> list[Row]:
+def _of_best_step(survey: Survey, model: Model, suspects: set[int]) -> list[Row]:
     """The rows of the step that the model is nearest to: the worst few, and then any."""
     by_step: dict[int, list[Row]] = {}
     for row in dict.fromkeys([*survey.broken[: _MOST_ROWS // 2], *survey.sample]):
@@ -168,7 +177,7 @@ def _of_best_step(survey: Survey, model: Any, suspects: set[int]) -> list[Row]:
     def distance(step: int) -> float:
         lab = Lab(model, {}, _select(by_step[step][:2], model))
         engine, trainer = (np.abs(side - lab.scores()).mean() for side in (lab.table.rollout, lab.table.trainer))
-        return float(np.fmin(trainer, 2 * engine))  # a stale engine matches a checkpoint at every later step too
+        return float(np.fmin(trainer, _ENGINE_HANDICAP * engine))
 
     spaced = np.unique(np.linspace(0, len(steps) - 1, _MOST_STEPS).round().astype(int))
     nearest = min(spaced, key=lambda index: distance(steps[index]))
@@ -177,30 +186,27 @@ def _of_best_step(survey: Survey, model: Any, suspects: set[int]) -> list[Row]:
     return by_step[min(around, key=distance) if reach else steps[nearest]]
 
 
-def _scorable(rows: Sequence[Row], model: Any) -> Table:
+def _scorable(rows: Sequence[Row], model: Model) -> Table:
     """The tokens that are worth rescoring. Either every row has the trainer's log-probs, or none."""
     table = Table.of(rows) if rows[0].trainer is None else current_tokens(rows)
     has_context = (table.position > 0) & (table.position < max_positions(model))
     return table.where(has_context & is_finite(table.rollout) & (table.lag == 0))
 
 
-def _select(rows: Sequence[Row], model: Any) -> Table:
+def _select(rows: Sequence[Row], model: Model) -> Table:
     """As many of the first rows' tokens as one rescoring can afford."""
-    vocabulary = model.get_input_embeddings().num_embeddings
-    room = np.clip(_WORK / model.num_parameters(), 768, 16384)
-    sampling = [(row.temperature, row.top_p, row.top_k) for row in rows[:256]]
+    room = np.clip(_WORK / model.num_parameters(), *_RUN_TOKENS)
+    sampling = [(row.temperature, row.top_p, row.top_k) for row in rows[:_LOOKED_AT]]
     rows = [row for row, each in zip(rows, sampling, strict=False) if each == sampling[0]][:_MOST_ROWS]
-    rows = rows[: max(6, int(np.searchsorted(np.cumsum([len(row.mask) for row in rows]), room)))]
-    for row in rows:
-        if row.token_ids.max() >= vocabulary:
-            raise TimError(f"{row.where}: token_ids holds {row.token_ids.max()}, but --model has {vocabulary} tokens")
+    rows = rows[: max(_LEAST_ROWS, int(np.searchsorted(np.cumsum([len(row.mask) for row in rows]), room)))]
+    require_vocabulary(model, rows)
     table = _scorable(rows, model)
-    each = int(np.clip(_LOGITS / vocabulary, 256, 2048)) // len(rows)
+    each = int(np.clip(_LOGITS / vocabulary(model), *_SCORED_TOKENS)) // len(rows)
     keep = np.zeros(len(table), bool)
     for index in range(len(rows)):
         own = np.flatnonzero(table.row == index)
         # A window from just before the row goes wrong, since all that follows it need not be run.
         gaps = np.nan_to_num(table.gap[own])
-        start = max(min(int((gaps >= gaps.max() / 3).argmax()) - each // 4, len(own) - each), 0)
+        start = max(min(int((gaps >= gaps.max() / _ONSET).argmax()) - each // _LEAD_IN, len(own) - each), 0)
         keep[own[start : start + each]] = True
     return table.where(keep)

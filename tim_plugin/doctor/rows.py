@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,9 @@ from tim_plugin.step.health import LOG_PROB_LIMIT
 
 Array = NDArray[Any]
 MAX_TOKENS = 1 << 22
+_GREEDY = 1e-5  # vLLM samples greedily below this temperature, and far below it the logits overflow
+_HOTTEST, _LEAST_TOP_P = 1e3, 1e-9  # beyond any setting that is meant
+_LARGEST_ADVANTAGE, _LARGEST_WHOLE = 1e30, 1e15  # within float32's range, and float64's exact integers
 
 
 @dataclass(eq=False, slots=True)
@@ -48,8 +52,17 @@ class Row:
     def prompt_length(self) -> int:
         return int(self.mask.argmax())
 
+    @property
+    def divisor(self) -> float:
+        """Of the logits. Greedy decoding reports the plain log-probs."""
+        return self.temperature or 1.0
 
-def parse_row(record: Mapping[str, Any], where: str, names: Mapping[str, str]) -> Row:
+    @property
+    def truncates(self) -> bool:
+        return self.top_p < 1 or self.top_k > 0
+
+
+def parse_row(record: Mapping[str, object], where: str, names: Mapping[str, str]) -> Row:
     """`record` has the keys of a capture line. `names` gives a key's name in the user's file, for errors."""
     try:
         return _parse(record, where)
@@ -62,11 +75,11 @@ class _BadField(Exception):
     pass
 
 
-def _parse(record: Mapping[str, Any], where: str) -> Row:
+def _parse(record: Mapping[str, object], where: str) -> Row:
     if record.get("format", FORMAT) != FORMAT:
         raise _BadField("format", f" is {reprlib.repr(record['format'])}, and this release reads format {FORMAT}")
     ids = _numbers(record, "token_ids", None)
-    _require(ids, "token_ids", (ids >= 0) & (ids < 2**31) & (ids == np.floor(ids)), "a token id")
+    _require(ids, "token_ids", (ids >= 0) & (ids <= np.iinfo(np.int32).max) & (ids == np.floor(ids)), "a token id")
     flags = _numbers(record, "mask", len(ids))
     mask = flags == 1
     _require(flags, "mask", mask | (flags == 0), "0 or 1")
@@ -75,15 +88,18 @@ def _parse(record: Mapping[str, Any], where: str) -> Row:
         row.trainer = _log_probs(record, "trainer_log_probs", mask)
     row.step, row.trainer_version = _whole(record, "step"), _whole(record, "trainer_version")
     row.max_lag, row.top_k = _whole(record, "max_lag"), max(_whole(record, "top_k") or 0, 0)
-    row.temperature = _number(record, "temperature", 0, 1e3)
-    row.top_p = _number(record, "top_p", 1e-9, 1) or 1.0
+    row.temperature = _number(record, "temperature", 0, _HOTTEST)
+    if row.temperature and row.temperature < _GREEDY:
+        row.temperature = 0
+    row.top_p = _number(record, "top_p", _LEAST_TOP_P, 1) or 1.0
     advantage = record.get("advantage")
     if not isinstance(advantage, int | float | None):
         raise _BadField("advantage", f" is {reprlib.repr(advantage)}; expected one number")
-    if advantage is not None and abs(advantage) < 1e30:
+    if advantage is not None and abs(advantage) < _LARGEST_ADVANTAGE:
         row.advantage = advantage
     if record.get("weight_versions") is not None:
         versions = _numbers(record, "weight_versions", len(ids))
+        _require(versions, "weight_versions", ~(np.abs(versions) > _LARGEST_WHOLE), "a version")
         if row.trainer_version is None and row.step is not None:
             row.trainer_version = row.step - 1
         if row.trainer_version is not None:
@@ -91,14 +107,13 @@ def _parse(record: Mapping[str, Any], where: str) -> Row:
     row.routes, row.quantization = _text(record, "routes"), _text(record, "quantization")
     row.pack = None if record.get("pack") is None else str(record["pack"])
     if (fault := record.get("sync_fault")) is not None:
-        texts = [fault.get(key) if isinstance(fault, dict) else None for key in ("cause", "evidence", "fix")]
-        if not all(isinstance(text, str) for text in texts):
+        if not isinstance(fault, dict) or not all(isinstance(fault.get(k), str) for k in ("cause", "evidence", "fix")):
             raise _BadField("sync_fault", f" is {reprlib.repr(fault)}; expected cause, evidence and fix as text")
         row.sync_fault = Finding(fault["cause"], "engine", 1, fault["evidence"], fault["fix"])
     return row
 
 
-def _numbers(record: Mapping[str, Any], key: str, length: int | None) -> Array:
+def _numbers(record: Mapping[str, object], key: str, length: int | None) -> Array:
     """float64, with NaN for null."""
     given = record.get(key)
     if given is None:
@@ -110,12 +125,14 @@ def _numbers(record: Mapping[str, Any], key: str, length: int | None) -> Array:
     if length is not None and len(given) != length:
         raise _BadField(key, f" has {len(given)} entries for {length} token ids")
     try:
-        return (
-            np.fromiter(given, np.float64) if isinstance(given, list) else given.astype(np.float64).reshape(len(given))
-        )
+        if isinstance(given, list):
+            return np.fromiter(given, np.float64)
+        return given.astype(np.float64).reshape(len(given))
     except (TypeError, ValueError, OverflowError):
         index = next(
-            i for i, v in enumerate(given) if not (v is None or (isinstance(v, int | float) and abs(v) < 1e300))
+            i
+            for i, v in enumerate(given)
+            if not (v is None or (isinstance(v, int | float) and abs(v) <= sys.float_info.max))
         )
         raise _BadField(key, f"[{index}] is {reprlib.repr(given[index])}; expected a number") from None
 
@@ -127,28 +144,28 @@ def _require(values: Array, key: str, good: Array, expected: str) -> None:
         raise _BadField(key, f"[{index}] is {found}; expected {expected}")
 
 
-def _log_probs(record: Mapping[str, Any], key: str, mask: Array) -> Array:
+def _log_probs(record: Mapping[str, object], key: str, mask: Array) -> Array:
     values = _numbers(record, key, len(mask))
     positive = mask & (values > LOG_PROB_LIMIT) & (values < np.inf)
     _require(values, key, ~positive, "a log-prob, at most 0. Check that these are not probabilities or logits")
     return values
 
 
-def _number(record: Mapping[str, Any], key: str, lowest: float, highest: float) -> float | None:
+def _number(record: Mapping[str, object], key: str, lowest: float, highest: float) -> float | None:
     value = record.get(key)
     if value is not None and not (isinstance(value, int | float) and lowest <= value <= highest):
         raise _BadField(key, f" is {reprlib.repr(value)}; expected a number from {lowest:g} to {highest:g}")
     return value
 
 
-def _whole(record: Mapping[str, Any], key: str) -> int | None:
-    value = _number(record, key, -1, 1e15)
+def _whole(record: Mapping[str, object], key: str) -> int | None:
+    value = _number(record, key, -1, _LARGEST_WHOLE)
     if value is not None and value % 1:
         raise _BadField(key, f" is {value}; expected a whole number")
     return None if value is None else int(value)
 
 
-def _text(record: Mapping[str, Any], key: str) -> str | None:
+def _text(record: Mapping[str, object], key: str) -> str | None:
     value = record.get(key)
     if value is not None and not isinstance(value, str):
         raise _BadField(key, f" is {reprlib.repr(value)}; expected text")

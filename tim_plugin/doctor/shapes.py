@@ -1,7 +1,7 @@
 """What the two sides' log-probs reveal with no model."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from types import ModuleType
 
 import numpy as np
 
@@ -10,9 +10,10 @@ from tim_plugin.doctor import hypotheses
 from tim_plugin.doctor.hypotheses import stale_weights, token_shift
 from tim_plugin.doctor.rows import Row
 from tim_plugin.doctor.survey import Survey, current_tokens, sound_tokens, step_of
-from tim_plugin.doctor.table import Table, noise_k3
+from tim_plugin.doctor.table import Means, Table, noise_k3
 
-_MOST_TOKENS = 1 << 18
+_MOST_TOKENS = 1 << 18  # enough for any pattern, and quick to search
+_BULK = 0.9
 
 
 def certain_findings(survey: Survey) -> list[Finding]:
@@ -36,7 +37,7 @@ def suspect_steps(survey: Survey) -> set[int]:
     return {step for step, (_, k3, _) in steps.items() if k3 > limit} | set(stale_weights.parted(steps, limit))
 
 
-def from_shape(survey: Survey, history: Mapping[int, tuple[int, float, float]] | None = None) -> Finding | None:
+def from_shape(survey: Survey, history: Means | None = None) -> Finding | None:
     """The likeliest cause of the gap between tokens that are sound, or None if it looks like rounding.
 
     `history` stands in for the survey's own profile of steps.
@@ -57,16 +58,16 @@ def from_shape(survey: Survey, history: Mapping[int, tuple[int, float, float]] |
     return first_match(hypotheses.PLACES, table) or onset or first_match(hypotheses.PATTERNS, table) or unknown(table)
 
 
-def first_match(candidates: Iterable[Any], table: Table) -> Finding | None:
+def first_match(candidates: Iterable[ModuleType], table: Table) -> Finding | None:
     return next(filter(None, (each.from_shape(table) for each in candidates)), None) if len(table) else None
 
 
 def unknown(table: Table, side: Side = "unknown", share: float = 1.0, tested: bool = False) -> Finding:
     means = np.sort(table.row_sums(table.gap))[::-1]
-    holding = int(np.searchsorted(means.cumsum(), 0.9 * means.sum())) + 1
+    holding = int(np.searchsorted(means.cumsum(), _BULK * means.sum())) + 1
     evidence = (
-        f"k3 is {table.k3.mean():.2g} and mean |d| {table.gap.mean():.2g}, more than rounding explains, with 90% of "
-        f"the gap in {holding} of {np.count_nonzero(table.row_sums())} rows examined. "
+        f"k3 is {table.k3.mean():.2g} and mean |d| {table.gap.mean():.2g}, more than rounding explains, with "
+        f"{_BULK:.0%} of the gap in {holding} of {np.count_nonzero(table.row_sums())} rows examined. "
         f"No {'experiment reproduces' if tested else 'known pattern fits'} it."
     )
     if tested:

@@ -7,20 +7,20 @@ import random
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 import torch
 
 from tim_plugin.data.batch import Batch
+from tim_plugin.data.findings import Side
 from tim_plugin.data.tally import Sums, merge
 from tim_plugin.doctor.hypotheses import DEFECTS
 from tim_plugin.doctor.rows import Array, Row
-from tim_plugin.doctor.table import Table
+from tim_plugin.doctor.table import Means, Table
 from tim_plugin.step import metrics
 
 _BLOCK_BYTES, _SAMPLE_BYTES, _WORST_BYTES = 8 << 20, 64 << 20, 32 << 20
-_WORST_ROWS = 64
+_WORST_ROWS, _LAST_TURN = 64, 15  # later turns are too few to profile apart
 PROBABILITY_EDGES = (1e-4, 1e-3, 0.01, 0.1, 0.3, 0.5, 0.7, 0.9, 0.99)
 
 
@@ -36,8 +36,8 @@ class Profile:
         for key in np.flatnonzero(sums[:, 0]).tolist():
             self._sums[labels[key] if labels else key] += sums[key]
 
-    def means(self) -> dict[int, tuple[int, float, float]]:
-        """In the keys' order: tokens, k3 and the mean of |d|."""
+    def means(self) -> Means:
+        """In the keys' order."""
         return {key: (int(n), k3 / n, gap / n) for key, (n, k3, gap) in sorted(self._sums.items())}
 
 
@@ -83,7 +83,7 @@ class Survey:
     sampled: int = 0
     gap: float = 0.0
     sums: Sums = field(default_factory=dict)
-    defects: dict[tuple[str, Any], Defects] = field(default_factory=dict)
+    defects: dict[tuple[str, Side], Defects] = field(default_factory=dict)
     by_step: Profile = field(default_factory=Profile)
     by_position: Profile = field(default_factory=Profile)
     by_probability: Profile = field(default_factory=Profile)
@@ -133,13 +133,13 @@ class Survey:
         self.gap += float(finite.gap.sum())
         self.by_position.add(np.log2(finite.position + 1).astype(int), finite)
         self.by_probability.add(np.searchsorted(np.log(PROBABILITY_EDGES), finite.rollout), finite)
-        self.by_turn.add(finite.turn.clip(max=15), finite)
+        self.by_turn.add(finite.turn.clip(max=_LAST_TURN), finite)
         current = table.where(sound & (table.lag == 0))
         steps, index = np.unique([step_of(row) for row in rows], return_inverse=True)
         self.by_step.add(current.spread(index), current, steps.tolist())
         return current
 
-    def _count(self, cause: str, side: str, found: Table) -> None:
+    def _count(self, cause: str, side: Side, found: Table) -> None:
         total = self.defects.setdefault((cause, side), Defects(found.rows[found.row[0]], found.position[0]))
         total.tokens += len(found)
         total.rows += int(np.count_nonzero(found.row_sums()))
@@ -171,7 +171,7 @@ def step_of(row: Row) -> int:
     return -1 if row.step is None else row.step
 
 
-def defects(table: Table) -> Iterator[tuple[str, str, Array]]:
+def defects(table: Table) -> Iterator[tuple[str, Side, Array]]:
     """Each cause and side, and the tokens that have that defect."""
     has_trainer = table.spread([row.trainer is not None for row in table.rows])
     swapped = replace(table, rollout=table.trainer, trainer=table.rollout)

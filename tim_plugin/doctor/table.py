@@ -16,6 +16,13 @@ NOISE_K3 = 0.015
 QUANTIZED_K3 = 0.3
 # A row whose mean |d| is above this is broken, however small a share of the batch it is.
 _BROKEN_ROW, _BROKEN_ROW_TOKENS = 0.7, 16
+_QUANTIZED_ROW, _TOKEN_CAP = 3, 3  # times that limit: for a quantised engine, and the most that one token counts
+_WILD_TOKENS, _WILD_ONE_IN, _WILD_AT_MOST = 3, 100, 20  # outliers: 3 tokens or 1 in 100, but at most 1 in 20
+_SURE = -0.1  # a log-prob of 90%
+_LEVEL_TOKENS, _LEAST_LEVEL = 8, 1e-6  # a median needs a few tokens, and a ratio of two medians needs no zero
+_COLDEST = 0.5  # below this temperature the limit stops growing, or it would hide real faults
+TINY = 1e-30  # stands in for a zero divisor
+Means = dict[int, tuple[int, float, float]]  # for each key of a profile: tokens, k3 and the mean of |d|
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,33 +99,33 @@ class Table:
     @cached_property
     def uncertain(self) -> Array:
         """Tokens that can show a fault. Where both sides are sure of a token, they agree whatever is wrong."""
-        return np.minimum(self.rollout, self.trainer) < -0.1
+        return np.minimum(self.rollout, self.trainer) < _SURE
 
     @property
     def is_large(self) -> bool:
         """Whether the gap is beyond rounding, leaving out the few tokens that one flipped expert can throw far."""
-        kept = len(self) - min(len(self) // 20, max(3, len(self) // 100))
+        kept = len(self) - min(len(self) // _WILD_AT_MOST, max(_WILD_TOKENS, len(self) // _WILD_ONE_IN))
         return kept > 0 and bool(np.partition(self.k3, kept - 1)[:kept].mean() > noise_k3(self.rows))
 
     @property
     def broken_rows(self) -> Array:
-        limit = _BROKEN_ROW * (3 if noise_k3(self.rows) == QUANTIZED_K3 else 1)
-        return (self.row_means(self.gap.clip(max=3 * limit)) > limit) & (self.row_sums() >= _BROKEN_ROW_TOKENS)
+        limit = _BROKEN_ROW * (_QUANTIZED_ROW if noise_k3(self.rows) == QUANTIZED_K3 else 1)
+        return (self.row_means(self.gap.clip(max=_TOKEN_CAP * limit)) > limit) & (self.row_sums() >= _BROKEN_ROW_TOKENS)
 
     def share(self, tokens: Array) -> float:
         """The share of the gap that lies on `tokens`."""
-        return float(self.gap[tokens].sum() / max(self.gap.sum(), 1e-30))
+        return float(self.gap[tokens].sum() / max(self.gap.sum(), TINY))
 
     def level(self, tokens: Array) -> float:
         """The median gap of the uncertain ones among `tokens`. NaN, which fails any comparison, if there are few."""
         gaps = self.gap[tokens & self.uncertain]
-        return float(np.median(gaps)) + 1e-6 if len(gaps) >= 8 else np.nan
+        return float(np.median(gaps)) + _LEAST_LEVEL if len(gaps) >= _LEVEL_TOKENS else np.nan
 
 
 def noise_k3(rows: Sequence[Row]) -> float:
     if any(row.quantization for row in rows):
         return QUANTIZED_K3
-    return NOISE_K3 / min(max(rows[0].temperature or 1, 0.5), 1) ** 2  # a low temperature magnifies errors in logits
+    return NOISE_K3 / min(max(rows[0].divisor, _COLDEST), 1) ** 2  # a low temperature magnifies errors in logits
 
 
 def is_finite(log_probs: Array) -> Array:

@@ -14,7 +14,9 @@ from tim_plugin.errors import TimError
 BOUNDS = (1.25, 1.5, 2.0, 3.0, 5.0, 10.0)
 # The proposed bound clips at most this part of the budget, since a clip biases the gradient and drops nothing.
 _CLIP_PART = 0.1
-_STEP_ROWS = 8
+_STEP_ROWS = 8  # a step with fewer has no share worth reporting
+_BUDGETS = (4, 2, 1, 0.5, 0.2, 0)  # the candidates that are shown, as multiples of the budget
+_ROOM, _LEAST_THRESHOLD = 1.0001, 1e-9  # for the rounding of training's float32
 
 
 @dataclass(frozen=True)
@@ -120,12 +122,12 @@ class Calibrator:
             lost = scores > threshold
             return Rejection(threshold, lost.mean(), lengths[lost].sum() / lengths.sum(), *effects(clip.upper, ~lost))
 
-        rejections = dict.fromkeys(rejection(budget * factor) for factor in (4, 2, 1, 0.5, 0.2, 0))
+        rejections = dict.fromkeys(rejection(budget * factor) for factor in _BUDGETS)
         return Calibration(budget, len(lengths), clips, list(rejections), clip, rejection(budget))
 
 
 def _round_up(value: float) -> float:
-    """To three digits, with room for training's float32."""
-    value = max(value * 1.0001, 1e-9)
+    """To three digits."""
+    value = max(value * _ROOM, _LEAST_THRESHOLD)
     unit = 10.0 ** (math.floor(math.log10(value)) - 2)
     return float(f"{math.ceil(value / unit) * unit:.3g}")

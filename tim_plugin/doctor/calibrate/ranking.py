@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,14 +11,20 @@ from tim_plugin.data.route_codec import decode_routes
 from tim_plugin.data.trajectory import Trajectory
 from tim_plugin.doctor.calibrate.calibration import Calibration
 from tim_plugin.doctor.calibrate.yardstick import Ranking, rank_corrections
+from tim_plugin.doctor.rescore.lab import require_vocabulary
 from tim_plugin.doctor.rows import Array, Row
 from tim_plugin.doctor.table import is_finite
 from tim_plugin.engine.offline import score
 from tim_plugin.errors import TimError
+from tim_plugin.hf.types import Model
 
-MAX_ROWS = 64
+MAX_ROWS, _CHECKED_ROWS = (
+    64,
+    8,
+)  # each candidate costs a backward pass over the first, and one batch shows other weights
 # Rounding keeps the mean gap to the trainer's own log-probs well below this.
 _OTHER_WEIGHTS = 0.1
+# Normalising over fewer tokens only ever raises a log-prob, where rounding goes both ways.
 _ONE_SIDED, _ROUNDING = 0.7, 1e-3
 _SETS_HINT = ". If the run had sampling_replay, no checkpoint will match, since a capture lacks the sampling sets"
 
@@ -40,32 +45,28 @@ class StepSample:
                     self.rows.append(row)
             yield row
 
-    def rank(self, model: Any, calibration: Calibration) -> Ranking:
+    def rank(self, model: Model, calibration: Calibration) -> Ranking:
         if len(self.rows) < 2:
             where = "the capture" if self._wanted is None else f"step {self._wanted}"
             raise TimError(
                 "--model needs at least two trajectories with an advantage and the trainer's log-probs; "
                 f"{where} has {len(self.rows)}"
             )
-        trajectories, temperature = list(map(_trajectory, self.rows)), self.rows[0].temperature or 1.0
+        trajectories, temperature = list(map(_trajectory, self.rows)), self.rows[0].divisor
         self._require_same_weights(model, trajectories, temperature)
         advantages = [row.advantage for row in self.rows]
         return rank_corrections(model, trajectories, advantages, _candidates(calibration), temperature)
 
     @torch.no_grad()
-    def _require_same_weights(self, model: Any, trajectories: list[Trajectory], temperature: float) -> None:
+    def _require_same_weights(self, model: Model, trajectories: list[Trajectory], temperature: float) -> None:
         """Otherwise the distance between two checkpoints would be ranked as if it were the mismatch."""
-        vocabulary = model.get_input_embeddings().num_embeddings
-        if max(row.token_ids.max() for row in self.rows) >= vocabulary:
-            raise TimError(f"the capture has token ids beyond --model's vocabulary of {vocabulary}")
-        pairs = zip(self.rows, score(model, trajectories[:8], temperature), strict=False)
+        require_vocabulary(model, self.rows)
+        pairs = zip(self.rows, score(model, trajectories[:_CHECKED_ROWS], temperature), strict=False)
         gaps = np.concatenate([(scored.cpu().numpy() - row.trainer)[_compared(row)] for row, scored in pairs])
         gaps, first = gaps[np.isfinite(gaps)], self.rows[0]
-        truncated = first.top_p < 1 or first.top_k > 0
-        # Normalising over fewer tokens only ever raises a log-prob, where rounding goes both ways.
-        renormalised = truncated and -gaps.mean() > max(_ONE_SIDED * np.abs(gaps).mean(), _ROUNDING)
+        renormalised = first.truncates and -gaps.mean() > max(_ONE_SIDED * np.abs(gaps).mean(), _ROUNDING)
         if (gap := np.abs(gaps).mean()) > _OTHER_WEIGHTS or renormalised:
-            hint = _SETS_HINT if truncated else ""
+            hint = _SETS_HINT if first.truncates else ""
             raise TimError(
                 f"--model's log-probs differ from the trainer's at step {first.step} by {gap:.2g} on average. "
                 f"Give the checkpoint from just before that step, or choose another with --step{hint}"
@@ -85,7 +86,7 @@ def _trajectory(row: Row) -> Trajectory:
 
 def _candidates(calibration: Calibration) -> dict[str, TimConfig]:
     tis, upper = {"upper": calibration.clip.upper}, calibration.clip.upper
-    corrections: dict[str, dict[str, Any]] = {
+    corrections: dict[str, dict[str, object]] = {
         "none": {},
         **{f"tis {clip.upper:g}": {"tis": {"upper": clip.upper}} for clip in calibration.clips},
         **{

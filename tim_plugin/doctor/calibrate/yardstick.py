@@ -1,11 +1,12 @@
 """Ranks corrections by how close their gradient comes to the one that a rollout without mismatch would give."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from tabulate import tabulate
 from torch import Tensor
 
 from tim_plugin.config import TimConfig
@@ -13,8 +14,10 @@ from tim_plugin.data.batch import clamp, clean
 from tim_plugin.data.trajectory import Trajectory
 from tim_plugin.engine.offline import score
 from tim_plugin.errors import TimError
+from tim_plugin.hf.types import Model
 from tim_plugin.step.apply import correct_batch
 
+_pad = functools.partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
 _SCORING_BATCH, _NOISE_DRAWS = 8, 4
 # With a smaller effective share of the sequences, importance weights do not make a usable reference.
 _LOW_ESS = 0.2
@@ -43,7 +46,9 @@ class Ranking:
 class _Sample:
     """A policy gradient is linear in each token's log-prob, so a method comes down to a coefficient for each."""
 
-    def __init__(self, model: Any, trajectories: Sequence[Trajectory], advantages: Sequence[float], temperature: float):
+    def __init__(
+        self, model: Model, trajectories: Sequence[Trajectory], advantages: Sequence[float], temperature: float
+    ):
         if len(trajectories) < 2 or len(advantages) != len(trajectories):
             raise TimError(
                 f"got {len(advantages)} advantages for {len(trajectories)} trajectories; expected one for each of "
@@ -96,7 +101,7 @@ class _Sample:
 
 
 def rank_corrections(
-    model: Any,
+    model: Model,
     trajectories: Sequence[Trajectory],
     advantages: Sequence[float],
     candidates: Mapping[str, TimConfig],
@@ -138,13 +143,12 @@ def rank_corrections(
 
 
 def format_ranking(ranking: Ranking) -> str:
-    width = max(map(len, ["candidate", *(row.name for row in ranking.rows)]))
-    lines = [f"{'candidate':<{width}}  gradient error  over noise  cosine  dropped"]
+    table = [["candidate", "gradient error", "over noise", "cosine", "dropped"]]
     for row in ranking.rows:
         over = f"{row.error / ranking.noise_floor:.2f}x" if ranking.noise_floor else "-"
-        cells = f"{row.error:>14.2%}  {over:>10}  {row.cosine:>6.4f}  {row.dropped_token_ratio:>7.1%}"
-        lines.append(f"{row.name:<{width}}  {cells}")
-    lines += [
+        table.append([row.name, f"{row.error:.2%}", over, f"{row.cosine:.4f}", f"{row.dropped_token_ratio:.1%}"])
+    lines = [
+        tabulate(table, tablefmt="plain", stralign="right", colalign=["left"], disable_numparse=True),
         "",
         "The error is the distance from the zero-mismatch gradient, as a share of its length. That gradient's own "
         f"sampling noise, over {ranking.sequences} sequences, is {ranking.noise_floor:.2%}.",
@@ -155,10 +159,6 @@ def format_ranking(ranking: Ranking) -> str:
             "Reduce the mismatch first, or use shorter sequences."
         )
     return "\n".join(lines)
-
-
-def _pad(rows: list[Tensor]) -> Tensor:
-    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
 
 
 def _dot(left: list[Tensor], right: list[Tensor]) -> float:

@@ -5,8 +5,6 @@
 - `trials(fit)`, the `Change`s under which a model might reproduce one side's log-probs.
 """
 
-from typing import Any
-
 from tim_plugin.doctor.hypotheses import (
     filler_log_probs,
     logits_processor,
@@ -23,11 +21,11 @@ from tim_plugin.doctor.hypotheses import (
     truncated_sampling,
 )
 
-DEFECTS: tuple[Any, ...] = (non_finite, filler_log_probs)
+DEFECTS = (non_finite, filler_log_probs)
 # Patterns that say where the gap is, most specific first, and those that say what it does to the distribution.
-PLACES: tuple[Any, ...] = (token_shift, packing_leak, position_ids, logits_processor, retokenized)
-DISTORTIONS: tuple[Any, ...] = (logits_processor, truncated_sampling, temperature)
-PATTERNS: tuple[Any, ...] = (*DISTORTIONS, stale_prefix_cache)
+PLACES = (token_shift, packing_leak, position_ids, logits_processor, retokenized)
+DISTORTIONS = (logits_processor, truncated_sampling, temperature)
+PATTERNS = (*DISTORTIONS, stale_prefix_cache)
 # Experiments that are always worth their cost, and those that are run only on a gap beyond the noise.
-CHEAP: tuple[Any, ...] = (token_shift, temperature, truncated_sampling, logits_processor, stale_weights)
-COSTLY: tuple[Any, ...] = (routing, stale_prefix_cache, packing_leak, position_ids, precision, retokenized)
+CHEAP = (token_shift, temperature, truncated_sampling, logits_processor, stale_weights)
+COSTLY = (routing, stale_prefix_cache, packing_leak, position_ids, precision, retokenized)

@@ -13,6 +13,9 @@ FIX = {
     "Greedy sampling gives zeros too.",
     "trainer": "The trainer scored fewer tokens than the mask covers. Check its maximum length, and where it pads.",
 }
+# How far below an honest 0 the other side is: within rounding, clearly unsure, and so far that one token tells.
+_SLACK, _DOUBTFUL, _UNLIKELY = 0.15, 1, 3
+_RUN_AT_END, _RUN, _LONG_RUN = 2, 4, 8  # the weaker the sign, the longer the run. Padding is likeliest at a turn's end
 
 
 def mark(table: Table) -> Array:
@@ -27,8 +30,8 @@ def mark(table: Table) -> Array:
     mean = np.add.reduceat(other, starts) / lengths
     ends_turn = np.append(table.offset[starts[1:]] == 0, True)
     # Under top-p, a token that is alone in the kept set has an honest 0.
-    honest = np.log([row.top_p for row in table.rows])[table.row[starts]] - 0.15
-    zeros = ((lowest < honest - 1) & (lengths >= np.where(ends_turn, 2, 4))) | ((mean < honest) & (lengths >= 8))
-    zeros |= ends_turn & (lowest < honest - 3)
-    constant = (lengths >= 8) & (highest - lowest > 1) & is_finite(values[starts])
+    honest = np.log([row.top_p for row in table.rows])[table.row[starts]] - _SLACK
+    zeros = (lowest < honest - _DOUBTFUL) & (lengths >= np.where(ends_turn, _RUN_AT_END, _RUN))
+    zeros |= (mean < honest) & (lengths >= _LONG_RUN) | ends_turn & (lowest < honest - _UNLIKELY)
+    constant = (lengths >= _LONG_RUN) & (highest - lowest > _DOUBTFUL) & is_finite(values[starts])
     return np.repeat(np.where(values[starts] == 0, zeros, constant), lengths)

@@ -12,13 +12,18 @@ from tim_plugin.data.findings import Finding, Side
 from tim_plugin.doctor.rescore.lab import PENALTY, Change, Lab
 from tim_plugin.doctor.rescore.search import Fit
 from tim_plugin.doctor.rows import Array
-from tim_plugin.doctor.table import Table
+from tim_plugin.doctor.table import TINY, Table
 
 CAUSE = "logits_processor"
 _FIX = (
     "Turn the penalty off: actor_rollout_ref.rollout.repetition_penalty=1.0, and no presence or frequency penalty in "
     "the agent loop's requests or the model's generation_config.json."
 )
+_LEAST_TOKENS = 16  # of each kind, for a mean to tell
+_LEAST_LOSS, _MOST = 0.02, 0.65  # repeated tokens lose more than rounding takes, and clearly more than half of them do
+_STRAY = 0.1  # the share of the gap that rounding may put on the wrong side of 0
+_MOST_GAIN = 0.5  # a few banned tokens do not hold the 40% of the mass that a larger gain needs
+_FACTORS, _OFFSETS = (0.5, 3.0), (-2.5, 2.5)  # a little beyond the penalties in use
 
 
 def from_shape(table: Table) -> Finding | None:
@@ -30,10 +35,10 @@ def from_shape(table: Table) -> Finding | None:
     starts = np.cumsum([0, *map(len, firsts)])
     repeated = ~np.concatenate(firsts)[starts[table.row] + table.position]
     again, new = table.d[repeated & table.uncertain], table.d[~repeated & table.uncertain]
-    if min(len(again), len(new)) < 16:
+    if min(len(again), len(new)) < _LEAST_TOKENS:
         return None
     # A penalty takes from repeated tokens, and every new one gains by it.
-    if again.mean() < 0.02 or (again > 0).mean() < 0.65 or new.clip(min=0).sum() > 0.1 * np.abs(new).sum():
+    if again.mean() < _LEAST_LOSS or (again > 0).mean() < _MOST or _share_above_0(new) > _STRAY:
         return None
     evidence = (
         f"The engine gives less than the trainer to tokens that have appeared before (mean d {again.mean():+.2f}), "
@@ -42,9 +47,13 @@ def from_shape(table: Table) -> Finding | None:
     return Finding(CAUSE, "engine", table.share((table.d > 0) == repeated), evidence, _FIX)
 
 
+def _share_above_0(values: Array) -> float:
+    return values.clip(min=0).sum() / max(np.abs(values).sum(), TINY)
+
+
 def from_excess(excess: Array, side: Side, share: float) -> Finding | None:
     """`excess` is a side's log-probs less the model's. Tokens that are ruled out leave their mass to all others."""
-    if excess.clip(max=0).sum() < -0.1 * np.abs(excess).sum() or np.median(excess) > 0.5:
+    if _share_above_0(-excess) > _STRAY or np.median(excess) > _MOST_GAIN:
         return None
     evidence = (
         f"The {side} gives nearly every token more than the model does ({excess.mean():+.2g} on average), as when "
@@ -91,6 +100,6 @@ def _seen(lab: Lab, with_prompt: bool) -> tuple[tuple[Tensor, Tensor], Tensor]:
 
 def trials(fit: Fit) -> Iterator[Change]:
     for with_prompt in (True, False):
-        yield from fit.tune(functools.partial(Penalty, "repetition", with_prompt), 1.0, (0.5, 3.0))
+        yield from fit.tune(functools.partial(Penalty, "repetition", with_prompt), 1.0, _FACTORS)
     for kind in ("presence", "frequency"):
-        yield from fit.tune(functools.partial(Penalty, kind, False), 0.0, (-2.5, 2.5))
+        yield from fit.tune(functools.partial(Penalty, kind, False), 0.0, _OFFSETS)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tim_plugin.data.findings import Finding, Side
-from tim_plugin.doctor.rescore.lab import TOKENS, Change, Lab, Pass
+from tim_plugin.doctor.rescore.lab import TOKENS, Change, Lab, Pass, vocabulary
 from tim_plugin.doctor.rescore.search import Fit
 from tim_plugin.doctor.table import Table
 
@@ -15,7 +15,9 @@ _FIX = (
     "Give the attention kernel each row's boundaries (position_ids that restart at 0, or cu_seqlens), with a kernel "
     "that honours them. Until then, turn packing off: actor_rollout_ref.model.use_remove_padding=false."
 )
-_MOST_ADDED = 8192
+_MOST_ADDED = 8192  # tokens before a row, which bounds a pass
+_CONTRAST = 3  # of later rows' gap to first rows', beyond what healthy rows differ by
+_UNEVEN, _EXPLAINED = 5, 0.5  # a pack's first row is far cleaner than the worst, and a true neighbour halves a gap
 
 
 def from_shape(table: Table) -> Finding | None:
@@ -23,7 +25,7 @@ def from_shape(table: Table) -> Finding | None:
     packed = table.spread([row.pack is not None for row in table.rows])
     follows = packed & table.spread([bool(row.neighbours) for row in table.rows])
     first, later = table.level(packed & ~follows), table.level(follows)
-    if not later > 3 * first:
+    if not later > _CONTRAST * first:
         return None
     evidence = f"The first row of each pack is clean (median |d| {first:.2g}), and the rest are not ({later:.2g})."
     return Finding(CAUSE, "trainer", table.share(follows) * (1 - first / later), evidence, _FIX)
@@ -43,7 +45,7 @@ class Leak(Change):
         for index, row in enumerate(run.rows):
             parts = [*lab.rows[row].neighbours[-self.rows :], run.token_ids[index]]
             before = np.concatenate(parts)[: -len(parts[-1])][-_MOST_ADDED:]
-            run.prepend(index, before.clip(max=lab.model.get_input_embeddings().num_embeddings - 1))
+            run.prepend(index, before.clip(max=vocabulary(lab.model) - 1))
             positions.append(np.concatenate([np.arange(len(part)) for part in parts])[-len(run.token_ids[index]) :])
         run.positions = positions if self.restart else None
 
@@ -59,7 +61,9 @@ def trials(fit: Fit) -> Iterator[Change]:
         return
     # With no packs named, the file's order is a guess. Longer packs are dear, and tried only if pairs explain a row.
     errors = table.row_means(fit.errors())
-    for restart in (True, False) if most and errors.max() > 5 * errors.min() else ():
+    if not most or errors.max() <= _UNEVEN * errors.min():
+        return
+    for restart in (True, False):
         yield Leak(1, restart)
-        if (table.row_means(fit.adding(None, Leak(1, restart)).errors()) < errors / 2).any():
+        if (table.row_means(fit.adding(None, Leak(1, restart)).errors()) < _EXPLAINED * errors).any():
             yield from (Leak(count, restart) for count in range(2, most + 1))

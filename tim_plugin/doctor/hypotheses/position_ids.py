@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -11,7 +10,9 @@ from torch import Tensor
 from tim_plugin.data.findings import Finding, Side
 from tim_plugin.doctor.rescore.lab import Change, Lab, Pass, replaced
 from tim_plugin.doctor.rescore.search import Fit
+from tim_plugin.doctor.rows import Array
 from tim_plugin.doctor.table import Table
+from tim_plugin.hf.types import Model
 
 CAUSE = "position_ids"
 _FIX = "Number each row's tokens from 0 without gaps on both sides, not counting padding or the rows packed before it."
@@ -27,34 +28,38 @@ _RULES = {
     "packed": "positions run on from the rows packed before",
     "constant": "every position is 0",
 }
+_EDGES = np.linspace(0.1, 0.9, 17)  # the quantiles of position that are tried, with tokens left on both sides
+_NEAR = 4  # around an edge: this many positions, or this part of those before it
+_CONTRAST, _JUMP = 5, 4  # of the gap after an edge to that before, overall and near it. Rounding grows only slowly
+_DIRTY, _MOST_ROWS = 3, 0.8  # wrong positions strike nearly every row, where other faults strike some
 
 
 def from_shape(table: Table) -> Finding | None:
     """Every row is clean up to the same position."""
-    if np.ptp(table.position) < 8:
+    if np.ptp(table.position) < 2 * _NEAR:
         return None
     best: tuple[float, int, float, float] = (0.0, 0, 0.0, 0.0)
-    for edge in np.unique(np.quantile(table.position, np.linspace(0.1, 0.9, 17)).astype(int)):
+    for edge in np.unique(np.quantile(table.position, _EDGES).astype(int)):
         below = table.position < edge
         low, high = table.level(below), table.level(~below)
         # Just around the edge too, or a gap that starts at another place in each row would pass.
-        width = max(4, (edge - table.position.min()) // 4)
+        width = max(_NEAR, (edge - table.position.min()) // _NEAR)
         near = np.abs(table.position - edge + 0.5) < width
-        if high > 5 * low and (jump := table.level(near & ~below) / table.level(near & below)) > max(4, best[0]):
+        jump = table.level(near & ~below) / table.level(near & below)
+        if high > _CONTRAST * low and jump > max(_JUMP, best[0]):
             best = jump, edge, low, high
     _, edge, low, high = best
     beyond = table.position >= edge
-    if not edge or not _most_rows(table, beyond, low) or not table.level(beyond & (table.turn == 0)) > 5 * low:
+    if not edge or not _most_rows(table, beyond, low) or not table.level(beyond & (table.turn == 0)) > _CONTRAST * low:
         return None
     evidence = f"Rows are clean before position {edge} or so (median |d| {low:.2g}), and not after it ({high:.2g})."
     return Finding(CAUSE, "unknown", table.share(beyond) * (1 - low / high), evidence, f"{_FIX_ROPE} {_FIX}")
 
 
-def _most_rows(table: Table, beyond: np.ndarray, low: float) -> bool:
-    late = table.where(beyond)
-    early = table.where(~beyond)
-    dirty_after = (late.row_means(late.gap) > 3 * low)[late.row_sums() > 0].mean()
-    return bool(dirty_after > 0.8 and early.gap.mean() < late.gap.mean() / 5)
+def _most_rows(table: Table, beyond: Array, low: float) -> bool:
+    late, early = table.where(beyond), table.where(~beyond)
+    dirty_after = (late.row_means(late.gap) > _DIRTY * low)[late.row_sums() > 0].mean()
+    return bool(dirty_after > _MOST_ROWS and early.gap.mean() < late.gap.mean() / _CONTRAST)
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,7 @@ class Renumber(Change):
         for index, ids in zip(run.rows, run.token_ids, strict=True):
             row, plain = lab.rows[index], np.arange(len(ids))
             response = plain >= row.prompt_length
-            offsets: dict[str, Any] = {
+            offsets: dict[str, int | Array] = {
                 "start": self.by,
                 "response": self.by * response,
                 "restart": -row.prompt_length * response,
@@ -96,11 +101,11 @@ class Rope(Change):
         return f"rope_theta is {self.theta:g}, not {_theta(lab.model):g}", _FIX_ROPE
 
 
-def _frequencies(model: Any) -> list[Tensor]:
+def _frequencies(model: Model) -> list[Tensor]:
     return [values for name, values in model.named_buffers() if name.endswith("inv_freq")]
 
 
-def _theta(model: Any) -> float:
+def _theta(model: Model) -> float:
     config = model.config.get_text_config()
     return (getattr(config, "rope_parameters", None) or vars(config)).get("rope_theta") or 1e4
 

@@ -17,13 +17,15 @@ FIX = (
     "If the quantisation is not meant, turn it off: actor_rollout_ref.rollout.quantization=null, and the engine's "
     "kv_cache_dtype=auto. If it is meant, this is no bug, and `tim calibrate` proposes a correction."
 )
+_FP8_MAX, _GROUP = torch.finfo(torch.float8_e4m3fn).max, 128  # the usual number of weights that share a scale
+_ABOUT = 10  # two sizes of error are alike within this factor
 
 
 def _rounded(values: Tensor, kind: str, per: str) -> Tensor:
     if per == "none":
-        return values.clamp(-448, 448).to(torch.float8_e4m3fn).to(values.dtype)
-    if per == "group" and values.shape[-1] % 128 == 0:
-        return _rounded(values.unflatten(-1, (-1, 128)), kind, "row").flatten(-2)
+        return values.clamp(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn).to(values.dtype)
+    if per == "group" and values.shape[-1] % _GROUP == 0:
+        return _rounded(values.unflatten(-1, (-1, _GROUP)), kind, "row").flatten(-2)
     if per == "tensor":
         return quantize(values.flatten(-2), kind).view_as(values)
     return quantize(values, kind, -2 if per == "column" else -1)
@@ -75,5 +77,5 @@ def trials(fit: Fit) -> Iterator[Change]:
     for first, variants in changes.items():
         yield first
         # Other scales give errors of a like size, so they are worth a pass only if that size is about right.
-        if 0.1 < np.abs(fit.adding(None, first).scores() - fit.scores()).mean() / fit.distance() < 10:
+        if 1 / _ABOUT < np.abs(fit.adding(None, first).scores() - fit.scores()).mean() / fit.distance() < _ABOUT:
             yield from variants

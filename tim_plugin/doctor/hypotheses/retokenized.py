@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tim_plugin.data.findings import Finding, Side
-from tim_plugin.doctor.rescore.lab import TOKENS, Change, Lab, Pass
+from tim_plugin.doctor.rescore.lab import TOKENS, Change, Lab, Pass, vocabulary
 from tim_plugin.doctor.rescore.search import Fit
 from tim_plugin.doctor.table import Table
 
@@ -15,27 +15,27 @@ _FIX = (
     "Pass token ids between the engine and the trainer, and never encode sampled text or earlier turns again. "
     "++tim.token_passthrough=true names the first token that differs."
 )
+_TURNS, _ONSET = 5, 8  # of the gap after to that before: more for an onset, which is chosen to split the gap
+_PEAK, _WILD = 0.99, 4  # a row goes wrong at its first gap above a quarter of this quantile
+_CLEAN, _TAIL = 0.1, 4  # an onset needs a clean start, as a share of what follows, and a few tokens after it
 
 
 def from_shape(table: Table) -> Finding | None:
     """A row is clean up to the first token that differs, and no later token has the same context."""
     first, later = table.level(table.turn == 0), table.level(table.turn > 0)
-    if later > 5 * first:
+    if later > _TURNS * first:
         evidence = f"First turns are clean (median |d| {first:.2g}), and later turns are not ({later:.2g})."
         return Finding(CAUSE, "unknown", table.share(table.turn > 0) * (1 - first / later), evidence, _FIX)
 
     onsets = np.full(len(table.rows), np.inf)
-    wild = table.gap > np.quantile(table.gap, 0.99) / 4
+    wild = table.gap > np.quantile(table.gap, _PEAK) / _WILD
     np.minimum.at(onsets, table.row[wild], table.position[wild])
     after = table.position >= table.spread(onsets)
     before = ~after & table.spread(np.isfinite(onsets))
-    low, high = table.level(before), table.level(after)
-    if not high > 8 * low or before.sum() < 0.1 * after.sum() or after.sum() < 4 * np.isfinite(onsets).sum():
+    low, high, rows = table.level(before), table.level(after), np.isfinite(onsets).sum()
+    if not high > _ONSET * low or before.sum() < _CLEAN * after.sum() or after.sum() < _TAIL * rows:
         return None
-    evidence = (
-        f"{np.isfinite(onsets).sum()} rows are clean up to some token (median |d| {low:.2g}), and wrong from there "
-        f"on ({high:.2g})."
-    )
+    evidence = f"{rows} rows are clean up to some token (median |d| {low:.2g}), and wrong from there on ({high:.2g})."
     return Finding(CAUSE, "unknown", table.share(after) * (1 - low / high), evidence, _FIX)
 
 
@@ -62,7 +62,7 @@ class FirstToken(Change):
 
 def trials(fit: Fit) -> Iterator[Change]:
     start = getattr(fit.lab.model.config, "bos_token_id", None)
-    if isinstance(start, int) and 0 <= start < fit.lab.model.get_input_embeddings().num_embeddings:
+    if isinstance(start, int) and 0 <= start < vocabulary(fit.lab.model):
         yield FirstToken(start)
     if fit.lab.table.position.min() > 1:
         yield FirstToken(None)

@@ -10,6 +10,7 @@ from torch import Tensor
 from tim_plugin.data.findings import Finding, Side
 from tim_plugin.doctor.rescore.lab import Change, Lab, Pass
 from tim_plugin.doctor.rescore.search import Fit
+from tim_plugin.doctor.rows import Array
 from tim_plugin.doctor.table import Table
 
 CAUSE = "stale_prefix_cache"
@@ -18,18 +19,22 @@ _FIX = (
     "actor_rollout_ref.rollout.enable_prefix_caching=false for vLLM, and "
     "+actor_rollout_ref.rollout.engine_kwargs.sglang.disable_radix_cache=true for SGLang."
 )
+_PEAK, _HIT = 0.9, 5  # a row hit the cache if its gap is above a fifth of this quantile
+_NEAR_AND_FAR = (0.15, 0.5)  # quantiles of the distance from the prompt
+_FADE, _FADE_IF_SPARED, _SPARED = 2.2, 1.4, 4  # rows that are far cleaner are a second sign, so less fading will do
+_BLOCK = 16  # tokens, vLLM's default
 
 
 def from_shape(table: Table) -> Finding | None:
     """The prompt's hold on a token fades as the answer grows, and rows that missed the cache are clean."""
     means, present = table.row_means(table.gap), table.row_sums() > 0
-    hit = means > np.quantile(means[present], 0.9) / 5
+    hit = means > np.quantile(means[present], _PEAK) / _HIT
     tokens = table.spread(hit)
     distance = table.position - table.spread([row.prompt_length for row in table.rows])
-    near, far = np.quantile(distance[tokens], [0.15, 0.5]) if tokens.any() else (0, 0)
+    near, far = np.quantile(distance[tokens], _NEAR_AND_FAR) if tokens.any() else (0, 0)
     early, late = table.level(tokens & (distance <= near)), table.level(tokens & (distance >= far))
-    spared = table.level(tokens) > 4 * table.level(~tokens)
-    if not early > (1.4 if spared else 2.2) * late:
+    spared = table.level(tokens) > _SPARED * table.level(~tokens)
+    if not early > (_FADE_IF_SPARED if spared else _FADE) * late:
         return None
     evidence = (
         f"In {hit.sum()} of {present.sum()} rows the gap is largest right after the prompt (median |d| {early:.2g}) "
@@ -70,13 +75,13 @@ def trials(fit: Fit) -> Iterator[Change]:
     prompts = [row.token_ids[: row.prompt_length] for row in lab.rows]
     lengths = np.array([len(prompt) for prompt in prompts])
 
-    def common(left: np.ndarray, right: np.ndarray) -> int:
+    def common(left: Array, right: Array) -> int:
         size = min(len(left), len(right))
         return int(np.append(left[:size] == right[:size], False).argmin())
 
     shared = [min((n for other in prompts if (n := common(one, other)) > 1), default=0) for one in prompts]
     # An engine recomputes the prompt's last token, and may cache whole blocks only, or only a system prompt.
-    cuts = (lengths - 1, lengths, (lengths - 1) // 16 * 16, np.minimum(shared, lengths - 1), lengths // 2)
+    cuts = (lengths - 1, lengths, (lengths - 1) // _BLOCK * _BLOCK, np.minimum(shared, lengths - 1), lengths // 2)
     if lab.earlier:
         likeliest = [CachedPrefix(name, tuple(cuts[0].tolist())) for name in lab.earlier]
         yield from likeliest

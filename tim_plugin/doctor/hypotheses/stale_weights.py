@@ -8,6 +8,7 @@ import numpy as np
 from tim_plugin.data.findings import Finding, Side
 from tim_plugin.doctor.rescore.lab import WEIGHTS, Change, Lab, Pass
 from tim_plugin.doctor.rescore.search import Fit
+from tim_plugin.doctor.table import Means
 
 CAUSE = "stale_weights"
 FIX = (
@@ -17,6 +18,8 @@ FIX = (
 )
 # Where a capture does not say how far the engine may lag, it may stand still for this many of the trainer's versions.
 _PATIENCE = 8
+# The run's own first step is a better measure of its noise than any fixed limit, given enough tokens.
+_GROWTH, _ENOUGH_TOKENS, _TIGHTER = 4, 150, 6
 
 
 def from_versions(least_lag: Mapping[int, int], max_lag: int | None) -> Finding | None:
@@ -37,20 +40,19 @@ def from_versions(least_lag: Mapping[int, int], max_lag: int | None) -> Finding 
     return Finding(CAUSE, "engine", 1.0, evidence, FIX)
 
 
-def parted(steps: Mapping[int, tuple[int, float, float]], noise_k3: float) -> list[int]:
+def parted(steps: Means, noise_k3: float) -> list[int]:
     """From each step's tokens, k3 and mean gap: those that are far off, if the first step was not."""
     if not steps or min(steps) < 0 or steps[min(steps)][1] > noise_k3:
         return []
     tokens, _, first = steps[min(steps)]
-    # The run's own first step is a better measure of its noise than any fixed limit, given enough tokens.
     return [
         step
         for step, (count, k3, gap) in steps.items()
-        if gap > 4 * first and k3 > noise_k3 / (6 if min(count, tokens) >= 150 else 1)
+        if gap > _GROWTH * first and k3 > noise_k3 / (_TIGHTER if min(count, tokens) >= _ENOUGH_TOKENS else 1)
     ]
 
 
-def from_steps(steps: Mapping[int, tuple[int, float, float]], noise_k3: float) -> Finding | None:
+def from_steps(steps: Means, noise_k3: float) -> Finding | None:
     if not (later := parted(steps, noise_k3)):
         return None
     before, after = steps[min(steps)][2], np.median([steps[step][2] for step in later])

@@ -9,7 +9,7 @@ from torch import Tensor
 from tim_plugin.data.findings import Finding, Side
 from tim_plugin.doctor.rescore.lab import TEMPERATURE, Change, Lab
 from tim_plugin.doctor.rescore.search import Fit
-from tim_plugin.doctor.table import Table
+from tim_plugin.doctor.table import TINY, Table
 
 CAUSE = "temperature"
 _FIX = {
@@ -18,28 +18,32 @@ _FIX = {
     "Check that the agent loop and the model's generation_config.json set no other temperature.",
     "trainer": "Divide the trainer's logits by actor_rollout_ref.rollout.temperature, once, before the softmax.",
 }
+_FLAT, _ROUNDING, _MOVED = 1e-6, 0.02, 1e-3  # too little to read: spread of the log-probs, spread of d, and one |d|
+_FEW_TOKENS, _LINE, _OFF = 32, 0.99, 0.1  # few tokens must lie on a line whose slope is the configured temperature
+_FAVOURITES, _AGREE, _WEAK = 20, 0.95, 0.35  # a temperature moves all likeliest tokens one way, which little else does
+_STRONG, _RATIO = 0.7, 4  # without those, the correlation alone decides, between spreads that a temperature could give
+_FACTORS = (0.25, 5.0)  # a little beyond the temperatures in use
 
 
 def from_shape(table: Table) -> Finding | None:
     """The colder side gives more to the likeliest token and less to rare ones, so d follows the log-prob."""
     mean = (table.rollout + table.trainer) / 2
-    if len(table) < 2 or mean.std() < 1e-6 or table.d.std() < 0.02:
+    if len(table) < 2 or mean.std() < _FLAT or table.d.std() < _ROUNDING:
         return None
     correlation = np.corrcoef(mean, table.d)[0, 1]
-    ratio = table.trainer.std() / max(table.rollout.std(), 1e-9)
-    configured = table.rows[0].temperature or 1.0
-    # The trainer is the colder side if the engine leaves out a temperature below 1, or the trainer one above 1.
-    side: Side = "unknown" if configured == 1 else "engine" if (correlation > 0) == (configured < 1) else "trainer"
-    favourites = table.d[(np.maximum(table.rollout, table.trainer) > np.log(0.5)) & (table.gap > 1e-3)]
-    agree = (np.sign(favourites) == np.sign(correlation)).mean() if len(favourites) >= 20 else None
-    if len(table) < 32:
-        fits = (
-            configured != 1 and abs(correlation) > 0.99 and abs(abs(np.log(ratio)) / abs(np.log(configured)) - 1) < 0.1
-        )
-    elif agree is not None:
-        fits = agree > 0.95 and abs(correlation) > 0.35
+    ratio = table.trainer.std() / max(table.rollout.std(), TINY)
+    configured = table.rows[0].divisor
+    side: Side = "unknown"
+    if configured != 1:
+        # The trainer is the colder side if the engine leaves out a temperature below 1, or the trainer one above 1.
+        side = "engine" if (correlation > 0) == (configured < 1) else "trainer"
+    favourites = table.d[(np.maximum(table.rollout, table.trainer) > np.log(0.5)) & (table.gap > _MOVED)]
+    if len(table) < _FEW_TOKENS:
+        fits = configured != 1 and abs(correlation) > _LINE and abs(abs(np.log(ratio) / np.log(configured)) - 1) < _OFF
+    elif len(favourites) >= _FAVOURITES:
+        fits = (np.sign(favourites) == np.sign(correlation)).mean() > _AGREE and abs(correlation) > _WEAK
     else:
-        fits = abs(correlation) > 0.7 and 0.25 < ratio < 4
+        fits = abs(correlation) > _STRONG and 1 / _RATIO < ratio < _RATIO
     if not fits:
         return None
     evidence = (
@@ -69,4 +73,4 @@ class Scale(Change):
 def trials(fit: Fit) -> Iterator[Change]:
     if fit.lab.temperature != 1:
         yield Scale(fit.lab.temperature)
-    yield from fit.tune(Scale, 1.0, (0.25, 5.0))
+    yield from fit.tune(Scale, 1.0, _FACTORS)

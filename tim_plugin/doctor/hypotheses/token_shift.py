@@ -17,6 +17,10 @@ _FIX = (
     "Line the log-probs up with the tokens: entry i is log p(token i | tokens before i), which comes from the logits "
     "at i - 1. Check the slice where the prompt ends, and any token added to or cut from the ids alone."
 )
+_LEFT, _MOST = 0.4, 0.5  # the true shift removes most of a row's gap, and such rows hold most of the whole
+_ROW_TOKENS, _TOKENS = 3, 6  # fewer, in a row or in all, can match by chance
+_OPENING, _WORSE = 4, 0.3  # a row's first tokens, and the share of them that a true shift makes worse by chance
+_TESTABLE = 0.6  # the share of tokens with a source. The others are taken as given, and would fit anything
 
 
 def _sources(table: Table, shift: int) -> tuple[Array, Array]:
@@ -34,13 +38,13 @@ def from_shape(table: Table) -> Finding | None:
     for shift in _SHIFTS:
         source, exists = _sources(table, shift)
         before, after = table.gap * exists, np.abs(table.trainer[source] - table.rollout) * exists
-        rows = (table.row_sums(after) < 0.4 * table.row_sums(before)) & (table.row_sums(exists) >= 3)
+        rows = (table.row_sums(after) < _LEFT * table.row_sums(before)) & (table.row_sums(exists) >= _ROW_TOKENS)
         tokens = table.spread(rows)
         # A row that starts in step and slips later has had tokens merged or split.
-        opening = tokens & exists & (table.turn == 0) & (table.offset < 4)
-        if (after[opening] > before[opening]).sum() > 0.3 * opening.sum():
+        opening = tokens & exists & (table.turn == 0) & (table.offset < _OPENING)
+        if (after[opening] > before[opening]).sum() > _WORSE * opening.sum():
             continue
-        if (tokens & exists).sum() >= 6 and table.share(tokens) > 0.5:
+        if (tokens & exists).sum() >= _TOKENS and table.share(tokens) > _MOST:
             share = table.share(tokens) * (1 - after[tokens].sum() / before[tokens].sum())
             evidence = f"In {rows.sum()} rows, the engine's log-probs match the trainer's from {_places(shift)}."
             found.append(Finding(CAUSE, "unknown", share, evidence, _FIX))
@@ -69,5 +73,5 @@ class Shift(Change):
 def trials(fit: Fit) -> Iterator[Change]:
     for shift in _SHIFTS:
         _, exists = _sources(fit.lab.table, shift)
-        if exists.mean() > 0.6:
+        if exists.mean() > _TESTABLE:
             yield Shift(shift, tuple(fit.target[~exists]))

@@ -24,20 +24,25 @@ _FIX = {
     "trainer": "The trainer truncates its distribution and the engine reports the whole one. Remove the trainer's "
     "truncation, or set ++tim.sampling_replay=true, which treats both sides alike.",
 }
+# The least tokens, lowest mean d and largest share of the gap above 0. A run that asks for truncation needs less proof.
+_IF_CONFIGURED, _IF_UNASKED = (2, -5, 0.15), (32, -1.5, 0.03)
+_ROUNDING, _STANDARD_ERRORS = 0.01, 6  # mean d is below 0 by more than rounding or chance gives
+_SLACK, _CUT_SHARE = 0.5, 0.1  # rounding may put a sampled token this far below the cut, and a few further
+_MIN_P_KEEPS = 1024  # tokens at most, which bounds the work
 
 
 def from_shape(table: Table) -> Finding | None:
     """d is the log of the kept mass, so it is never above 0. Two different policies would cross."""
     d, row = table.d, table.rows[0]
-    configured = row.top_p < 1 or row.top_k > 0
-    if len(d) < (2 if configured else 32) or d.mean() > -0.01 or d.mean() < (-5 if configured else -1.5):
+    tokens, lowest, stray = _IF_CONFIGURED if row.truncates else _IF_UNASKED
+    if len(d) < tokens or not lowest <= d.mean() <= -_ROUNDING:
         return None
     above = d.clip(min=0).sum() / table.gap.sum()
     # Honest ratios average 1, however far apart the two policies are.
     ratios = np.exp(d)
-    if above > (0.15 if configured else 0.03) or 1 - ratios.mean() < 6 * ratios.std() / np.sqrt(len(d)):
+    if above > stray or 1 - ratios.mean() < _STANDARD_ERRORS * ratios.std() / np.sqrt(len(d)):
         return None
-    settings = f"top_p={row.top_p:g}, top_k={row.top_k}" if configured else "no truncation, by the capture"
+    settings = f"top_p={row.top_p:g}, top_k={row.top_k}" if row.truncates else "no truncation, by the capture"
     evidence = (
         f"The engine's probability is the higher one nearly everywhere, as if renormalised over {ratios.mean():.0%} "
         f"of the mass. The run has {settings}."
@@ -58,7 +63,7 @@ class Truncate(Change):
         if self.top_p < 1:
             last = torch.searchsorted(cumulative, cumulative.gather(1, last) * self.top_p)
         if self.min_p:
-            last = (cumulative[:, :1024].diff() >= self.min_p * cumulative[:, :1]).sum(1, keepdim=True)
+            last = (cumulative[:, :_MIN_P_KEEPS].diff() >= self.min_p * cumulative[:, :1]).sum(1, keepdim=True)
         mass = cumulative.gather(1, last)
         least = mass - cumulative.gather(1, (last - 1).clamp(min=0)) * (last > 0)
         return mass[:, 0].log().numpy(), least[:, 0].log().numpy()
@@ -73,7 +78,7 @@ class Truncate(Change):
 
 def trials(fit: Fit) -> Iterator[Change]:
     row = fit.lab.settings
-    if row.top_p < 1 or row.top_k:
+    if row.truncates:
         yield Truncate(row.top_p, row.top_k)
     guesses = [Truncate(top_p=top_p) for top_p in _TOP_P] + [Truncate(top_k=top_k) for top_k in _TOP_K]
     guesses += [Truncate(min_p=min_p) for min_p in _MIN_P]
@@ -81,4 +86,4 @@ def trials(fit: Fit) -> Iterator[Change]:
     setup = tuple(change for change in fit.setups()[0] if change.stage < SCORES)
     cumulative, scores = fit.lab.cumulative(setup), fit.lab.scores(setup)
     # A sampler draws no token that it has cut.
-    yield from (guess for guess in guesses if (scores < guess.edge(cumulative)[1] - 0.5).mean() < 0.1)
+    yield from (guess for guess in guesses if (scores < guess.edge(cumulative)[1] - _SLACK).mean() < _CUT_SHARE)

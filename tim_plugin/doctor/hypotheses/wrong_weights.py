@@ -11,6 +11,7 @@ FIX = (
     "fused and sharded matrices, and scales. The guard does so after each sync. If it may hold an older checkpoint, "
     "pass that as --earlier."
 )
+_WILD, _STANDARD_ERRORS = 3, 2.5  # d is capped so that no one token decides the mean, which may exceed 1 by chance
 
 
 def is_a_policy(table: Table) -> bool:
@@ -19,8 +20,8 @@ def is_a_policy(table: Table) -> bool:
     Errors in the numbers themselves raise the mean in both directions.
     """
     for sign in (1, -1):
-        ratios = np.exp((sign * table.d).clip(max=3))
-        if ratios.mean() - 1 < 2.5 * ratios.std() / np.sqrt(len(ratios)):
+        ratios = np.exp((sign * table.d).clip(max=_WILD))
+        if ratios.mean() - 1 < _STANDARD_ERRORS * ratios.std() / np.sqrt(len(ratios)):
             return True
     return False
 

@@ -9,7 +9,7 @@ from tim_plugin.doctor.rows import Array, Row, parse_row
 from tim_plugin.errors import TimError
 
 _SUFFIXES = (".jsonl", ".ndjson", ".gz", ".pt", ".bin", ".pkl", ".dp")
-_UNPACKED_NEIGHBOURS, _OPEN_PACKS = 7, 4096
+_UNPACKED_NEIGHBOURS, _PACK_ROWS, _OPEN_PACKS = 7, 256, 4096  # these bound the memory
 
 
 def read_rows(path: Path, notes: list[str]) -> Iterator[Row]:
@@ -51,7 +51,7 @@ def with_neighbours(rows: Iterator[Row]) -> Iterator[Row]:
             recent.append(row.token_ids)
         else:
             row.neighbours = packs.pop((row.step, row.pack), ())
-            packs[row.step, row.pack] = (*row.neighbours[-255:], row.token_ids)
+            packs[row.step, row.pack] = (*row.neighbours, row.token_ids)[-_PACK_ROWS:]
             if len(packs) > _OPEN_PACKS:
                 del packs[next(iter(packs))]
         yield row

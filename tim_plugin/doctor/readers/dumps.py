@@ -31,7 +31,7 @@ def read(path: Path, file: IO[bytes]) -> Iterator[Entry]:
         raise TimError(f"{path} is damaged, or is not a dump of slime or veRL: {error!r:.200}") from None
 
 
-def _recognise(dump: Any, path: Path) -> tuple[Iterator[Mapping[str, Any]], dict[str, str], dict[str, Any]]:
+def _recognise(dump: object, path: Path) -> tuple[Iterator[Mapping[str, object]], dict[str, str], dict[str, object]]:
     wanted = [*_VERL.values(), _ATTENDED]
     if isinstance(dump, pickles.Inert) and dump.name == "DataProto":
         batch, _, meta = dump.state
@@ -49,7 +49,7 @@ def _recognise(dump: Any, path: Path) -> tuple[Iterator[Mapping[str, Any]], dict
     raise TimError(f"{path} is a pickle, but not slime's train dump, veRL's tq_batch.pt or a DataProto")
 
 
-def _by_row(columns: Mapping[str, Any], path: Path) -> Iterator[dict[str, Any]]:
+def _by_row(columns: Mapping[str, Any], path: Path) -> Iterator[dict[str, object]]:
     columns = {name: values for name, values in columns.items() if values is not None}
     counts = {name: len(values) for name, values in columns.items()}
     if len(set(counts.values())) != 1:
@@ -58,7 +58,7 @@ def _by_row(columns: Mapping[str, Any], path: Path) -> Iterator[dict[str, Any]]:
         yield {name: values[index] for name, values in columns.items()}
 
 
-def _record(sample: Mapping[str, Any], names: Mapping[str, str], where: str) -> dict[str, Any]:
+def _record(sample: Mapping[str, object], names: Mapping[str, str], where: str) -> dict[str, object]:
     """The ids cover the prompt too, and all else only the response."""
 
     def array(name: str) -> Array | None:
@@ -71,7 +71,7 @@ def _record(sample: Mapping[str, Any], names: Mapping[str, str], where: str) -> 
             raise TimError(f"{where}: {name} has {len(values)} entries, and the limit is {MAX_TOKENS}")
         return values.double().numpy() if isinstance(values, Tensor) else np.fromiter(values, np.float64)
 
-    record: dict[str, Any] = {key: values for key, name in names.items() if (values := array(name)) is not None}
+    record = {key: values for key, name in names.items() if (values := array(name)) is not None}
     for key in ("token_ids", "mask", "rollout_log_probs"):
         if key not in record:
             raise TimError(f"{where}: {names[key]} is missing")
@@ -85,4 +85,4 @@ def _record(sample: Mapping[str, Any], names: Mapping[str, str], where: str) -> 
     real = slice(None) if attended is None else attended == 1
     record = {key: np.pad(values, (len(ids) - len(mask), 0))[real] for key, values in record.items()}
     advantage = float(advantages[mask == 1].mean()) if advantages is not None and (mask == 1).any() else None
-    return record | {"token_ids": ids[real], "advantage": advantage}
+    return {**record, "token_ids": ids[real], "advantage": advantage}

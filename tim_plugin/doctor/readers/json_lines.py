@@ -7,14 +7,13 @@ import re
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from pydantic_core import from_json
 
 from tim_plugin.errors import TimError
 
 # A record under a capture's keys, its place in the file, and the file's own names for those keys.
-Entry = tuple[Mapping[str, Any], str, Mapping[str, str]]
+Entry = tuple[Mapping[str, object], str, Mapping[str, str]]
 MAX_LINE = 1 << 27
 _NEMO = {
     "token_ids": "token_ids",
@@ -39,10 +38,10 @@ def read(path: Path, file: io.BufferedReader, notes: list[str]) -> Iterator[Entr
             yield value, where, {}
 
 
-def _values(path: Path, file: io.BufferedReader, notes: list[str]) -> Iterator[tuple[Any, str]]:
+def _values(path: Path, file: io.BufferedReader, notes: list[str]) -> Iterator[tuple[object, str]]:
     number, is_first = 0, True
     try:
-        stream: Any = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+        stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
         text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors="replace")
         while line := text.readline(MAX_LINE + 1):
             number += 1
@@ -72,17 +71,16 @@ def _values(path: Path, file: io.BufferedReader, notes: list[str]) -> Iterator[t
         raise TimError(f"{path}, line {number + 1}: the gzip data is damaged: {error}") from None
 
 
-def _from_nemo(line: dict[str, Any], path: Path) -> dict[str, Any]:
+def _from_nemo(line: dict[str, object], path: Path) -> dict[str, object]:
     """Each field is a padded batch of one."""
 
-    def field(name: str) -> Any:
+    def field(name: str) -> object:
         value = line.get(name)
         return value[0] if isinstance(value, list) and len(value) == 1 else value
 
-    length = field("input_lengths") if isinstance(field("input_lengths"), int) else None
-    record = {
-        key: field(name)[:length] if isinstance(field(name), list) else field(name) for key, name in _NEMO.items()
-    }
+    record, length = {key: field(name) for key, name in _NEMO.items()}, field("input_lengths")
+    if isinstance(length, int):
+        record |= {key: values[:length] for key, values in record.items() if isinstance(values, list)}
     if isinstance(mask := record["mask"], list) and mask:
         mask[0] = 0  # position 0 has no log-prob
         advantages = field("advantages")

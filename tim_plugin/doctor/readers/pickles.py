@@ -29,6 +29,7 @@ _STORAGES = {
     "Byte": torch.uint8,
     "Bool": torch.bool,
 }
+_ZIP_HEADER = struct.Struct("<26xHH")  # ends in the lengths of the name and the extra field that follow it
 _DTYPES = {str(dtype): dtype for dtype in _STORAGES.values()}
 
 
@@ -39,15 +40,15 @@ class Inert:
     args: tuple[Any, ...]
     state: Any = None
 
-    def __new__(cls, *args: Any, **_: Any) -> "Inert":
+    def __new__(cls, *args: object, **_: object) -> "Inert":
         made = super().__new__(cls)
         made.args = args
         return made
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         self.state = state
 
-    def _ignore(self, *_: Any) -> None:
+    def _ignore(self, *_: object) -> None:
         """Subclasses of dict and list are filled through these."""
 
     __setitem__ = append = extend = _ignore
@@ -58,16 +59,18 @@ class _Unpickler(pickle.Unpickler):
     folder: str
     data: memoryview
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> type[Inert]:
         return type("Inert", (Inert,), {"name": name})
 
     def persistent_load(self, key: Any) -> Tensor | None:
         """A storage, as a view of the file."""
         dtype = _STORAGES.get(key[1].name.removesuffix("Storage"))
         entry = self.archive.getinfo(f"{self.folder}/data/{key[2]}")
-        if dtype is None or not entry.file_size:
-            return None if dtype is None else torch.empty(0, dtype=dtype)
-        start = entry.header_offset + 30 + sum(struct.unpack_from("<HH", self.data, entry.header_offset + 26))
+        if dtype is None:
+            return None
+        if not entry.file_size:
+            return torch.empty(0, dtype=dtype)
+        start = entry.header_offset + _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack_from(self.data, entry.header_offset))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that the buffer is read-only
             return torch.frombuffer(self.data[start : start + entry.file_size], dtype=dtype)
@@ -91,7 +94,7 @@ def load(file: IO[bytes]) -> Any:
     return unpickler.load()
 
 
-def tensor(value: Any) -> Any:
+def tensor(value: object) -> Any:
     """A tensor, or a list of them for a nested one. Anything else is returned as it is."""
     if not isinstance(value, Inert):
         return value
@@ -101,7 +104,8 @@ def tensor(value: Any) -> Any:
         storage, offset, shape, strides = value.args[:4]
         return storage.as_strided(shape, strides, offset)
     if value.name == "_rebuild_njt":
-        return _split(tensor(value.args[0]["values"]), tensor(value.args[0]["offsets"]))
+        values, offsets = tensor(value.args[0]["values"]), tensor(value.args[0]["offsets"])
+        return [values[start:stop] for start, stop in itertools.pairwise(offsets.tolist())]
     if value.name == "_rebuild_nested_tensor":
         values, shapes, strides, offsets = map(tensor, value.args)
         return [
@@ -110,7 +114,7 @@ def tensor(value: Any) -> Any:
     return value
 
 
-def columns(tensordict: Inert, wanted: Sequence[str]) -> dict[str, Any]:
+def columns(tensordict: Inert, wanted: Sequence[str]) -> dict[str, object]:
     """Those of the `wanted` entries that a TensorDict has."""
     if tensordict.name != "_rebuild_tensordict_files_consolidated":
         entries = (tensordict.state or tensordict.args[1])["_tensordict"]
@@ -122,8 +126,3 @@ def columns(tensordict: Inert, wanted: Sequence[str]) -> dict[str, Any]:
         return data[start : stop - padding].view(_DTYPES[dtype]).view(shape)
 
     return {name: leaf(name) for name in wanted if name in leaves}
-
-
-def _split(values: Tensor, offsets: Tensor) -> list[Tensor]:
-    bounds = offsets.tolist()
-    return [values[start:stop] for start, stop in itertools.pairwise(bounds)]

@@ -1,9 +1,8 @@
 """A diagnosis as one self-contained HTML page. `page.html` is its template."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from importlib import resources
-from typing import Any
 
 import jinja2
 import numpy as np
@@ -12,16 +11,18 @@ from tim_plugin.doctor.diagnosis import REFERENCES, Diagnosis
 from tim_plugin.doctor.report.terminal import printable
 from tim_plugin.doctor.rows import Row
 from tim_plugin.doctor.survey import PROBABILITY_EDGES
-from tim_plugin.doctor.table import NOISE_K3, is_finite
+from tim_plugin.doctor.table import NOISE_K3, TINY, Means, is_finite
+from tim_plugin.hf.types import Tokenizer
 from tim_plugin.version import __version__
 
 _ROWS, _TOKENS, _CONTEXT = 6, 500, 40
-_BARS = 60
+_BARS, _LABELS, _TICKS, _STUB = 60, 10, 6, 0.01  # what fits a chart, and the least height that shows
+_FOOT, _TOP = (-9, -4), -1  # powers of ten, so that the axis always spans healthy and broken runs
 # The |d| at which a token's colour deepens.
 _SHADES = (0.05, 0.2, 0.5, 1.5)
 
 
-def render(diagnosis: Diagnosis, source: str, tokenizer: Any = None) -> str:
+def render(diagnosis: Diagnosis, source: str, tokenizer: Tokenizer | None = None) -> str:
     """Without a tokenizer, tokens are shown as ids."""
     survey, edges = diagnosis.survey, (0, *PROBABILITY_EDGES)
     charts = [
@@ -50,9 +51,7 @@ def render(diagnosis: Diagnosis, source: str, tokenizer: Any = None) -> str:
     )
 
 
-def _chart(
-    title: str, axis: str, means: Mapping[int, tuple[int, float, float]], label: Callable[[int], str]
-) -> dict[str, Any] | None:
+def _chart(title: str, axis: str, means: Means, label: Callable[[int], str]) -> dict[str, object] | None:
     """Bars of k3 on a log scale. Heights and places are shares of the plot."""
     if not means:
         return None
@@ -61,33 +60,30 @@ def _chart(
     groups = [keys[start : start + size] for start in range(0, len(keys), size)]
     counts = [sum(means[key][0] for key in group) for group in groups]
     values = [sum(means[key][0] * means[key][1] for key in group) / n for group, n in zip(groups, counts, strict=True)]
-    low = min(-4, max(-9, math.floor(math.log10(max(min(values), 1e-9)) - 0.3)))
-    high = max(-1, math.ceil(math.log10(max(*values, 1e-9))))
+    low = int(np.clip(math.floor(math.log10(max(min(values), TINY) / 2)), *_FOOT))
+    high = max(_TOP, math.ceil(math.log10(max(*values, TINY))))
 
     def height(k3: float) -> float:
-        return max(0.01, (math.log10(max(k3, 1e-30)) - low) / (high - low))
+        return max(_STUB, (math.log10(max(k3, TINY)) - low) / (high - low))
 
-    every = math.ceil(len(groups) / 10)
+    every = math.ceil(len(groups) / _LABELS)
     bars = [
         {"name": label(group[0]), "labelled": index % every == 0, "k3": k3, "tokens": count, "height": height(k3)}
         | {"large": k3 > NOISE_K3}
         for index, (group, count, k3) in enumerate(zip(groups, counts, values, strict=True))
     ]
-    powers = range(low, high + 1, math.ceil((high - low) / 6))
+    powers = range(low, high + 1, math.ceil((high - low) / _TICKS))
     ticks = [(f"1e{power}", (power - low) / (high - low)) for power in powers]
     return {"title": title, "axis": axis, "bars": bars, "ticks": ticks, "healthy": height(min(REFERENCES.values()))}
 
 
-def _tokens(row: Row, tokenizer: Any) -> Iterator[tuple[str, str, str]]:
+def _tokens(row: Row, tokenizer: Tokenizer | None) -> Iterator[tuple[str, str, str]]:
     """The text, class and tooltip of each token in a window that holds the worst one."""
     trainer = row.rollout if row.trainer is None else row.trainer
     finite = is_finite(row.rollout) & is_finite(trainer)
-    d = np.where(finite & row.mask, np.nan_to_num(trainer).clip(-1e4, 1) - np.nan_to_num(row.rollout).clip(-1e4, 1), 0)
-    start = max(
-        row.prompt_length - _CONTEXT,
-        int(np.where(row.mask & ~finite, np.inf, np.abs(d)).argmax()) - _TOKENS + _CONTEXT,
-        0,
-    )
+    d = np.subtract(trainer, row.rollout, out=np.zeros(len(finite)), where=finite & row.mask)
+    worst = int(np.where(row.mask & ~finite, np.inf, np.abs(d)).argmax())
+    start = max(row.prompt_length - _CONTEXT, worst - _TOKENS + _CONTEXT, 0)
     end = min(start + _TOKENS, len(d))
     if start:
         yield f"[{start} tokens] ", "context", ""

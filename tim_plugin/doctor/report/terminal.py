@@ -3,6 +3,8 @@
 import textwrap
 from collections.abc import Sequence
 
+from tabulate import tabulate
+
 from tim_plugin.doctor.calibrate.calibration import Calibration
 from tim_plugin.doctor.diagnosis import REFERENCES, Diagnosis
 
@@ -47,8 +49,7 @@ def candidates(calibration: Calibration) -> str:
 
 
 def _aligned(table: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return "\n".join("  ".join(["", *map(str.rjust, row, widths)]).rstrip() for row in table)
+    return textwrap.indent(tabulate(table, tablefmt="plain", stralign="right", disable_numparse=True), "  ")
 
 
 def _wrapped(text: str, indent: str = "") -> str:

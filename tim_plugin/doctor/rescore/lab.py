@@ -1,7 +1,7 @@
 """Rescores a few rows with a model, as configured or with some changes. Each hypothesis brings its own changes."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -15,15 +15,19 @@ from tim_plugin.align.routing import replay_routes
 from tim_plugin.data.findings import Side
 from tim_plugin.data.route_codec import decode_routes
 from tim_plugin.data.routes import validate_routes
-from tim_plugin.doctor.rows import Array
+from tim_plugin.doctor.rows import Array, Row
 from tim_plugin.doctor.table import Table
 from tim_plugin.errors import TimError
 from tim_plugin.hf.precision import fast_matmul
 from tim_plugin.hf.routers import route_layout
+from tim_plugin.hf.types import Model
 
 # The stages at which a change acts, in the order of a sampler.
 WEIGHTS, TOKENS, FORWARD, PENALTY, TEMPERATURE, SCORES = range(6)
 _BATCH_TOKENS = 8192
+_IMPOSSIBLE = -1e3  # in place of a log-prob that is not finite, so that distances stay finite
+# Given a layer's index and its keys and values, returns those that attention uses.
+CacheEdit = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -59,15 +63,14 @@ Setup = tuple[Change, ...]
 class Pass:
     """A forward pass over some of the lab's rows. `added` counts the tokens put before each row's own."""
 
-    model: Any
+    model: Model
     rows: list[int]
     token_ids: list[Array]
     routes: list[Tensor] | None
     added: list[int]
     positions: list[Array] | None = None
-    contexts: list[AbstractContextManager[Any]] = field(default_factory=list)
-    # Given a layer's index and its keys and values, returns those that attention uses.
-    edit_cache: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+    contexts: list[AbstractContextManager[object]] = field(default_factory=list)
+    edit_cache: CacheEdit | None = None
 
     def prepend(self, index: int, ids: Array) -> None:
         self.token_ids[index] = np.concatenate([ids, self.token_ids[index]])
@@ -79,11 +82,10 @@ class Pass:
 class Lab:
     """Scores `table`'s tokens. Models are in float32 and in evaluation mode; `earlier` ones are keyed by name."""
 
-    def __init__(self, model: Any, earlier: Mapping[str, Any], table: Table) -> None:
+    def __init__(self, model: Model, earlier: Mapping[str, Model], table: Table) -> None:
         self.model, self.earlier, self.table = model, earlier, table
         self.rows, self.settings = table.rows, table.rows[0]
-        self.temperature = self.settings.temperature or 1.0  # greedy decoding reports the plain log-probs
-        self.max_positions = max_positions(model)
+        self.temperature = self.settings.divisor
         ends = [table.position[table.row == index].max() + 1 for index in range(len(self.rows))]
         self.token_ids = [row.token_ids[:end] for row, end in zip(self.rows, ends, strict=True)]
         tokens = [self.token_ids[row][position] for row, position in zip(table.row, table.position, strict=True)]
@@ -93,7 +95,7 @@ class Lab:
         self._forward = functools.lru_cache(3)(self._forward_all)
         self.cumulative = functools.lru_cache(2)(self._cumulative)
         self._scores: dict[Setup, Array] = {}
-        self.memo: dict[Any, Any] = {}  # for hypotheses
+        self.memo: dict[object, Any] = {}  # for hypotheses
 
     def scores(self, setup: Setup = ()) -> Array:
         if setup not in self._scores:
@@ -103,7 +105,7 @@ class Lab:
                 scores = (
                     self._logits(setup).log_softmax(-1).gather(1, self.tokens[:, None])[:, 0].cpu().double().numpy()
                 )
-            self._scores[setup] = np.nan_to_num(scores, nan=-1e3, neginf=-1e3)
+            self._scores[setup] = np.nan_to_num(scores, nan=_IMPOSSIBLE, neginf=_IMPOSSIBLE)
         return self._scores[setup]
 
     def _logits(self, setup: Setup) -> Tensor:
@@ -137,14 +139,14 @@ class Lab:
         """The logits of the table's tokens in these rows. The head runs on those alone."""
         model, table = run.model, self.table.where(np.isin(self.table.row, run.rows))
 
-        def padded(rows: Sequence[Any], filler: int = 0) -> Tensor:
+        def padded(rows: Sequence[Array | Tensor], filler: int = 0) -> Tensor:
             return pad_sequence([torch.as_tensor(row).long() for row in rows], True, filler).to(model.device)
 
         positions = run.positions or [np.arange(len(ids)) for ids in run.token_ids]
-        inputs: dict[str, Any] = {
+        inputs: dict[str, object] = {
             "input_ids": padded(run.token_ids),
             "attention_mask": padded([np.ones(len(ids)) for ids in run.token_ids]),
-            "position_ids": padded(positions).clamp(0, self.max_positions - 1),
+            "position_ids": padded(positions).clamp(0, max_positions(self.model) - 1),
             "use_cache": run.edit_cache is not None,
         }
         if run.edit_cache:
@@ -174,12 +176,22 @@ class Lab:
         return routes
 
 
-def max_positions(model: Any) -> int:
+def vocabulary(model: Model) -> int:
+    return model.get_input_embeddings().num_embeddings
+
+
+def require_vocabulary(model: Model, rows: Sequence[Row]) -> None:
+    for row in rows:
+        if (highest := row.token_ids.max()) >= vocabulary(model):
+            raise TimError(f"{row.where}: token_ids holds {highest}, but --model has {vocabulary(model)} tokens")
+
+
+def max_positions(model: Model) -> int:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None) or 1 << 30
 
 
 @contextmanager
-def replaced(tensors: Sequence[Tensor], change: Callable[[Tensor], Tensor]) -> Any:
+def replaced(tensors: Sequence[Tensor], change: Callable[[Tensor], Tensor]) -> Iterator[None]:
     """Inside, each of a model's `tensors` holds its changed values."""
     originals = [tensor.data for tensor in tensors]
     try:
@@ -191,7 +203,7 @@ def replaced(tensors: Sequence[Tensor], change: Callable[[Tensor], Tensor]) -> A
             tensor.data = original
 
 
-def _editing_cache(model: Any, edit: Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]) -> Any:
+def _editing_cache(model: Model, edit: CacheEdit) -> object:
     from transformers import DynamicCache
 
     cache = DynamicCache(config=model.config)
