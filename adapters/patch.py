@@ -80,13 +80,13 @@ class Patch:
         vars(patched)["tim_patches"] = states | {self: current}
         setattr(owner, self._name, patched)
 
-    def install_on_import(self, optional: bool = False) -> None:
+    def install_on_import(self, *state: object, optional: bool = False) -> None:
         """Once the target's module is imported. An `optional` patch that does not fit is left out."""
         import wrapt
 
         def install(_: object) -> None:
             try:
-                self.install()
+                self.install(*state)
             except TimError:
                 if not optional:
                     raise

@@ -18,31 +18,22 @@ def _same_version(launched: object) -> str:
     return str(launched)
 
 
-def _attach(trainer: object, config: DictConfig, hooks: str) -> None:
+def _build(
+    hooks: str, original: Original, trainer: object, config: DictConfig, *args: object, **kwargs: object
+) -> None:
+    """Always: with a `tim` config, patches the trainer that is being built, whichever subclass it is."""
     if OmegaConf.is_dict(config) and config.get("tim") is not None:
         from tim_adapters.verl.launch import attach
 
         attach(trainer, config, hooks)
-
-
-@patch(f"{compat.V1_TRAINER}.__init__", expects=("config",))
-def _build_v1(original: Original, trainer: object, config: DictConfig, *args: object, **kwargs: object) -> None:
-    """Always: with a `tim` config, patches the trainer that is being built, whichever subclass it is."""
-    _attach(trainer, config, "v1")
-    original(trainer, config, *args, **kwargs)
-
-
-@patch(f"{compat.V0_TRAINER}.__init__", expects=("config",))
-def _build_v0(original: Original, trainer: object, config: DictConfig, *args: object, **kwargs: object) -> None:
-    """Always: the same for the older trainer."""
-    _attach(trainer, config, "v0")
     original(trainer, config, *args, **kwargs)
 
 
 built_in.register()
 OmegaConf.register_new_resolver(PRESENCE_CHECK, _same_version, replace=True)
-for each in (_build_v1, _build_v0):
-    each.install_on_import(optional=True)  # `launch` refuses a veRL that it does not fit
+for hooks, trainer in (("v1", compat.V1_TRAINER), ("v0", compat.V0_TRAINER)):
+    # Optional, since `launch` refuses a veRL that it does not fit.
+    patch(f"{trainer}.__init__", expects=("config",))(_build).install_on_import(hooks, optional=True)
 if compat.on_cpu():
     from tim_adapters.verl.cpu.install import install
 

@@ -9,7 +9,7 @@ from tim_adapters.patch import DECLARED
 ROOT = Path(__file__).parents[3]
 
 for path in sorted([*ROOT.glob("adapters/**/*.py"), *ROOT.glob("hydra_plugins/*.py")]):
-    if "@patch(" in path.read_text():
+    if "patch(" in path.read_text():
         parts = path.relative_to(ROOT).with_suffix("").parts
         importlib.import_module(".".join(parts).removesuffix(".__init__").replace("adapters", "tim_adapters"))
 
