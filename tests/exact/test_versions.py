@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from tests.align.models import tiny
 from tim_plugin import TimError, generate, make_exact
-from tim_plugin.exact.model import OLDEST_TRANSFORMERS
+from tim_plugin.hf.loading import OLDEST_TRANSFORMERS, load_model
 
 
 def specifiers(requirements):
@@ -36,3 +36,9 @@ def test_an_older_one_is_named(use, monkeypatch):
         use(model)
     monkeypatch.setattr("transformers.__version__", "5.4.0")
     use(model)
+
+
+def test_a_command_names_it_before_it_loads_a_model(tiny_moe, monkeypatch):
+    monkeypatch.setattr("transformers.__version__", "4.51.0")
+    with pytest.raises(TimError, match=r"4\.51\.0 is too old"):
+        load_model(tiny_moe, "auto")

@@ -13,8 +13,9 @@ from tim_plugin.engine.request import Request
 from tim_plugin.engine.runner import Chunk, Runner, affordable_tokens, can_page
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.errors import TimError
-from tim_plugin.exact.model import kernels_of, require_transformers
+from tim_plugin.exact.model import kernels_of
 from tim_plugin.hf.dropout import without_dropout
+from tim_plugin.hf.loading import require_transformers
 from tim_plugin.hf.types import Model
 
 __all__ = ["Request", "Scheduler"]

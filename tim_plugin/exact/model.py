@@ -7,18 +7,16 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from packaging.version import Version
 from torch import Tensor, nn
 
 from tim_plugin.errors import TimError
 from tim_plugin.exact import experts, kernels
 from tim_plugin.exact.mode import exact_kernels
 from tim_plugin.exact.spans import Spans, spans_from_mask
+from tim_plugin.hf.loading import require_transformers
 from tim_plugin.hf.structure import is_packed_experts, whole_models
 from tim_plugin.hf.types import Model
 
-# The first whose mask builders are given lengths and offsets, as `spans_from_mask` expects.
-OLDEST_TRANSFORMERS = "5.4"
 _ATTENTION = "tim_exact"
 _SWITCH_OFF = "Switch exact mode off"
 
@@ -60,13 +58,6 @@ def is_exact(model: nn.Module) -> bool:
 def kernels_of(model: nn.Module) -> AbstractContextManager[None]:
     """A context for turning `model`'s logits into log-probs: exact if the model is."""
     return exact_kernels() if is_exact(model) else nullcontext()
-
-
-def require_transformers() -> None:
-    from transformers import __version__ as found
-
-    if Version(found) < Version(OLDEST_TRANSFORMERS):
-        raise TimError(f"transformers {found} is too old: pip install 'transformers>={OLDEST_TRANSFORMERS}'")
 
 
 def check_supported(model: nn.Module) -> None:

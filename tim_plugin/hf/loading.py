@@ -3,20 +3,33 @@
 import copy
 import json
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
+from packaging.version import Version
 
 from tim_plugin.errors import TimError
 from tim_plugin.hf.types import Model, ModelConfig
 
+# The first whose mask builders are given lengths and offsets, as exact mode and the paged cache expect.
+OLDEST_TRANSFORMERS = "5.4"
 
-def load_pretrained(kind: str, name: str | Path, trust_remote_code: bool = False, **options: object) -> Any:
-    """`transformers.KIND.from_pretrained(name)`."""
+
+def require_transformers() -> ModuleType:
+    fix = f"pip install 'transformers>={OLDEST_TRANSFORMERS}'"
     try:
         import transformers
     except ImportError as error:
-        raise TimError("loading a model needs transformers: pip install transformers") from error
+        raise TimError(f"loading a model needs transformers: {fix}") from error
+    if Version(transformers.__version__) < Version(OLDEST_TRANSFORMERS):
+        raise TimError(f"transformers {transformers.__version__} is too old: {fix}")
+    return transformers
+
+
+def load_pretrained(kind: str, name: str | Path, trust_remote_code: bool = False, **options: object) -> Any:
+    """`transformers.KIND.from_pretrained(name)`."""
+    transformers = require_transformers()
     transformers.utils.logging.disable_progress_bar()
     try:
         return getattr(transformers, kind).from_pretrained(name, trust_remote_code=trust_remote_code, **options)
