@@ -56,16 +56,17 @@ def addresses(trace):
     return {getattr(address, "ipv4_mapped", None) or address for address in parsed}
 
 
-def test_from_a_wheel_the_reward_rises(tmp_path, source):
+@pytest.mark.parametrize(("count", "arguments"), [(15, ["--steps=15"]), pytest.param(30, [], marks=pytest.mark.sweep)])
+def test_from_a_wheel_the_reward_rises(tmp_path, source, count, arguments):
     pip(tmp_path, "wheel", "--wheel-dir", tmp_path / "dist", source)
-    output, steps, out = demo(tmp_path, next((tmp_path / "dist").iterdir()), startup=FORK_WORKERS)
+    output, steps, out = demo(tmp_path, next((tmp_path / "dist").iterdir()), *arguments, startup=FORK_WORKERS)
     rewards = [metrics["critic/score/mean"] for metrics in steps]
     assert fmean(rewards[-5:]) > fmean(rewards[:5]) + 0.2
     # The server starts from random weights, so this stays small only if every sync lands.
     assert all(metrics["tim/k3"] < 0.01 for metrics in steps)
-    assert "step 30/30" in output and "Reward went from" in output and "tim | trainer | tis(" in output
+    assert f"step {count}/{count}" in output and "Reward went from" in output and "tim | trainer | tis(" in output
     assert "routing_replay: the engine's top 2 of 4" in output and "routing replay + FP32 head" in output
-    assert ["routes" in record for record in captures(out / "captures")] == [True] * 30 * 16
+    assert ["routes" in record for record in captures(out / "captures")] == [True] * count * 16
 
 
 def test_from_a_git_url_with_a_pretrained_model_nothing_leaves_loopback(tmp_path, source, monkeypatch):
