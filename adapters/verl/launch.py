@@ -1,5 +1,6 @@
 """Validates a run's `tim` block against the rest of its config, and derives veRL's own settings from it."""
 
+import copy
 import importlib
 import sys
 from pathlib import Path
@@ -12,28 +13,22 @@ from tim_adapters.patch import install_methods
 from tim_adapters.verl.compat import require_supported_verl
 from tim_adapters.verl.engines.known import engine_named, require_unobstructed, sync_obstacle
 from tim_adapters.verl.fields import BUILT_IN, PRESENCE_CHECK
-from tim_adapters.verl.settings import ROOT, Launch, agent, alignment, conflicts, exact
+from tim_adapters.verl.settings import ROOT, Launch, agent, alignment, auto, conflicts, exact, line
 from tim_plugin import TimConfig, TimError, __version__
 from tim_plugin.config import parse_config
+from tim_plugin.log import logger
 
 
 def launch(config: DictConfig, on_cpu: bool) -> None:
     """In the launching process, before Ray starts."""
     if config.get("tim") is not None:
-        require_supported_verl()
-        _require_main_ppo(config)
-        tim = prepare(config)
-        conflicts.require_known_loss(config)
-        if tim.agent:
-            agent.derive(config, tim.agent)
-        with open_dict(config):
-            # Workers have another working directory.
-            config.tim.plugins = [_absolute(name) if name.endswith(".py") else name for name in tim.plugins]
-            if tim.agent and ".py:" in (function := str(tim.agent.function)):
-                config.tim.agent.function = _absolute(function)
-            if tim.capture.dir:
-                config.tim.capture.dir = _absolute(tim.capture.dir)
-            config.tim_plugin_version = f"${{{PRESENCE_CHECK}:'{__version__}'}}"
+        try:
+            _start(config)
+        except TimError as error:
+            if _read_block(config) != {"auto": True}:  # any other key asks for something
+                raise
+            logger.warning("+tim=auto cannot work in this launch, which runs without the plugin: %s", error)
+            config.tim = None
     if on_cpu and "actor_rollout_ref" in config:
         from tim_adapters.verl.cpu.cluster import prepare_cluster
 
@@ -42,15 +37,48 @@ def launch(config: DictConfig, on_cpu: bool) -> None:
         raise TimError("+tim_platform=cpu also needs VERL_PLATFORM=cpu in the environment, which veRL reads at import")
 
 
-def prepare(config: DictConfig) -> TimConfig:
+def _start(config: DictConfig) -> None:
+    require_supported_verl()
+    _require_main_ppo(config)
+    # `auto` decides in the driver, where the model is sure to be. Only Ray's environment cannot wait for that.
+    block = _read_block(config)
+    prepared = copy.deepcopy(config) if "auto" in block else config
+    tim = prepare(prepared, in_driver=False)
+    conflicts.require_known_loss(config)
+    if tim.agent:
+        agent.derive(config, tim.agent)
+    with open_dict(config):
+        config.tim, config.ray_kwargs = block, prepared.ray_kwargs
+        # Workers have another working directory.
+        config.tim.plugins = [_absolute(name) if name.endswith(".py") else name for name in tim.plugins]
+        if tim.agent and ".py:" in (function := str(tim.agent.function)):
+            config.tim.agent.function = _absolute(function)
+        if tim.capture.dir:
+            config.tim.capture.dir = _absolute(tim.capture.dir)
+        config.tim_plugin_version = f"${{{PRESENCE_CHECK}:'{__version__}'}}"
+
+
+def prepare(config: DictConfig, in_driver: bool = True) -> TimConfig:
     """Return the run's settings, and change `config` to match them. A second call changes nothing more."""
     block = _read_block(config)
+    if not isinstance(chooses := block.pop("auto", False), bool):
+        raise TimError(f"tim.auto is {chooses!r}; expected true or false")
+    if chooses:
+        launch = Launch(config, parse_config({}))
+        block, decisions = auto.choose(launch, block, lambda keys: _apply(copy.deepcopy(config), keys), in_driver)
+        for feature, is_on, reason in decisions if in_driver else ():
+            logger.info(line("auto", f"{feature:<17} | {'on' if is_on else 'OFF':<3} | {reason}"))
+    return _apply(config, block)
+
+
+def _apply(config: DictConfig, block: dict[str, Any]) -> TimConfig:
+    block, asks_bypass = dict(block), block.get("bypass")
     if conflicts.verl_correction(config).get("bypass_mode"):
         block["bypass"] = True
     try:
         tim = parse_config(block)
     except TimError as error:
-        if block.get("bypass") and not config.tim.get("bypass") and "bypass" in str(error):
+        if block.get("bypass") and not asks_bypass and "bypass" in str(error):
             raise TimError(f"{error} Bypass is on through algorithm.rollout_correction.bypass_mode.") from None
         raise
     conflicts.refuse(config, tim)

@@ -26,13 +26,14 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, heading, encoding)
     [
         ("defaults: [mine]", "at most 16 deep"),
         ("defaults: [tiss]", "Did you mean 'tis'"),
+        ("defaults: [auto]", "auto reads a veRL launch"),
         ("- tis", "holds a list"),
         ("a: [", "cannot read"),
         ("a: !!python/name:os.system", "cannot read"),
         ("#" * 2**21, "is over 1048576 bytes"),
         ("bypas: true", "Did you mean 'bypass'"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, message):
     (tmp_path / "mine.yaml").write_text(text)

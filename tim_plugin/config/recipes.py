@@ -24,6 +24,8 @@ def load_recipes(recipes: Recipe | Sequence[Recipe]) -> TimConfig:
     block: dict[str, Any] = {}
     for recipe in [recipes] if isinstance(recipes, str | Path | Mapping) else recipes:
         block = _merged(block, _settings(recipe, None, 0), 0)
+    if block.pop("auto", False):
+        raise TimError("the recipe auto reads a veRL launch, and there is none here. Name one, such as dense or tis")
     return parse_config(block)
 
 

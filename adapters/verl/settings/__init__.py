@@ -36,3 +36,8 @@ class Launch:
     @property
     def distills(self) -> bool:
         return bool(OmegaConf.select(self.config, "distillation.enabled"))
+
+
+def line(side: str, text: str) -> str:
+    """One of the lines that start-up prints."""
+    return f"  tim | {side:<7} | {text}"

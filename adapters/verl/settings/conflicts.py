@@ -22,6 +22,11 @@ def loss_mode(config: DictConfig) -> str:
     return OmegaConf.select(config, _LOSS_MODE) or "vanilla"
 
 
+def skipped_under_bypass(config: DictConfig) -> list[str]:
+    keys = () if loss_mode(config) == "bypass_mode" else ("rollout_is", "rollout_rs")
+    return [key for key in keys if verl_correction(config).get(key)]
+
+
 def refuse(config: DictConfig, tim: TimConfig) -> None:
     theirs, mode = verl_correction(config), loss_mode(config)
     for key, name, translate in (("rollout_is", "tis", _as_tis), ("rollout_rs", "sequence_rejection", _as_rejection)):
@@ -34,7 +39,8 @@ def refuse(config: DictConfig, tim: TimConfig) -> None:
                 f"{_VERL}.{key}={theirs[key]} and tim.corrections.{name} would correct twice. "
                 f"Set {_VERL}.{key}=null. {keep}"
             )
-        if tim.bypass and mode != "bypass_mode":
+        # Where the launch itself asks for bypass, the plugin takes nothing away from it.
+        if tim.bypass and not theirs.get("bypass_mode") and key in skipped_under_bypass(config):
             raise TimError(
                 f"veRL skips {_VERL}.{key} under bypass. Set it to null, or turn bypass off. To reject on θ / rollout "
                 "under bypass, use ++tim.corrections.sequence_rejection='{ratio:ppo,threshold:VALUE}'"

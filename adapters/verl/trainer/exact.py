@@ -5,8 +5,7 @@ import torch
 
 from tim_adapters.verl import compat, workers
 from tim_adapters.verl.engines.protocol import Servers
-from tim_adapters.verl.settings import ROOT, Launch
-from tim_adapters.verl.trainer.summary import line
+from tim_adapters.verl.settings import ROOT, Launch, line
 from tim_plugin import TimError
 from tim_plugin.engine.selftest import Evidence, check_trainer, plain_name
 from tim_plugin.exact.model import check_supported

@@ -4,7 +4,7 @@ import socket
 from collections.abc import Mapping, Sized
 
 from tim_adapters.verl.agent.trace import Wanted
-from tim_adapters.verl.settings import Launch, conflicts
+from tim_adapters.verl.settings import Launch, conflicts, line
 from tim_plugin import __version__
 from tim_plugin.corrections.registry import LOSSES
 from tim_plugin.data.capture import CaptureWriter
@@ -30,6 +30,10 @@ def summary(
         lines.append(("both", f"sampling_replay: log-probs are after the temperature, over the {over}"))
     if tim.bypass:
         lines.append(("trainer", "bypass: no recompute; mismatch is measured on the first mini-batch"))
+        for key in conflicts.skipped_under_bypass(launch.config):
+            lines.append(
+                ("trainer", f"veRL skips rollout_correction.{key} under bypass, unless the loss is bypass_mode")
+            )
     for needs_policy, when in ((False, "on the whole batch"), (True, "in each forward pass")):
         for method, options in tim.active_corrections(needs_policy):
             lines.append(("trainer", f"{_call(method.name, options)} {when}"))
@@ -42,10 +46,6 @@ def summary(
     lines.append(("trainer", f"capture: {where}"))
     heading = f"tim-plugin {__version__} is on; same version on {confirmed}"
     return "\n".join([heading, *(line(side, text) for side, text in lines)])
-
-
-def line(side: str, text: str) -> str:
-    return f"  tim | {side:<7} | {text}"
 
 
 def _call(name: str, options: Mapping[str, object]) -> str:

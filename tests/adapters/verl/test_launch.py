@@ -35,7 +35,7 @@ for k in ("k1", "k3"):
     }
 
 
-@pytest.mark.parametrize("name", recipe_texts())
+@pytest.mark.parametrize("name", sorted(set(recipe_texts()) - {"auto"}))
 def test_each_recipe_sets_what_its_name_says(name):
     tim = prepare(composed(f"+tim={name}"))
     assert (tim.corrections, tim.bypass) == (RECIPES[name], name == "bypass")

@@ -1,0 +1,93 @@
+"""`+tim=auto`: turns on each feature that applies to a launch and can work in it."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from tim_adapters.verl import compat
+from tim_adapters.verl.settings import Launch, conflicts
+from tim_plugin import TimError, use_fp32_lm_head
+from tim_plugin.config.recipes import load_recipes
+from tim_plugin.hf.routers import SWITCH_OFF, route_layout
+
+Block = dict[str, Any]
+_ROUTES, _HEAD, _SETS = "routing_replay", "fp32_lm_head", "sampling_replay"
+# The part of a refusal that advises what `auto` has just done.
+_ADVICE = re.compile(rf"^tim\.\w+ does |, or set \+\+tim\.\w+=false$|\. {SWITCH_OFF}$")
+
+
+class Decision(NamedTuple):
+    feature: str
+    is_on: bool
+    reason: str
+
+
+def choose(
+    launch: Launch, given: Block, attempt: Callable[[Block], object], reads_model: bool
+) -> tuple[Block, list[Decision]]:
+    """The keys that are `given` stay. `attempt` raises the refusal that a named recipe with some keys would get."""
+    block, decisions = dict(given), []
+    unfit = {**(_unfit_for_model(launch) if reads_model else {}), **_unfit_for_launch(launch, given)}
+    corrections = given.get("corrections") or {}
+    features: dict[str, tuple[Block, str]] = {
+        _SETS: ({_SETS: True}, "top-p or top-k is set"),  # first, since exact mode may be refused without it
+        "token_passthrough": ({"token_passthrough": True}, "the trained ids are checked against the engine's"),
+        _HEAD: ({_HEAD: True}, "both sides can compute it"),
+        _ROUTES: ({_ROUTES: True}, "the model has experts"),
+        "tis": ({"corrections": {**load_recipes("tis").corrections, **corrections}}, "it corrects what is left"),
+    }
+    for feature, (keys, benefit) in features.items():
+        if feature in given or feature in corrections:
+            value = given.get(feature, corrections.get(feature))
+            decisions.append(Decision(feature, value is not None and value is not False, "as you set it"))
+            continue
+        if feature not in unfit:
+            try:
+                attempt(block | keys)
+                block |= keys
+            except TimError as error:
+                unfit[feature] = _reason(error)
+        decisions.append(Decision(feature, feature not in unfit, unfit.get(feature, benefit)))
+    if "token_passthrough" in unfit:  # the one feature that is on by default
+        block.setdefault("token_passthrough", False)
+    return block, decisions
+
+
+def _unfit_for_launch(launch: Launch, given: Mapping[str, object]) -> dict[str, str]:
+    """What has nothing to do in this launch, and what would be found not to work only once the workers are up."""
+    get = launch.get
+    unfit: dict[str, str] = {}
+    if get("model.enable_activation_offload") and get("actor.strategy") != "megatron":
+        unfit |= dict.fromkeys((_HEAD, _ROUTES), "it does not work with model.enable_activation_offload")
+    if manager := get("rollout.agent.agent_loop_manager_class"):
+        unfit |= dict.fromkeys(("token_passthrough", _ROUTES, _SETS), f"{manager} may not use veRL's engine client")
+    if get("rollout.top_p") >= 1 and get("rollout.top_k") <= 0:
+        unfit[_SETS] = "neither top-p nor top-k is set"
+    if given.get("exact"):
+        unfit |= dict.fromkeys((_HEAD, _ROUTES), "exact mode leaves it nothing to remove")
+    theirs = conflicts.verl_correction(launch.config)
+    if own := [key for key in ("rollout_is", "rollout_rs", "bypass_mode") if theirs.get(key)]:
+        unfit["tis"] = f"the launch brings its own correction, rollout_correction.{own[0]}"
+    elif given.get("bypass"):
+        unfit["tis"] = "bypass leaves it nothing to correct"
+    return unfit
+
+
+def _unfit_for_model(launch: Launch) -> dict[str, str]:
+    try:
+        model = compat.model_skeleton(launch.config)
+    except Exception as error:  # a model's own code may need what only the workers have
+        return dict.fromkeys((_HEAD, _ROUTES), f"the driver cannot build the model to look at it: {error!r:.200}")
+    if launch.get("actor.strategy") == "megatron" and hasattr(model.config, "vision_config"):
+        return dict.fromkeys((_HEAD, _ROUTES), "it does not work with a vision-language model on Megatron")
+    unfit = {}
+    for feature, check in ((_HEAD, use_fp32_lm_head), (_ROUTES, route_layout)):
+        try:
+            check(model)
+        except TimError as error:
+            unfit[feature] = _reason(error)
+    return unfit
+
+
+def _reason(error: TimError) -> str:
+    return _ADVICE.sub(lambda match: "it does " if match.start() == 0 else "", str(error))
