@@ -59,8 +59,11 @@ class Engine(Protocol):
 def refuse_extras(launch: Launch, speculation: str) -> None:
     """What keeps vLLM and SGLang alike from being aligned. `speculation` is the engine's own key for that."""
     get, name = launch.get, launch.get("rollout.name")
-    if get(f"rollout.engine_kwargs.{name}.{speculation}"):
+    drafts_by_mtp = get("model.mtp.enable") and get("model.mtp.enable_rollout")
+    if drafts_by_mtp or get(f"rollout.engine_kwargs.{name}.{speculation}"):
         launch.refuse(SWITCHES, "speculative decoding", "Turn it off in the rollout")
+    if get("rollout.disaggregation.enabled"):
+        launch.refuse(SWITCHES, "prefill-decode disaggregation", f"Set {ROOT}.rollout.disaggregation.enabled=false")
     has_adapter = get("model.lora_rank") or get("model.lora.rank") or get("model.lora_adapter_path")
     if has_adapter and not get("model.lora.merge"):
         launch.refuse(SWITCHES, f"a LoRA adapter served by {name}", f"Set {ROOT}.model.lora.merge=true")

@@ -23,10 +23,6 @@ def derive(launch: Launch, replays_sets: bool) -> None:
     tim, get, refuse, strategy = launch.tim, launch.get, launch.refuse, launch.get("actor.strategy")
     if strategy not in ("fsdp", "fsdp2", "megatron"):
         refuse(SWITCHES, f"the trainer {strategy!r}", "Train with fsdp, fsdp2 or megatron")
-    if get("model.mtp.enable") and get("model.mtp.enable_rollout"):
-        refuse(SWITCHES, "speculative decoding", "Turn it off in the rollout")
-    if get("rollout.disaggregation.enabled"):
-        refuse(SWITCHES, "prefill-decode disaggregation", f"Set {ROOT}.rollout.disaggregation.enabled=false")
     if replays_sets and (get("actor.calculate_sum_pi_squared") or launch.distills):
         refuse(_SETS, "calculate_sum_pi_squared or distillation", "Turn that off")
 
