@@ -2,7 +2,7 @@
 
 import shlex
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -72,10 +72,10 @@ class Guard:
                 found.setdefault(finding.fix, finding)  # one engine of many is example enough
         self.report_sync(list(found.values()))
 
-    def expect_sync(self) -> None:
-        """The weights are about to change, and nothing is verified until `check_sync` has said so."""
-        for engine in self._engines.values():
-            engine.verified = 0.0
+    def expect_sync(self, names: Iterable[str]) -> None:
+        """These engines' weights are about to change, and are not verified until `check_sync` has said so."""
+        for name in self._engines.keys() & set(names):
+            self._engines[name].verified = 0.0
 
     def report_sync(self, findings: list[Finding]) -> None:
         if findings:

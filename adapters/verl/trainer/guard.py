@@ -65,7 +65,7 @@ class GuardHooks:
             return original(manager, *args, **kwargs)
         is_tapped = False
         with self._guard.checking("a weight sync"):
-            self._guard.expect_sync()
+            self._guard.expect_sync(_servers(manager))
             workers.call_each(manager.actor_wg.workers[:1], sync_tap.start, self._dtype)
             is_tapped = True
         self._is_syncing = True
@@ -84,7 +84,7 @@ class GuardHooks:
         [(sent, seconds)] = workers.call_each(manager.actor_wg.workers[:1], sync_tap.take_sent)
         self._guard.seconds += seconds
         self._sent |= sent  # under LoRA, the base weights are sent once at most
-        servers = {f"engine {replica.replica_rank}": replica.server_handle for replica in manager.replicas}
+        servers = _servers(manager)
         try:
             held = self._engine.read_weights(list(servers.values()), self._dtype)
         except (TimError, ray.exceptions.RayTaskError) as error:
@@ -100,3 +100,8 @@ class GuardHooks:
         require_unobstructed(self._tim, obstacle)
         self._obstacle = obstacle
         logger.warning("The guard cannot check weight syncs, since %s. It goes on checking each batch.", obstacle)
+
+
+def _servers(manager: Any) -> dict[str, Any]:
+    """A run can have several managers, each with engines of its own."""
+    return {f"engine {replica.replica_rank}": replica.server_handle for replica in manager.replicas}
