@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from verl.trainer.ppo.core_algos import agg_loss, get_policy_loss_fn, register_p
 from verl.workers.config import ActorConfig
 from verl.workers.utils.padding import no_padding_2_padding
 
+from tim_adapters.patch import Original, patch
 from tim_adapters.verl.compat import actor_worker
 from tim_adapters.verl.fields import ROW_FIELD, WEIGHTS_FIELD
 from tim_adapters.verl.settings.conflicts import loss_options
@@ -32,8 +34,10 @@ class Report(NamedTuple):
 
 
 class CorrectedLoss:
-    def __init__(self, inner: Callable[..., object], tim: TimConfig, actor_config: DictConfig) -> None:
-        self._inner = inner
+    def __init__(
+        self, inner: Callable[..., object], tim: TimConfig, actor_config: DictConfig, distills: bool = False
+    ) -> None:
+        self._inner, self._distills = inner, distills
         self._bypass = tim.bypass
         self._may_skip_recompute = tim.bypass or tim.exact
         low, high = (actor_config.get(f"clip_ratio_{side}") for side in ("low", "high"))
@@ -52,6 +56,9 @@ class CorrectedLoss:
     def __call__(self, model_output: Any = None, data: TensorDict = None, **kwargs: object) -> object:
         if model_output is None:  # distillation also calls the loss as a logits processor
             return self._inner(data=data, **kwargs)
+        if "log_probs" not in model_output:  # top-k distillation alone does not compute θ
+            weights = data.select(WEIGHTS_FIELD).to_padded_tensor()[WEIGHTS_FIELD]
+            return self._weighted(weights, model_output=model_output, data=data, **kwargs)
         started = time.perf_counter()
         fields = ["response_mask", "rollout_log_probs", "old_log_probs", "advantages", WEIGHTS_FIELD]
         padded = data.select(*fields, "rollout_is_weights", strict=False).to_padded_tensor()
@@ -71,23 +78,28 @@ class CorrectedLoss:
             advantages=padded["advantages"],
             log_probs=log_probs,
         )
+        both = weights
         if "rollout_is_weights" in padded:  # veRL's own, which are NaN where we have dropped the token
-            weights = weights * padded["rollout_is_weights"].nan_to_num(0.0)
+            both = weights * padded["rollout_is_weights"].nan_to_num(0.0)
 
         # In their own dtypes, so that clean inputs give the very numbers that veRL alone would.
         data = data.copy().update(
             {
                 "old_log_probs": self._batch.old_log_probs.to(old.dtype),
                 "advantages": self._batch.advantages.to(padded["advantages"].dtype),
-                "rollout_is_weights": weights,
+                "rollout_is_weights": both,
             }
         )
         model_output = {**model_output, "log_probs": _like(model_output["log_probs"], clean(packed)[0])}
         self._seconds += time.perf_counter() - started
         try:
-            return self._inner(model_output=model_output, data=data, **kwargs)
+            return self._weighted(weights, model_output=model_output, data=data, **kwargs)
         finally:
             self._batch = None
+
+    def _weighted(self, weights: Tensor, **kwargs: object) -> object:
+        with _weigh_distillation.applied(weights) if self._distills else nullcontext():
+            return self._inner(**kwargs)
 
     def _registered_loss(
         self, response_mask: Tensor, loss_agg_mode: str, config: ActorConfig, rollout_is_weights: Tensor, **_: object
@@ -104,6 +116,12 @@ class CorrectedLoss:
         return report
 
 
+@patch("verl.trainer.distillation.losses:agg_loss", expects=("loss_mat",))
+def _weigh_distillation(weights: Tensor, original: Original, loss_mat: Tensor, **kwargs: object) -> Tensor:
+    """Under distillation: the supervised loss takes the corrections' weights, as the policy-gradient one does."""
+    return original(loss_mat=torch.where(weights > 0, loss_mat, 0.0) * weights, **kwargs)
+
+
 def _like(original: Any, values: Tensor) -> Tensor:
     values = values.to(original.dtype)
     return torch.nested.nested_tensor_from_jagged(values, original.offsets()) if original.is_nested else values
@@ -111,7 +129,8 @@ def _like(original: Any, values: Tensor) -> Tensor:
 
 def install(process: object, block: object) -> None:
     worker = actor_worker(process)
-    worker.set_loss_fn(CorrectedLoss(worker.actor.loss_fn, parse_config(block), worker.config.actor))
+    inner, tim = worker.actor.loss_fn, parse_config(block)
+    worker.set_loss_fn(CorrectedLoss(inner, tim, worker.config.actor, worker.distillation_enabled))
 
 
 def drain(process: object) -> Report | None:
