@@ -13,13 +13,13 @@ fi
 venv=$1
 lists=$(dirname "$0")/packages
 
-for name in serving vllm megatron sglang trl; do
+for name in serving vllm megatron sglang trl veomni; do
     target=$venv/engines/$name
     # The copy of the list is written last, so an interrupted install starts again.
     cmp -s "$lists/$name.txt" "$target/installed.txt" && continue
     echo "Installing $name into $target"
     rm -rf "$target"
     "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-deps --only-binary :all: \
-        --target "$target" --requirement "$lists/$name.txt"
+        --ignore-requires-python --target "$target" --requirement "$lists/$name.txt"
     cp "$lists/$name.txt" "$target/installed.txt"
 done

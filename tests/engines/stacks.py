@@ -54,15 +54,17 @@ SGLANG = Stack(
     {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_USE_CPU_ENGINE": "1", "SGLANG_GRPC_PORT": "50051"},
 )
 
-TRL = Stack(("trl",), {})
+TRL, VEOMNI = Stack(("trl",), {}), Stack(("veomni",), {})
 
+# What Megatron-Bridge turns on that only Transformer Engine or a GPU has.
+GPU_FUSIONS = ("moe_permute_fusion", "gradient_accumulation_fusion", "apply_rope_fusion", "moe_shared_expert_overlap")
 MEGATRON = Stack(
     ("megatron",),
     {
         "model_engine": "megatron",
         "actor_rollout_ref.actor.strategy": "megatron",
-        "actor_rollout_ref.model.use_remove_padding": True,  # veRL packs the routes whatever this says
-        f"{_MEGATRON}.vanilla_mbridge": True,
+        "actor_rollout_ref.model.use_remove_padding": True,
+        **{f"+{_MEGATRON}.override_transformer_config.{name}": False for name in GPU_FUSIONS},
         # The backward pass then runs the routers again, and has to find the same routes.
         f"{_MEGATRON}.override_transformer_config.recompute_granularity": "full",
         f"{_MEGATRON}.override_transformer_config.recompute_method": "uniform",

@@ -21,12 +21,16 @@ LAYOUT = RouteLayout(moe_layers=(0, 2, 3), layers=4, experts=8, top_k=2)
 TENSOR, PIPELINE = {"tensor_model_parallel_size": 2}, {"pipeline_model_parallel_size": 2}
 FULL = {"transformer": {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}}
 SELECTIVE = {"transformer": {"recompute_granularity": "selective", "recompute_modules": ["moe"]}}
+PADDED = {"use_remove_padding": False}
 REPLAYING = {
     "tensor, sequence and expert": ("moe", TENSOR | FULL | {"expert_model_parallel_size": 2}),
     "tensor, dynamic batches": ("moe", TENSOR | {"dynamic": True}),
     "pipeline": ("moe", PIPELINE | SELECTIVE),
     "virtual pipeline": ("moe", PIPELINE | FULL | {"virtual_pipeline_model_parallel_size": 2}),
     "context": ("moe", FULL | {"context_parallel_size": 2}),
+    "padded, tensor and sequence": ("moe", PADDED | TENSOR | FULL),
+    "padded, context": ("moe", PADDED | {"context_parallel_size": 2, "pad_bshd_to_minibatch_max": False}),
+    "padded, pipeline": ("moe", PADDED | PIPELINE | SELECTIVE | {"dynamic": True}),
 }
 CASES = REPLAYING | {
     "tied, tensor alone": ("tied", TENSOR | {"transformer": {"sequence_parallel": False}}),
@@ -169,7 +173,6 @@ def test_reference_policy_gets_the_head_alone(run: dict) -> None:
     ("case", "words"),
     [
         ("replay off in veRL", "router_replay.mode=R3"),
-        ("padded batches", "use_remove_padding=True"),
         ("no sequence parallelism", "sequence_parallel=True"),
         ("token dropping", "moe_expert_capacity_factor"),
         ("other top-k", "top_k=3"),
@@ -179,7 +182,6 @@ def test_reference_policy_gets_the_head_alone(run: dict) -> None:
         ("later engine", "layer 0 replayed nothing"),
         ("recomputed twice", "recomputed more often"),
         ("rounded logits", "did not come from float32 logits"),
-        ("fused kernels", "use_fused_kernels=False"),
     ],
 )
 def test_a_switch_that_cannot_take_effect_raises(run: dict, case: str, words: str) -> None:

@@ -16,7 +16,7 @@ class _Stream:
     def _nothing(self, *_, **__):
         pass
 
-    __init__ = wait_stream = wait_event = synchronize = _nothing
+    __init__ = wait = wait_stream = wait_event = synchronize = _nothing
 
     def record_event(self):
         return self
@@ -26,8 +26,8 @@ def install(_core):
     cuda = torch.cuda
     cuda.current_device = lambda: "cpu"
     cuda.Stream = cuda.current_stream = cuda.default_stream = _Stream
-    cuda.stream = contextlib.nullcontext
-    cuda.synchronize = lambda *_: None
+    cuda.stream = cuda.nvtx.range = contextlib.nullcontext
+    cuda.synchronize = cuda.nvtx.range_push = cuda.nvtx.range_pop = lambda *_: None
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor
     torch.Tensor.type = _type
     # `with torch.device(...)` caches the factories that it applies to, and has to see the originals.
@@ -48,6 +48,7 @@ def _on_cpu(factory):
     def create(*args, **kwargs):
         if kwargs.get("device") == "cuda":
             kwargs["device"] = "cpu"
+        kwargs.pop("pin_memory", None)
         return factory(*args, **kwargs)
 
     return create

@@ -16,6 +16,11 @@ _SHIMS = {
     "vllm.v1.worker.cpu_worker": "cpu_vllm_kernels",
     "megatron.core": "cpu_megatron_cuda",
     "megatron.core.models.gpt.gpt_layer_specs": "cpu_megatron_layers",
+    "megatron.core.ssm.gated_delta_net": "cpu_megatron_delta_net",
+    "megatron.core.distributed.fsdp.mcore_fsdp_adapter": "cpu_megatron_fsdp",
+    "megatron.bridge.diffusion": "cpu_megatron_bridge",
+    "mbridge.core.util": "cpu_mbridge",
+    "verl.utils.kernel.kernels": "cpu_verl_fused",
     "torchvision.extension": "cpu_torchvision",
     "sglang.srt.state_capturer.base": "cpu_sglang",
 }

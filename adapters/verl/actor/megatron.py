@@ -20,11 +20,6 @@ class Handle:
 
 def install(backend: Any, tim: TimConfig, layout: RouteLayout | None, *, is_reference: bool) -> Handle:
     """Patch an initialised `MegatronEngineWithLMHead`. Others in the process stay as they are."""
-    if hasattr(backend.model_config.hf_config, "vision_config"):
-        raise TimError(
-            "routing_replay and fp32_lm_head do not support vision-language models under Megatron. "
-            "Train with FSDP, or switch them off"
-        )
     if tim.fp32_lm_head:
         use_fp32_head(backend)
     if is_reference or not tim.routing_replay:

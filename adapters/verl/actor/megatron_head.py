@@ -1,11 +1,14 @@
 """Makes the output layer of veRL's Megatron backend project in float32, and checks that it did."""
 
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from megatron.core import tensor_parallel
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import Module
+from verl.utils.megatron.tensor_parallel import vocab_parallel_log_probs_from_logits
 from verl.utils.megatron_utils import unwrap_model
 
 from tim_adapters.patch import Original, install_methods, patch
@@ -14,13 +17,16 @@ from tim_plugin import TimError
 from tim_plugin.align.head import fp32_linear
 from tim_plugin.align.head_check import logits_are_float32
 
+# Their logits take 40 MB with a vocabulary of 150,000.
+_CHECKED_TOKENS = 64
+# Two float32 heads that add in different orders give log-probs about this far apart.
+_SUMMING_ERROR = 1e-5
+
 
 def use_fp32_head(backend: Any) -> None:
     if backend.engine_config.use_fused_kernels:
-        raise TimError(
-            "fp32_lm_head is on, but veRL's fused kernels skip Megatron's output layer. "
-            "Set actor_rollout_ref.model.use_fused_kernels=False"
-        )
+        _check_fused_kernel.install(_FusedKernel())
+        return
     if backend.tf_config.defer_embedding_wgrad_compute:
         raise TimError(
             "fp32_lm_head computes the head's gradient at once, and cannot defer it. "
@@ -29,7 +35,7 @@ def use_fp32_head(backend: Any) -> None:
     for chunk in unwrap_model(backend.module):
         if chunk.post_process:
             _project.install(on=_output_layer(chunk))
-    install_methods(_HeadCheck(), on=backend)
+    install_methods(_HeadCheck(copies=backend.engine_config.use_megatron_fsdp), on=backend)
 
 
 def _output_layer(chunk: Module) -> Module:
@@ -72,13 +78,16 @@ def _project(
 class _HeadCheck:
     """Looks where the logits become log-probs, so that rounding anywhere after the projection shows too."""
 
-    _confirmed = False
+    def __init__(self, copies: bool) -> None:
+        self._confirmed, self._copies = False, copies
 
     @patch(f"{MEGATRON_BACKEND}._lm_head_logits_processor", expects=("logits",))
     def _look(self, original: Original, logits: Tensor, *args: object, **kwargs: object) -> object:
         """`fp32_lm_head`: notes whether the logits are float32."""
         self._confirmed = self._confirmed or logits_are_float32(logits)
-        return original(logits, *args, **kwargs)
+        # Megatron-FSDP starts each backward pass from a hook on the logits. Ours may be a view, which loses its hooks
+        # when veRL divides it in place, and earlier micro-batches' gradients would then be added again.
+        return original(logits.clone() if self._copies else logits, *args, **kwargs)
 
     @patch(f"{MEGATRON_BACKEND}.forward_step", expects=("batch_iter", "model"))
     def _step(self, original: Original, batch_iter: object, model: Module, *args: object, **kwargs: object) -> object:
@@ -90,3 +99,31 @@ class _HeadCheck:
                 "library skips the output layer, or rounds its result. Switch that or fp32_lm_head off"
             )
         return output
+
+
+@dataclass
+class _FusedKernel:
+    is_checked: bool = False
+
+
+@patch("verl.models.mcore.model_forward_fused:linear_cross_entropy", expects=())
+def _check_fused_kernel(
+    kernel: _FusedKernel, original: Original, hidden: Tensor, weight: Tensor, labels: Tensor, *options: Any
+) -> tuple[Tensor, Tensor]:
+    """`fp32_lm_head`: checks once that veRL's fused kernel keeps its logits in float32."""
+    log_probs, entropy = original(hidden, weight, labels, *options)
+    if not kernel.is_checked:
+        kernel.is_checked, temperature = True, options[0]
+        with torch.no_grad():
+            logits = fp32_linear(hidden.flatten(0, -2)[:_CHECKED_TOKENS], weight)
+            wide, rounded = (
+                vocab_parallel_log_probs_from_logits(each / temperature, labels.flatten()[:_CHECKED_TOKENS])
+                for each in (logits, logits.to(weight.dtype).float())
+            )
+            found = log_probs.flatten()[:_CHECKED_TOKENS]
+        if (found - wide).abs().mean() > (rounded - wide).abs().mean() / 2 + _SUMMING_ERROR:
+            raise TimError(
+                "fp32_lm_head is on, but the fused kernel's log-probs are not those of float32 logits. "
+                "Set actor_rollout_ref.model.use_fused_kernels=False"
+            )
+    return log_probs, entropy

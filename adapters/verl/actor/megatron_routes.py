@@ -1,16 +1,26 @@
 """Mends and checks veRL's routing replay in a Megatron backend. veRL still shards the routes and queues them."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+from megatron.core.tensor_parallel import scatter_to_sequence_parallel_region
+from megatron.core.transformer.moe.router import TopKRouter
 from tensordict import TensorDict
 from torch import Tensor
 from torch.nn import Module
+from verl.models.mcore.util import preprocess_bshd_engine
 from verl.utils.megatron.router_replay_patch import RouterReplayAction
-from verl.utils.megatron.router_replay_utils import is_moe_layer, iter_model_routers
+from verl.utils.megatron.router_replay_utils import (
+    align_r3_router_replay_data,
+    build_r3_replay_mask,
+    is_moe_layer,
+    iter_model_routers,
+)
 from verl.utils.megatron_utils import unwrap_model
-from verl.utils.tensordict_utils import assign_non_tensor
+from verl.utils.tensordict_utils import assign_non_tensor, get_non_tensor_data
 
 from tim_adapters.patch import Original, install_methods, patch
 from tim_adapters.verl.compat import MEGATRON_BACKEND, MEGATRON_REPLAY
@@ -28,6 +38,7 @@ class Replay:
         _require_layout(backend.tf_config, layout)
         self._routers = {chunk: _routers(chunk, layout) for chunk in unwrap_model(backend.module)}
         self._is_reference = self._forward_only = False
+        self._is_packed, self._config = backend.engine_config.use_remove_padding, backend.tf_config
         install_methods(self, on=backend)
 
     def drain(self) -> dict[str, float]:
@@ -58,6 +69,15 @@ class Replay:
         self._forward_only = forward_only
         return original(data, loss_function, forward_only=forward_only)
 
+    @patch(f"{MEGATRON_BACKEND}.prepare_model_inputs", expects=("batch",))
+    def _inputs(self, original: Original, batch: TensorDict) -> object:
+        """`routing_replay`: pads the routes where the tokens are padded. veRL always packs them."""
+        if not self._is_packed and not self._is_reference:
+            routes = _padded_routes(batch, self._config)
+            for router in itertools.chain(*self._routers.values()):
+                router.padded_routes = routes[:, router.column]
+        return original(batch)
+
     @patch(f"{MEGATRON_BACKEND}.forward_step", expects=("batch_iter", "model"))
     def _step(self, original: Original, batch_iter: object, model: Module, *args: object, **kwargs: object) -> object:
         """`routing_replay`: checks that every router replayed."""
@@ -71,8 +91,9 @@ class Replay:
 class _Router:
     """Wraps veRL's `RouterReplay` for one MoE layer."""
 
-    def __init__(self, layer: int, replay: Any) -> None:
-        self._layer, self._replay = layer, replay
+    def __init__(self, layer: int, column: int, replay: Any) -> None:
+        self._layer, self.column, self._replay = layer, column, replay
+        self.padded_routes: Tensor | None = None
         self._has_replayed = False
         self._rerouted: Tensor | int = 0
         self._replayed: Tensor | int = 0
@@ -96,7 +117,10 @@ class _Router:
     @patch(f"{MEGATRON_REPLAY}.set_target_indices", expects=("topk_indices", "replay_mask"))
     def _set_known_routes(self, original: Original, topk_indices: Tensor, replay_mask: Tensor) -> None:
         """`routing_replay`: any token with no route routes by itself, and not only padding and the last one."""
-        original(topk_indices, replay_mask=replay_mask.bool() & (topk_indices[:, 0] >= 0))
+        if self.padded_routes is None:
+            original(topk_indices, replay_mask=replay_mask.bool() & (topk_indices[:, 0] >= 0))
+        else:
+            original(self.padded_routes.long(), replay_mask=self.padded_routes[:, 0] >= 0)
 
     @patch(f"{MEGATRON_REPLAY}.get_replay_topk", expects=("scores", "topk", "default_compute_topk"))
     def _choose_and_count(
@@ -124,16 +148,35 @@ class _Router:
         return weights, experts
 
 
+def _padded_routes(batch: TensorDict, config: Any) -> Tensor:
+    """[this rank's sites, MoE layers, top-k], in the routers' order: by position, and then by row. -1 is no route."""
+    ids = batch["input_ids"]
+    routes = align_r3_router_replay_data(batch["routed_experts"], ids).values()
+    is_replayed = build_r3_replay_mask(ids, batch["response_mask"]).values()
+    shifted = (routes.short() + 1) * is_replayed[:, None, None]  # veRL pads with 0
+    padded, _, _ = preprocess_bshd_engine(
+        torch.nested.nested_tensor_from_jagged(shifted, ids.offsets()),
+        use_fp8_padding=config.fp8 in ("e4m3", "hybrid"),
+        forced_max_seqlen=get_non_tensor_data(batch, "forced_max_seqlen", None),
+    )
+    return scatter_to_sequence_parallel_region(padded.transpose(0, 1)).flatten(0, 1) - 1
+
+
 def _routers(chunk: Any, layout: RouteLayout) -> list[_Router]:
+    text_model = getattr(chunk, "language_model", chunk)
+    # No engine records the routes of multi-token prediction, and veRL would give its routers the first layers'.
+    for module in getattr(text_model, "mtp", Module()).modules():
+        if isinstance(module, TopKRouter):
+            module.router_replay = None
     found = [(number - 1, replay) for number, replay in iter_model_routers(chunk)]
-    held = [layer.layer_number - 1 for layer in getattr(chunk, "language_model", chunk).decoder.layers]
+    held = [layer.layer_number - 1 for layer in text_model.decoder.layers]
     expected, layers = [layer for layer in held if layer in layout.moe_layers], [layer for layer, _ in found]
     if layers != expected:
         raise TimError(
             f"this pipeline stage holds the MoE layers {expected}, but veRL can replay routes in {layers}. "
             "It needs Megatron's TopKRouter, one in each MoE layer. Switch routing_replay off for this model"
         )
-    return [_Router(layer, replay) for layer, replay in found]
+    return [_Router(layer, layout.moe_layers.index(layer), replay) for layer, replay in found]
 
 
 def _require_layout(config: Any, layout: RouteLayout) -> None:
@@ -150,7 +193,6 @@ def _require_layout(config: Any, layout: RouteLayout) -> None:
 def _require_settings(backend: Any, model: Any) -> None:
     for is_met, need in (
         (backend.router_replay.mode == "R3", f"{_MEGATRON}.router_replay.mode=R3"),
-        (backend.use_remove_padding, "use_remove_padding=True, since veRL always packs the routes"),
         (not backend.pad_to_length, "pad_to_length=False, since veRL does not pad the routes"),
         (
             model.sequence_parallel or model.tensor_model_parallel_size == 1,

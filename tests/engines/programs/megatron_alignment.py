@@ -4,7 +4,6 @@ import contextlib
 import types
 from pathlib import Path
 
-import cpu_megatron_layers
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
@@ -12,7 +11,6 @@ from mbridge.models.qwen3moe import Qwen3MoEBridge
 from megatron.core import parallel_state
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer.moe.router import TopKRouter
-from torch.nn.functional import scaled_dot_product_attention
 from verl.utils.megatron.router_replay_patch import apply_router_replay_patch
 from verl.utils.megatron_utils import unwrap_model
 from verl.utils.tensordict_utils import get_tensordict
@@ -35,39 +33,16 @@ Qwen3MoEBridge._MLP_MAPPING = Qwen3MoEBridge._MLP_MAPPING | {
 }
 
 
-class GatheredAttention(torch.nn.Module):
-    """Stands in for Transformer Engine's ring attention: each context-parallel rank attends over all ranks' rows."""
-
-    def __init__(self, **_):
-        super().__init__()
-
-    def forward(self, query, key, value, _mask, packed_seq_params, **_):
-        group = parallel_state.get_context_parallel_group()
-        ranks, edges = group.size(), packed_seq_params.cu_seqlens_q_padded.long()
-        pieces = [torch.arange(*ends).tensor_split(2 * ranks) for ends in edges.unfold(0, 2, 1).tolist()]
-        rows = torch.stack([torch.cat([cut[i] for cut in pieces for i in (rank, -1 - rank)]) for rank in range(ranks)])
-        mine, everyone = rows[group.rank(), :, None], rows.flatten()
-        same_sequence = torch.bucketize(mine, edges, right=True) == torch.bucketize(everyone, edges, right=True)
-        key, value = (gather_from_sequence_parallel_region(x.contiguous(), group=group) for x in (key, value))
-        heads = (x.transpose(0, 1) for x in (query, key, value))
-        output = scaled_dot_product_attention(*heads, same_sequence & (everyone <= mine), enable_gqa=True)
-        return output.transpose(0, 1).flatten(1)
-
-
-cpu_megatron_layers.Backend.core_attention = lambda _: GatheredAttention
-
-
 @contextlib.contextmanager
-def built(model, layout=None, mode="R3", transformer=None, **settings):
+def built(model, layout=None, mode="R3", transformer=None, options=None, **settings):
     transformer = dict(transformer or {})
-    if layout:
+    settings.setdefault("use_distributed_optimizer", False)  # which leaves each rank a part of the summed gradient
+    if settings.setdefault("vanilla_mbridge", True) and layout:
         transformer["moe_layer_freq"] = [int(layer in layout.moe_layers) for layer in range(layout.layers)]
     engine = MegatronEngineWithLMHead(
-        config.HFModelConfig(path=model, override_config={"attn_implementation": "sdpa"}),
+        config.HFModelConfig(path=model, override_config={"attn_implementation": "sdpa"}, **options or {}),
         config.McoreEngineConfig(
-            vanilla_mbridge=True,
             expert_tensor_parallel_size=1,
-            use_distributed_optimizer=False,  # which would leave each rank with a part of the summed gradient
             router_replay=config.EngineRouterReplayConfig(mode=mode if layout else "disabled"),
             override_transformer_config=transformer,
             **settings,
@@ -82,12 +57,13 @@ def built(model, layout=None, mode="R3", transformer=None, **settings):
     parallel_state.destroy_model_parallel()
 
 
-def batch(inputs, **changes):
+def batch(inputs, size=2, **changes):
     rows = {**inputs, "response_mask": inputs["loss_mask"], **changes}
+    images = {name: rows.pop(name) for name in rows.keys() & {"multi_modal_inputs"}}
     dynamic = {"use_dynamic_bsz": True, "max_token_len_per_gpu": 24} if rows.pop("dynamic", False) else {}
     return get_tensordict(
-        {name: torch.nested.as_nested_tensor(row, layout=torch.jagged) for name, row in rows.items() if row},
-        {"temperature": 1.0, "use_dynamic_bsz": False, "micro_batch_size_per_gpu": 2, "enable_routing_replay": True}
+        {name: torch.nested.as_nested_tensor(row, layout=torch.jagged) for name, row in rows.items() if row} | images,
+        {"temperature": 1.0, "use_dynamic_bsz": False, "micro_batch_size_per_gpu": size, "enable_routing_replay": True}
         | dynamic,
     )
 
@@ -208,7 +184,6 @@ def refusals(layout, inputs):
     attempt("nothing wrong")
     attempt("recomputed twice", recompute_twice, transformer=recompute)
     attempt("replay off in veRL", mode="disabled")
-    attempt("padded batches", use_remove_padding=False)
     attempt("no sequence parallelism", tensor_model_parallel_size=2, transformer={"sequence_parallel": False})
     attempt("token dropping", transformer={"moe_expert_capacity_factor": 1.0})
     attempt("other top-k", transformer={"moe_router_topk": layout.top_k + 1})
@@ -217,7 +192,6 @@ def refusals(layout, inputs):
     attempt("sinkhorn", transformer={"moe_router_load_balancing_type": "sinkhorn", "moe_aux_loss_coeff": 0})
     attempt("later engine", lambda _: apply_router_replay_patch())
     attempt("rounded logits", round_logits)
-    attempt("fused kernels", use_fused_kernels=True)
     return messages
 
 
