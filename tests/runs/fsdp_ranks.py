@@ -1,16 +1,26 @@
 """One of two gloo ranks that put veRL's real FSDP engine, aligned, through the cases in input.pt."""
 
 import contextlib
+import functools
 import json
 import os
 
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel
 from verl.models.transformers import monkey_patch
 from verl.trainer.config import CheckpointConfig
+from verl.utils import activation_offload
 from verl.utils import tensordict_utils as tu
-from verl.workers.config import FSDPEngineConfig, FSDPOptimizerConfig, HFModelConfig
+from verl.workers.config import (
+    FSDPEngineConfig,
+    FSDPOptimizerConfig,
+    HFModelConfig,
+    VeOmniEngineConfig,
+    VeOmniOptimizerConfig,
+)
 from verl.workers.engine import EngineRegistry
+from verl.workers.engine.fsdp import transformer_impl
 
 from tim_adapters.verl.actor.fsdp import AlignedFsdp
 from tim_adapters.verl.fields import SETS_FIELD
@@ -24,6 +34,11 @@ def packed_attention(query, key, value, mask, length, *, position_ids, **_):
     return torch.nn.functional.scaled_dot_product_attention(*heads_first, allowed, enable_gqa=True).transpose(1, 2)
 
 
+def veomni_attention(query, key, value, mask, *, cu_seq_lens_q, **_):
+    positions = torch.cat([torch.arange(length) for length in cu_seq_lens_q.diff().tolist()])
+    return packed_attention(query, key, value, mask, None, position_ids=positions[None])
+
+
 def all_to_all(outputs, inputs, group, async_op):
     """Stands in for NCCL's, where gloo can only exchange one whole tensor."""
     sent = torch.stack(inputs)
@@ -33,18 +48,60 @@ def all_to_all(outputs, inputs, group, async_op):
         output.copy_(part)
 
 
+def let_the_cpu_do_what_needs_cuda():
+    """FSDP1 refuses to broadcast CPU parameters, so every rank loads them. Offload pins its copies."""
+    transformer_impl.get_init_weight_context_manager = lambda **_: contextlib.nullcontext
+    wrap = FullyShardedDataParallel.__init__
+    FullyShardedDataParallel.__init__ = lambda *args, **kwargs: wrap(*args, **kwargs | {"sync_module_states": False})
+    handler = activation_offload.SynchronizedGroupOffloadHandler
+    handler.offload = staticmethod(functools.partial(handler.offload, pin_memory=False))
+
+
+def gradients(engine):
+    if engine.engine_config.strategy != "fsdp":
+        return {name: p.grad.full_tensor() for name, p in engine.module.named_parameters() if p.grad is not None}
+    with FullyShardedDataParallel.summon_full_params(engine.module, with_grads=True):
+        return {name: p.grad.clone() for name, p in engine.module.named_parameters() if p.grad is not None}
+
+
+def build_veomni(model, case):
+    from veomni.arguments import MixedPrecisionConfig
+    from veomni.ops.kernels.attention import flash
+    from verl.workers.engine.veomni import transformer_impl as veomni
+
+    veomni.MixedPrecisionConfig = functools.partial(MixedPrecisionConfig, param_dtype="float32")
+    veomni.parallel_state.clear_parallel_state()  # it keeps a process's first layout
+    settings = {"attn_implementation": "sdpa", "moe_implementation": "eager", "use_torch_compile": False}
+    config = VeOmniEngineConfig(
+        **settings, mixed_precision=True, enable_full_shard=True, ulysses_parallel_size=case["sp"]
+    )
+    engine = veomni.VeOmniEngineWithLMHead(
+        model, config, VeOmniOptimizerConfig(total_training_steps=1), CheckpointConfig()
+    )
+    engine.initialize()
+    engine._autocast_dtype = torch.float32  # veRL offers VeOmni only bf16, in which gradients are too coarse to compare
+    if case["sp"] > 1:
+        flash._flash_attention_forward = veomni_attention
+        engine.module.config._attn_implementation_internal = "veomni_flash_attention_2_with_sp"
+    return engine
+
+
 def build(case):
     model = HFModelConfig(
         path=case["model"],
         load_tokenizer=False,
         override_config={"attn_implementation": "sdpa"},
         use_remove_padding=case["packed"],
-        enable_gradient_checkpointing=True,
+        enable_gradient_checkpointing=case["checkpointing"],
+        enable_activation_offload=case["offload"],
         **case["lora"],
     )
+    if case["strategy"] == "veomni":
+        return build_veomni(model, case)
     fsdp = FSDPEngineConfig(
-        strategy="fsdp2",
+        strategy=case["strategy"],
         use_torch_compile=False,
+        use_orig_params=True,
         mixed_precision={"param_dtype": case["dtype"]},
         ulysses_sequence_parallel_size=case["sp"],
     )
@@ -91,12 +148,13 @@ def run(case):
 
     with engine.train_mode(), engine.disable_adapter() if case["reference"] else contextlib.nullcontext():
         output = engine.forward_backward_batch(data, loss, forward_only=case["reference"])
-        gradients = {n: p.grad.full_tensor() for n, p in engine.module.named_parameters() if p.grad is not None}
+        found = gradients(engine)
     log_probs = torch.cat([row[:-1] for row in output["model_output"]["log_probs"].unbind()])
-    return {"log_probs": log_probs, "gradients": gradients, "chunked": bool(aligned._scaling), **aligned.drain()}
+    return {"log_probs": log_probs, "gradients": found, "chunked": bool(aligned._scaling), **aligned.drain()}
 
 
 def main(rank):
+    let_the_cpu_do_what_needs_cuda()
     dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/store", rank=rank, world_size=2)
     torch.save({name: run(case) for name, case in torch.load("input.pt").items()}, f"output{rank}.pt")
 

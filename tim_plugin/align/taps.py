@@ -56,29 +56,32 @@ class Tap(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: tuple = (), kwargs: dict[str, Tensor] | None = None
     ) -> object:
-        result = func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
         if func is torch.topk or func is Tensor.topk:
-            scores = args[0] if args else (kwargs or {})["input"]
+            scores, count = args[0] if args else kwargs["input"], args[1] if len(args) > 1 else kwargs["k"]
             # Group-limited routers first call topk within groups and across them, on other shapes.
-            if scores.shape[1:] == (self.layout.experts,) and result[1].shape == (len(scores), self.layout.top_k):
-                return self._choose(scores, result)
-        elif func is Tensor.masked_fill or func is torch.masked_fill:
+            if scores.shape[1:] == (self.layout.experts,) and count == self.layout.top_k:
+                # Activation offload fails on a tensor that is saved for a backward pass which never takes it.
+                with torch.no_grad():
+                    live = func(*args, **kwargs)[1]
+                return self._choose(scores, live)
+        result = func(*args, **kwargs)
+        if func is Tensor.masked_fill or func is torch.masked_fill:
             self.masked = (result, args[0])
         return result
 
-    def _choose(self, scores: Tensor, result: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    def _choose(self, scores: Tensor, experts: Tensor) -> tuple[Tensor, ...]:
         self.choices += 1
         for listener in reversed(self.listeners):
-            experts = listener.override(self.router.index, result[1])
-            if experts is not None:
+            if (given := listener.override(self.router.index, experts)) is not None:
+                experts = given
                 # An expert outside the trainer's own groups must get its score, not the filler that hid it.
                 if self.masked and self.masked[0] is scores:
                     scores = self.masked[1]
-                result = torch.return_types.topk((scores.gather(-1, experts), experts))
                 break
         for listener in self.listeners:
-            listener.observe(self.router.index, result[1])
-        return result
+            listener.observe(self.router.index, experts)
+        return torch.return_types.topk((scores.gather(-1, experts), experts))
 
 
 def listen(routers: Routers, listener: Listener) -> Callable[[], None]:

@@ -1,6 +1,7 @@
 """Patches one of veRL's FSDP backends to replay routes and sets, and use the float32 head and exact kernels."""
 
 import functools
+import inspect
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,8 +10,9 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict
-from torch import Tensor
+from torch import Tensor, nn
 from verl.utils import tensordict_utils as tu
+from verl.utils.activation_offload import ActivationHandler
 from verl.utils.ulysses import slice_input_tensor
 
 from tim_adapters.patch import Original, install_methods, patch
@@ -22,6 +24,7 @@ from tim_plugin.align.token_scores import LogitScaling, find_logit_scaling, toke
 from tim_plugin.data.sampling_sets import SamplingSets
 from tim_plugin.data.tally import Sums
 from tim_plugin.exact.scores import exact_scores
+from tim_plugin.hf.structure import find_head
 
 # With either of these, veRL reads the logits themselves.
 _NEED_LOGITS = ("calculate_sum_pi_squared", "distillation_use_topk")
@@ -39,6 +42,8 @@ class AlignedFsdp:
         self._contexts = ExitStack()
         install_methods(self, on=backend)
         if fp32_lm_head:
+            if backend.model_config.enable_activation_offload:
+                _take_out_of_offload(find_head(backend.module))
             use_fp32_lm_head(backend.module)
         if exact:
             make_exact(backend.module)
@@ -112,13 +117,16 @@ class AlignedFsdp:
 
     def _check_head(self, inputs: dict[str, Any]) -> None:
         """One more forward pass, once, on every rank alike."""
-        self._unchecked_head, model, dtype = False, self._backend.module, self._backend._autocast_dtype
+        self._unchecked_head, model = False, self._backend.module
+        dtype = getattr(self._backend, "_autocast_dtype", torch.bfloat16)  # as veRL reads it
 
         def forward() -> object:
             with torch.autocast(inputs["input_ids"].device.type, dtype, enabled=dtype != torch.float32):
                 return model(**inputs, use_cache=False)
 
-        with torch.no_grad(), watch_lm_head(model) as watch:
+        with torch.no_grad(), watch_lm_head(model) as watch, ExitStack() as stack:
+            stack.callback(model.train, model.training)
+            model.eval()  # in training, activation offload expects a backward pass after each forward one
             # A head that runs a block at a time sums in another order than the engine.
             self._scaling = None if self._exact else find_logit_scaling(model, forward)
             if self._scaling is None:
@@ -128,6 +136,14 @@ class AlignedFsdp:
                 "tim.fp32_lm_head is on, but the trainer's forward pass does not take float32 logits from its output "
                 "head. Turn off the kernel that replaces the head, or set ++tim.fp32_lm_head=false"
             )
+
+
+def _take_out_of_offload(head: nn.Module) -> None:
+    """veRL's offload wraps the head as its last layer, which it only counts. It now counts the head's input."""
+    handler = inspect.getclosurevars(head.forward).nonlocals.get("handler")
+    if isinstance(handler, ActivationHandler):
+        del head.forward
+        head.register_forward_pre_hook(lambda _, args: handler._sync_func(*args) if head.training else None)
 
 
 def _sets(micro_batch: TensorDict) -> SamplingSets:
