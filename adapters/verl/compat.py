@@ -64,7 +64,11 @@ def model_skeleton(config: "DictConfig") -> "Model":
     from verl.utils.config import omega_conf_to_dataclass
     from verl.utils.model import get_hf_auto_model_class
 
-    from tim_plugin.hf.loading import skeleton
+    from tim_plugin.hf.loading import native_config, skeleton
 
     model = omega_conf_to_dataclass(config.actor_rollout_ref.model)
+    # Only FSDP runs a checkpoint's own code, and DeepSeek's cannot even be imported beside transformers 5.
+    is_fsdp = config.actor_rollout_ref.actor.strategy.startswith("fsdp")
+    if model.trust_remote_code and not is_fsdp and (native := native_config(model.hf_config)):
+        return skeleton(get_hf_auto_model_class(native), native, trust_remote_code=False)
     return skeleton(get_hf_auto_model_class(model.hf_config), model.hf_config, model.trust_remote_code)

@@ -68,6 +68,10 @@ def prepare(config: DictConfig, in_driver: bool = True) -> TimConfig:
         block, decisions = auto.choose(launch, block, lambda keys: _apply(copy.deepcopy(config), keys), in_driver)
         for feature, is_on, reason in decisions if in_driver else ():
             logger.info(line("auto", f"{feature:<17} | {'on' if is_on else 'OFF':<3} | {reason}"))
+    if theirs := conflicts.replacement_for_tis(config, block):
+        block["corrections"]["tis"] = None
+        if in_driver:
+            logger.info(line("trainer", f"{theirs} takes the place of the recipe's tis"))
     return _apply(config, block)
 
 

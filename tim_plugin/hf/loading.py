@@ -56,9 +56,22 @@ def load_model(
 
 def skeleton(auto_class: Any, config: ModelConfig, trust_remote_code: bool) -> Model:
     """The model without its weights, which takes no memory."""
-    with torch.device("meta"):
-        config = copy.deepcopy(config)
-        return auto_class.from_config(config, attn_implementation="eager", trust_remote_code=trust_remote_code)
+    options = {"attn_implementation": "eager", "trust_remote_code": trust_remote_code}
+    try:
+        with torch.device("meta"):
+            return auto_class.from_config(copy.deepcopy(config), **options)
+    except Exception as error:  # a checkpoint's own code can raise anything
+        raise TimError(f"cannot build the model {config.model_type} to look at its layers: {error!r:.300}") from error
+
+
+def native_config(config: ModelConfig) -> ModelConfig | None:
+    """The same settings for transformers' own class of this architecture, if it has one."""
+    import transformers
+
+    if (model_class := getattr(transformers, config.architectures[0], None)) is None:
+        return None
+    settings = {key: value for key, value in config.to_dict().items() if key not in ("auto_map", "model_type")}
+    return model_class.config_class(**settings)
 
 
 def adapter_base(name: str | Path) -> str | None:

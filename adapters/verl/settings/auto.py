@@ -57,8 +57,6 @@ def _unfit_for_launch(launch: Launch, given: Mapping[str, object]) -> dict[str, 
     """What has nothing to do in this launch, and what would be found not to work only once the workers are up."""
     get = launch.get
     unfit: dict[str, str] = {}
-    if get("model.enable_activation_offload") and get("actor.strategy") != "megatron":
-        unfit |= dict.fromkeys((_HEAD, _ROUTES), "it does not work with model.enable_activation_offload")
     if manager := get("rollout.agent.agent_loop_manager_class"):
         unfit |= dict.fromkeys(("token_passthrough", _ROUTES, _SETS), f"{manager} may not use veRL's engine client")
     if get("rollout.top_p") >= 1 and get("rollout.top_k") <= 0:
@@ -77,9 +75,7 @@ def _unfit_for_model(launch: Launch) -> dict[str, str]:
     try:
         model = compat.model_skeleton(launch.config)
     except Exception as error:  # a model's own code may need what only the workers have
-        return dict.fromkeys((_HEAD, _ROUTES), f"the driver cannot build the model to look at it: {error!r:.200}")
-    if launch.get("actor.strategy") == "megatron" and hasattr(model.config, "vision_config"):
-        return dict.fromkeys((_HEAD, _ROUTES), "it does not work with a vision-language model on Megatron")
+        return dict.fromkeys((_HEAD, _ROUTES), f"the driver cannot look at the model: {error}")
     unfit = {}
     for feature, check in ((_HEAD, use_fp32_lm_head), (_ROUTES, route_layout)):
         try:

@@ -11,6 +11,7 @@ from tim_plugin.corrections.registry import LOSSES, Options
 from tim_plugin.errors import suggest
 
 _VERL = "algorithm.rollout_correction"
+_TIS_OF_DENSE = {"level": "token", "action": "clip", "upper": 2.0}
 _LOSS_MODE = "actor_rollout_ref.actor.policy_loss.loss_mode"
 
 
@@ -52,8 +53,8 @@ def refuse(config: DictConfig, tim: TimConfig) -> None:
             f"veRL's bypass_mode loss ignores the weights it is given, so tim's corrections would do nothing. "
             f"Set {_LOSS_MODE}=vanilla ++tim.bypass=true"
         )
-    if (reweights or mode in LOSSES) and OmegaConf.select(config, "distillation.enabled"):
-        raise TimError("veRL's distillation loss does not take tim's corrections or losses. Use +tim=monitor with it.")
+    if OmegaConf.select(config, "distillation.enabled"):
+        _refuse_under_distillation(config.distillation.distillation_loss, tim, mode)
     for name in tim.losses:
         if name != mode:
             raise TimError(f"tim.losses.{name} is set, but the loss is {mode!r}. Select it: {_LOSS_MODE}={name}")
@@ -63,6 +64,34 @@ def refuse(config: DictConfig, tim: TimConfig) -> None:
         raise TimError(
             "greedy rollouts have no probabilities to compare. Set actor_rollout_ref.rollout.temperature > 0"
         )
+
+
+def _refuse_under_distillation(loss: DictConfig, tim: TimConfig, mode: str) -> None:
+    from verl.trainer.distillation.losses import get_distillation_loss_settings
+
+    if loss.use_task_rewards:
+        return
+    fix = "Leave it out, or set distillation.distillation_loss.use_task_rewards=true"
+    if mode in LOSSES:
+        raise TimError(f"distillation without task rewards discards the policy loss {mode!r}. {fix}")
+    if "opsm" in tim.corrections:
+        raise TimError(f"opsm would drop sequences by the task's advantages, which this distillation ignores. {fix}")
+    if get_distillation_loss_settings(loss.loss_mode).use_topk and not loss.use_policy_gradient:
+        needs = [method.name for method, _ in tim.active_corrections(needs_policy=True)]
+        for name in (*needs, *(key for key in ("bypass", "exact") if getattr(tim, key))):
+            raise TimError(f"{name} needs the policy's log-probs, which top-k distillation alone skips. {fix}")
+
+
+def replacement_for_tis(config: DictConfig, block: Mapping[str, Any]) -> str | None:
+    """The launch's own setting that takes the place of the TIS that `moe` and `dense` bring along.
+
+    A TIS with other options, or with no alignment beside it, was asked for, and gives way to nothing.
+    """
+    corrections, aligns = block.get("corrections"), block.get("fp32_lm_head") or block.get("routing_replay")
+    if not aligns or not isinstance(corrections, dict) or corrections.get("tis") != _TIS_OF_DENSE:
+        return None
+    theirs = verl_correction(config)
+    return next((f"{_VERL}.{key}={theirs[key]}" for key in ("rollout_is", "bypass_mode") if theirs.get(key)), None)
 
 
 def loss_options(tim: TimConfig, name: str) -> Options:

@@ -41,13 +41,13 @@ def test_for_a_moe_it_is_the_moe_recipe(start, overrides):
 @pytest.mark.parametrize(
     ("overrides", "off", "reason"),
     [
-        ("model_engine=megatron @model.use_fused_kernels=true", {"fp32_lm_head"}, "^it does not .*kernels=False$"),
-        ("model_engine=megatron @model.use_remove_padding=false", {"routing_replay"}, "use_remove_padding"),
-        ("model_engine=veomni", {"fp32_lm_head", "routing_replay"}, "the trainer 'veomni'"),
+        ("model_engine=megatron @model.use_fused_kernels=true @model.use_remove_padding=false", set(), ""),
+        ("model_engine=veomni distillation.enabled=true", set(), ""),
+        ("@model.enable_activation_offload=true", set(), ""),
+        ("model_engine=megatron @actor.megatron.pad_to_length=true", {"routing_replay"}, "^it does not .*=False$"),
+        ("model_engine=torchtitan", {"fp32_lm_head", "routing_replay"}, "the trainer 'torchtitan'"),
         ("@rollout.name=trtllm", {"fp32_lm_head", "routing_replay"}, "the rollout engine 'trtllm'"),
-        ("@model.enable_activation_offload=true", {"fp32_lm_head", "routing_replay"}, "activation_offload"),
         ("+@rollout.agent.agent_loop_manager_class=my.Manager", {"token_passthrough", "routing_replay"}, "my.Manager"),
-        ("distillation.enabled=true", {"tis"}, "distillation"),
         (f"{THEIRS}.rollout_is=token", {"tis"}, "its own correction"),
         (f"{THEIRS}.rollout_is=token {THEIRS}.bypass_mode=true", {"tis"}, "its own correction"),
         ("++tim.corrections.tis=null ++tim.fp32_lm_head=false", {"tis", "fp32_lm_head"}, "as you set it"),
@@ -74,7 +74,7 @@ def test_the_model_decides_the_rest(start, tiny_moe, tmp_path):
     sizes = {"text_config": {"num_hidden_layers": 1}, "vision_config": {"depth": 1}}
     Qwen3VLMoeConfig(architectures=["Qwen3VLMoeForConditionalGeneration"], **sizes).save_pretrained(tmp_path / "vl")
     assert start(model=tmp_path / "vl")[1] == ALL
-    assert "vision-language" in start("model_engine=megatron", tmp_path / "vl")[2]["fp32_lm_head"]
+    assert start("model_engine=megatron", tmp_path / "vl")[1] == ALL
 
     remote = shutil.copytree(tiny_moe, tmp_path / "remote")
     settings = json.loads((remote / "config.json").read_text()) | {"auto_map": {"AutoModelForCausalLM": "mine.Model"}}
@@ -86,8 +86,8 @@ def test_the_model_decides_the_rest(start, tiny_moe, tmp_path):
 def test_other_recipes_combine_with_it_and_keep_their_word(start):
     config, on, _ = start("++tim.corrections.tis.upper=3", recipe="[auto,opsm]")
     assert on == ALL and (config.tim.corrections.tis.upper, config.tim.corrections.opsm.delta) == (3, 0.1)
-    with pytest.raises(TimError, match="fp32_lm_head does not work with the trainer 'veomni'"):
-        start("model_engine=veomni", recipe="[auto,dense]")
+    with pytest.raises(TimError, match="fp32_lm_head does not work with the trainer 'torchtitan'"):
+        start("model_engine=torchtitan", recipe="[auto,dense]")
     with pytest.raises(TimError, match="Did you mean 'corrections'"):
         start("++tim.corections.tis.upper=3")
 

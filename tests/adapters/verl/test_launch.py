@@ -118,7 +118,6 @@ def test_verls_own_corrections_stay_as_they_are_beside_ours(overrides):
         (f"+tim=bypass {THEIRS}.rollout_rs=seq_mean_k3", "veRL skips .*rollout_rs under bypass"),
         (f"+tim=srs-k3-corr-ratio {THEIRS}.rollout_rs=token_k2", "no exact tim equivalent"),
         (f"+tim=opsm {LOSS}=bypass_mode", "ignores the weights"),
-        ("+tim=tis distillation.enabled=true", "distillation"),
         (f"+tim=tis {LOSS}=gsp", "Did you mean 'gspo'"),
         ("+tim=tis ++tim.losses.mine.scale=2", f"Select it: {LOSS}=mine"),
         (f"+tim=tis {LOSS}=mine", r"\+\+tim.losses.mine.scale=VALUE"),
