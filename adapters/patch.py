@@ -30,6 +30,7 @@ class Patch:
     target: str
     expects: tuple[str, ...] | None
     replacement: Callable[..., Any]
+    outermost: Callable[[Original], Original] | None = None
 
     @property
     def summary(self) -> str:
@@ -43,6 +44,7 @@ class Patch:
         """The target's module or class, if the target is as expected."""
         try:
             owner = pkgutil.resolve_name(self.target.removesuffix(self._name).rstrip("."))
+            owner = getattr(owner, "__ray_actor_class__", owner)
             found = getattr(owner, self._name)
             if self.expects is None or set(self.expects) <= set(inspect.signature(found).parameters):
                 return owner
@@ -78,7 +80,7 @@ class Patch:
             return self.replacement(*current, original, *args, **kwargs)
 
         vars(patched)["tim_patches"] = states | {self: current}
-        setattr(owner, self._name, patched)
+        setattr(owner, self._name, self.outermost(patched) if self.outermost else patched)
 
     def install_on_import(self, *state: object, optional: bool = False) -> None:
         """Once the target's module is imported. An `optional` patch that does not fit is left out."""
@@ -108,19 +110,25 @@ class Patch:
                 setattr(owner, self._name, before)
 
 
-def patch(target: str, expects: tuple[str, ...] | None) -> Callable[[Callable[..., Any]], Patch]:
-    """Declares a patch. With `expects=None`, the function takes the target's value and returns the new one."""
+def patch(
+    target: str, expects: tuple[str, ...] | None, outermost: Callable[[Original], Original] | None = None
+) -> Callable[[Callable[..., Any]], Patch]:
+    """Declares a patch. With `expects=None`, the function takes the target's value and returns the new one.
+
+    `outermost` is a decorator of the target that looks at its caller, and so has to go around the patch too.
+    """
 
     def declare(replacement: Callable[..., Any]) -> Patch:
-        DECLARED.append(Patch(target, expects, replacement))
+        DECLARED.append(Patch(target, expects, replacement, outermost))
         return DECLARED[-1]
 
     return declare
 
 
 def install_methods(state: object, on: object) -> None:
-    """Install on one object each patch that is declared in the class of `state`."""
-    for member in vars(type(state)).values():
+    """Install on one object each patch that is declared in the class of `state`, or inherited by it."""
+    members = {name: member for each in reversed(type(state).__mro__) for name, member in vars(each).items()}
+    for member in members.values():
         if isinstance(member, Patch):
             member.install(state, on=on)
 

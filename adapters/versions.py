@@ -1,6 +1,7 @@
-"""Refuses a version of a framework that the adapters have not been tested with."""
+"""Which versions of a framework the adapters run on."""
 
 import os
+from typing import NamedTuple
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
@@ -22,4 +23,37 @@ def require_release(name: str, version: str, release: str) -> None:
         raise TimError(
             f"{name} {version} is installed, and this release supports {release}. "
             f"Run `pip install '{name.lower()}=={release}.*'`, or set {allow}=1 on every node to try it anyway."
+        )
+
+
+def is_before(version: str, other: str) -> bool:
+    """A version that cannot be read is taken for a recent fork's."""
+    try:
+        return Version(version) < Version(other)
+    except InvalidVersion:
+        return False
+
+
+class Support(NamedTuple):
+    """A version from before all the `tested` ones is refused. On any other, the patches' own checks decide."""
+
+    name: str
+    tested: tuple[str, ...]
+    advised: str
+
+    def refusal(self, version: str) -> str | None:
+        allow = f"TIM_ALLOW_UNTESTED_{self.name.upper()}"
+        if not is_before(version, f"{self.tested[0]}.dev") or os.environ.get(allow) == "1":
+            return None
+        return (
+            f"{self.name} {version} is installed, and this release needs {self.tested[0]} or later. "
+            f"Run `pip install {self.name.lower()}=={self.advised}`, or set {allow}=1 on every node to try it anyway."
+        )
+
+    def warning(self, version: str) -> str | None:
+        if version.partition("+")[0].replace(".dev0", ".dev") in self.tested:
+            return None
+        return (
+            f"{self.name} {version} is not among the tested versions ({', '.join(self.tested)}). Each patch checks its "
+            "target first, and one that does not fit stops the run."
         )

@@ -19,7 +19,7 @@ from tim_adapters.patch import Original, patch
 from tim_adapters.verl import compat
 
 _HYDRA = "hydra._internal.hydra:Hydra"
-_ENTRY_POINT = "tim_adapters.verl.plugin"
+_ENTRY_POINT = compat.PLUGIN
 
 
 class TimLaunch(SearchPathPlugin):
@@ -34,6 +34,8 @@ class TimLaunch(SearchPathPlugin):
         if "verl" in sys.modules:
             _run.install()
             _multirun.install()
+        if compat.needs_external_module():
+            _compose.install()
 
 
 def _data_files(package: str, pattern: str) -> list[Path]:
@@ -57,6 +59,22 @@ def _run(
 
 
 _multirun = patch(f"{_HYDRA}.multirun", _run.expects)(_run.replacement)
+
+
+@patch(f"{_HYDRA}.compose_config", expects=("overrides",))
+def _compose(original: Original, *args: object, **kwargs: object) -> DictConfig:
+    """veRL 0.8, which reads no entry points: with a `tim` config, loads the plugin here and in Ray's workers."""
+    config = original(*args, **kwargs)
+    is_verls = OmegaConf.is_dict(config) and "actor_rollout_ref" in config
+    if is_verls and (config.get("tim") is not None or compat.on_cpu()):
+        importlib.import_module("verl")
+        importlib.import_module(_ENTRY_POINT)
+        # The first serves a program that starts a local Ray by itself, and the second a cluster.
+        key = f"ray_kwargs.ray_init.runtime_env.env_vars.{compat.EXTERNAL_MODULES}"
+        modules = compat.with_plugin(OmegaConf.select(config, key) or os.environ.get(compat.EXTERNAL_MODULES))
+        os.environ[compat.EXTERNAL_MODULES] = modules
+        OmegaConf.update(config, key, modules, force_add=True)
+    return config
 
 
 def _check(config: DictConfig) -> None:

@@ -18,7 +18,7 @@ _TIMEOUT_SECONDS = 1200
 
 def environment(folder, *stacks, path=(), **variables):
     """The shims and the stacks' packages are on a command's path, and never on that of pytest's own process."""
-    packages = [_installed(name) for stack in stacks for name in stack.packages]
+    packages = [installed(name) for stack in stacks for name in stack.packages]
     shared = verl_environment(folder / "metrics.jsonl") | {
         "PYTHONPATH": os.pathsep.join(map(str, [ROOT / "tests" / "shims", *packages, ROOT, *path])),
         "TIM_TEST_FOLDER": str(folder),
@@ -64,9 +64,11 @@ def pip(folder, *arguments):
     launch([sys.executable, "-m", "pip", "-q", *arguments, *offline], folder, os.environ)
 
 
-def _installed(name):
+def installed(name):
     folder, lists = Path(sys.prefix, "engines", name), ROOT / "tests" / "engines"
-    installed, wanted = folder / "installed.txt", lists / "packages" / f"{name}.txt"
-    if not installed.exists() or installed.read_bytes() != wanted.read_bytes():
-        pytest.fail(f"{folder} is missing or out of date. Run {lists / 'install.sh'} {sys.prefix}", pytrace=False)
+    copy, wanted = folder / "installed.txt", lists / "packages" / f"{name}.txt"
+    wanted = wanted if wanted.exists() else wanted.with_suffix(".git")
+    if not copy.exists() or copy.read_bytes() != wanted.read_bytes():
+        fix = f"{lists / 'install.sh'} {sys.prefix} {name}"
+        pytest.fail(f"{folder} is missing or out of date. Run {fix}", pytrace=False)
     return folder

@@ -1,19 +1,41 @@
 """All that differs between versions of veRL: where it keeps what the plugin patches, and what it uses."""
 
+import importlib.util
 import os
+from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from tim_adapters.versions import require_release
+from tim_adapters.versions import Support, is_before
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+    from torch import Tensor
 
     from tim_plugin.hf.types import Model
 
-SUPPORTED_VERL = "0.9.1"
+# The last is what veRL's main branch calls itself.
+SUPPORT = Support("veRL", tested=("0.8.0", "0.9.0", "0.9.1", "0.10.0.dev"), advised="0.9.1")
+PLUGIN = "tim_adapters.verl.plugin"
+EXTERNAL_MODULES = "VERL_USE_EXTERNAL_MODULES"
+# Of veRL's own programs, those that train with a trainer below.
+ENTRY_POINTS = (
+    "verl.trainer.main_ppo",
+    "verl.experimental.one_step_off_policy.main_ppo",
+    "verl.experimental.fully_async_policy.fully_async_main",
+)
+
+RUN_PPO = "verl.trainer.main_ppo:run_ppo"
 
 V1_TRAINER = "verl.trainer.ppo.v1.trainer_base:PPOTrainer"
 V0_TRAINER = "verl.trainer.ppo.ray_trainer:RayPPOTrainer"
+SEPARATE_TRAINER = "verl.experimental.separation.ray_trainer:SeparateRayPPOTrainer"
+ONE_STEP_OFF_TRAINER = "verl.experimental.one_step_off_policy.ray_trainer:OneStepOffRayTrainer"
+FULLY_ASYNC_TRAINER = "verl.experimental.fully_async_policy.fully_async_trainer:FullyAsyncTrainer"
+RESOURCE_POOLS = "verl.single_controller.ray.base:ResourcePoolManager"
+UNPAD_BATCH = "verl.trainer.ppo.ray_trainer:left_right_2_no_padding"
+PADDING_FUNCTIONS = "verl.utils.attention_utils:_get_attention_functions"
+DEVICE = "verl.utils.device"
 REPLAY_BUFFER = "verl.trainer.ppo.v1.replay_buffer:ReplayBuffer"
 REJECTION = "verl.trainer.ppo.rollout_corr_helper:compute_rollout_correction_and_rejection_mask"
 SYNC_MANAGER = "verl.checkpoint_engine:CheckpointEngineManager"
@@ -29,10 +51,44 @@ MEGATRON_BACKEND = "verl.workers.engine.megatron.transformer_impl:MegatronEngine
 MEGATRON_REPLAY = "verl.utils.megatron.router_replay_patch:RouterReplay"
 
 
-def require_supported_verl() -> None:
+def version() -> str:
     import verl
 
-    require_release("veRL", verl.__version__, SUPPORTED_VERL)
+    return verl.__version__
+
+
+def _ships(path: str) -> bool:
+    """Answered without importing veRL."""
+    spec = importlib.util.find_spec("verl")
+    return spec is not None and any(Path(folder, path).exists() for folder in spec.submodule_search_locations or ())
+
+
+def has_platforms() -> bool:
+    return _ships("plugin/platform")
+
+
+def needs_external_module() -> bool:
+    """Whether veRL is from before 0.9, and so reads no entry points."""
+    return _ships("trainer") and not has_platforms()
+
+
+def with_plugin(modules: str | None) -> str:
+    """A value for `EXTERNAL_MODULES`."""
+    return ",".join(dict.fromkeys([PLUGIN, *filter(None, (modules or "").split(","))]))
+
+
+def has_megatron_seams() -> bool:
+    """Before 0.9, the Megatron backend replays routes and takes logits in closures, which no patch can reach."""
+    return not is_before(version(), "0.9.0.dev")
+
+
+def keep_devices_variables() -> list[str]:
+    """The environment variables that keep Ray from choosing an actor's devices."""
+    if not has_platforms():
+        return ["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"]
+    from verl.plugin.platform import get_platform
+
+    return get_platform().ray_noset_envvars()
 
 
 def on_cpu() -> bool:
@@ -40,12 +96,42 @@ def on_cpu() -> bool:
 
 
 def is_synchronous(config: "DictConfig") -> bool:
+    if not config.actor_rollout_ref.get("hybrid_engine", True):  # one step off, or fully async
+        return False
     return not config.trainer.get("use_v1") or config.trainer.v1.trainer_mode == "sync"
 
 
 def rollout_servers(trainer: Any) -> list[Any]:
     managers = (getattr(trainer, name, None) for name in ("llm_server_manager", "standalone_server_manager"))
     return [server for manager in managers if manager for server in manager.server_handles]
+
+
+def rollout_seed(rollout: Any) -> int:
+    """veRL 0.8 has no such setting."""
+    return getattr(rollout, "seed", 0)
+
+
+def sync_senders(manager: Any) -> list[Any]:
+    """The training workers of a `SYNC_MANAGER`."""
+    return (manager.actor_wg if hasattr(manager, "actor_wg") else manager.trainer).workers
+
+
+def packed_padding(output_args: dict[str, Any]) -> int | None:
+    """How many tokens the FSDP backend has added to a packed micro-batch. None if its rows are padded instead."""
+    return output_args.get("pad_size", 0) if "temperature_rmpad" in output_args else None
+
+
+def as_fused_output(
+    scores: dict[str, "Tensor"], lengths: "Tensor", output_args: dict[str, Any]
+) -> tuple[SimpleNamespace, dict[str, Any]]:
+    """Scores as packed fused kernels give them, and their `output_args`. veRL 0.8 cannot read padded ones."""
+    import torch
+
+    if packed_padding(output_args) is None:
+        is_token = torch.arange(scores["log_probs"].shape[1], device=lengths.device) < lengths[:, None]
+        scores = {name: values[is_token][None] for name, values in scores.items()}
+        output_args = output_args | {"temperature_rmpad": None, "pad_size": 0}
+    return SimpleNamespace(**scores), output_args
 
 
 def actor_worker(process: Any) -> Any:

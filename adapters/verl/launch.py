@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from tim_adapters.patch import install_methods
-from tim_adapters.verl.compat import require_supported_verl
+from tim_adapters.verl import compat, ray_setup
 from tim_adapters.verl.engines.known import engine_named, require_unobstructed, sync_obstacle
 from tim_adapters.verl.fields import BUILT_IN, PRESENCE_CHECK
 from tim_adapters.verl.settings import ROOT, Launch, agent, alignment, auto, conflicts, exact, line
@@ -18,10 +18,12 @@ from tim_plugin import TimConfig, TimError, __version__
 from tim_plugin.config import parse_config
 from tim_plugin.log import logger
 
+_LAUNCHED = "tim_plugin_version"
+
 
 def launch(config: DictConfig, on_cpu: bool) -> None:
-    """In the launching process, before Ray starts."""
-    if config.get("tim") is not None:
+    """In the launching process, before Ray starts. A second call changes nothing more."""
+    if config.get("tim") is not None and not _is_launched(config):
         try:
             _start(config)
         except TimError as error:
@@ -38,15 +40,13 @@ def launch(config: DictConfig, on_cpu: bool) -> None:
 
 
 def _start(config: DictConfig) -> None:
-    require_supported_verl()
-    _require_main_ppo(config)
+    _require_training_program(config)
+    _check_verl()
     # `auto` decides in the driver, where the model is sure to be. Only Ray's environment cannot wait for that.
     block = _read_block(config)
     prepared = copy.deepcopy(config) if "auto" in block else config
     tim = prepare(prepared, in_driver=False)
-    conflicts.require_known_loss(config)
-    if tim.agent:
-        agent.derive(config, tim.agent)
+    _derive_once(config, tim)
     with open_dict(config):
         config.tim, config.ray_kwargs = block, prepared.ray_kwargs
         # Workers have another working directory.
@@ -55,10 +55,17 @@ def _start(config: DictConfig) -> None:
             config.tim.agent.function = _absolute(function)
         if tim.capture.dir:
             config.tim.capture.dir = _absolute(tim.capture.dir)
-        config.tim_plugin_version = f"${{{PRESENCE_CHECK}:'{__version__}'}}"
+        config[_LAUNCHED] = f"${{{PRESENCE_CHECK}:'{__version__}'}}"
+    ray_setup.expect_plugin(config)
 
 
-def prepare(config: DictConfig, in_driver: bool = True) -> TimConfig:
+def _derive_once(config: DictConfig, tim: TimConfig) -> None:
+    conflicts.require_known_loss(config)
+    if tim.agent:
+        agent.derive(config, tim.agent)
+
+
+def prepare(config: DictConfig, in_driver: bool = True, quiet: bool = False) -> TimConfig:
     """Return the run's settings, and change `config` to match them. A second call changes nothing more."""
     block = _read_block(config)
     if not isinstance(chooses := block.pop("auto", False), bool):
@@ -66,7 +73,7 @@ def prepare(config: DictConfig, in_driver: bool = True) -> TimConfig:
     if chooses:
         launch = Launch(config, parse_config({}))
         block, decisions = auto.choose(launch, block, lambda keys: _apply(copy.deepcopy(config), keys), in_driver)
-        for feature, is_on, reason in decisions if in_driver else ():
+        for feature, is_on, reason in decisions if in_driver and not quiet else ():
             logger.info(line("auto", f"{feature:<17} | {'on' if is_on else 'OFF':<3} | {reason}"))
     if theirs := conflicts.replacement_for_tis(config, block):
         block["corrections"]["tis"] = None
@@ -96,16 +103,40 @@ def _apply(config: DictConfig, block: dict[str, Any]) -> TimConfig:
     return tim
 
 
+def settle(config: DictConfig, quiet: bool = False) -> TimConfig:
+    """In a process that is about to start workers. A program that starts Ray by itself has passed no `launch`."""
+    is_launched = _is_launched(config)
+    if not is_launched:
+        _check_verl()
+    tim = prepare(config, quiet=quiet)
+    if not is_launched:
+        _derive_once(config, tim)
+    ray_setup.pass_on_variables(config)
+    return tim
+
+
 def attach(trainer: object, config: DictConfig, hooks: str) -> None:
     """In the driver, as a trainer is built. `hooks` names the module in `trainer` that fits it."""
     from tim_adapters.verl.trainer.driver import Driver
 
-    require_supported_verl()
-    driver = Driver(Launch(config, prepare(config)))
+    driver = Driver(Launch(config, settle(config)))
     install_methods(importlib.import_module(f"{__package__}.trainer.{hooks}").Hooks(trainer, driver), on=trainer)
 
 
+def refuse_unknown_trainer(block: object) -> None:
+    reason = (
+        f"this program's trainer is not built through the `__init__` of a trainer that the plugin knows in veRL "
+        f"{compat.version()}"
+    )
+    if not (isinstance(block, DictConfig) and {*block} == {"auto", "plugins"} and not block.plugins):
+        raise TimError(f"the tim config would have no effect: {reason}. Subclass RayPPOTrainer, and call its __init__")
+    logger.warning("+tim=auto cannot work in this launch, which runs without the plugin: %s", reason)
+
+
 def _derive(launch: Launch) -> None:
+    if launch.get("actor.strategy") == "megatron" and not compat.has_megatron_seams():
+        what = f"the Megatron trainer of veRL {compat.version()}, which has no place to attach it"
+        launch.refuse(("routing_replay", "fp32_lm_head"), what, "Use veRL 0.9 or FSDP")
     if launch.tim.exact:  # first, since it chooses the engine
         exact.derive(launch)
     if OmegaConf.is_missing(launch.get("rollout"), "name"):
@@ -134,13 +165,22 @@ def _read_block(config: DictConfig) -> dict[str, Any]:
     return block
 
 
-def _require_main_ppo(config: DictConfig) -> None:
+def _is_launched(config: DictConfig) -> bool:
+    return _LAUNCHED in list(config)  # `in config` would resolve it
+
+
+def _check_verl() -> None:
+    if refusal := compat.SUPPORT.refusal(compat.version()):
+        raise TimError(refusal)
+    if warning := compat.SUPPORT.warning(compat.version()):
+        logger.warning(warning)
+
+
+def _require_training_program(config: DictConfig) -> None:
     main = getattr(getattr(sys.modules.get("__main__"), "__spec__", None), "name", "")
-    other_entry = main.startswith("verl.") and main != "verl.trainer.main_ppo"
-    if other_entry or "actor_rollout_ref" not in config or "async_training" in config:
+    if (main.startswith("verl.") and main not in compat.ENTRY_POINTS) or "actor_rollout_ref" not in config:
         raise TimError(
-            f"the tim config would have no effect in {main or 'this program'}. Use `python -m verl.trainer.main_ppo`; "
-            "its trainer.v1.trainer_mode=separate_async trains asynchronously."
+            f"the tim config would have no effect in {main or 'this program'}. Use `python -m verl.trainer.main_ppo`"
         )
 
 

@@ -103,7 +103,7 @@ def test_with_no_tim_config_only_the_patches_that_pass_through_are_installed():
         "from tim_adapters.patch import installed; print(*(each.summary for each in installed()), sep='\\n')"
     )
     summaries = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
-    assert [summary.partition(":")[0] for summary in summaries] == ["Always"] * 3
+    assert [summary.partition(":")[0] for summary in summaries] == ["Always"] * 4
 
 
 def test_versions_compare_as_releases():

@@ -1,4 +1,4 @@
-"""`main_ppo +tim=moe` with veRL's own rollout servers and trainers, over the makers' packages."""
+"""`main_ppo +tim=auto` with veRL's own rollout servers and trainers, over the makers' packages."""
 
 import math
 
@@ -13,7 +13,6 @@ from tests.training import ACTOR, ROLLOUT, Run, train
 pytestmark = pytest.mark.slow
 
 STEPS, TEMPERATURE, TOP_K = 2, 0.7, 4
-RECIPE = ("+tim=moe", "++tim.sampling_replay=true")
 SETTINGS = {
     f"{ROLLOUT}.temperature": TEMPERATURE,
     f"{ROLLOUT}.top_k": TOP_K,
@@ -36,7 +35,7 @@ def run(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
     folder, stacks = tmp_path_factory.mktemp(request.param), STACKS[request.param]
     tiny_moe.write_model(model := folder / "saved")
     options = {"settings": SETTINGS, "prompts": 8 * STEPS, "stacks": stacks, "watchers": ["wrong_routes"]}
-    return train(folder, model, *RECIPE, steps=STEPS, **options)
+    return train(folder, model, "+tim=auto", steps=STEPS, **options)
 
 
 def k3(run: Run, step: int, sampled: str, reference: str | None = None) -> float:

@@ -47,7 +47,7 @@ def test_v1_with_lora_until_the_routes_turn_corrupt(tmp_path, tiny_moe):
     assert re.search(r"Trajectory \S+ cannot be trained on: .*'single_turn_agent' are all zero", run.log)
 
 
-def test_the_older_trainer_packed_with_a_reference_model(tmp_path, tiny_moe):
+def test_the_older_trainer_from_compose_packed_with_a_reference_model(tmp_path, tiny_moe):
     run = train(
         tmp_path,
         tiny_moe,
@@ -59,5 +59,6 @@ def test_the_older_trainer_packed_with_a_reference_model(tmp_path, tiny_moe):
         f"{ACTOR}.use_dynamic_bsz=true",
         f"{ACTOR}.ppo_max_token_len_per_gpu=140",
         f"{ACTOR}.use_kl_loss=true",
+        main="tests.runs.composing_main",
     )
     check(run, [1, 2])

@@ -24,6 +24,10 @@ _DRIVERS = {
     "verl.trainer.main_ppo",
     "vllm.entrypoints.openai.api_server",
     "sglang.launch_server",
+    "verl.experimental.one_step_off_policy.main_ppo",
+    "verl.experimental.fully_async_policy.fully_async_main",
+    "dapo.main_dapo",
+    "tests.runs.composing_main",
     "tests.runs.stock_main",
     "tests.engines.programs.sglang_server",
 }

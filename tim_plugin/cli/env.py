@@ -9,8 +9,7 @@ from importlib import metadata
 import torch
 from tabulate import tabulate
 
-from tim_adapters.verl.compat import SUPPORTED_VERL
-from tim_adapters.versions import is_release
+from tim_adapters.verl.compat import SUPPORT
 from tim_plugin.config.plugins import load_plugins
 from tim_plugin.corrections.registry import CORRECTIONS, LOSSES
 from tim_plugin.errors import TimError
@@ -33,8 +32,8 @@ def verl_problem() -> str | None:
     """Why `+tim=RECIPE` would not work here."""
     version = installed("verl")
     allowed = os.environ.get("VERL_USE_EXTERNAL_PLUGINS", "auto").strip().lower()
-    if version is None or not is_release(version, SUPPORTED_VERL):
-        return f"veRL is {version or 'not installed'}; run `pip install verl=={SUPPORTED_VERL}`"
+    if version is None or SUPPORT.refusal(version):
+        return f"veRL is {version or 'not installed'}; run `pip install verl=={SUPPORT.advised}`"
     if allowed != "auto" and "tim" not in [name.strip() for name in allowed.split(",")]:
         return f"VERL_USE_EXTERNAL_PLUGINS={allowed} keeps veRL from loading the plugin; unset it, or add tim"
     if not metadata.entry_points(group="verl.plugins", name="tim"):

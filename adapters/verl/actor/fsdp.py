@@ -5,7 +5,6 @@ import inspect
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from verl.utils.activation_offload import ActivationHandler
 from verl.utils.ulysses import slice_input_tensor
 
 from tim_adapters.patch import Original, install_methods, patch
-from tim_adapters.verl.compat import FSDP_BACKEND
+from tim_adapters.verl.compat import FSDP_BACKEND, as_fused_output, packed_padding
 from tim_adapters.verl.fields import SETS_FIELD
 from tim_plugin import TimError, make_exact, replay_routes, use_fp32_lm_head
 from tim_plugin.align.head_check import watch_lm_head
@@ -80,9 +79,9 @@ class AlignedFsdp:
 
         def lay_out(values: Tensor, fill: float) -> Tensor:
             """A value for each token, padded, or packed and sliced, as veRL has just done with the ids."""
-            if "pad_size" not in output_args:
+            if (padding := packed_padding(output_args)) is None:
                 return torch.nn.utils.rnn.pad_sequence(list(values.split(lengths.tolist())), True, fill)
-            values = torch.cat([values, values.new_full((output_args["pad_size"], *values.shape[1:]), fill)])[None]
+            values = torch.cat([values, values.new_full((padding, *values.shape[1:]), fill)])[None]
             return slice_input_tensor(values, dim=1, padding=False) if self._backend.use_ulysses_sp else values
 
         if self._unchecked_head:
@@ -107,12 +106,13 @@ class AlignedFsdp:
             self._contexts.callback(lambda: self._counts.append(replay.counts))
         return inputs, output_args
 
-    @patch(f"{FSDP_BACKEND}.prepare_model_outputs", expects=("output", "micro_batch"))
-    def _outputs(self, original: Original, output: object, micro_batch: TensorDict, **kwargs: object) -> object:
+    @patch(f"{FSDP_BACKEND}.prepare_model_outputs", expects=("output", "output_args", "micro_batch"))
+    def _outputs(self, original: Original, output: object, micro_batch: TensorDict, **kwargs: Any) -> object:
         """Alignment or `exact`: takes those scores in place of logits."""
         if type(output) is dict:  # from token_scores, in the form that veRL's fused kernels give
-            output, micro_batch = SimpleNamespace(**output), micro_batch.copy()
-            tu.assign_non_tensor(micro_batch, use_fused_kernels=True)
+            lengths, micro_batch = micro_batch["input_ids"].offsets().diff(), micro_batch.copy()
+            output, kwargs["output_args"] = as_fused_output(output, lengths, kwargs["output_args"])
+            tu.assign_non_tensor(micro_batch, use_fused_kernels=True, use_remove_padding=True)
         return original(output=output, micro_batch=micro_batch, **kwargs)
 
     def _check_head(self, inputs: dict[str, Any]) -> None:

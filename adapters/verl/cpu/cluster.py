@@ -7,23 +7,28 @@ import ray._private.ray_constants
 from omegaconf import DictConfig, open_dict
 
 from tim_adapters.patch import patch
+from tim_adapters.verl import compat
 from tim_adapters.verl.engines.built_in.engine import check_rollout
 from tim_adapters.verl.fields import BUILT_IN
 from tim_plugin import TimError
 
 # Ray's CPUs are only a count to schedule against: veRL reserves 3 for each rank, and TransferQueue 1 for each actor.
 _RAY_CPUS_PER_RANK = 3
+# The one-step-off and fully-async trainers reserve 10 for each of up to two drivers.
+_RAY_CPUS_FOR_DRIVERS = 20
 _OBJECT_STORE_BYTES = 1 << 30
 
 
 def prepare_cluster(config: DictConfig) -> None:
     _check(config)
     rollout, trainer = config.actor_rollout_ref.rollout, config.trainer
-    ranks = trainer.n_gpus_per_node + rollout.nnodes * rollout.n_gpus_per_node
+    # The one-step-off and fully-async trainers size their rollout at the top of the config.
+    is_separate, apart = "rollout" in config, config.get("rollout", rollout)
+    ranks = trainer.n_gpus_per_node + apart.nnodes * apart.n_gpus_per_node
     storage = config.transfer_queue.backend.SimpleStorage.num_data_storage_units
     defaults = {
         "address": "local",
-        "num_cpus": _RAY_CPUS_PER_RANK * ranks + storage + 2,
+        "num_cpus": _RAY_CPUS_PER_RANK * ranks + storage + 2 + _RAY_CPUS_FOR_DRIVERS * is_separate,
         "num_gpus": ranks,
         "include_dashboard": False,
         "object_store_memory": _OBJECT_STORE_BYTES,
@@ -32,6 +37,10 @@ def prepare_cluster(config: DictConfig) -> None:
         for key, value in defaults.items():
             if config.ray_kwargs.ray_init.get(key) is None:
                 config.ray_kwargs.ray_init[key] = value
+    if not compat.has_platforms():
+        trainer.device = "cuda"  # there, this only names the resource that is asked of Ray
+    if is_separate:
+        os.environ.setdefault("RAY_enable_worker_prestart", "0")  # or Ray starts a process for each of its CPUs
 
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray would hold the pretend GPUs against it
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
@@ -65,7 +74,7 @@ def _check(config: DictConfig) -> None:
         )
     if actor.strategy == "fsdp":
         raise TimError(
-            "FSDP1 does not run on a CPU. Add +tim_platform=cpu, which selects fsdp2 and the other settings."
+            "the CPU platform has no FSDP1. Add +tim_platform=cpu, which selects fsdp2 and the other settings."
         )
     if config.trainer.nnodes != 1 or rollout.nnodes > 1:
         raise TimError(

@@ -1,24 +1,31 @@
 """Registers the CPU platform and engines with veRL, each when veRL imports the module that needs it."""
 
 import importlib
+import operator
 import os
 from pathlib import Path
 
 import ray
 import wrapt
-from verl.plugin.platform import PlatformRegistry
 
 from tim_adapters.patch import Original, patch
 from tim_adapters.verl import compat
-from tim_adapters.verl.cpu.platform import CpuPlatform
+from tim_adapters.verl.cpu import no_registry
 
 # veRL's own 2 s is longer than a whole step here, and no setting changes it.
 _POLL_SECONDS = 0.1
 
 
 def install() -> None:
-    PlatformRegistry.register(platform="cpu")(CpuPlatform)
-    for each in (_init_process_group, _copy_snapshot, _poll_quickly):
+    if compat.has_platforms():
+        from verl.plugin.platform import PlatformRegistry
+
+        from tim_adapters.verl.cpu.platform import CpuPlatform
+
+        PlatformRegistry.register(platform="cpu")(CpuPlatform)
+    else:
+        no_registry.install()
+    for each in (_init_process_group, _copy_snapshot, _poll_quickly, _pad_without_flash_attention):
         each.install_on_import()
     wrapt.register_post_import_hook(lambda _: importlib.import_module(f"{__package__}.fsdp"), "verl.workers.engine")
     wrapt.register_post_import_hook(
@@ -48,3 +55,14 @@ def _copy_snapshot(original: Original, model: object) -> object:
 def _poll_quickly(original: Original, *args: object, **kwargs: object) -> None:
     """CPU platform: looks for finished rollouts more often."""
     original(*args, **{"poll_interval": _POLL_SECONDS} | kwargs)
+
+
+@patch(compat.PADDING_FUNCTIONS, expects=())
+def _pad_without_flash_attention(original: Original) -> tuple[object, ...]:
+    """CPU platform: packs rows with transformers' functions, where veRL before 0.9.1 insists on FlashAttention's."""
+    try:
+        return original()
+    except ImportError:
+        from transformers.modeling_flash_attention_utils import _pad_input, _unpad_input
+
+        return operator.getitem, _pad_input, None, _unpad_input  # the third, einops' rearrange, serves no FSDP run

@@ -1,9 +1,9 @@
-"""What the hooks on both of veRL's trainers share: start-up, and the exchange with the workers around an update."""
+"""What the hooks on all of veRL's trainers share: start-up, and the exchange with the workers around an update."""
 
 import time
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 import ray
@@ -37,6 +37,18 @@ _SEQUENCE_MEAN_LOSSES = ("sapo", "geo_mean")
 _PROBE_TOKENS = 24
 
 
+class Samplers(NamedTuple):
+    """The name of the agent loops' manager, its workers, and the rollout servers."""
+
+    manager: str
+    agents: Servers
+    servers: Servers
+
+    @classmethod
+    def of(cls, manager: object, servers: Servers) -> "Samplers":
+        return cls(type(manager).__name__, getattr(manager, "agent_loop_workers", []), servers)
+
+
 class Driver:
     """`bypass` says whether the current batch goes without the recompute."""
 
@@ -47,7 +59,7 @@ class Driver:
             launch.config,
             launch.tim,
         )
-        self.bypass = tim.bypass
+        self.bypass, self.is_synchronous = tim.bypass, compat.is_synchronous(config)
         self.layout = route_layout(compat.model_skeleton(config)) if tim.routing_replay else None
         self.exact = ExactRun(launch) if tim.exact else None
         self._actors: Servers = []
@@ -64,12 +76,19 @@ class Driver:
     @contextmanager
     def attached(self, trainer: Any, agent_loop_manager: object) -> Iterator[None]:
         """Set up every worker, for the duration of `fit`."""
+        self.attach(trainer, Samplers.of(agent_loop_manager, compat.rollout_servers(trainer)))
+        try:
+            yield
+        finally:
+            self.flush()
+
+    def attach(self, trainer: Any, samplers: Samplers) -> None:
         launch, tim, self._actors = self._launch, self._launch.tim, trainer.actor_rollout_wg.workers
-        agents, servers = getattr(agent_loop_manager, "agent_loop_workers", []), compat.rollout_servers(trainer)
+        manager, agents, servers = samplers
         for switch in ("token_passthrough", "routing_replay", "sampling_replay"):
             if not agents and getattr(tim, switch):
                 raise TimError(
-                    f"{type(agent_loop_manager).__name__} has no agent_loop_workers, so its engine calls cannot be "
+                    f"{manager} has no agent_loop_workers, so its engine calls cannot be "
                     f"followed. Set ++tim.{switch}=false"
                 )
         roles = {"training worker": self._actors, "agent-loop worker": agents, "rollout server": servers}
@@ -87,14 +106,15 @@ class Driver:
             self._guard.attach(trainer.checkpoint_manager)
         guard = self._guard.summary() if self._guard else "off"
         logger.info(summary(launch, roles, wanted, guard, self._run.capture))
-        try:
-            yield
-        finally:
-            self._run.close()
 
-    def check_servers(self, tokenizer: Tokenizer) -> None:
-        """Once, when the servers are awake and have their first weights."""
-        servers, self._unchecked_servers = self._unchecked_servers, []
+    def flush(self) -> None:
+        """Wait for the capture that is being written."""
+        self._run.close()
+
+    def check_servers(self, tokenizer: Tokenizer, awake: Servers | None = None) -> None:
+        """Each once, when it is awake and has its first weights. By default, all are."""
+        servers = [server for server in self._unchecked_servers if awake is None or server in awake]
+        self._unchecked_servers = [server for server in self._unchecked_servers if server not in servers]
         if servers and self._launch.tim.fp32_lm_head and self._engine.needs_head_check:
             self._check_heads(servers, tokenizer)
         if servers and self.exact:

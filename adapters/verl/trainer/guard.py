@@ -1,9 +1,12 @@
 """Attaches the guard to veRL's weight syncs and to its own rejection filter."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import ray
+from verl.utils.ray_utils import auto_await
 
 from tim_adapters.patch import Original, patch
 from tim_adapters.verl import compat, workers
@@ -58,30 +61,41 @@ class GuardHooks:
             self._filtered = int((offered & ~result[1].bool().any(-1)).sum()), int(offered.sum())
         return result
 
-    @patch(f"{compat.SYNC_MANAGER}.update_weights", expects=("global_steps",))
+    @patch(f"{compat.SYNC_MANAGER}.update_weights", expects=("global_steps",), outermost=auto_await)
     def _around_sync(self, original: Original, manager: Any, *args: Any, **kwargs: Any) -> object:
         """`guard`: reads each engine's weights after a sync, and compares them with what was sent."""
-        if self._obstacle or self._is_syncing or not manager.replicas:
+        checked = self._checked(manager, args[0] if args else kwargs.get("global_steps"))
+
+        async def awaited() -> object:
+            with checked:
+                return await original(manager, *args, **kwargs)
+
+        if inspect.iscoroutinefunction(inspect.unwrap(original)):
+            return awaited()
+        with checked:
             return original(manager, *args, **kwargs)
+
+    @contextmanager
+    def _checked(self, manager: Any, version: int | None) -> Iterator[None]:
+        if self._obstacle or self._is_syncing or not manager.replicas:
+            yield
+            return
         is_tapped = False
         with self._guard.checking("a weight sync"):
             self._guard.expect_sync(_servers(manager))
-            workers.call_each(manager.actor_wg.workers[:1], sync_tap.start, self._dtype)
+            workers.call_each(compat.sync_senders(manager)[:1], sync_tap.start, self._dtype)
             is_tapped = True
         self._is_syncing = True
         try:
-            result = original(manager, *args, **kwargs)
+            yield
         finally:
             self._is_syncing = False
-        if inspect.isawaitable(result):
-            self._give_up("the sync is awaited by its caller")
-        elif is_tapped:
+        if is_tapped:
             with self._guard.checking("a weight sync"):
-                self._check(manager, args[0] if args else kwargs.get("global_steps"))
-        return result
+                self._check(manager, version)
 
     def _check(self, manager: Any, version: int | None) -> None:
-        [(sent, seconds)] = workers.call_each(manager.actor_wg.workers[:1], sync_tap.take_sent)
+        [(sent, seconds)] = workers.call_each(compat.sync_senders(manager)[:1], sync_tap.take_sent)
         self._guard.seconds += seconds
         self._sent |= sent  # under LoRA, the base weights are sent once at most
         servers = _servers(manager)

@@ -3,6 +3,7 @@
 import socket
 from collections.abc import Mapping, Sized
 
+from tim_adapters.verl import compat
 from tim_adapters.verl.agent.trace import Wanted
 from tim_adapters.verl.settings import Launch, conflicts, line
 from tim_plugin import __version__
@@ -44,7 +45,7 @@ def summary(
     lines.append(("both", f"guard: {guard}"))
     where = f"{socket.gethostname()}:{capture.directory}" if capture else "off (++tim.capture.dir=FOLDER)"
     lines.append(("trainer", f"capture: {where}"))
-    heading = f"tim-plugin {__version__} is on; same version on {confirmed}"
+    heading = f"tim-plugin {__version__} is on, in veRL {compat.version()}; same version on {confirmed}"
     return "\n".join([heading, *(line(side, text) for side, text in lines)])
 
 

@@ -5,15 +5,17 @@ from typing import Any
 
 import torch
 from omegaconf import OmegaConf
+from tensordict import TensorDict
 from verl import DataProto
 
 from tim_adapters.patch import Original, patch
 from tim_adapters.verl.agent.trace import read_trace
-from tim_adapters.verl.compat import V0_TRAINER
+from tim_adapters.verl.compat import UNPAD_BATCH, V0_TRAINER
 from tim_adapters.verl.fields import ROW_FIELD, TRACE_FIELD, WEIGHTS_FIELD
 from tim_adapters.verl.trainer.driver import Driver, require_log_probs
 from tim_plugin.data.batch import fill_unusable
 from tim_plugin.data.rollouts import Rollouts
+from tim_plugin.data.routes import RouteLayout, signed
 
 _SAMPLED_FIELD = "tim_sampled"
 
@@ -22,6 +24,18 @@ class Hooks:
     def __init__(self, trainer: Any, driver: Driver) -> None:
         self._trainer, self._driver = trainer, driver
         self._configs: dict[bool, object] = {}
+        if driver.layout:
+            _keep_routes_signed.install(driver.layout)
+
+    def _step(self) -> int:
+        return self._trainer.global_steps
+
+    def _version(self) -> int:
+        """What the engines call the weights that give the old log-probs."""
+        return self._step() - 1
+
+    def _end_update(self, output: DataProto) -> None:
+        output.meta_info["metrics"].update(self._driver.end_step(self._step()))
 
     @patch(f"{V0_TRAINER}.fit", expects=())
     def _fit(self, original: Original) -> object:
@@ -62,33 +76,47 @@ class Hooks:
     @patch(f"{V0_TRAINER}._update_critic", expects=("batch",))
     def _update_critic(self, original: Original, batch: DataProto) -> DataProto:
         """Every recipe: measures the steps of a critic's warm-up, which update no actor."""
-        output, step = original(batch), self._trainer.global_steps
-        if self._trainer.config.trainer.critic_warmup > step:
-            _weigh(self._driver, batch, step)
-            output.meta_info["metrics"].update(self._driver.end_step(step))
+        output = original(batch)
+        if self._trainer.config.trainer.critic_warmup > self._trainer.global_steps:
+            _weigh(self._driver, batch, self._step(), self._version())
+            self._end_update(output)
         return output
 
     @patch(f"{V0_TRAINER}._update_actor", expects=("batch",))
     def _update_actor(self, original: Original, batch: DataProto) -> DataProto:
         """Every recipe: checks and weighs the batch, and adds the metrics."""
-        driver, step = self._driver, self._trainer.global_steps
-        batch.batch[WEIGHTS_FIELD] = _weigh(driver, batch, step)
+        driver = self._driver
+        batch.batch[WEIGHTS_FIELD] = _weigh(driver, batch, self._step(), self._version())
         if driver.bypass:
             batch.batch[ROW_FIELD] = torch.arange(len(batch))
         output = original(batch)
         driver.after_update()
-        output.meta_info["metrics"].update(driver.end_step(step))
+        self._end_update(output)
         return output
 
 
-def _weigh(driver: Driver, batch: DataProto, step: int) -> torch.Tensor:
+@patch(UNPAD_BATCH, expects=("data",))
+def _keep_routes_signed(layout: RouteLayout, original: Original, data: TensorDict) -> TensorDict:
+    """`routing_replay`: restores "no route", which veRL before 0.9.1 turns into expert 255."""
+    data = original(data)
+    routes = data.get("routed_experts", None)
+    if routes is not None and routes.dtype == torch.uint8:
+        values = signed(routes.values(), layout).to(layout.dtype)
+        data["routed_experts"] = torch.nested.nested_tensor_from_jagged(values, routes.offsets())
+    return data
+
+
+def _weigh(driver: Driver, batch: DataProto, step: int, version: int) -> torch.Tensor:
     with driver.timed():
         data = batch.batch
         require_log_probs(data)
         attended = data["attention_mask"].bool()
         token_ids = data["input_ids"][attended].split(attended.sum(-1).tolist())
         traces = batch.non_tensor_batch.get(TRACE_FIELD, [None] * len(batch))
-        layout = driver.layout
+        audits, layout = list(map(read_trace, traces, token_ids)), driver.layout
+        for audit, ids in zip(audits, token_ids, strict=True):
+            if audit and not audit.versions and driver.is_synchronous:  # DAPO's syncs name no version
+                audit.versions.append((0, len(ids), version))
 
         def load_routes(rows: list[int]) -> list[torch.Tensor]:
             assert layout
@@ -102,8 +130,8 @@ def _weigh(driver: Driver, batch: DataProto, step: int) -> torch.Tensor:
             rollout_log_probs=data["rollout_log_probs"],
             old_log_probs=None if driver.bypass else data["old_log_probs"],
             advantages=data["advantages"],
-            audits=list(map(read_trace, traces, token_ids)),
-            trainer_version=step - 1,
+            audits=audits,
+            trainer_version=version,
             load_routes=load_routes if layout else None,
         )
         return driver.before_update(rollouts, step)

@@ -96,8 +96,7 @@ def test_other_recipes_combine_with_it_and_keep_their_word(start):
     ("overrides", "version", "reason"),
     [
         ("@rollout.temperature=0", "0.9.1", "greedy"),
-        ("+async_training.x=1", "0.9.1", "no effect"),
-        ("", "0.8.0", "0.8.0"),
+        ("", "0.7.1", "0.7.1"),
     ],
 )
 def test_where_nothing_can_work_the_launch_is_verls_own_and_says_so(overrides, version, reason, monkeypatch, capsys):

@@ -12,7 +12,7 @@ from tim_plugin import TimError
     [
         ("+tim_platform=cpu +tim=moe model_engine=megatron", "FSDP2, and model_engine=megatron needs GPUs"),
         ("+tim_platform=cpu model_engine=veomni", "FSDP2, and model_engine=veomni needs GPUs"),
-        ("+tim=tis", r"FSDP1 does not run on a CPU. Add \+tim_platform=cpu"),
+        ("+tim=tis", r"the CPU platform has no FSDP1. Add \+tim_platform=cpu"),
         ("+tim_platform=cpu trainer.nnodes=2", "runs on one machine"),
     ],
 )

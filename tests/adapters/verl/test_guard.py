@@ -1,3 +1,4 @@
+import asyncio
 from types import SimpleNamespace
 
 import pytest
@@ -112,3 +113,21 @@ def test_a_tensor_that_cannot_be_checksummed_still_reaches_the_engine_and_is_not
     guarded("++tim.guard=stop")
     with pytest.raises(RuntimeError):
         CheckpointEngineManager.update_weights(manager, 2)
+
+
+def test_a_sync_can_be_awaited_or_called_as_without_the_guard(guarded):
+    """The fully-async trainer awaits it, and the one-step-off trainer calls it from inside an event loop."""
+    guarded()
+    versions = []
+    senders = SimpleNamespace(update_weights=lambda global_steps, mode: versions.append(global_steps) or [])
+    manager = SimpleNamespace(replicas=[], backend="naive", actor_wg=senders)
+
+    def call(version):
+        return CheckpointEngineManager.update_weights(manager, version)
+
+    async def in_a_loop():
+        return [await CheckpointEngineManager.update_weights(manager, 1), call(2)]
+
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setattr("ray.get", list)
+        assert [*asyncio.run(in_a_loop()), call(3)] == [{}, {}, {}] and versions == [1, 2, 3]

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,8 @@ import verl
 from omegaconf import OmegaConf
 
 from tests.adapters.verl.configs import composed
-from tim_adapters.verl.launch import launch, prepare
+from tim_adapters.verl import plugin
+from tim_adapters.verl.launch import launch, prepare, settle
 from tim_plugin import TimError, register_loss
 from tim_plugin.cli.recipes import recipe_texts
 
@@ -124,7 +126,6 @@ def test_verls_own_corrections_stay_as_they_are_beside_ours(overrides):
         (f"+tim=tis {LOSS}=cispo", "registered with both"),
         ("+tim=tis actor_rollout_ref.rollout.temperature=0", "greedy"),
         ("+tim=tis ++tim.capture.dir=???", "tim.capture.dir: Missing"),
-        ("+tim=tis +async_training.x=1", "would have no effect"),
         ("+tim=tis ++tim.guard=stop actor_rollout_ref.rollout.name=trtllm", "cannot read the weights of"),
         ("+tim_platform=cpu", "VERL_PLATFORM=cpu"),
     ],
@@ -137,12 +138,53 @@ def test_a_conflict_is_refused_with_its_fix(overrides, message):
 
 
 def test_an_unsupported_verl_is_refused_only_with_a_tim_config(monkeypatch):
-    monkeypatch.setattr(verl, "__version__", "0.8.0")
-    with pytest.raises(TimError, match=r"veRL 0.8.0 is installed.*pip install 'verl==0.9.1"):
+    monkeypatch.setattr(verl, "__version__", "0.7.1")
+    with pytest.raises(TimError, match=r"veRL 0.7.1 is installed.*pip install verl==0.9.1"):
         launch(composed("+tim=tis"), on_cpu=False)
     config = composed()
     launch(config, on_cpu=False)
     assert config == composed()
+
+
+@pytest.mark.parametrize(
+    ("version", "allowed", "warnings"),
+    [("0.8.0", "", 0), ("0.10.0.dev", "", 0), ("0.9.0.dev", "", 1), ("0.11.0", "", 1), ("0.7.1", "1", 1)],
+)
+def test_an_untested_verl_runs_with_one_warning(version, allowed, warnings, monkeypatch, capsys):
+    monkeypatch.setattr(verl, "__version__", version)
+    monkeypatch.setenv("TIM_ALLOW_UNTESTED_VERL", allowed)
+    config = composed("+tim=tis")
+    launch(config, on_cpu=False)
+    launch(config, on_cpu=False)
+    assert settle(config).corrections == RECIPES["tis"]
+    assert capsys.readouterr().err.count("not among the tested versions") == warnings
+
+
+def test_megatron_alignment_on_verl_0_8_is_refused_before_ray_starts(monkeypatch):
+    monkeypatch.setattr(verl, "__version__", "0.8.0")
+    with pytest.raises(TimError, match=r"routing_replay does not work with the Megatron trainer of veRL 0\.8\.0"):
+        launch(composed("+tim=moe", "model_engine=megatron"), on_cpu=False)
+
+
+def test_run_ppo_checks_a_composed_config_before_ray_starts():
+    from verl.trainer.main_ppo import run_ppo
+
+    with pytest.raises(TimError, match="greedy"):
+        run_ppo(composed("+tim=tis", "actor_rollout_ref.rollout.temperature=0"), None)
+
+
+@pytest.mark.parametrize("recipe", ["tis", "auto"])
+def test_a_trainer_that_the_plugin_never_sees_is_not_left_to_train_unnoticed(recipe, monkeypatch, capsys):
+    from verl.single_controller.ray import ResourcePoolManager
+
+    monkeypatch.setattr(plugin, "_attached", set())
+    monkeypatch.setattr(ResourcePoolManager, "_check_resource_available", lambda _: None)  # which asks Ray
+    config = composed(f"+tim={recipe}")
+    launch(config, on_cpu=False)
+    OmegaConf.resolve(config)  # as every task runner does
+    with pytest.raises(TimError, match="would have no effect") if recipe == "tis" else nullcontext():
+        ResourcePoolManager({}, {}).create_resource_pool()
+    assert ("runs without the plugin" in capsys.readouterr().err) == (recipe == "auto")
 
 
 @pytest.mark.parametrize(

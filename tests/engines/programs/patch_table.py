@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import json
 from pathlib import Path
 
 from tim_adapters.patch import DECLARED
@@ -20,3 +21,4 @@ for patch in DECLARED:
     package, name = patch.target.split(":")[0].split(".")[0], patch.target.split(":")[1]
     rows.append((str(file).removeprefix("adapters/"), f"| {package} `{name}` | {patch.summary} |"))
 Path("patches.md").write_text("".join(f"{row} `{file}` |\n" for file, row in sorted(rows, key=lambda row: row[0])))
+Path("patches.json").write_text(json.dumps([(patch.target, patch.expects) for patch in DECLARED]))

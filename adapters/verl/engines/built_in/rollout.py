@@ -5,11 +5,12 @@ import os
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-from verl.plugin.platform import get_platform
+from verl.utils.device import get_device_name, get_resource_name, get_visible_devices_keyword
 from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.replica import RolloutReplica
 from verl.workers.rollout.utils import ensure_async_iterator
 
+from tim_adapters.verl import compat
 from tim_adapters.verl.engines.built_in.server import RolloutServer
 
 
@@ -19,7 +20,7 @@ def _server_name(replica_rank: int) -> str:
 
 def _place(_: object) -> tuple[str, str]:
     context = ray.get_runtime_context()
-    return context.get_node_id(), context.get_accelerator_ids()[get_platform().ray_resource_name()][0]
+    return context.get_node_id(), context.get_accelerator_ids()[get_resource_name()][0]
 
 
 class Replica(RolloutReplica):
@@ -29,17 +30,16 @@ class Replica(RolloutReplica):
         name = _server_name(self.replica_rank)
         # The server shares its workers' devices, which Ray has already given out. It has one stage on each.
         places = await asyncio.gather(*(worker.__ray_call__.remote(_place) for worker in self.workers))
-        platform = get_platform()
-        variables = dict.fromkeys(platform.ray_noset_envvars(), "1")
-        variables[platform.visible_devices_envvar()] = ",".join(device for _, device in places)
+        variables = dict.fromkeys(compat.keep_devices_variables(), "1")
+        variables[get_visible_devices_keyword()] = ",".join(device for _, device in places)
         actor = ray.remote(RolloutServer).options(
             name=name,
             num_cpus=0,
             max_concurrency=100_000,
             scheduling_strategy=NodeAffinitySchedulingStrategy(places[0][0], soft=False),
-            runtime_env={"env_vars": variables} if platform.device_name != "cpu" else None,
+            runtime_env={"env_vars": variables} if get_device_name() != "cpu" else None,
         )
-        server = actor.remote(self.config, self.model_config, self.replica_rank, platform.device_name)
+        server = actor.remote(self.config, self.model_config, self.replica_rank, get_device_name())
         self.servers, self._server_handle, self._server_address = [server], server, name
 
 

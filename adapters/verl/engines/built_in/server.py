@@ -11,6 +11,7 @@ from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.config import HFModelConfig, RolloutConfig
 from verl.workers.rollout.replica import TokenOutput
 
+from tim_adapters.verl import compat
 from tim_adapters.verl.fields import BUILT_IN, SETS_FIELD
 from tim_plugin import TimError, make_exact, self_test, use_fp32_lm_head
 from tim_plugin.engine.runner import affordable_tokens, can_page
@@ -128,7 +129,8 @@ class RolloutServer:
         room = min(config.response_length, config.prompt_length + config.response_length - len(prompt_ids))
         # The nth request for a prompt gets the same numbers in every run, in whatever order requests arrive.
         self._seen[tuple(prompt_ids)] += 1
-        seed = f"{config.seed}/{self.replica_rank}/{self.version}/{prompt_ids}/{self._seen[tuple(prompt_ids)]}"
+        base = compat.rollout_seed(config)
+        seed = f"{base}/{self.replica_rank}/{self.version}/{prompt_ids}/{self._seen[tuple(prompt_ids)]}"
         return Request(
             prompt_ids=list(prompt_ids),
             max_new_tokens=max(1, params.get("max_tokens", params.get("max_new_tokens", room))),
