@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-slow sweep lint benchmark experiment gpu-wheels gpu gpu-test install
+.PHONY: demo test test-slow sweep signatures lint benchmark experiment gpu-wheels gpu gpu-test install
 
 demo: install
 	$(BIN)/tim demo $(ARGS)
@@ -16,9 +16,16 @@ test-slow: install
 	tests/engines/install.sh $(VENV)
 	$(PYTEST) -m "slow and not sweep" $(ARGS)
 
-sweep: install
-	tests/engines/install.sh $(VENV)
-	$(PYTEST) -m sweep $(ARGS)
+# The table is written even where a test fails, and says so.
+sweep: signatures
+	rm -rf build/sweep; status=0; \
+	$(PYTEST) -m sweep --junitxml build/sweep/sweep.xml $(ARGS) || status=1; \
+	$(PYTEST) -m "not sweep" tests/engines --junitxml build/sweep/engines.xml $(ARGS) || status=1; \
+	$(BIN)/python -m tests.support_table build/sweep/*.xml && exit $$status
+
+signatures: install
+	tests/engines/install.sh $(VENV) $(basename $(notdir $(wildcard tests/engines/packages/*)))
+	$(BIN)/python -m tests.engines.signatures
 
 # mypy and import-linter have to find adapters/ under the name that it is installed as.
 lint: install
