@@ -10,3 +10,6 @@ CONFIG_KEY = "tim"
 def register() -> None:
     if os.environ.get(ENABLE) == "1":
         import tim_adapters.vllm.logits  # noqa: F401  (registers once, though vLLM may call this again)
+        from tim_adapters.vllm import routes
+
+        routes.install()

@@ -40,6 +40,10 @@ SMALL = {
 }
 MLA = {"head_dim": 8}
 FAMILIES = {
+    "axk1": MLA,
+    "axk2": MLA,
+    "bailing_hybrid": {**MLA, "num_expert_group": 4, "num_experts_per_token": 2},
+    "beam": {"mlp_layer_types": ["dense", "sparse", "sparse"]},
     "dbrx": {
         "d_model": 32,
         "n_heads": 2,
@@ -61,8 +65,11 @@ FAMILIES = {
         "mamba_chunk_size": 4,
     },
     "jamba": {"num_hidden_layers": 4, "attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "kimi_linear": {"num_expert_group": 4, "num_experts_per_token": 2},
+    "kolibri1_1": {"index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv"]},
     "longcat_flash": {**MLA, "num_layers": 2, "num_hidden_layers": 4, "zero_expert_num": 2},
+    "mimo_v2_flash": {"num_key_value_heads": 1, "head_dim": 24},
     "nemotron_h": {
         "layers_block_type": ["mamba", "moe", "attention", "moe"],
         "mamba_num_heads": 4,
@@ -74,6 +81,7 @@ FAMILIES = {
     },
     "qwen3_5_moe_text": {"num_hidden_layers": 4},
     "qwen3_next": {"num_hidden_layers": 4},
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 

@@ -62,7 +62,8 @@ def test_family(family):
             torch.testing.assert_close(seeded_step(model), replayed)
 
     low = tiny(family, torch.bfloat16)
-    use_fp32_lm_head(low)
+    if family != "ergo":  # whose own head is float32
+        use_fp32_lm_head(low)
     logits = low(input_ids=ids, use_cache=False).logits
     assert logits.dtype == torch.float32
     assert not torch.equal(logits, logits.bfloat16().float())
@@ -75,7 +76,7 @@ def with_forced_topk(model, routes):
         function = inspect.unwrap(getattr(type(router.module), router.method))
         source = textwrap.dedent(inspect.getsource(function)).replace("super()", "super(type(self), self)")
         source = re.sub(r"torch\.topk\((?!group_scores)", "forced(", source)
-        source = source.replace("= logits.topk(", "= forced(logits, ")
+        source = re.sub(r"= (\w*logits|\(.*\))\.topk\(", r"= forced(\1, ", source)
         assert "forced(" in source
         experts = routes[:, :, router.index].flatten(0, 1).contiguous()
         scope = dict(function.__globals__)

@@ -1,6 +1,6 @@
 """What each engine and trainer needs, beyond a user's launch line, to run on a CPU."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 _ROLLOUT, _MEGATRON = "actor_rollout_ref.rollout", "actor_rollout_ref.actor.megatron"
@@ -53,6 +53,28 @@ SGLANG = Stack(
     # SGLang derives an unused gRPC port by adding 10,000 to its own, and fails if that is too high.
     {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_USE_CPU_ENGINE": "1", "SGLANG_GRPC_PORT": "50051"},
 )
+
+# Triton's interpreter runs the kernels for which an engine has no fallback. The list is SGLang's version of Triton.
+TRITON = Stack(("triton",), {}, {"TRITON_INTERPRET": "1"})
+# What carries the KV cache from a prefill server to a decode server.
+NIXL = Stack(("nixl",), {}, {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo"})
+MOONCAKE = Stack(("mooncake",), {}, {"MC_FORCE_TCP": "1", "MC_TCP_BIND_ADDRESS": "127.0.0.1"})
+
+
+def _version(stack: Stack, name: str, *extras: str, **environment: str) -> Stack:
+    """The list `name` comes first on the path, so it needs only what differs from CI's."""
+    return replace(stack, packages=(name, *extras, *stack.packages), environment=stack.environment | environment)
+
+
+NEWEST_TRANSFORMERS = "transformers-5.27.1"
+ENGINES = {
+    "vllm": VLLM,
+    "vllm-0.36.0": _version(VLLM, "vllm-0.36.0", NEWEST_TRANSFORMERS, "triton", **TRITON.environment),
+    "sglang-0.5.12": _version(SGLANG, "sglang-0.5.12"),
+    "sglang": SGLANG,
+    "sglang-0.5.19": _version(SGLANG, "sglang-0.5.19"),  # the last that veRL 0.9.1 starts
+    "sglang-1.0.1": _version(SGLANG, "sglang-1.0.1", NEWEST_TRANSFORMERS),
+}
 
 TRL, VEOMNI = Stack(("trl",), {}), Stack(("veomni",), {})
 

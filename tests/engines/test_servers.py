@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.engines import tiny_moe
-from tests.engines.stacks import SGLANG, SGLANG_ARGUMENTS, VLLM
+from tests.engines.stacks import ENGINES, SGLANG_ARGUMENTS
 from tests.launcher import environment, output, running
 from tests.proxy.command import compare, converse, tim_proxy
 from tim_plugin import TimError
@@ -25,7 +25,7 @@ PROMPTS = torch.randint(2, tiny_moe.VOCABULARY, (64, 6), generator=torch.Generat
 def vllm(fp32):
     arguments = ["vllm.entrypoints.openai.api_server", "--model=model", "--enforce-eager", "--block-size=32"]
     arguments += [f"--kv-cache-memory-bytes={16 << 20}", '--compilation-config={"custom_ops":["none"]}']
-    return [*arguments, "--additional-config", json.dumps({"tim": {"fp32_lm_head": fp32}})], VLLM, {"TIM_VLLM": "1"}
+    return [*arguments, "--additional-config", json.dumps({"tim": {"fp32_lm_head": fp32}})], {"TIM_VLLM": "1"}
 
 
 def sglang(fp32):
@@ -33,10 +33,10 @@ def sglang(fp32):
     flags = [
         f"--{name.replace('_', '-')}" + f"={value}" * (value is not True) for name, value in options.items() if value
     ]
-    return ["sglang.launch_server", "--model-path=model", *flags], SGLANG, {}
+    return ["sglang.launch_server", "--model-path=model", *flags], {}
 
 
-def probed(folder, arguments, stack, variables, then=lambda server: None):
+def probed(folder, stack, arguments, variables, then=lambda server: None):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
@@ -60,10 +60,14 @@ def probed(folder, arguments, stack, variables, then=lambda server: None):
     pytest.fail("the server did not come up")
 
 
-@pytest.fixture(scope="module", params=[vllm, sglang])
+NEWEST = [pytest.param(name, marks=pytest.mark.sweep) for name in ("vllm-0.36.0", "sglang-1.0.1")]
+
+
+@pytest.fixture(scope="module", params=["vllm", "sglang", *NEWEST])
 def served(request, tmp_path_factory):
     """The model's folder, the probe's rows without and with the float32 head, and the proxy's records."""
-    engine, tmp_path, records = request.param, tmp_path_factory.mktemp("served"), []
+    engine, stack = vllm if "vllm" in request.param else sglang, ENGINES[request.param]
+    tmp_path, records = tmp_path_factory.mktemp("served"), []
     tiny_moe.write_model(tmp_path / "model", logit_offset=4)
 
     def talk(server):
@@ -74,7 +78,8 @@ def served(request, tmp_path_factory):
             long = client.chat.completions.create(model="any", messages=[{"role": "user", "content": "1 " * 249}])
             assert long.usage.total_tokens >= 250
 
-    return tmp_path / "model", probed(tmp_path, *engine(False)), probed(tmp_path, *engine(True), talk), records
+    stock, fixed = probed(tmp_path, stack, *engine(False)), probed(tmp_path, stack, *engine(True), talk)
+    return tmp_path / "model", stock, fixed, records
 
 
 def test_the_proxy_records_each_turn_s_tokens_log_probs_and_routes(served):

@@ -9,7 +9,7 @@ import torch
 
 from tests.adapters.trl.expected import check_step
 from tests.engines import tiny_moe as models
-from tests.engines.stacks import TRL, VLLM
+from tests.engines.stacks import ENGINES, TRL
 from tests.launcher import ROOT, environment, launch
 from tests.training import captures
 
@@ -37,10 +37,11 @@ def test_two_ranks_judge_the_whole_batch(tmp_path, tiny_moe):
     assert len(captures(tmp_path / "captures")) == 16
 
 
-def test_the_dense_recipe_over_vllm(tmp_path):
+@pytest.mark.parametrize("vllm", ["vllm", pytest.param("vllm-0.36.0", marks=pytest.mark.sweep)], ids="trl-{}".format)
+def test_the_dense_recipe_over_vllm(tmp_path, vllm):
     models.write_model(tmp_path / "model", logit_offset=32)
     options = {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 64, "bf16": True, "max_steps": 2}
-    stock, dense = (run(tmp_path, 1, VLLM, tim=recipe, **options)[1][:2] for recipe in ("tis", "dense"))
+    stock, dense = (run(tmp_path, 1, ENGINES[vllm], tim=recipe, **options)[1][:2] for recipe in ("tis", "dense"))
     assert [logged["tim/passthrough_checked_ratio"] for logged in dense] == [1, 1]
     # The second step is after a weight sync.
     assert max(logged["tim/k3"] for logged in dense) < min(logged["tim/k3"] for logged in stock) / 5

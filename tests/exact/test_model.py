@@ -71,7 +71,7 @@ def test_transformers_own_generate_still_works(family):
     [
         ("gemma2", {}, "caps attention scores"),
         ("gpt_oss", {}, "attention sinks"),
-        ("qwen3_next", {}, "recurrent layers"),
+        ("qwen3_next", {}, "(recurrent|linear_attention) layers"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "RoPE"),
     ],
 )

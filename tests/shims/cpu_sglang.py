@@ -1,7 +1,6 @@
 """Stands in for the two things on SGLang's CPU path that still need CUDA: pinned memory, and sharing tensors."""
 
 import pickle
-from unittest.mock import patch
 
 import torch
 from sglang.srt.utils import common
@@ -10,10 +9,11 @@ from sglang.srt.utils import common
 def install(capturer):
     # veRL's weights travel as CUDA IPC handles. A plain pickler puts the values into the same messages instead.
     common.ForkingPickler = pickle.Pickler
-    allocate, zeros = capturer.BaseHostCache.__init__, torch.zeros
+    torch.Tensor.pin_memory = lambda tensor: tensor
+    torch.zeros, torch.tensor = _unpinned(torch.zeros), _unpinned(torch.tensor)
+    if hasattr(capturer, "ALLOC_MEMORY_FUNCS"):  # newer versions
+        capturer.ALLOC_MEMORY_FUNCS["cpu"] = lambda size, dtype, **_: torch.empty(size, dtype=dtype)
 
-    def allocate_unpinned(*args, **kwargs):
-        with patch("torch.zeros", lambda *size, pin_memory, **options: zeros(*size, **options)):
-            allocate(*args, **kwargs)
 
-    capturer.BaseHostCache.__init__ = allocate_unpinned
+def _unpinned(allocate):
+    return lambda *args, pin_memory=False, **options: allocate(*args, **options)

@@ -1,5 +1,7 @@
 """Plain torch for the compiled kernels that vLLM's CPU worker calls and the CUDA wheel lacks."""
 
+import importlib
+
 import torch
 from torch.nn.functional import linear, silu
 from vllm import _custom_ops
@@ -7,15 +9,20 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import Un
 
 
 def install(_worker):
-    torch.ops._C.init_cpu_memory_env = _custom_ops.cpu_attn_get_scheduler_metadata = lambda *_, **__: None
+    cpu_ops = importlib.import_module("vllm.v1.attention.backends.cpu_attn").ops
+    torch.ops._C.init_cpu_memory_env = cpu_ops.cpu_attn_get_scheduler_metadata = lambda *_, **__: None
     torch.ops._C.compute_slot_mapping_kernel_impl = _find_slots
-    _custom_ops.cpu_attn_reshape_and_cache = _store
-    _custom_ops.cpu_attention_with_kv_cache = _attend
+    cpu_ops.cpu_attn_reshape_and_cache = _store
+    cpu_ops.cpu_attention_with_kv_cache = _attend
     _custom_ops.topk_softmax = _choose_experts
     # The stock CPU experts route by themselves, past the router that records routes. A GPU's default kernel does not.
     UnquantizedFusedMoEMethod.is_monolithic = False
     UnquantizedFusedMoEMethod.supports_internal_mk = True
     UnquantizedFusedMoEMethod.apply = _run_experts
+    if cpu_ops is not _custom_ops:  # these versions repack experts as they load, and compile their top-k
+        UnquantizedFusedMoEMethod.process_weights_after_loading = lambda *_: None
+        sampler = importlib.import_module("vllm.v1.sample.ops.topk_topp_sampler")
+        sampler.apply_top_k_top_p_cpu = sampler.apply_top_k_top_p_pytorch
 
 
 def _spans(query_start_loc):

@@ -29,7 +29,8 @@ _DRIVERS = {
     "dapo.main_dapo",
     "tests.runs.composing_main",
     "tests.runs.stock_main",
-    "tests.engines.programs.sglang_server",
+    "tests.engines.programs.rollout",
+    "tests.engines.programs.sglang_alone",
 }
 _LIBRARIES = ("tensordict", "transformers.modeling_layers", "peft", "datasets", "fastapi", "aiohttp", "hydra")
 _ADDRESS = "TIM_TEST_FORK_SERVER"

@@ -13,7 +13,10 @@ import wrapt
 
 _SHIMS = {
     "vllm.platforms": "cpu_vllm_platform",
+    "triton.runtime.interpreter": "cpu_triton",
+    "vllm.triton_utils.importing": "cpu_vllm_triton",
     "vllm.v1.worker.cpu_worker": "cpu_vllm_kernels",
+    "vllm.distributed.kv_transfer.kv_connector.utils": "cpu_vllm_transfer",
     "megatron.core": "cpu_megatron_cuda",
     "megatron.core.models.gpt.gpt_layer_specs": "cpu_megatron_layers",
     "megatron.core.ssm.gated_delta_net": "cpu_megatron_delta_net",
@@ -22,6 +25,8 @@ _SHIMS = {
     "mbridge.core.util": "cpu_mbridge",
     "verl.utils.kernel.kernels": "cpu_verl_fused",
     "torchvision.extension": "cpu_torchvision",
+    "sglang.srt.speculative.draft_utils": "cpu_sglang_drafts",
+    "sglang.kernels": "cpu_sglang_kernels",
     "sglang.srt.state_capturer.base": "cpu_sglang",
 }
 

@@ -29,8 +29,12 @@ def make_exact(model: Model) -> None:
     if is_exact(model):
         return
     check_supported(model)
-    from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+    from transformers import AttentionInterface, AttentionMaskInterface, GradientCheckpointingLayer, PreTrainedConfig
 
+    for whole in whole_models(model):
+        # Newer transformers loads kernels from its hub by default, and puts them back at each `train` and `eval`.
+        if getattr(whole, "use_kernels", False) and hasattr(whole, "reset_kernels"):
+            whole.reset_kernels()
     forwards = {module: forward for module in model.modules() if (forward := _forward_for(module))}
     for name, module in model.named_modules():
         if module in forwards and "forward" in vars(module) and forwards[module] is not _scoped:
@@ -42,6 +46,8 @@ def make_exact(model: Model) -> None:
         if isinstance(vars(module).get("config"), PreTrainedConfig):
             module.config = copy.deepcopy(module.config, copies)
             module.config._attn_implementation = _ATTENTION
+        if isinstance(module, GradientCheckpointingLayer):
+            module.register_forward_pre_hook(_scope_recompute)
     for module, forward in forwards.items():
         # A partial follows deepcopy, and `generate` reads the signature through __wrapped__.
         if forward is _scoped:
@@ -99,8 +105,11 @@ def _forward_for(module: nn.Module) -> Callable[..., object] | None:
         return _scoped
     if is_packed_experts(module):
         return experts.packed_experts
-    if name.startswith("GraniteMoe") and name.endswith(("MoE", "TopKGating")):
-        return experts.granite_moe if name.endswith("MoE") else experts.granite_router
+    # Newer transformers gives Granite the standard experts, and has neither of these.
+    if name.startswith("GraniteMoe") and name.endswith("MoE") and hasattr(module, "input_linear"):
+        return experts.granite_moe
+    if name.startswith("GraniteMoe") and name.endswith("TopKGating"):
+        return experts.granite_router
     # These would be exact as they are, in several passes over memory instead of one.
     if name == "NewGELUActivation":
         return _gelu_tanh
@@ -115,6 +124,17 @@ def _code(cls: type[nn.Module]) -> tuple[object, ...]:
 def _scoped(forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     with exact_kernels():
         return forward(*args, **kwargs)
+
+
+def _scope_recompute(layer: Any, _: object) -> None:
+    """Newer transformers checkpoints inside a layer's forward, so the recompute does not pass through ours."""
+    checkpoint = vars(layer).get("_gradient_checkpointing_func")
+    if checkpoint and getattr(checkpoint, "func", None) is not _checkpoint_scoped:
+        layer._gradient_checkpointing_func = functools.partial(_checkpoint_scoped, checkpoint)
+
+
+def _checkpoint_scoped(checkpoint: Any, forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    return checkpoint(functools.partial(_scoped, forward), *args, **kwargs)
 
 
 def _rms_norm(module: Any, hidden_states: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ _NOT_A_ROUTER = re.compile(r"(Attention|Indexer)$")
 _UNREPLAYABLE = {
     "DogeCDMoE": "its topk picks among product-key candidates, which are not expert ids",
     "PhimoeTopKRouter": "its sparse mixer picks experts without topk, and at random in training",
+    "ZayaRouter": "its topk has one more choice than there are experts, which skips the layer",
 }
 # PEFT's modules_to_save keeps several copies of a module, of which one runs.
 _PEFT_COPY = re.compile(r"\.(original_module|modules_to_save\.[^.]+)")
@@ -84,13 +85,14 @@ def _topk_methods(cls: type) -> tuple[str, ...]:
     if is_whole_model(cls) or _NOT_A_ROUTER.search(cls.__name__):
         return ()
     members = {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
-    return tuple(
-        name
+    names = {
+        name: getattr(inspect.unwrap(member), "__code__", member.__code__).co_names
         for name, member in members.items()
-        if inspect.isfunction(member)
-        and not name.startswith("__")
-        and "topk" in getattr(inspect.unwrap(member), "__code__", member.__code__).co_names
-    )
+        if inspect.isfunction(member) and not name.startswith("__")
+    }
+    found = [name for name in names if "topk" in names[name]]
+    # One that another of them calls, as to narrow the choice to some groups, is a step of that one.
+    return tuple(name for name in found if not any(name in names[other] for other in found if other != name))
 
 
 def _size(names: tuple[str, ...], module: nn.Module, config: ModelConfig) -> int:

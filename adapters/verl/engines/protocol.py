@@ -9,8 +9,9 @@ from typing import Any, Protocol
 from ray.actor import ActorHandle
 
 from tim_adapters.verl import workers
+from tim_adapters.verl.engines.disaggregation import with_decoders
 from tim_adapters.verl.settings import ROOT, SWITCHES, Launch
-from tim_plugin.guard.checksums import Checksums, join_ranks
+from tim_plugin.guard.checksums import MODULUS, Checksums, join_ranks
 from tim_plugin.remote.protocol import Query
 
 Servers = Sequence[ActorHandle]
@@ -56,22 +57,20 @@ class Engine(Protocol):
         return []
 
 
-def refuse_extras(launch: Launch, speculation: str) -> None:
-    """What keeps vLLM and SGLang alike from being aligned. `speculation` is the engine's own key for that."""
-    get, name = launch.get, launch.get("rollout.name")
-    drafts_by_mtp = get("model.mtp.enable") and get("model.mtp.enable_rollout")
-    if drafts_by_mtp or get(f"rollout.engine_kwargs.{name}.{speculation}"):
-        launch.refuse(SWITCHES, "speculative decoding", "Turn it off in the rollout")
-    if get("rollout.disaggregation.enabled"):
-        launch.refuse(SWITCHES, "prefill-decode disaggregation", f"Set {ROOT}.rollout.disaggregation.enabled=false")
-    has_adapter = get("model.lora_rank") or get("model.lora.rank") or get("model.lora_adapter_path")
-    if has_adapter and not get("model.lora.merge"):
-        launch.refuse(SWITCHES, f"a LoRA adapter served by {name}", f"Set {ROOT}.model.lora.merge=true")
-
-
 def read_ranks(servers: Servers, ask: Callable[[Any, str], Awaitable[list[str]]], dtype: str) -> list[Checksums]:
-    """`ask(server, dtype)` gives each rank's checksums as JSON."""
-    return [_joined(tuple(ranks)) for ranks in workers.call_each(servers, _ask_in_loop, ask, dtype)]
+    """`ask(server, dtype)` gives each rank's checksums as JSON. A prefill server answers for its decoders too."""
+    replicas = with_decoders(servers)
+    answers = iter(workers.call_each([server for each in replicas for server in each], _ask_in_loop, ask, dtype))
+    return [functools.reduce(_as_one, [_joined(tuple(next(answers))) for _ in each]) for each in replicas]
+
+
+def _as_one(first: Checksums, other: Checksums) -> Checksums:
+    """A tensor on which two servers disagree gets a checksum that is neither's, so that it cannot pass."""
+    both = dict(first)
+    for name, (total, size, is_buffer) in first.items():
+        if name in other and other[name][0] != total and other[name][1] == size:
+            both[name] = (total + other[name][0] + 1) % MODULUS, size, is_buffer
+    return both
 
 
 def _ask_in_loop(server: Any, ask: Callable[..., Any], dtype: str) -> list[str]:

@@ -10,39 +10,61 @@ from typing import Any
 import numpy as np
 import torch
 
+from tim_adapters.installed import installed_before
 from tim_adapters.patch import Original, patch
-from tim_adapters.sglang import ACTION, ENABLE
+from tim_adapters.sglang import ENABLE
+from tim_adapters.sglang.weights import ACTION, ranks_in
 from tim_adapters.verl import workers
-from tim_adapters.verl.engines.protocol import Engine, Servers, read_ranks, refuse_extras
+from tim_adapters.verl.engines.disaggregation import join_legs, note_prefill, with_decoders
+from tim_adapters.verl.engines.protocol import Engine, Servers, read_ranks
 from tim_adapters.verl.settings import Launch
 from tim_plugin import TimError
 from tim_plugin.guard.checksums import Checksums
 from tim_plugin.hf.types import ModelConfig
 from tim_plugin.remote.protocol import Query
 
+_OPTIONS = "rollout.engine_kwargs.sglang"
 _HEAD = "engine_kwargs.sglang.enable_fp32_lm_head"
 _OLD_MODULE = "sglang.srt.layers.moe.routed_experts_capturer"
 _NEW_MODULE = "sglang.srt.state_capturer.routed_experts"
+_ROUTES = ("routing_replay",)
+# These MoE kernels route by themselves. SGLang picks them on Blackwell cards, and for gpt-oss.
+_UNRECORDED_KERNELS = ("flashinfer_trtllm", "experimental_sgl_trtllm", "flashinfer_mxfp4", "triton_kernel")
+# The ways to speculate that keep the routes of the tokens they verify, each with the first release that does.
+_RECORDED_DRAFTS = {"EAGLE": "0.5.15", "EAGLE3": "0.5.15", "NEXTN": "0.5.15", "STANDALONE": "0.5.15"}
+_on_generate = patch(
+    "verl.workers.rollout.sglang_rollout.async_sglang_server:SGLangHttpServer.generate",
+    expects=("prompt_ids", "sampling_params", "request_id"),
+)(note_prefill)
 
 
 class Sglang(Engine):
     def configure(self, launch: Launch) -> None:
-        refuse_extras(launch, "speculative_algorithm")
+        if launch.tim.routing_replay:
+            _refuse_unrecorded_drafts(launch)
+            _choose_moe_kernel(launch)
         if launch.get(f"rollout.{_HEAD}") is False:
             launch.refuse(("fp32_lm_head",), f"{_HEAD}=false", "Remove that override")
         if launch.tim.fp32_lm_head:
             launch.set(f"rollout.{_HEAD}", True)
+        if launch.tim.fp32_lm_head or launch.tim.routing_replay:
+            launch.enable_in_workers(ENABLE)
 
     def align(self, servers: Servers, launch: Launch) -> None:
+        every = [server for each in with_decoders(servers) for server in each]
         if launch.get("rollout.enable_rollout_routing_replay"):
-            workers.call_each(servers, install)
+            workers.call_each(every, install)
         if launch.tim.sampling_replay:
-            workers.call_each(servers, _require_tempered_log_probs)
+            workers.call_each(every, _require_tempered_log_probs)
+        if launch.tim.fp32_lm_head or launch.tim.routing_replay:
+            workers.call_each(servers, _join_legs)
 
     def stop_params(self, query: Query) -> dict[str, object]:
         return {"stop_token_ids": sorted(query.stop_ids)}
 
-    def sync_obstacle(self, launch: Launch) -> None:
+    def sync_obstacle(self, launch: Launch) -> str | None:
+        if installed_before("sglang", "0.5.11"):
+            return "SGLang before 0.5.11 loads no plugins, so its weights cannot be read"
         return None
 
     def enable_reading(self, launch: Launch) -> None:
@@ -50,6 +72,39 @@ class Sglang(Engine):
 
     def read_weights(self, servers: Servers, dtype: str) -> list[Checksums]:
         return read_ranks(servers, _ask_ranks, dtype)
+
+
+def _refuse_unrecorded_drafts(launch: Launch) -> None:
+    algorithm, branches = (launch.get(f"{_OPTIONS}.speculative_{name}") for name in ("algorithm", "eagle_topk"))
+    if launch.get("model.mtp.enable") and launch.get("model.mtp.enable_rollout"):
+        algorithm, branches = (launch.get(f"model.mtp.speculative_{name}") for name in ("algorithm", "eagle_topk"))
+    if not algorithm:
+        return
+    what, release = f"speculative decoding by {algorithm}", _RECORDED_DRAFTS.get(algorithm.upper())
+    if release is None:
+        reason = "under which SGLang does not keep the routes of the tokens that it verifies"
+        launch.refuse(_ROUTES, f"{what}, {reason}", "Use EAGLE or MTP")
+    elif installed_before("sglang", release):
+        reason = "where the draft model's routes take the place of the policy's"
+        launch.refuse(_ROUTES, f"{what} on SGLang before {release}, {reason}", "Upgrade SGLang")
+    elif branches != 1:
+        reason = "whose accepted tokens SGLang moves in its cache without their routes"
+        launch.refuse(_ROUTES, f"{what} with a tree of drafts, {reason}", "Set speculative_eagle_topk=1")
+
+
+def _choose_moe_kernel(launch: Launch) -> None:
+    kernel = launch.get(f"{_OPTIONS}.moe_runner_backend") or "auto"
+    if kernel in _UNRECORDED_KERNELS:
+        what = f"moe_runner_backend={kernel}, which routes by itself and records nothing"
+        launch.refuse(_ROUTES, what, "Remove that override")
+    # An all-to-all backend brings its own kernel, which is given the routes.
+    dispatches = launch.get(f"{_OPTIONS}.moe_a2a_backend") not in (None, "none")
+    if kernel == "auto" and not dispatches and launch.config.trainer.device != "npu":
+        launch.set(f"{_OPTIONS}.moe_runner_backend", "triton")
+
+
+def _join_legs(server: object) -> None:
+    join_legs(server, _on_generate, None)
 
 
 def install(server: Any) -> None:
@@ -92,7 +147,7 @@ async def _ask_ranks(server: Any, dtype: str) -> list[str]:
     from sglang.srt.managers.io_struct import CheckWeightsReqInput
 
     request = CheckWeightsReqInput(action=ACTION + dtype)
-    success, message, *payload = await server.tokenizer_manager.check_weights(request)
-    if not success or not payload:
-        raise TimError(f"SGLang did not load tim-plugin ({message}). It needs 0.5.14, and 'tim' in any SGLANG_PLUGINS")
-    return [rank["tim"] for rank in payload[0]]
+    success, message, *_ = await server.tokenizer_manager.check_weights(request)
+    if not success:
+        raise TimError(f"SGLang answered {message}. To load tim-plugin, it needs 'tim' in any SGLANG_PLUGINS")
+    return ranks_in(message)

@@ -3,9 +3,12 @@
 import os
 from typing import Any
 
+from tim_adapters.installed import installed_before
+from tim_adapters.patch import patch
 from tim_adapters.verl import workers
-from tim_adapters.verl.engines.protocol import Engine, Servers, read_ranks, refuse_extras
-from tim_adapters.verl.settings import Launch
+from tim_adapters.verl.engines.disaggregation import join_legs, note_prefill, with_decoders
+from tim_adapters.verl.engines.protocol import Engine, Servers, read_ranks
+from tim_adapters.verl.settings import ROOT, Launch
 from tim_adapters.vllm import CONFIG_KEY, ENABLE
 from tim_plugin import TimError
 from tim_plugin.guard.checksums import Checksums
@@ -13,11 +16,16 @@ from tim_plugin.remote.protocol import Query
 
 _OPTIONS = "rollout.engine_kwargs.vllm"
 _EXTENSION = "tim_adapters.verl.engines.vllm_worker.WorkerExtension"
+_ROUTES = ("routing_replay",)
+_on_generate = patch(
+    "verl.workers.rollout.vllm_rollout.vllm_async_server:vLLMHttpServer.generate",
+    expects=("prompt_ids", "sampling_params", "request_id"),
+)(note_prefill)
 
 
 class Vllm(Engine):
     def configure(self, launch: Launch) -> None:
-        refuse_extras(launch, "speculative_config")
+        _refuse_unrecorded_routes(launch)
         if isinstance(launch.get(f"{_OPTIONS}.additional_config"), str):
             switches = ("fp32_lm_head", "sampling_replay")
             launch.refuse(switches, "additional_config given as text", "Give its keys as overrides")
@@ -25,9 +33,10 @@ class Vllm(Engine):
             launch.refuse(("sampling_replay",), "engine_kwargs.vllm.logprobs_mode", "Remove that override")
         if launch.tim.sampling_replay:
             launch.set("rollout.logprobs_mode", "raw_logprobs")
-        if self._needs_plugin(launch):
+        if self._changes_logits(launch):
             ours = {"fp32_lm_head": launch.tim.fp32_lm_head, "temperature": self.folded_temperature(launch)}
             launch.set(f"{_OPTIONS}.additional_config.{CONFIG_KEY}", ours)
+        if self._needs_plugin(launch):
             launch.enable_in_workers(ENABLE)
 
     def folded_temperature(self, launch: Launch) -> float:
@@ -35,7 +44,8 @@ class Vllm(Engine):
 
     def align(self, servers: Servers, launch: Launch) -> None:
         if self._needs_plugin(launch):
-            workers.call_each(servers, _require_plugin)
+            workers.call_each([server for each in with_decoders(servers) for server in each], _require_plugin)
+            workers.call_each(servers, _join_legs)
 
     def stop_params(self, query: Query) -> dict[str, object]:
         params: dict[str, object] = {"stop_token_ids": sorted(query.stop_ids)}
@@ -52,8 +62,43 @@ class Vllm(Engine):
     def read_weights(self, servers: Servers, dtype: str) -> list[Checksums]:
         return read_ranks(servers, _ask_ranks, dtype)
 
-    def _needs_plugin(self, launch: Launch) -> bool:
+    def _changes_logits(self, launch: Launch) -> bool:
         return launch.tim.fp32_lm_head or self.folded_temperature(launch) != 1
+
+    def _needs_plugin(self, launch: Launch) -> bool:
+        return launch.tim.routing_replay or self._changes_logits(launch)
+
+
+def _refuse_unrecorded_routes(launch: Launch) -> None:
+    """Where vLLM would not start with routes, or would return wrong ones."""
+
+    def option(name: str, default: object = None) -> Any:
+        value = launch.get(f"{_OPTIONS}.{name}")
+        return default if value is None else value
+
+    if installed_before("vllm", "0.22"):
+        launch.refuse(_ROUTES, "vLLM before 0.22, whose record of routes is missing or can overflow", "Upgrade vLLM")
+    if installed_before("vllm", "0.35") and launch.get("rollout.disaggregation.enabled"):
+        what = "prefill-decode disaggregation on vLLM before 0.35, which records no routes beside a KV connector"
+        launch.refuse(_ROUTES, what, "Upgrade vLLM")
+    if installed_before("vllm", "0.31") and option("kv_transfer_config"):
+        launch.refuse(_ROUTES, "a KV connector on vLLM before 0.31, which records no routes beside one", "Upgrade vLLM")
+    caches_prefixes = option("enable_prefix_caching", launch.get("rollout.enable_prefix_caching"))
+    if not installed_before("vllm", "0.31") and not caches_prefixes:
+        what = "prefix caching off on vLLM from 0.31, which keeps routes in that cache"
+        launch.refuse(_ROUTES, what, f"Set {ROOT}.rollout.enable_prefix_caching=true")
+    if option("speculative_config.enable_adaptive_verification"):
+        launch.refuse(_ROUTES, "adaptive verification of drafts, under which vLLM records no routes", "Turn it off")
+    unrecorded = ["pipeline_parallel_size", "prefill_context_parallel_size"]
+    if installed_before("vllm", "0.36"):
+        unrecorded.append("decode_context_parallel_size")
+    for name in unrecorded:
+        if option(name, 1) > 1:
+            launch.refuse(_ROUTES, f"{name}={option(name)}, under which vLLM records no routes", "Set it to 1")
+
+
+def _join_legs(server: object) -> None:
+    join_legs(server, _on_generate, "routed_experts_prompt_start")
 
 
 def _require_plugin(_: object) -> None:

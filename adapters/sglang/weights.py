@@ -1,0 +1,65 @@
+"""One more action for SGLang's `check_weights` request, which returns the guard's checksums."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from tim_adapters.patch import Original, patch
+
+# Followed by the name of a dtype.
+ACTION = "tim_checksums:"
+# SGLang puts this between the messages of its data-parallel groups.
+_SEPARATOR = " | "
+
+
+def install() -> None:
+    _add_action.install_on_import()
+
+
+def ranks_in(message: str) -> list[str]:
+    """Each rank's checksums as JSON, from the answer to that action."""
+    return message.split(_SEPARATOR)
+
+
+@patch("sglang.srt.managers.scheduler:Scheduler.init_request_dispatcher", expects=())
+def _add_action(original: Original, scheduler: Any) -> None:
+    """`guard`, through `TIM_SGLANG=1`: one more action for `check_weights`, which returns each rank's checksums."""
+    from sglang.srt.managers.io_struct import CheckWeightsReqInput, CheckWeightsReqOutput
+
+    original(scheduler)
+    dispatch = scheduler._request_dispatcher
+
+    # SGLang's own handler and its payload change with most releases. The request and the message do not.
+    def answer(request: object) -> object:
+        if not (isinstance(request, CheckWeightsReqInput) and request.action.startswith(ACTION)):
+            return dispatch(request)
+        ranks = _gather(scheduler, _read(scheduler.tp_worker.model_runner, request.action.removeprefix(ACTION)))
+        return CheckWeightsReqOutput(success=all(ok for ok, _ in ranks), message=_SEPARATOR.join(t for _, t in ranks))
+
+    scheduler._request_dispatcher = answer
+
+
+def _read(runner: Any, dtype: str) -> tuple[bool, str]:
+    from tim_plugin.guard.checksums import of_model
+
+    try:
+        return True, json.dumps(of_model(runner.model, dtype, _adapter(runner)))
+    except Exception as error:  # it would end the server, and leave the other ranks waiting
+        return False, repr(error)
+
+
+def _gather(scheduler: Any, own: tuple[bool, str]) -> list[Any]:
+    import torch.distributed
+    from sglang.srt.distributed import communication_op
+
+    if hasattr(communication_op, "control_request_all_gather_object"):  # from 1.0
+        return communication_op.control_request_all_gather_object(own)
+    ranks: list[Any] = [None] * torch.distributed.get_world_size(scheduler.tp_cpu_group)
+    torch.distributed.all_gather_object(ranks, own, group=scheduler.tp_cpu_group)
+    return ranks
+
+
+def _adapter(runner: Any) -> Iterator[tuple[str, Any]]:
+    for adapter in getattr(getattr(runner, "lora_manager", None), "loras", {}).values():
+        for layer in adapter.layers:
+            yield from layer.weights.items()
