@@ -1,13 +1,11 @@
-"""One more action for SGLang's `check_weights` request, which returns the guard's checksums."""
+"""One more action for SGLang's `check_weights` request, which returns the guard's fingerprints."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
 from tim_adapters.patch import Original, patch
 
-# Followed by the name of a dtype.
-ACTION = "tim_checksums:"
+ACTION = "tim_fingerprint"
 # SGLang puts this between the messages of its data-parallel groups.
 _SEPARATOR = " | "
 
@@ -17,13 +15,13 @@ def install() -> None:
 
 
 def ranks_in(message: str) -> list[str]:
-    """Each rank's checksums as JSON, from the answer to that action."""
+    """Each rank's fingerprint as JSON, from the answer to that action."""
     return message.split(_SEPARATOR)
 
 
 @patch("sglang.srt.managers.scheduler:Scheduler.init_request_dispatcher", expects=())
 def _add_action(original: Original, scheduler: Any) -> None:
-    """`guard`, through `TIM_SGLANG=1`: one more action for `check_weights`, which returns each rank's checksums."""
+    """`guard`, through `TIM_SGLANG=1`: one more action for `check_weights`, which returns each rank's fingerprint."""
     from sglang.srt.managers.io_struct import CheckWeightsReqInput, CheckWeightsReqOutput
 
     original(scheduler)
@@ -31,19 +29,19 @@ def _add_action(original: Original, scheduler: Any) -> None:
 
     # SGLang's own handler and its payload change with most releases. The request and the message do not.
     def answer(request: object) -> object:
-        if not (isinstance(request, CheckWeightsReqInput) and request.action.startswith(ACTION)):
+        if not (isinstance(request, CheckWeightsReqInput) and request.action == ACTION):
             return dispatch(request)
-        ranks = _gather(scheduler, _read(scheduler.tp_worker.model_runner, request.action.removeprefix(ACTION)))
+        ranks = _gather(scheduler, _read(scheduler.tp_worker.model_runner))
         return CheckWeightsReqOutput(success=all(ok for ok, _ in ranks), message=_SEPARATOR.join(t for _, t in ranks))
 
     scheduler._request_dispatcher = answer
 
 
-def _read(runner: Any, dtype: str) -> tuple[bool, str]:
-    from tim_plugin.guard.checksums import of_model
+def _read(runner: Any) -> tuple[bool, str]:
+    from tim_plugin.guard.weights.fingerprints import of_engine
 
     try:
-        return True, json.dumps(of_model(runner.model, dtype, _adapter(runner)))
+        return True, of_engine(runner.model, _adapter(runner)).to_json()
     except Exception as error:  # it would end the server, and leave the other ranks waiting
         return False, repr(error)
 

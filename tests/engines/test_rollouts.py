@@ -14,9 +14,9 @@ from tests.engines import tiny_moe
 from tests.engines.stacks import ENGINES, MOONCAKE, NIXL, TRITON, Stack
 from tests.launcher import environment, launch
 from tests.training import ROLLOUT
+from tim_plugin import SyncCheck, fingerprint
 from tim_plugin.cli.demo import as_overrides
-from tim_plugin.guard.checksums import Collector
-from tim_plugin.guard.sync import EngineRecord
+from tim_plugin.guard.weights.fingerprints import Fingerprint
 
 pytestmark = pytest.mark.slow
 
@@ -110,7 +110,7 @@ def write_adapter(folder):
     params=[pytest.param(name, marks=() if case.in_ci else pytest.mark.sweep) for name, case in CASES.items()],
 )
 def served(request, tmp_path_factory):
-    """The folder, each sequence's ids, log-probs, routes and SGLang's verifying passes, and the engine's checksums."""
+    """The folder, each sequence's ids, log-probs, routes and SGLang's verifying passes, and the fingerprints."""
     case, folder = CASES[request.param], tmp_path_factory.mktemp(request.param)
     tiny_moe.write_model(folder / "model", LOGIT_OFFSET)
     if SGLANG_MTP.keys() <= case.settings.keys():  # SGLang verifies greedily on a CPU
@@ -185,14 +185,16 @@ def test_routes_are_the_policy_s_for_the_prompt_and_the_answer(served):
 
 def test_the_guard_reads_the_whole_model(served):
     folder, _, held = served
-    if held is None:
+    if not held:
         pytest.skip("this engine loads no plugins, which start-up says")
-    sent, record = Collector("bfloat16"), EngineRecord("the engine")
-    for name, values in load_file(folder / "model" / "model.safetensors").items():
-        sent.add(name, values)
-    assert record.check(sent.read(), held, 0) == []
-    assert record.verified > 0.99
-    assert any(name.startswith("adapter.") for name in held) == (folder / "adapter").exists()
+    weights, has_adapter = load_file(folder / "model" / "model.safetensors"), (folder / "adapter").exists()
+    if has_adapter:
+        weights |= load_file(folder / "adapter" / "adapter_model.safetensors")
+    for server in held:
+        result = SyncCheck()(fingerprint(weights), [Fingerprint.from_json(rank) for rank in server])
+        assert result.findings == []
+        assert result.verified + sum(each.share for each in result.unchecked if "lora_" in each.name) > 0.99
+        assert len(server) == (2 if "sharded" in folder.name else 1)
 
 
 @pytest.mark.sweep

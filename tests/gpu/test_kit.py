@@ -22,7 +22,7 @@ from benchmarks.meters import peak_bytes
 from tim_plugin.align.routing import RouteReplay, _Recompute
 from tim_plugin.engine.graphs import Graphs
 from tim_plugin.exact.backends import cpu
-from tim_plugin.guard import checksums
+from tim_plugin.guard.weights import sums
 
 
 def entries_of(step):
@@ -62,7 +62,7 @@ FAULTS = {
     "an invariant, wrong kernel": ("moe", cpu, "pointwise", lambda _, *args: args[-1].mul_(1.2), "logits: error"),
     "rounded logits": ("head", head, "fp32_linear", lambda out, *_: out.bfloat16().float(), "torch.bfloat16, whole"),
     "ignored routes": ("routing", RouteReplay, "override", lambda _, *args: args[-1], "given routes: error of the"),
-    "a blind checksum": ("fingerprint", checksums, "checksum", lambda out, *_: out * 0, "one flipped bit"),
+    "a blind checksum": ("fingerprint", sums, "hashes", lambda out, *_: out * 0, "one flipped bit"),
 }
 
 

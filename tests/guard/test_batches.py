@@ -8,7 +8,7 @@ import torch
 from benchmarks.doctor.faults import FAULTS, HEALTHY
 from benchmarks.doctor.system import System
 from tests.doctor.records import causes, noisy
-from tim_plugin import TimError
+from tim_plugin import TimError, fingerprint
 from tim_plugin.config import parse_config
 from tim_plugin.data.facts import Facts
 from tim_plugin.data.passthrough import Audit
@@ -82,16 +82,24 @@ def test_an_anomaly_is_named_saved_and_acted_on_as_configured(dense, start, tmp_
 
 def test_a_broken_sync_is_told_at_once_and_travels_with_the_next_capture(start, tmp_path, capsys, tim):
     run = start({"guard": "stop"})
-    for version in (3, 4):
-        run.guard.check_sync(
-            {"w": (version, 1, False)},
-            {"engine 0": {"w": (version, 1, False)}, "engine 1": {"w": (3, 1, False)}},
-            version,
-        )
-    assert "sync of version 4, engine 1 still holds version 3 of w." in capsys.readouterr().err
+    versions = {version: fingerprint({"w": torch.arange(8.0) + version}) for version in (3, 4)}
+    for version, sent in versions.items():
+        run.guard.check_sync(sent, {"engine 0": [sent], "engine 1": [versions[3]]}, version)
+    assert "sync of version 4, engine 1 still holds version 3 of w on rank 0." in capsys.readouterr().err
     with pytest.raises(TimError, match="Likely cause: stale_weights"):
         step(run, noisy())  # whose log-probs show nothing
     assert "engine 1 still holds" in tim("doctor", tmp_path / "anomalies")[1]["findings"][0]["evidence"]
+
+
+def test_what_a_sync_left_unchecked_is_named_once_and_counts_against_the_ratio(start, capsys):
+    run = start({"guard": "stop"})
+    sent = {f"layers.{layer}.{name}.weight": torch.randn(8, 8) for layer in (0, 1) for name in ("up_proj", "o_proj")}
+    held = {name: each.to(torch.float8_e4m3fn if "up" in name else torch.float32) for name, each in sent.items()}
+    for version in (0, 1):
+        run.guard.check_sync(fingerprint(sent), {"engine 0": [fingerprint(held)]}, version)
+    said = "has not verified 20% of the bytes that engine 0 holds (quantised): layers.*.up_proj.weight."
+    assert "".join(capsys.readouterr()).count(said) == 1
+    assert step(run, noisy())["tim/guard/sync_verified_ratio"] == pytest.approx(0.8)
 
 
 def test_a_lasting_anomaly_does_not_fill_the_disk(start, tmp_path):

@@ -1,5 +1,6 @@
 """The guard: checks each sync and each batch, and warns or stops the run on what it finds."""
 
+import re
 import shlex
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,12 +16,15 @@ from tim_plugin.data.findings import Finding
 from tim_plugin.data.rollouts import Rollouts
 from tim_plugin.errors import TimError
 from tim_plugin.guard.batches import BatchCheck
-from tim_plugin.guard.checksums import Checksums
-from tim_plugin.guard.sync import EngineRecord
+from tim_plugin.guard.weights.fingerprints import Fingerprint
+from tim_plugin.guard.weights.sync import SyncCheck, Unchecked
+from tim_plugin.guard.weights.wording import listed
 from tim_plugin.log import Throttle, logger
 
 # A filter that discards more than this share of a batch's rows trains on a minority of them.
 _DISCARDED = 0.5
+# Enough for every kind of tensor in a layer.
+_UNCHECKED = 24
 
 
 class Guard:
@@ -29,8 +33,11 @@ class Guard:
     def __init__(self, stops: bool, facts: Facts, folder: Path | None) -> None:
         self.stops, self.seconds = stops, 0.0
         self._facts, self._folder = facts, folder
+        self._rounds_weights = bool(facts.quantization) and not str(facts.quantization).endswith("KV cache")
         self._batches, self._throttle = BatchCheck(facts), Throttle()
-        self._engines: dict[str, EngineRecord] = {}
+        self._engines: dict[str, SyncCheck] = {}
+        self._verified: dict[str, float] = {}
+        self._named_unchecked: set[str] = set()
         self._sync_findings: list[Finding] = []
         self._examined: tuple[Rollouts, Tensor, list[int]] | None = None
         self.step = self._anomalies = self._errors = 0
@@ -63,19 +70,21 @@ class Guard:
         elif findings:
             self._alarm(findings[0].cause, _describe(findings))
 
-    def check_sync(self, sent: Checksums, held: Mapping[str, Checksums], version: int | None) -> None:
-        """Compare each engine with what was sent. A fault is told at once, and acted on with the next batch."""
+    def check_sync(self, sent: Fingerprint, held: Mapping[str, Sequence[Fingerprint]], version: int | None) -> None:
+        """Compare each engine's ranks with what was sent. A fault is told at once, and acted on with the next batch."""
         found: dict[str, Finding] = {}
-        for name, checksums in held.items():
-            engine = self._engines.setdefault(name, EngineRecord(name, bool(self._facts.quantization)))
-            for finding in engine.check(sent, checksums, version):
+        for name, ranks in held.items():
+            check = self._engines.setdefault(name, SyncCheck(name, self._rounds_weights))
+            result = check(sent, ranks, version)
+            self._verified[name] = result.verified
+            self._name_unchecked(name, result.unchecked)
+            for finding in result.findings:
                 found.setdefault(finding.fix, finding)  # one engine of many is example enough
         self.report_sync(list(found.values()))
 
     def expect_sync(self, names: Iterable[str]) -> None:
         """These engines' weights are about to change, and are not verified until `check_sync` has said so."""
-        for name in self._engines.keys() & set(names):
-            self._engines[name].verified = 0.0
+        self._verified |= dict.fromkeys(self._verified.keys() & set(names), 0.0)
 
     def report_sync(self, findings: list[Finding]) -> None:
         if findings:
@@ -95,10 +104,22 @@ class Guard:
 
     def end_step(self) -> dict[str, float]:
         report = {"anomalies": self._anomalies, "errors": self._errors, "seconds": self.seconds}
-        if self._engines:
-            report["sync_verified_ratio"] = min(engine.verified for engine in self._engines.values())
+        if self._verified:
+            report["sync_verified_ratio"] = min(self._verified.values())
         self._anomalies, self._errors, self.seconds, self._examined = 0, 0, 0.0, None
         return {f"tim/guard/{name}": float(value) for name, value in report.items()}
+
+    def _name_unchecked(self, engine: str, unchecked: Sequence[Unchecked]) -> None:
+        """Whenever there is a new one among them."""
+        if self._named_unchecked.issuperset(each.name for each in unchecked):
+            return
+        self._named_unchecked.update(each.name for each in unchecked)
+        for reason in dict.fromkeys(each.reason for each in unchecked):
+            ours = [each for each in unchecked if each.reason == reason]
+            # The same tensor of every layer counts as one.
+            names = list(dict.fromkeys(re.sub(r"\.\d+\.", ".*.", each.name) for each in ours))
+            message = "The guard has not verified %.3g%% of the bytes that %s holds (%s): %s."
+            logger.info(message, 100 * sum(each.share for each in ours), engine, reason, listed(names, _UNCHECKED))
 
     def _alarm(self, kind: str, message: str, **facts: object) -> None:
         self._anomalies += 1

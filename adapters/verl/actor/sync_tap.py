@@ -1,26 +1,27 @@
-"""Checksums what the trainer sends to the engines. On one rank, since every rank gathers whole tensors."""
+"""Fingerprints what the trainer sends to the engines. On one rank, since every rank gathers whole tensors."""
 
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tim_adapters.patch import Original, patch
 from tim_adapters.verl import compat
-from tim_plugin.guard.checksums import Checksums, Collector
+from tim_plugin.guard.weights.fingerprints import Collector, Fingerprint
 
 
 class _Tap:
     """One sync's tensors. They are read as they pass, and never gathered twice."""
 
     def __init__(self, dtype: str) -> None:
-        self.sent, self.seconds = Collector(dtype), 0.0
+        self.sent, self.seconds = Collector([getattr(torch, dtype, torch.bfloat16)], spares=True), 0.0
         self.error: Exception | None = None
 
     @patch(f"{compat.BACKEND}.get_per_tensor_param", expects=())
     def export(self, original: Original, *args: object, **kwargs: object) -> object:
-        """`guard`: checksums each tensor that the first training rank sends."""
+        """`guard`: fingerprints each tensor that the first training rank sends."""
         weights, peft_config = original(*args, **kwargs)
         return self._tapped(weights), peft_config
 
@@ -40,8 +41,8 @@ def start(process: Any, dtype: str) -> None:
     _Tap.export.install(process.tim_tap, on=compat.backends(process, "actor")[0])
 
 
-def take_sent(process: Any) -> tuple[Checksums, float]:
-    """What was sent since `start`, and the time that its checksums took."""
+def take_sent(process: Any) -> tuple[Fingerprint, float]:
+    """What was sent since `start`, and the time that its fingerprint took."""
     if process.tim_tap.error:
         raise process.tim_tap.error
     return process.tim_tap.sent.read(), process.tim_tap.seconds

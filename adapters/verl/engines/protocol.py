@@ -2,8 +2,7 @@
 
 import asyncio
 import functools
-import json
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from ray.actor import ActorHandle
@@ -11,10 +10,13 @@ from ray.actor import ActorHandle
 from tim_adapters.verl import workers
 from tim_adapters.verl.engines.disaggregation import with_decoders
 from tim_adapters.verl.settings import ROOT, SWITCHES, Launch
-from tim_plugin.guard.checksums import MODULUS, Checksums, join_ranks
+from tim_plugin.guard.weights.fingerprints import Fingerprint
 from tim_plugin.remote.protocol import Query
 
 Servers = Sequence[ActorHandle]
+NamedServers = Mapping[str, ActorHandle]
+# For each server, by name, the fingerprint of each of its ranks.
+Held = dict[str, list[Fingerprint]]
 # Reading a large model's weights takes seconds. Past this, the engine is stuck.
 _PATIENCE_SECONDS = 300
 
@@ -52,33 +54,23 @@ class Engine(Protocol):
         """At start-up."""
         return
 
-    def read_weights(self, servers: Servers, dtype: str) -> list[Checksums]:
-        """Of each server, which has to be awake."""
-        return []
+    def read_weights(self, servers: NamedServers) -> Held:
+        """Each server has to be awake."""
+        return {}
 
 
-def read_ranks(servers: Servers, ask: Callable[[Any, str], Awaitable[list[str]]], dtype: str) -> list[Checksums]:
-    """`ask(server, dtype)` gives each rank's checksums as JSON. A prefill server answers for its decoders too."""
-    replicas = with_decoders(servers)
-    answers = iter(workers.call_each([server for each in replicas for server in each], _ask_in_loop, ask, dtype))
-    return [functools.reduce(_as_one, [_joined(tuple(next(answers))) for _ in each]) for each in replicas]
+def read_ranks(servers: NamedServers, ask: Callable[[Any], Awaitable[list[str]]]) -> Held:
+    """`ask(server)` gives each rank's fingerprint as JSON. A prefill server's decoders are read too."""
+    every = {
+        f"{name}'s decoder {index - 1}" if index else name: server
+        for name, replica in zip(servers, with_decoders(list(servers.values())), strict=True)
+        for index, server in enumerate(replica)
+    }
+    parse = functools.cache(Fingerprint.from_json)  # healthy replicas all give the same answer
+    answers = workers.call_each(list(every.values()), _ask_in_loop, ask)
+    return {name: [parse(rank) for rank in ranks] for name, ranks in zip(every, answers, strict=True)}
 
 
-def _as_one(first: Checksums, other: Checksums) -> Checksums:
-    """A tensor on which two servers disagree gets a checksum that is neither's, so that it cannot pass."""
-    both = dict(first)
-    for name, (total, size, is_buffer) in first.items():
-        if name in other and other[name][0] != total and other[name][1] == size:
-            both[name] = (total + other[name][0] + 1) % MODULUS, size, is_buffer
-    return both
-
-
-def _ask_in_loop(server: Any, ask: Callable[..., Any], dtype: str) -> list[str]:
+def _ask_in_loop(server: Any, ask: Callable[..., Any]) -> list[str]:
     """Ray runs this outside the event loop that the engine's client belongs to."""
-    call = asyncio.run_coroutine_threadsafe(ask(server, dtype), server._server_task.get_loop())
-    return call.result(_PATIENCE_SECONDS)
-
-
-@functools.lru_cache(1)  # healthy replicas all give the same answer
-def _joined(ranks: tuple[str, ...]) -> Checksums:
-    return join_ranks([json.loads(rank) for rank in ranks])
+    return asyncio.run_coroutine_threadsafe(ask(server), server._server_task.get_loop()).result(_PATIENCE_SECONDS)

@@ -16,10 +16,9 @@ from tim_adapters.sglang import ENABLE
 from tim_adapters.sglang.weights import ACTION, ranks_in
 from tim_adapters.verl import workers
 from tim_adapters.verl.engines.disaggregation import join_legs, note_prefill, with_decoders
-from tim_adapters.verl.engines.protocol import Engine, Servers, read_ranks
+from tim_adapters.verl.engines.protocol import Engine, Held, NamedServers, Servers, read_ranks
 from tim_adapters.verl.settings import Launch
 from tim_plugin import TimError
-from tim_plugin.guard.checksums import Checksums
 from tim_plugin.hf.types import ModelConfig
 from tim_plugin.remote.protocol import Query
 
@@ -70,8 +69,8 @@ class Sglang(Engine):
     def enable_reading(self, launch: Launch) -> None:
         launch.enable_in_workers(ENABLE)
 
-    def read_weights(self, servers: Servers, dtype: str) -> list[Checksums]:
-        return read_ranks(servers, _ask_ranks, dtype)
+    def read_weights(self, servers: NamedServers) -> Held:
+        return read_ranks(servers, _ask_ranks)
 
 
 def _refuse_unrecorded_drafts(launch: Launch) -> None:
@@ -143,10 +142,10 @@ def _require_tempered_log_probs(_: object) -> None:
         )
 
 
-async def _ask_ranks(server: Any, dtype: str) -> list[str]:
+async def _ask_ranks(server: Any) -> list[str]:
     from sglang.srt.managers.io_struct import CheckWeightsReqInput
 
-    request = CheckWeightsReqInput(action=ACTION + dtype)
+    request = CheckWeightsReqInput(action=ACTION)
     success, message, *_ = await server.tokenizer_manager.check_weights(request)
     if not success:
         raise TimError(f"SGLang answered {message}. To load tim-plugin, it needs 'tim' in any SGLANG_PLUGINS")

@@ -7,11 +7,10 @@ from tim_adapters.installed import installed_before
 from tim_adapters.patch import patch
 from tim_adapters.verl import workers
 from tim_adapters.verl.engines.disaggregation import join_legs, note_prefill, with_decoders
-from tim_adapters.verl.engines.protocol import Engine, Servers, read_ranks
+from tim_adapters.verl.engines.protocol import Engine, Held, NamedServers, Servers, read_ranks
 from tim_adapters.verl.settings import ROOT, Launch
 from tim_adapters.vllm import CONFIG_KEY, ENABLE
 from tim_plugin import TimError
-from tim_plugin.guard.checksums import Checksums
 from tim_plugin.remote.protocol import Query
 
 _OPTIONS = "rollout.engine_kwargs.vllm"
@@ -59,8 +58,8 @@ class Vllm(Engine):
     def enable_reading(self, launch: Launch) -> None:
         launch.set(f"{_OPTIONS}.worker_extension_cls", _EXTENSION)
 
-    def read_weights(self, servers: Servers, dtype: str) -> list[Checksums]:
-        return read_ranks(servers, _ask_ranks, dtype)
+    def read_weights(self, servers: NamedServers) -> Held:
+        return read_ranks(servers, _ask_ranks)
 
     def _changes_logits(self, launch: Launch) -> bool:
         return launch.tim.fp32_lm_head or self.folded_temperature(launch) != 1
@@ -109,5 +108,5 @@ def _require_plugin(_: object) -> None:
         )
 
 
-async def _ask_ranks(server: Any, dtype: str) -> list[str]:
-    return await server.engine.collective_rpc("tim_checksums", args=(dtype,))
+async def _ask_ranks(server: Any) -> list[str]:
+    return await server.engine.collective_rpc("tim_fingerprint")

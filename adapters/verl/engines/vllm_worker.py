@@ -1,19 +1,18 @@
 """veRL's extension of vLLM's workers, with one more method."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 from verl.workers.rollout.vllm_rollout.utils import vLLMColocateWorkerExtension
 
-from tim_plugin.guard.checksums import of_model
+from tim_plugin.guard.weights.fingerprints import of_engine
 
 
 class WorkerExtension(vLLMColocateWorkerExtension):
-    def tim_checksums(self, dtype: str) -> str:
+    def tim_fingerprint(self) -> str:
         """As JSON, which vLLM's transport passes on unchanged."""
-        return json.dumps(of_model(self.model_runner.get_model(), dtype, _adapter(self.model_runner)))
+        return of_engine(self.model_runner.get_model(), _adapter(self.model_runner)).to_json()
 
 
 def _adapter(runner: Any) -> Iterator[tuple[str, Tensor]]:

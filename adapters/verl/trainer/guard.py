@@ -17,7 +17,6 @@ from tim_plugin import TimError
 from tim_plugin.data.findings import Finding
 from tim_plugin.doctor.hypotheses import stale_weights
 from tim_plugin.guard.alarms import Guard
-from tim_plugin.guard.checksums import Checksums
 from tim_plugin.log import logger
 
 
@@ -27,7 +26,6 @@ class GuardHooks:
     def __init__(self, launch: Launch, guard: Guard) -> None:
         self._tim, self._guard, self._obstacle = launch.tim, guard, sync_obstacle(launch)
         self._engine, self._dtype = engine_named(launch.get("rollout.name")), launch.get("rollout.dtype")
-        self._sent: Checksums = {}
         self._is_syncing = False
         self._filtered = 0, 0
         self._around_sync.install(self)
@@ -97,15 +95,13 @@ class GuardHooks:
     def _check(self, manager: Any, version: int | None) -> None:
         [(sent, seconds)] = workers.call_each(compat.sync_senders(manager)[:1], sync_tap.take_sent)
         self._guard.seconds += seconds
-        self._sent |= sent  # under LoRA, the base weights are sent once at most
-        servers = _servers(manager)
         try:
-            held = self._engine.read_weights(list(servers.values()), self._dtype)
+            held = self._engine.read_weights(_servers(manager))
         except (TimError, ray.exceptions.RayTaskError) as error:
             self._give_up(f"reading the engine's weights failed: {str(error).strip().splitlines()[-1]}")
             return
-        if sent:
-            self._guard.check_sync(self._sent, dict(zip(servers, held, strict=True)), version)
+        if sent.entries:
+            self._guard.check_sync(sent, held, version)
         else:
             evidence = f"The sync of version {version} took no tensor from the trainer."
             self._guard.report_sync([Finding(stale_weights.CAUSE, "engine", 1, evidence, stale_weights.FIX, True)])

@@ -6,10 +6,8 @@ import pytest
 from omegaconf import OmegaConf, open_dict
 
 from tests.adapters.verl.configs import composed
-from tim_adapters.verl.engines.protocol import _as_one
 from tim_adapters.verl.launch import prepare
 from tim_plugin import TimError
-from tim_plugin.guard.sync import EngineRecord
 
 DENSE, MOE = "tim.fp32_lm_head=true", "tim.fp32_lm_head=true tim.routing_replay=true"
 MTP, APART = "@model.mtp.enable=true @model.mtp.enable_rollout=true", "@rollout.disaggregation.enabled=true"
@@ -94,9 +92,3 @@ def test_sglang_gets_a_kernel_that_records_unless_the_launch_has_one(start, over
 def test_a_guard_that_must_stop_is_refused_where_sglang_loads_no_plugins(start):
     with pytest.raises(TimError, match="loads no plugins"):
         start("sglang-0.5.8", f"{DENSE} tim.guard=stop")
-
-
-@pytest.mark.parametrize(("prefill", "decode"), [(7, 7), (7, 5), (5, 7), (7, 0)])
-def test_a_sync_has_to_reach_both_the_prefill_and_the_decode_server(prefill, decode):
-    sent, *held = ({"layer.weight": (total, 4, False)} for total in (7, prefill, decode))
-    assert bool(EngineRecord("engine 0").check(sent, _as_one(*held), 1)) == (prefill != decode)

@@ -16,7 +16,7 @@ from tim_adapters.verl.settings.facts import read_facts
 from tim_adapters.verl.trainer.guard import GuardHooks
 from tim_plugin import TimError
 from tim_plugin.guard.alarms import Guard
-from tim_plugin.guard.checksums import of_model
+from tim_plugin.guard.weights.fingerprints import of_engine
 
 ROLLOUT = "actor_rollout_ref.rollout"
 
@@ -95,7 +95,7 @@ def test_a_tensor_that_cannot_be_checksummed_still_reaches_the_engine_and_is_not
     monkeypatch.setattr(
         workers, "call_each", lambda actors, function, *args: [function(each, *args) for each in actors]
     )
-    monkeypatch.setattr(Vllm, "read_weights", lambda _, servers, dtype: [of_model(each, dtype) for each in servers])
+    monkeypatch.setattr(Vllm, "read_weights", lambda _, servers: {name: [of_engine(servers[name])] for name in servers})
     monkeypatch.setattr(
         CheckpointEngineManager,
         "update_weights",

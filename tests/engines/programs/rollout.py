@@ -112,8 +112,9 @@ def main():
     ]
     if launch.get("rollout.engine_kwargs.vllm.speculative_config"):
         torch.save(*workers.call_each([server], count_drafts), "drafts.pt")
-    [held] = [None] if engine.sync_obstacle(launch) else engine.read_weights([server], "bfloat16")
-    torch.save((rows, held), "output.pt")
+    held = {} if engine.sync_obstacle(launch) else engine.read_weights({"engine": server})
+    assert len(held) in (0, len(roles))
+    torch.save((rows, [[rank.to_json() for rank in ranks] for ranks in held.values()]), "output.pt")
 
 
 if __name__ == "__main__":

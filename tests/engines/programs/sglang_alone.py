@@ -10,7 +10,6 @@ from sglang.srt.utils import kill_process_tree
 
 from tests.adapters.verl.configs import composed
 from tests.engines import tiny_moe
-from tim_adapters.verl.engines.protocol import _joined
 from tim_adapters.verl.engines.sglang import _ask_ranks
 from tim_adapters.verl.launch import prepare
 from tim_plugin.data.route_codec import decode_sglang_routes
@@ -34,7 +33,7 @@ def main():
         ids, meta = torch.tensor(prompt + output["output_ids"]), output["meta_info"]
         log_probs = torch.tensor([step[0] for step in meta["output_token_logprobs"]])
         rows.append((ids, log_probs, decode_sglang_routes(meta["routed_experts"], LAYOUT, len(ids) - 1), None))
-    held = _joined(tuple(engine.loop.run_until_complete(_ask_ranks(engine, "bfloat16"))))
+    held = [engine.loop.run_until_complete(_ask_ranks(engine))]
     torch.save((rows, held), "output.pt")
 
 

@@ -3,11 +3,10 @@
 import ray
 from omegaconf import DictConfig
 
-from tim_adapters.verl.engines.protocol import Engine, Servers
+from tim_adapters.verl.engines.protocol import Engine, Held, NamedServers, Servers
 from tim_adapters.verl.settings import ROOT, Launch
 from tim_plugin import TimError
 from tim_plugin.errors import suggest
-from tim_plugin.guard.checksums import Checksums
 from tim_plugin.hf.precision import QUANTIZATIONS
 
 
@@ -23,8 +22,9 @@ class BuiltIn(Engine):
     def sync_obstacle(self, launch: Launch) -> None:
         return None
 
-    def read_weights(self, servers: Servers, dtype: str) -> list[Checksums]:
-        return ray.get([server.checksums.remote(dtype) for server in servers])
+    def read_weights(self, servers: NamedServers) -> Held:
+        held = ray.get([server.fingerprint.remote() for server in servers.values()])
+        return {name: [each] for name, each in zip(servers, held, strict=True)}
 
 
 def check_rollout(rollout: DictConfig) -> None:

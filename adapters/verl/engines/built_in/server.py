@@ -20,7 +20,7 @@ from tim_plugin.engine.scheduler import Request, Scheduler
 from tim_plugin.engine.selftest import Evidence, enable_graphs
 from tim_plugin.engine.serving import ServingLoop
 from tim_plugin.engine.weights import WeightLoader
-from tim_plugin.guard.checksums import Checksums, of_model
+from tim_plugin.guard.weights.fingerprints import Fingerprint, of_engine
 from tim_plugin.hf.loading import load_model
 from tim_plugin.hf.structure import stop_ids
 
@@ -96,8 +96,8 @@ class RolloutServer:
         self.version = version
         self._seen.clear()
 
-    async def checksums(self, dtype: str) -> Checksums:
-        return of_model(self.scheduler.model, dtype, self._adapter)
+    async def fingerprint(self) -> Fingerprint:
+        return of_engine(self.scheduler.model, self._adapter)
 
     async def generate(
         self, request_id: str, prompt_ids: list[int], sampling_params: dict[str, Any], **media: object

@@ -1,0 +1,1 @@
+"""The check of a weight sync: a fingerprint of each side, and their comparison."""
