@@ -1,0 +1,78 @@
+"""Puts an engine's class of each family through healthy and faulty syncs, and saves both sides' fingerprints."""
+
+import importlib
+import pickle
+import sys
+from pathlib import Path
+
+import torch
+
+from tests.engines import families
+from tests.engines.families import in_fp8, last, moved
+from tim_plugin import fingerprint
+
+Rank = importlib.import_module(f"tests.engines.programs.{sys.argv[1]}_ranks").Rank
+
+
+def sync(ranks, sent, *arriving):
+    """`arriving` is what each rank's loader gets, or all of them, if that is not what was sent."""
+    for rank, weights in zip(ranks, (arriving or (sent,)) * len(ranks), strict=False):
+        rank.load([(name, values.clone()) for name, values in weights.items()])
+    return fingerprint(sent, [torch.bfloat16]), [fingerprint(rank.model, ()) for rank in ranks]
+
+
+def without(weights, name):
+    return {other: values for other, values in weights.items() if other != name}
+
+
+def plain_syncs(folder, first, size):
+    """Each story is a list of syncs. A fault is in the last of them, which is also the first that its check sees."""
+    ranks, weights = [Rank(folder, rank, size) for rank in range(size)], moved(first)
+    stories = {"healthy": [sync(ranks, first), sync(ranks, weights)]}
+    out, norm = last(weights, r"\.o_proj\.weight"), last(weights, r"layers.*\.(input_layernorm|norm)\.weight")
+    embedding, others = last(weights, "embed"), [weights] * (size - 1)
+
+    weights[out][0, -1] = 2.0
+    flipped = weights[out].clone()
+    flipped[0, -1] = -2.0
+    stories["sign"] = [sync(ranks, weights, weights | {out: flipped})]
+    stories["everywhere"] = [sync(ranks, weights, moved(weights, 0.1))]
+    stories["unsent"] = [sync(ranks, without(weights, out))]
+    sync(ranks, first)
+    stories["norm"] = [sync(ranks, weights, *others, without(weights, norm))]
+    if "lm_head.weight" in weights:
+        stories["head"] = [sync(ranks, weights, weights | {"lm_head.weight": weights[embedding]})]
+    if biases := {name: values.bfloat16().float() for name, values in weights.items() if "correction_bias" in name}:
+        stories["bias"] = [sync(ranks, weights, weights | biases)]
+    if size > 1:
+        sent, held = stories["healthy"][-1]
+        stories["shard"] = [(sent, [held[0]] * size)]
+    return stories
+
+
+def fp8_syncs(folder, first, size):
+    """veRL quantises on the engine's side, unless the trainer sends an FP8 checkpoint."""
+    folder, second = families.declare_fp8(folder), moved(first)
+    old, new = in_fp8(first), in_fp8(second)
+    frozen = {name: values for name, values in old.items() if "layers.1." in name and "_proj" in name}
+
+    def afresh(*weights):  # vLLM's FP8 layers can be loaded only once
+        return sync([Rank(folder, rank, size) for rank in range(size)], *weights)
+
+    start = afresh(first, old)
+    return {
+        "fp8": [start, afresh(second, new)],
+        "frozen": [start, afresh(second, new | frozen)],
+        "fp8 checkpoint": [afresh(old)],
+    }
+
+
+found = {}
+for family in sys.argv[2:] or families.FAMILIES:
+    for size in (1, 2):
+        folder = Path(family)
+        weights = families.write(family, folder)
+        found[family, size] = plain_syncs(folder, weights, size)
+        if family in families.QUANTISED:
+            found[family, size] |= fp8_syncs(folder, weights, size)
+Path("syncs.pickle").write_bytes(pickle.dumps(found))
