@@ -99,7 +99,7 @@ def test_what_a_sync_left_unchecked_is_named_once_and_counts_against_the_ratio(s
         run.guard.check_sync(fingerprint(sent), {"engine 0": [fingerprint(held)]}, version)
     said = "has not verified 20% of the bytes that engine 0 holds (quantised): layers.*.up_proj.weight."
     assert "".join(capsys.readouterr()).count(said) == 1
-    assert step(run, noisy())["tim/guard/sync_verified_ratio"] == pytest.approx(0.8)
+    assert step(run, noisy())["tim/guard/sync_verified_ratio"] == run.guard.sync_verified == pytest.approx(0.8)
 
 
 def test_a_lasting_anomaly_does_not_fill_the_disk(start, tmp_path):

@@ -42,6 +42,13 @@ class Guard:
         self._examined: tuple[Rollouts, Tensor, list[int]] | None = None
         self.step = self._anomalies = self._errors = 0
 
+    @property
+    def sync_verified(self) -> float | None:
+        """The share of the engines' weights that the latest sync verified: 0 after a fault, and None if unchecked."""
+        if self._sync_findings:
+            return 0.0
+        return min(self._verified.values(), default=None)
+
     @contextmanager
     def checking(self, what: str) -> Iterator[None]:
         """Around the guard's own work, whose failure ends only a run that asked not to go unchecked."""
