@@ -8,11 +8,15 @@ import functools
 import importlib.util
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
 from hydra.plugins.search_path_plugin import SearchPathPlugin
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from tim_adapters.patch import Original, patch
@@ -53,6 +57,7 @@ def _run(
     @functools.wraps(task_function)
     def task(config: DictConfig) -> object:
         _check(config)
+        _check_recipes(hydra, config_name, config)
         return task_function(config)
 
     return original(hydra, config_name, task, *args, **kwargs)
@@ -75,6 +80,25 @@ def _compose(original: Original, *args: object, **kwargs: object) -> DictConfig:
         os.environ[compat.EXTERNAL_MODULES] = modules
         OmegaConf.update(config, key, modules, force_add=True)
     return config
+
+
+def _check_recipes(hydra: Any, config_name: str, config: DictConfig) -> None:
+    """The composed config does not say whether a null turned anything off, so its parts are read again if need be."""
+    if not OmegaConf.is_dict(config) or not OmegaConf.is_dict(config.get("tim")):
+        return
+    from tim_plugin.config.recipes import Layer, warn_of_bare_keys
+
+    def layers() -> Iterator[Layer]:
+        loader, overrides = hydra.config_loader, list(HydraConfig.get().overrides.task)
+        for part in loader.compute_defaults_list(config_name, overrides, RunMode.RUN).defaults:
+            if part.package in ("", "tim"):
+                settings: Any = OmegaConf.to_container(loader.repository.load_config(part.config_path).config)
+                block = settings.get("tim", settings if part.package else None)
+                if isinstance(block, dict):
+                    yield f"the recipe {part.config_path}", block
+
+    composed: Any = OmegaConf.to_container(config.tim)
+    warn_of_bare_keys(layers(), composed)
 
 
 def _check(config: DictConfig) -> None:
