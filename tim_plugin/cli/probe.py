@@ -1,11 +1,13 @@
 """Measure a model's mismatch, and what each fix removes, before training."""
 
 import argparse
-import json
+import itertools
+import reprlib
 from pathlib import Path
 
 import torch
 
+from tim_plugin.cli.prompts import Prompt, read_prompts
 from tim_plugin.data.capture import write_capture
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.errors import TimError
@@ -31,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="a Hugging Face model: its name or folder")
     add("--url", help="measure this running vLLM or SGLang server, which serves MODEL, not the built-in engine")
     add("--capture", metavar="FILE", type=Path, help="write the rollout with no fix here; .gz compresses it")
-    add("--prompts", metavar="FILE", type=Path, help="one prompt a line: text, or a JSON list of token ids")
+    add("--prompts", metavar="FILE", type=Path, help="one prompt a line, as text or as JSON Lines")
     add("--sequences", type=int, default=16, help="completions to sample, cycling through the prompts (default: 16)")
     add("--max-new-tokens", type=int, default=64, help="the longest completion (default: 64)")
     add("--temperature", type=float, default=1.0)
@@ -76,32 +78,32 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
-    if not tokenizer.chat_template:
-        return list(tokenizer(text)["input_ids"])
-    messages = [{"role": "user", "content": text}]
-    return list(tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"])
+def encode_prompt(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
+    if isinstance(prompt, str):
+        if not tokenizer.chat_template:
+            return list(tokenizer(prompt)["input_ids"])
+        prompt = [{"role": "user", "content": prompt}]
+    elif ids := _token_ids(prompt):
+        return ids
+    try:
+        return list(tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=True)["input_ids"])
+    except Exception as error:  # a template raises what it likes
+        raise TimError(f"the model's chat template cannot encode {reprlib.repr(prompt)}: {error}") from error
 
 
 def _prompts(args: argparse.Namespace) -> list[list[int]]:
-    try:
-        lines = args.prompts.read_text(encoding="utf-8-sig").split("\n") if args.prompts else PROMPTS
-    except (OSError, UnicodeError) as error:
-        raise TimError(f"cannot read --prompts: {error}") from error
-    lines = [line for line in lines if line.strip()][: args.sequences]
-    if not lines:
+    given = list(itertools.islice(read_prompts(args.prompts) if args.prompts else PROMPTS, args.sequences))
+    if not given:
         raise TimError(f"{args.prompts} holds no prompt")
-    given = [_token_ids(line) for line in lines]
-    tokenizer = None if all(given) else load_pretrained("AutoTokenizer", args.model, args.trust_remote_code)
-    prompts = [ids or encode_prompt(tokenizer, line) for ids, line in zip(given, lines, strict=True)]
+    prompts = [_token_ids(prompt) for prompt in given]
+    if not all(prompts):
+        tokenizer = load_pretrained("AutoTokenizer", args.model, args.trust_remote_code)
+        prompts = [encode_prompt(tokenizer, prompt) for prompt in given]
     if not all(prompts):
         raise TimError(f"{args.model} has no usable tokenizer: give --prompts as JSON lists of token ids")
     return [prompts[index % len(prompts)] for index in range(args.sequences)]
 
 
-def _token_ids(line: str) -> list[int] | None:
-    try:
-        ids = json.loads(line)
-    except ValueError:
-        return None
-    return ids if isinstance(ids, list) and all(type(token) is int for token in ids) else None
+def _token_ids(prompt: Prompt) -> list[int]:
+    """Empty for text and for messages."""
+    return [token for token in prompt if isinstance(token, int)]

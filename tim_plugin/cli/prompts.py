@@ -1,0 +1,73 @@
+"""Reads `--prompts`: lines of text, JSON Lines, or one JSON list."""
+
+import json
+import reprlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tim_plugin.errors import TimError
+
+# Text, token ids or chat messages.
+Prompt = str | list[int] | list[dict[str, Any]]
+# Where data sets keep a prompt. A record's first of these counts.
+_KEYS = ("prompt", "messages", "question", "problem", "text", "input_ids")
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
+
+def read_prompts(path: Path) -> Iterator[Prompt]:
+    try:
+        text = path.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise TimError(f"cannot read --prompts: {error}") from error
+    whole = _parsed(text)
+    if whole and isinstance(whole, list | dict):
+        records = whole if isinstance(whole, list) and not _is_ids(whole) and not _is_chat(whole) else [whole]
+        yield from (_prompt(each, f"{path}, record {number}") for number, each in enumerate(records, 1))
+        return
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    first = _parsed(lines[0][1]) if lines else None
+    is_json = path.suffix.lower() in _JSON_SUFFIXES or isinstance(first, dict) or _is_chat(first)
+    is_json = is_json or all(isinstance(_parsed(line), str | list) for _, line in lines)
+    for number, line in lines:
+        if not is_json:
+            yield ids if _is_ids(ids := _parsed(line)) else line
+            continue
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            reason = getattr(error, "msg", error)
+            raise TimError(f"{path}, line {number} is not JSON: {reason}. Plain text goes in a .txt file") from None
+        yield _prompt(record, f"{path}, line {number}")
+
+
+def _prompt(record: Any, where: str) -> Prompt:
+    if isinstance(record, dict):
+        key = next((key for key in _KEYS if record.get(key) is not None), None)
+        if key is None:
+            raise TimError(f"{where} has the keys {reprlib.repr(list(record))}; expected one of {', '.join(_KEYS)}")
+        record, where = record[key], f"{where}: {key}"
+    if _is_chat(record) and record[-1]["role"] == "assistant":  # the data set's own answer
+        record = record[:-1]
+    if not (_is_ids(record) or _is_chat(record) or (isinstance(record, str) and record.strip())):
+        raise TimError(
+            f"{where} is {reprlib.repr(record)}; expected text, token ids, or messages with a role and content"
+        )
+    return record
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _is_ids(value: object) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(token) is int for token in value)
+
+
+def _is_chat(value: object) -> bool:
+    if not isinstance(value, list) or not value:
+        return False
+    return all(isinstance(message, dict) and {"role", "content"} <= message.keys() for message in value)
