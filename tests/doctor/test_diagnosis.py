@@ -216,7 +216,7 @@ def test_models_that_cannot_be_used_are_refused(dense, moe, tim, tmp_path):
     assert "token_ids holds 500, but --model has 192 tokens" in tim("doctor", capture, *model)[1]
 
 
-LOG_PROBS = st.sampled_from([0.0, 0.0, -0.5, -3.0, -9999.0, math.nan, math.inf]) | st.floats(-50, 0)
+LOG_PROBS = st.sampled_from([0.0, 0.0, -0.5, -3.0, -9999.0, math.nan, math.inf, -math.inf]) | st.floats(-50, 0)
 TOKENS = st.tuples(st.integers(0, 9), st.sampled_from([1, 1, 1, 0]), LOG_PROBS, LOG_PROBS, st.sampled_from([4, 4, 3]))
 
 

@@ -9,9 +9,11 @@ import pytest
 import torch
 
 from tests.doctor.records import causes, lines, noisy, save
+from tim_plugin import TimError
 from tim_plugin.data.capture import write_capture
+from tim_plugin.data.route_codec import encode_routes
 from tim_plugin.doctor import survey
-from tim_plugin.doctor.readers import json_lines
+from tim_plugin.doctor.readers import json_lines, read_rows
 
 RECORDS = noisy(ragged=True, step=3)
 TEXT = lines(RECORDS)
@@ -114,6 +116,8 @@ GOOD = {"token_ids": [5, 9, 7], "mask": [0, 1, 1], SIDES[0]: [None, -0.3, -0.7],
         ({SIDES[1]: [None, -1, 0.7]}, "trainer_log_probs[2] is 0.7; expected a log-prob"),
         ({"temperature": "hot"}, "temperature is 'hot'"),
         ({"advantage": "1"}, "advantage is '1'"),
+        ({"advantage": -math.inf}, "advantage is -inf; expected one finite number"),
+        ({"sync_verified": -math.inf}, "sync_verified is -inf; expected a number from 0 to 1"),
         ({"top_p": 90}, "top_p is 90"),
         ({"step": 1.5}, "step is 1.5"),
         ({"weight_versions": [1]}, "weight_versions has 1 entries"),
@@ -157,9 +161,31 @@ def test_missing_files_and_overlong_lines_are_refused(tim, tmp_path, monkeypatch
     assert "line 1 is longer than" in tim("doctor", save(tmp_path / "long", RECORDS))[1]
 
 
-def test_nan_under_the_mask_is_a_finding_and_no_error(tim, tmp_path):
+def test_a_row_of_131_thousand_tokens_opens_with_its_routes(tim, tmp_path, monkeypatch):
+    """Routes of 8 layers against an eighth of the limit: the proportions of a model of 64."""
+    monkeypatch.setattr(json_lines, "MAX_LINE", 1 << 24)
+    routes = encode_routes(torch.ones(131_072, 8, 8, dtype=torch.int16))
+    write_capture(tmp_path / "long.jsonl", noisy(1, 131_069, routes=routes))
+    assert len(routes) > json_lines.MAX_LINE and tim("doctor", tmp_path / "long.jsonl")[0] == 0
+
+
+@pytest.mark.parametrize("encode", [str.encode, lambda text: gzip.compress(text.encode("utf-16"))], ids=range(2))
+def test_large_routes_stay_in_the_file_until_they_are_needed(tmp_path, encode):
+    routes = torch.randint(384, (len(RECORDS), 27, 60, 8), dtype=torch.int16)
+    text = lines(record | {"routes": encode_routes(each)} for record, each in zip(RECORDS, routes, strict=True))
+    (tmp_path / "capture").write_bytes(encode(text.replace("\n", "\r\n")))
+    rows = list(read_rows(tmp_path / "capture", []))
+    assert not any(isinstance(row.routes, str) for row in rows)
+    assert torch.stack([row.read_routes() for row in rows]).equal(routes)
+    (tmp_path / "capture").unlink()
+    with pytest.raises(TimError, match="line 2 cannot be read again"):
+        rows[1].read_routes()
+
+
+@pytest.mark.parametrize("value", [math.nan, -math.inf])
+def test_nan_or_infinity_under_the_mask_is_a_finding_and_no_error(tim, tmp_path, value):
     records = noisy()
-    records[2][SIDES[0]][5], records[4][SIDES[0]][6] = math.nan, -9999
+    records[2][SIDES[0]][5], records[4][SIDES[0]][6] = value, -9999
     code, result = tim("doctor", save(tmp_path / "nan", records))
     assert (code, causes(result), result["metrics"]["tim/non_finite_ratio"]) == (1, ["non_finite"], 2 / 192)
     assert "line 3, token 5" in result["findings"][0]["evidence"]

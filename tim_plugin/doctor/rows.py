@@ -3,15 +3,17 @@
 import math
 import reprlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from tim_plugin.data.capture import FORMAT
 from tim_plugin.data.findings import Finding
+from tim_plugin.data.route_codec import decode_routes
 from tim_plugin.errors import TimError
 from tim_plugin.step.health import LOG_PROB_LIMIT
 
@@ -26,7 +28,8 @@ _LARGEST_ADVANTAGE, _LARGEST_WHOLE = 1e30, 1e15  # within float32's range, and f
 class Row:
     """Arrays of one length, prompt included. `lag` is how many versions older than the trainer a token's weights are.
 
-    `neighbours` are the ids of the rows before this one: those of its pack, or else of the file.
+    `neighbours` are the ids of the rows before this one: those of its pack, or else of the file. `routes` are
+    encoded, or are a function that reads them so from the file.
     """
 
     where: str
@@ -43,10 +46,16 @@ class Row:
     top_k: int = 0
     quantization: str | None = None
     advantage: float = math.nan
-    routes: str | None = None
+    routes: str | Callable[[], str] | None = None
     pack: str | None = None
     sync_fault: Finding | None = None
+    sync_verified: float | None = None
     neighbours: tuple[Array, ...] = ()
+
+    def read_routes(self) -> Tensor | None:
+        if not self.routes:
+            return None
+        return decode_routes(self.routes() if callable(self.routes) else self.routes)
 
     @property
     def prompt_length(self) -> int:
@@ -93,8 +102,8 @@ def _parse(record: Mapping[str, object], where: str) -> Row:
         row.temperature = 0
     row.top_p = _number(record, "top_p", _LEAST_TOP_P, 1) or 1.0
     advantage = record.get("advantage")
-    if not isinstance(advantage, int | float | None):
-        raise _BadField("advantage", f" is {reprlib.repr(advantage)}; expected one number")
+    if not isinstance(advantage, int | float | None) or advantage in (math.inf, -math.inf):
+        raise _BadField("advantage", f" is {reprlib.repr(advantage)}; expected one finite number, or null")
     if advantage is not None and abs(advantage) < _LARGEST_ADVANTAGE:
         row.advantage = advantage
     if record.get("weight_versions") is not None:
@@ -104,7 +113,9 @@ def _parse(record: Mapping[str, object], where: str) -> Row:
             row.trainer_version = row.step - 1
         if row.trainer_version is not None:
             row.lag = np.fmax(row.trainer_version - versions, 0)  # an unknown version counts as current
-    row.routes, row.quantization = _text(record, "routes"), _text(record, "quantization")
+    routes = record.get("routes")
+    row.routes = routes if callable(routes) else _text(record, "routes")
+    row.quantization, row.sync_verified = _text(record, "quantization"), _number(record, "sync_verified", 0, 1)
     row.pack = None if record.get("pack") is None else str(record["pack"])
     if (fault := record.get("sync_fault")) is not None:
         if not isinstance(fault, dict) or not all(isinstance(fault.get(k), str) for k in ("cause", "evidence", "fix")):

@@ -204,4 +204,4 @@ def blocks(rows: Iterable[Row]) -> Iterator[list[Row]]:
 
 
 def _size(row: Row) -> int:
-    return 1024 + 32 * len(row.mask) + len(row.routes or "")
+    return 1024 + 32 * len(row.mask) + (len(row.routes) if isinstance(row.routes, str) else 0)

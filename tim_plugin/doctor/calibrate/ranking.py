@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from tim_plugin.config import TimConfig
-from tim_plugin.data.route_codec import decode_routes
 from tim_plugin.data.trajectory import Trajectory
 from tim_plugin.doctor.calibrate.calibration import Calibration
 from tim_plugin.doctor.calibrate.yardstick import Ranking, rank_corrections
@@ -79,7 +78,7 @@ def _compared(row: Row) -> Array:
 
 
 def _trajectory(row: Row) -> Trajectory:
-    routes = decode_routes(row.routes) if row.routes else None
+    routes = row.read_routes()
     log_probs = np.where(row.mask, row.rollout, 0).tolist()
     return Trajectory(row.token_ids.tolist(), row.mask.astype(int).tolist(), log_probs, routes=routes)
 

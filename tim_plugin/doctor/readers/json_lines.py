@@ -1,5 +1,6 @@
 """Our captures and NeMo-RL's `train_data_step*.jsonl`, plain or gzipped."""
 
+import functools
 import gzip
 import io
 import json
@@ -10,11 +11,14 @@ from pathlib import Path
 
 from pydantic_core import from_json
 
+from tim_plugin.doctor.rows import MAX_TOKENS
 from tim_plugin.errors import TimError
 
 # A record under a capture's keys, its place in the file, and the file's own names for those keys.
 Entry = tuple[Mapping[str, object], str, Mapping[str, str]]
-MAX_LINE = 1 << 27
+# Characters that the longest row can take: for its lists, and for the routes of 96 layers with 8 experts of 2 bytes.
+MAX_LINE, _MAX_ROUTES = 64 * MAX_TOKENS, 2048 * MAX_TOKENS
+_PADDING = "\ufeff\0\x1a \t\n"  # joined files have a byte-order mark in the middle, and a crash can leave zeros
 _NEMO = {
     "token_ids": "token_ids",
     "mask": "token_loss_mask",
@@ -41,17 +45,22 @@ def read(path: Path, file: io.BufferedReader, notes: list[str]) -> Iterator[Entr
 def _values(path: Path, file: io.BufferedReader, notes: list[str]) -> Iterator[tuple[object, str]]:
     number, is_first = 0, True
     try:
-        stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-        text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors="replace")
-        while line := text.readline(MAX_LINE + 1):
+        text = _as_text(file)
+        while True:
+            start = text.tell() if file.seekable() else None
+            if not (line := text.readline(MAX_LINE + 1)):
+                return
             number += 1
             where = f"{path}, line {number}"
             if is_first and (line.lstrip().startswith("[") or line.strip() == "{"):  # one JSON document
                 line += text.read(MAX_LINE)
-            if len(line) > MAX_LINE:
-                raise TimError(f"{where} is longer than {MAX_LINE >> 20} MiB. Write one trajectory a line")
-            # Joined files have a byte-order mark in the middle, and a crash can leave zeros at the end.
-            if not (line := line.strip("\ufeff\0\x1a \t\n")):
+                start, limit = None, MAX_LINE
+            else:
+                limit = MAX_LINE + _MAX_ROUTES * ('"routes"' in line)
+                line += "" if line.endswith("\n") else text.readline(limit + 1 - len(line))
+            if len(line) > limit:
+                raise TimError(f"{where} is longer than {limit >> 20} MiB. Write one trajectory a line")
+            if not (line := line.strip(_PADDING)):
                 continue
             try:
                 value = from_json(line, allow_inf_nan=True)
@@ -60,6 +69,10 @@ def _values(path: Path, file: io.BufferedReader, notes: list[str]) -> Iterator[t
                     raise TimError(f"{where} is not JSON: {str(error).replace('line 1 ', '')}") from None
                 notes.append(f"{where} is cut short, and was left out.")
                 return
+            # Routes can outweigh all else many times over, and only the few rows that are rescored need them.
+            routes = value.get("routes") if isinstance(value, dict) else None
+            if start is not None and isinstance(routes, str) and len(routes) > len(line) / 2:
+                value["routes"] = functools.partial(_routes_at, path, start, where)
             if is_first and isinstance(value, list):
                 yield from ((item, f"{path}, record {index}") for index, item in enumerate(value, 1))
             else:
@@ -69,6 +82,20 @@ def _values(path: Path, file: io.BufferedReader, notes: list[str]) -> Iterator[t
         notes.append(f"{path} is cut short after line {number}, and the rest was left out.")
     except (zlib.error, gzip.BadGzipFile) as error:
         raise TimError(f"{path}, line {number + 1}: the gzip data is damaged: {error}") from None
+
+
+def _as_text(file: io.BufferedReader) -> io.TextIOWrapper:
+    stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    return io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors="replace")
+
+
+def _routes_at(path: Path, start: int, where: str) -> str:
+    try:
+        with path.open("rb") as file, _as_text(file) as text:
+            text.seek(start)
+            return from_json(text.readline().strip(_PADDING), allow_inf_nan=True)["routes"]
+    except (OSError, EOFError, ValueError, LookupError, TypeError) as error:
+        raise TimError(f"{where} cannot be read again for its routes. Has the file changed? {error}") from None
 
 
 def _from_nemo(line: dict[str, object], path: Path) -> dict[str, object]:

@@ -13,7 +13,6 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tim_plugin.align.routing import replay_routes
 from tim_plugin.data.findings import Side
-from tim_plugin.data.route_codec import decode_routes
 from tim_plugin.data.routes import validate_routes
 from tim_plugin.doctor.rows import Array, Row
 from tim_plugin.doctor.table import Table
@@ -169,7 +168,7 @@ class Lab:
         routes = []
         for row, ids in zip(self.rows, self.token_ids, strict=True):
             try:
-                given = validate_routes(decode_routes(row.routes or ""), route_layout(self.model), row.mask, "this row")
+                given = validate_routes(row.read_routes(), route_layout(self.model), row.mask, "this row")
             except TimError as error:
                 raise TimError(f"{row.where}: {error}") from None
             routes.append(given[: len(ids)])
