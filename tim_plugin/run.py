@@ -130,6 +130,7 @@ class Run:
         if self.capture and step % wanted.every == 0:
             # A uniform sample, so that statistics of a capture estimate the batch's.
             sample = sorted(random.Random(step).sample(rows, min(wanted.sequences, len(rows))))
-            self.capture.write_rows(step, rollouts, trainer, sample, **vars(self._facts))
+            verified = self.guard.sync_verified if self.guard else None
+            self.capture.write_rows(step, rollouts, trainer, sample, **vars(self._facts), sync_verified=verified)
         if self.guard:
             self.guard.check_batch(rollouts, trainer, rows)

@@ -4,12 +4,13 @@ import copy
 import functools
 import random
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from tim_plugin.hf.types import Model
 
@@ -64,10 +65,12 @@ class Checkpoints:
 
     architecture: str
     versions: list[Model]
+    start: int = START
+    passage: Callable[[random.Random, int], list[int]] = passage
 
     @property
     def is_moe(self) -> bool:
-        return "num_experts_per_tok" in ARCHITECTURES[self.architecture]
+        return "num_experts_per_tok" in ARCHITECTURES.get(self.architecture, {})
 
     @property
     def has_rope(self) -> bool:
@@ -91,3 +94,22 @@ def train(architecture: str, seed: int = 0, steps: int = 250) -> Checkpoints:
         if step >= steps - 1:
             versions.append(copy.deepcopy(model).eval().requires_grad_(False))
     return Checkpoints(architecture, versions)
+
+
+def pretrained(name: str, rate: float = 2e-5) -> Checkpoints:
+    """A published model, and before it the same with one first step of Adam undone, as its older version."""
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    text = tokenizer(_text(), verbose=False)["input_ids"]
+
+    def excerpt(rng: random.Random, length: int) -> list[int]:
+        start = rng.randrange(len(text) - length)
+        return text[start : start + length]
+
+    older, ids = copy.deepcopy(model), torch.tensor([excerpt(random.Random(0), 128)])
+    older(input_ids=ids, labels=ids).loss.backward()
+    for weight in older.parameters():
+        weight.data += rate * weight.grad.sign()
+        weight.grad = None
+    versions = [each.requires_grad_(False) for each in (older, model)]
+    return Checkpoints(model.config.model_type, versions, tokenizer.bos_token_id, excerpt)

@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.generation import TopKLogitsWarper, TopPLogitsWarper
 
-from benchmarks.doctor.models import START, UPDATES, Checkpoints, decode, encode, passage
+from benchmarks.doctor.models import UPDATES, Checkpoints, decode, encode
 from tim_plugin import Trajectory, record_routes, replay_routes
 from tim_plugin.data.capture import capture_record
 from tim_plugin.hf.precision import fast_matmul
@@ -53,6 +53,7 @@ class System:
     rows: int = 16
     tokens: int = 32
     turns: int = 1
+    prompt_lengths: tuple[int, int] = (10, 24)
     configured: dict[str, Any] = field(default_factory=lambda: {"temperature": 1.0, "top_p": 1.0, "top_k": 0})
     engine: Side = field(default_factory=Side)
     trainer: Side = field(default_factory=Side)
@@ -67,6 +68,7 @@ class System:
     decode_offset: int = 0
     adds_start: bool = False
     adds_separator: bool = False
+    drops_token: bool = False  # from the middle of the prompt
     returns_log_probs: int | None = None
     records_routes: bool = False
     # The trainer.
@@ -84,7 +86,8 @@ class System:
     def run(self) -> list[dict[str, Any]]:
         """The lines of a capture of one step."""
         torch.manual_seed(self.rng.getrandbits(32))
-        prompts = [[START, *passage(self.rng, self.rng.randint(10, 24))] for _ in range(self.rows)]
+        start, passage = self.checkpoints.start, self.checkpoints.passage
+        prompts = [[start, *passage(self.rng, self.rng.randint(*self.prompt_lengths))] for _ in range(self.rows)]
         if self.replica_version is None:
             samples = self._sample(prompts, self.engine.version)
         else:
@@ -109,18 +112,21 @@ class System:
 
     def _sample(self, prompts: list[list[int]], version: int) -> list[tuple[Trajectory, Tensor]]:
         """Each trajectory, and which tokens the sampler kept at each of its positions."""
-        model, seen = self.engine.load(self.checkpoints, version), [[START] * self.adds_start + p for p in prompts]
+        model = self.engine.load(self.checkpoints, version)
+        seen = [[self.checkpoints.start] * self.adds_start + prompt for prompt in prompts]
         width = max(map(len, seen))
         ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in seen])
         attended = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in seen])
         shown = torch.tensor([[False] * (width - len(prompt)) + [True] * len(prompt) for prompt in prompts])
+        if self.drops_token:
+            attended[range(len(seen)), [width - len(prompt) // 2 for prompt in seen]] = 0
         cache, routes = _cache(self.cache_dtype), []
 
         def feed(model: Model, cache: DynamicCache, start: int, end: int) -> Tensor:
             positions = (attended.cumsum(1) - 1).clamp(min=0)[:, start:end] + self.decode_offset * (start >= width)
             with fast_matmul(model), record_routes(model) if self.records_routes else nullcontext() as recorder:
                 inputs = {"attention_mask": attended[:, :end], "position_ids": positions, "past_key_values": cache}
-                logits = model(input_ids=ids[:, start:end], **inputs).logits[:, -1].float()
+                logits = model(input_ids=ids[:, start:end], logits_to_keep=1, **inputs).logits[:, -1].float()
             routes.extend([recorder.routes] if recorder else [])
             return logits
 
@@ -135,7 +141,7 @@ class System:
         sampled, log_probs, kept, fed = [], [], [], width - 1
         for index in range(self.tokens):
             if index and index % (self.tokens // self.turns) == 0:
-                tool = [[32] * self.adds_separator + passage(self.rng, _TOOL_TOKENS) for _ in prompts]
+                tool = [[32] * self.adds_separator + self.checkpoints.passage(self.rng, _TOOL_TOKENS) for _ in prompts]
                 flags = [False] * self.adds_separator + [True] * _TOOL_TOKENS
                 ids, shown = (
                     torch.cat([ids, torch.tensor(tool)], 1),
