@@ -22,8 +22,8 @@ from tim_plugin.errors import TimError
 _FEW_ROWS = 200
 # One step's share of rejections is this far above the budget only by a rare chance.
 _UNEVEN = 0.4
-# A large gap with no pattern may be meant, as under quantisation, and non-finite tokens are dropped in any case.
-_NO_BUGS = ("unknown", "non_finite")
+# Corrections are meant for rounding and for gaps with no pattern, and non-finite tokens are dropped in any case.
+_NO_BUGS = ("precision", "unknown", "non_finite")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

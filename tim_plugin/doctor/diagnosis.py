@@ -6,24 +6,29 @@ from dataclasses import asdict, dataclass, replace
 from tim_plugin.data.findings import Finding, ranked
 from tim_plugin.doctor import shapes
 from tim_plugin.doctor.experiment import experiment, with_trainer
+from tim_plugin.doctor.limits import Limit, healthy_limit
 from tim_plugin.doctor.survey import Survey
 from tim_plugin.doctor.table import TINY
+from tim_plugin.doctor.verdict import remaining_gap, untested
 from tim_plugin.errors import TimError
 from tim_plugin.hf.types import Model
 
 # k3 in arXiv 2510.11370.
 REFERENCES = {"a dense model in bf16": 6e-4, "a MoE with routing replay": 7.5e-4, "an unstable MoE": 1.5e-3}
+_JUMPS_SHOWN = 3
 _WORSE_STEP = 3  # a step with this many times the rescored step's gap has a fault that the experiment did not see
 _EDGE_TOKENS, _EDGE_SHARE = 3, 0.05  # the padding that the longest shift leaves in a row, and its share of the gap
 
 
 @dataclass
 class Diagnosis:
-    """`findings` has the likeliest cause first. `notes` say what was examined, and what could not be."""
+    """`findings` has the likeliest cause first. `notes` say what was examined, and `untested` what could not be."""
 
     survey: Survey
     findings: list[Finding]
     notes: list[str]
+    limit: Limit
+    untested: list[str]
 
     @property
     def healthy(self) -> bool:
@@ -32,13 +37,24 @@ class Diagnosis:
     @property
     def verdict(self) -> str:
         if self.healthy:
-            return "Healthy: no sign of a fault."
+            return "Healthy: no sign of a fault in what was tested."
         cause = self.findings[0].cause
-        return "Mismatch of unknown cause." if cause == "unknown" else f"Mismatch. Likeliest cause: {cause}."
+        verdict = "A gap that I cannot explain." if cause == "unknown" else f"Mismatch. Likeliest cause: {cause}."
+        return " ".join([verdict, *(f"{jump}." for jump in self.survey.jumps[:_JUMPS_SHOWN])])
 
     def as_json(self) -> dict[str, object]:
-        findings = [asdict(finding) for finding in self.findings]
-        return {"healthy": self.healthy, "metrics": self.survey.metrics, "findings": findings, "notes": self.notes}
+        return {
+            "healthy": self.healthy,
+            "verdict": self.verdict,
+            "rows": self.survey.rows,
+            "tokens": self.survey.sampled,
+            "limit": asdict(self.limit),
+            "jumps": [asdict(jump) for jump in self.survey.jumps],
+            "metrics": self.survey.metrics,
+            "findings": [asdict(finding) for finding in self.findings],
+            "notes": self.notes,
+            "untested": self.untested,
+        }
 
 
 def diagnose(
@@ -56,7 +72,8 @@ def diagnose(
                 "compare the engine with. Pass --model, whose log-probs then stand in for the trainer's"
             )
         if model is None or any(finding.share == 1 for finding in certain):
-            return Diagnosis(survey, certain, [*notes, "With no trainer_log_probs, only the engine's were checked."])
+            notes.append("With no trainer_log_probs, only the engine's were checked.")
+            return Diagnosis(survey, certain, notes, healthy_limit(survey.sample), untested(survey, None, False))
         survey = Survey.of(with_trainer(survey, model))
         certain = list({each.cause: each for each in [*shapes.certain_findings(survey), *certain]}.values())
         notes.append("The capture has no trainer_log_probs, so --model stands in for the trainer, on a sample.")
@@ -65,17 +82,17 @@ def diagnose(
     fault = next((row.sync_fault for row in survey.sample if row.sync_fault), None)
     shape = fault or shapes.from_shape(survey)
     findings = [shape] if shape else []
-    if model is not None:
-        outcome = experiment(survey, model, earlier or {})
+    if (searched := len(shapes.examined(survey))) < survey.rows:
+        notes.append(f"Patterns were sought in {searched} of the {survey.rows} rows, and in the worst.")
+    outcome = None if model is None else experiment(survey, model, earlier or {})
+    if outcome:
         notes += outcome.notes
         if outcome.findings is not None:
             findings = _reconcile(outcome.findings, shape, outcome.gap, survey) or ([fault] if fault else [])
-    if lagging := survey.sums["tokens"] - survey.sums["on_policy_tokens"]:
-        notes.append(
-            f"{lagging / survey.sums['tokens']:.0%} of the tokens are declared to come from older weights. Their gap "
-            "is taken as lag, and searched only for shifts, filler and non-finite values."
-        )
-    return Diagnosis(survey, _ranked(certain, findings, survey), notes)
+    limit = healthy_limit(survey.sample, outcome.rounding_k3 if outcome else 0.0)
+    if not findings and not certain and (gap := remaining_gap(survey, limit, outcome)):
+        findings = [gap]
+    return Diagnosis(survey, _ranked(certain, findings, survey), notes, limit, untested(survey, outcome, bool(earlier)))
 
 
 def _reconcile(tested: list[Finding], shape: Finding | None, gap: float, survey: Survey) -> list[Finding]:
@@ -89,9 +106,9 @@ def _reconcile(tested: list[Finding], shape: Finding | None, gap: float, survey:
     if not tested:
         worst = max((gap for _, _, gap in survey.by_step.means().values()), default=0.0)
         return [shape] if worst > _WORSE_STEP * gap or shape.cause == "token_shift" else []
-    if shape.cause == "stale_weights":  # wrong weights that were right some steps ago
-        return [replace(shape, share=each.share) if each.cause == "wrong_weights" else each for each in tested]
-    return tested
+    # The history can say more of what the experiment only found by elimination.
+    vague = {"stale_weights": "wrong_weights", "precision": "unknown"}.get(shape.cause)
+    return [replace(shape, share=each.share) if each.cause == vague else each for each in tested]
 
 
 def _ranked(certain: list[Finding], findings: list[Finding], survey: Survey) -> list[Finding]:

@@ -5,16 +5,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-import torch
 
 from tim_plugin.data.findings import Finding, Side
 from tim_plugin.doctor import hypotheses, shapes
 from tim_plugin.doctor.hypotheses import logits_processor, precision, stale_prefix_cache, stale_weights, wrong_weights
+from tim_plugin.doctor.levels import Level
 from tim_plugin.doctor.rescore.lab import Lab, max_positions, require_vocabulary, vocabulary
+from tim_plugin.doctor.rescore.rounding import NO_GAP, Rounding
 from tim_plugin.doctor.rescore.search import Fit, explain
 from tim_plugin.doctor.rows import Array, Row
 from tim_plugin.doctor.survey import Survey, blocks, current_tokens, step_of
-from tim_plugin.doctor.table import Table, is_finite
+from tim_plugin.doctor.table import Table, is_finite, k3_of
 from tim_plugin.errors import TimError
 from tim_plugin.hf.types import Model
 
@@ -28,7 +29,7 @@ _TOLERANCE = 2.5
 _STEADY = 4
 # A gap that nothing explains gets more room below this k3, which published healthy runs come near.
 _ORDINARY_K3, _WIDE_TOLERANCE = 1e-3, 10
-_NO_GAP = 1e-4  # a mean |d| that float32 rounding alone can give
+_LOST_SHARE = 0.3  # of the gap: the rounding of the weights is its cause if it explains this much
 _WORTH_COSTLY = 1.25  # times the noise: a side that is any nearer leaves a forward pass nothing to explain
 _ASTRAY_SHARE = 0.25  # of the gap: a side that is any nearer to the model cannot be its cause
 _ALL_BUT = 0.05  # changes that leave only this share of the gap are no luck, however few tokens they move
@@ -40,11 +41,16 @@ _ONSET, _LEAD_IN = 3, 4  # a row goes wrong at a third of its worst gap, and a q
 
 @dataclass
 class Outcome:
-    """`findings` is None where the model says nothing about the capture. `gap` is the mean |d| that was examined."""
+    """`findings` is None where the model says nothing about the capture. `gap` is the mean |d| that was examined.
+
+    `rounding_k3` is what 16-bit arithmetic gives. `lost_updates` is the cause, should the gap be too large to pass.
+    """
 
     findings: list[Finding] | None
     notes: list[str] = field(default_factory=list)
     gap: float = 0.0
+    rounding_k3: float = 0.0
+    lost_updates: Finding | None = None
 
 
 def with_trainer(survey: Survey, model: Model) -> list[Row]:
@@ -67,14 +73,22 @@ def experiment(survey: Survey, model: Model, earlier: Mapping[str, Model]) -> Ou
         unfit = "Each token is from older weights, lacks a real log-prob or is outside the model's context"
         return Outcome(None, [f"{unfit}, so --model was not used."])
     lab = Lab(model, earlier, _select(rows, model))
-    table, noise = lab.table, _noise(lab)
-    gap = float(table.gap.mean())
+    table, rounding = lab.table, Rounding(lab)
+    gap, noise = float(table.gap.mean()), rounding.noise
 
-    def fitted(values: Array) -> Fit:
-        costly = gap > noise and Fit(lab, values).distance() > _WORTH_COSTLY * noise
-        return explain(lab, values, hypotheses.CHEAP, hypotheses.COSTLY * costly, noise)
+    def fitted(values: Array, other: Array, verified: bool) -> Fit:
+        fit = Fit(lab, values).rebased(rounding.bases)
+        costly = gap > noise and fit.distance() > _WORTH_COSTLY * noise
+        costly |= gap > NO_GAP and _level(fit).exceeds(rounding.usual(values, other))
+        # Beside a side in more bits the other may have them too, and then a fault can be as small as this noise.
+        costly |= gap > NO_GAP and rounding.is_fine(other)
+        cheap = [each for each in hypotheses.CHEAP if not (verified and each is stale_weights)]
+        return explain(fit, cheap, hypotheses.COSTLY * costly, noise).rebased(rounding.bases)
 
-    fits: dict[Side, Fit] = {"engine": fitted(table.rollout), "trainer": fitted(table.trainer)}
+    fits: dict[Side, Fit] = {
+        "engine": fitted(table.rollout, table.trainer, all(row.is_verified for row in lab.rows)),
+        "trainer": fitted(table.trainer, table.rollout, False),
+    }
     astray = [side for side, fit in fits.items() if fit.distance() > max(_TOLERANCE * noise, _ASTRAY_SHARE * gap)]
     step = "" if lab.settings.step is None else f" of step {lab.settings.step}"
     distances = " and ".join(f"{Fit(lab, fit.target).distance():.2g} from the {side}" for side, fit in fits.items())
@@ -94,15 +108,49 @@ def experiment(survey: Survey, model: Model, earlier: Mapping[str, Model]) -> Ou
     if astray and gap > tolerance * noise and not fits[astray[0]].rounds():
         share = 1 - sum(finding.share for finding in findings)
         findings.append(_unexplained(fits[astray[0]], astray[0], share, noise, whole))
-    return Outcome(findings, notes, gap)
+    usual: dict[Side, Level] = {
+        "engine": rounding.usual(table.rollout, table.trainer),
+        "trainer": rounding.usual(table.trainer, table.rollout),
+    }
+    if not findings and (beyond := _beyond_rounding(fits, usual)):
+        findings.append(beyond)
+    return Outcome(findings, notes, gap, sum(each.k3 for each in usual.values()), _lost_updates(lab, fits))
 
 
-def _noise(lab: Lab) -> float:
-    rounded = torch.from_numpy(lab.scores((precision.Bfloat16(),)))
-    for values in map(torch.from_numpy, (lab.table.rollout, lab.table.trainer)):
-        if values.bfloat16().double().equal(values):  # this side's softmax is in bfloat16 too
-            rounded = rounded.bfloat16().double()
-    return max(float(np.abs(rounded.numpy() - lab.scores()).mean()), _NO_GAP)
+def _level(fit: Fit) -> Level:
+    return Level.of(k3_of(fit.scores() - fit.target))
+
+
+def _beyond_rounding(fits: Mapping[Side, Fit], usual: Mapping[Side, Level]) -> Finding | None:
+    """A gap too small to tell its cause by, which is still more than this model's arithmetic gives."""
+    shared = fits["engine"].changes.keys() & fits["trainer"].changes.keys()
+    fits = {side: replace(fit, changes={key: fit.changes[key] for key in shared}) for side, fit in fits.items()}
+    engine, trainer = (fit.target - fit.scores() for fit in fits.values())
+    gap, most = Level.of(k3_of(trainer - engine)), max(usual.values(), key=lambda level: level.k3)
+    sides = [side for side, fit in fits.items() if _level(fit).exceeds(usual[side])]
+    # Both sides are off if the checkpoint is not quite theirs, and then only the gap between them counts.
+    if not sides or not gap.exceeds(most.times(len(sides))):
+        return None
+    side: Side = sides[0] if len(sides) == 1 else "unknown"
+    evidence = (
+        f"k3 is {gap.k3:.2g} on the rescored tokens, where this model's rounding gives about "
+        f"{sum(level.k3 for level in usual.values()):.2g}. No experiment reproduces it."
+    )
+    return Finding("unknown", side, 1, evidence, shapes.next_steps(True), tested=True)
+
+
+def _lost_updates(lab: Lab, fits: Mapping[Side, Fit]) -> Finding | None:
+    """One side holds the weights in bfloat16, and the other in more bits."""
+    engine, trainer = fits["engine"].base, fits["trainer"].base
+    gap, left = lab.table.gap.mean(), np.abs(lab.table.d - (lab.scores(trainer) - lab.scores(engine))).mean()
+    if left >= (1 - _LOST_SHARE) * gap:
+        return None
+    side: Side = "engine" if engine else "trainer"
+    evidence = (
+        f"The {side} holds the weights rounded to bfloat16 and the other side does not, so small updates reach only "
+        f"one of them. With that rounding, mean |d| falls from {gap:.2g} to {left:.2g}."
+    )
+    return Finding(precision.CAUSE, side, 1 - left / gap, evidence, precision.FIX_ROUNDING, tested=True)
 
 
 def _explained(lab: Lab, fits: Mapping[Side, Fit], noise: float) -> list[Finding]:
@@ -113,7 +161,7 @@ def _explained(lab: Lab, fits: Mapping[Side, Fit], noise: float) -> list[Finding
         return np.abs(table.d - (trainer.scores() - engine.scores()))
 
     gap, rest = float(table.gap.mean()), left(engine, trainer)
-    if gap < _NO_GAP or rest.mean() >= gap:
+    if gap < NO_GAP or rest.mean() >= gap:
         return []
     worth, least_gain = {}, max(_OF_REST * rest.mean(), _OF_GAP * gap, min(_OF_NOISE * noise, _OF_SMALL_GAP * gap))
     for hypothesis in filter(None, {**engine.changes, **trainer.changes}):
@@ -153,6 +201,16 @@ def _unexplained(fit: Fit, side: Side, share: float, noise: float, whole: Table)
     if side == "engine" and row.quantization:
         evidence = f"The trainer matches the model, and the engine, which runs in {row.quantization!r}, does not."
         return Finding(precision.CAUSE, side, share, evidence, precision.FIX)
+    is_verified = all(each.is_verified for each in fit.lab.rows)
+    if is_verified and side == "engine":
+        return shapes.unknown(whole, side, share, tested=True)
+    if is_verified:
+        evidence = (
+            "The engine matches --model and the guard verified its weights, but the trainer is off by a mean |d| of "
+            f"{fit.distance():.2g}. No experiment reproduces it."
+        )
+        fix = "Check the trainer for dropout. If it computes in float32, pass a checkpoint that was saved in float32."
+        return Finding("unknown", side, share, evidence, fix, tested=True)
     if side == "trainer" and (row.trainer_version if row.trainer_version is not None else step_of(row) - 1) > 0:
         evidence = (
             f"The engine matches --model, and the trainer has moved away from it (mean |d| {fit.distance():.2g}). "

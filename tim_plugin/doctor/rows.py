@@ -20,6 +20,7 @@ from tim_plugin.step.health import LOG_PROB_LIMIT
 Array = NDArray[Any]
 MAX_TOKENS = 1 << 22
 _GREEDY = 1e-5  # vLLM samples greedily below this temperature, and far below it the logits overflow
+_VERIFIED = 0.99  # of the weights. Where more is unchecked, a fault may lie there
 _HOTTEST, _LEAST_TOP_P = 1e3, 1e-9  # beyond any setting that is meant
 _LARGEST_ADVANTAGE, _LARGEST_WHOLE = 1e30, 1e15  # within float32's range, and float64's exact integers
 
@@ -56,6 +57,11 @@ class Row:
         if not self.routes:
             return None
         return decode_routes(self.routes() if callable(self.routes) else self.routes)
+
+    @property
+    def is_verified(self) -> bool:
+        """Whether the guard read the engine's weights after the last sync, and found them right."""
+        return self.sync_fault is None and (self.sync_verified or 0) >= _VERIFIED
 
     @property
     def prompt_length(self) -> int:

@@ -7,13 +7,14 @@ import numpy as np
 
 from tim_plugin.data.findings import Finding, Side
 from tim_plugin.doctor import hypotheses
-from tim_plugin.doctor.hypotheses import stale_weights, token_shift
+from tim_plugin.doctor.hypotheses import precision, stale_prefix_cache, stale_weights, token_shift
 from tim_plugin.doctor.rows import Row
 from tim_plugin.doctor.survey import Survey, current_tokens, sound_tokens, step_of
 from tim_plugin.doctor.table import Means, Table, noise_k3
 
 _MOST_TOKENS = 1 << 18  # enough for any pattern, and quick to search
 _BULK = 0.9
+_SECOND_STEP = 2  # the first whose weights have been updated
 
 
 def certain_findings(survey: Survey) -> list[Finding]:
@@ -34,7 +35,16 @@ def certain_findings(survey: Survey) -> list[Finding]:
 
 def suspect_steps(survey: Survey) -> set[int]:
     limit, steps = noise_k3(survey.sample[:1]), survey.by_step.means()
-    return {step for step, (_, k3, _) in steps.items() if k3 > limit} | set(stale_weights.parted(steps, limit))
+    large = {step for step, (_, k3, _) in steps.items() if k3 > limit}
+    raised = {step for jump in survey.jumps for step in steps if jump.step <= step <= jump.last_step}
+    # A small jump is not to draw attention from the steps that are far off.
+    return large.union(stale_weights.parted(steps, limit)) or raised
+
+
+def examined(survey: Survey) -> Sequence[Row]:
+    """The sample in which patterns are sought."""
+    steps = suspect_steps(survey)
+    return _limited([row for row in survey.sample if step_of(row) in steps] or survey.sample)
 
 
 def from_shape(survey: Survey, history: Means | None = None) -> Finding | None:
@@ -42,20 +52,29 @@ def from_shape(survey: Survey, history: Means | None = None) -> Finding | None:
 
     `history` stands in for the survey's own profile of steps.
     """
-    steps = suspect_steps(survey)
-    rows = _limited([row for row in survey.sample if step_of(row) in steps] or survey.sample)
+    rows = examined(survey)
     sound = sound_tokens(rows)
     # Lag cannot pass for a shift, so that is looked for among all tokens.
     if sound.is_large and (shift := token_shift.from_shape(sound)):
         return shift
     table = sound.where(sound.lag == 0)
     onset = stale_weights.from_steps(history or survey.by_step.means(), noise_k3(rows))
+    if all(row.is_verified for row in rows):  # then the weights are not stale, whatever the history looks like
+        if (onset or table.is_large) and (cause := _since_first_update(survey, table)):
+            return cause
+        onset = None
     if not table.is_large and survey.broken:
         table = current_tokens(_limited(survey.broken))
     elif not table.is_large and not onset:
         return first_match(hypotheses.DISTORTIONS, table)
     # Training sharpens a policy, so weights that fall behind can look like a temperature.
     return first_match(hypotheses.PLACES, table) or onset or first_match(hypotheses.PATTERNS, table) or unknown(table)
+
+
+def _since_first_update(survey: Survey, table: Table) -> Finding | None:
+    if not survey.jumps or survey.jumps[0].step > _SECOND_STEP:
+        return None
+    return first_match([stale_prefix_cache], table) or precision.from_first_update(survey.jumps[0])
 
 
 def first_match(candidates: Iterable[ModuleType], table: Table) -> Finding | None:
@@ -70,11 +89,17 @@ def unknown(table: Table, side: Side = "unknown", share: float = 1.0, tested: bo
         f"{_BULK:.0%} of the gap in {holding} of {np.count_nonzero(table.row_sums())} rows examined. "
         f"No {'experiment reproduces' if tested else 'known pattern fits'} it."
     )
+    return Finding("unknown", side, share, evidence, next_steps(tested), tested)
+
+
+def next_steps(tested: bool) -> str:
+    """For a gap with no known cause."""
     if tested:
-        fix = "Look at the worst trajectories with --html, and at any code that handles log-probs after the model."
-    else:
-        fix = "Run tim doctor with --model set to the checkpoint of that step, and --earlier to the one before."
-    return Finding("unknown", side, share, evidence, fix, tested)
+        return (
+            "Look at the worst trajectories with --html, and at any code that handles log-probs after the model. "
+            "`tim probe` measures what the float32 head, float16 and routing replay would each remove."
+        )
+    return "Run tim doctor with --model set to the checkpoint of that step, and --earlier to the one before."
 
 
 def _limited(rows: Sequence[Row]) -> Sequence[Row]:

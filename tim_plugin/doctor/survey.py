@@ -7,6 +7,7 @@ import random
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from tim_plugin.data.batch import Batch
 from tim_plugin.data.findings import Side
 from tim_plugin.data.tally import Sums, merge
 from tim_plugin.doctor.hypotheses import DEFECTS
+from tim_plugin.doctor.levels import Jump, Level, find_jumps
 from tim_plugin.doctor.rows import Array, Row
 from tim_plugin.doctor.table import Means, Table
 from tim_plugin.step import metrics
@@ -39,6 +41,28 @@ class Profile:
     def means(self) -> Means:
         """In the keys' order."""
         return {key: (int(n), k3 / n, gap / n) for key, (n, k3, gap) in sorted(self._sums.items())}
+
+
+class History(Profile):
+    """A profile of steps, which also knows how k3 is spread within each."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._parts: dict[int, tuple[Level, float]] = {}  # all tokens but the worst, and its k3
+
+    def add(self, keys: Array, table: Table, labels: Sequence[int] | None = None) -> None:
+        super().add(keys, table, labels)
+        order = keys.argsort(kind="stable")
+        present, starts = np.unique(keys[order], return_index=True)
+        for key, k3 in zip(present.tolist(), np.split(table.k3[order], starts)[1:], strict=True):
+            step, parts = labels[key] if labels else key, []
+            if step in self._parts:
+                earlier, worst = self._parts[step]
+                parts, k3 = [earlier], np.append(k3, worst)
+            self._parts[step] = Level.pooled([*parts, Level.of(k3)]), k3.max()
+
+    def levels(self) -> dict[int, Level]:
+        return {step: self._parts[step][0] for step in sorted(self._parts)}
 
 
 @dataclass
@@ -84,7 +108,8 @@ class Survey:
     gap: float = 0.0
     sums: Sums = field(default_factory=dict)
     defects: dict[tuple[str, Side], Defects] = field(default_factory=dict)
-    by_step: Profile = field(default_factory=Profile)
+    steps: set[int] = field(default_factory=set)
+    by_step: History = field(default_factory=History)
     by_position: Profile = field(default_factory=Profile)
     by_probability: Profile = field(default_factory=Profile)
     by_turn: Profile = field(default_factory=Profile)
@@ -114,6 +139,15 @@ class Survey:
     def metrics(self) -> dict[str, float]:
         return metrics.report(self.sums)
 
+    @cached_property
+    def jumps(self) -> list[Jump]:
+        return find_jumps(self.by_step.levels())
+
+    @property
+    def lagging(self) -> int:
+        """How many tokens are declared to come from older weights."""
+        return int(self.sums.get("tokens", 0) - self.sums.get("on_policy_tokens", 0))
+
     @property
     def is_compared(self) -> bool:
         """Whether any row has both sides' log-probs."""
@@ -136,6 +170,7 @@ class Survey:
         self.by_turn.add(finite.turn.clip(max=_LAST_TURN), finite)
         current = table.where(sound & (table.lag == 0))
         steps, index = np.unique([step_of(row) for row in rows], return_inverse=True)
+        self.steps.update(steps.tolist())
         self.by_step.add(current.spread(index), current, steps.tolist())
         return current
 

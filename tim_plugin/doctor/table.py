@@ -9,10 +9,10 @@ import numpy as np
 from tim_plugin.data.batch import FLOOR, LOG_RATIO_LIMIT
 from tim_plugin.doctor.rows import Array, Row
 
-# A k3 above this is more than 16-bit arithmetic gives: GPT-2, whose logits are large, comes to 0.009 in bfloat16.
-# With a model, the noise is measured instead.
+# Only above this k3 do most patterns tell a cause, and does the guard object: GPT-2, whose logits are large, comes
+# near it in bfloat16. What counts as healthy is less, and is in limits.py.
 NOISE_K3 = 0.015
-# A quantised engine may be this far off by design.
+# Quantisation explains a k3 up to this.
 QUANTIZED_K3 = 0.3
 # A row whose mean |d| is above this is broken, however small a share of the batch it is.
 _BROKEN_ROW, _BROKEN_ROW_TOKENS = 0.7, 16
@@ -94,7 +94,7 @@ class Table:
 
     @cached_property
     def k3(self) -> Array:
-        return np.expm1(self.d) - self.d
+        return k3_of(self.d)
 
     @cached_property
     def uncertain(self) -> Array:
@@ -125,7 +125,17 @@ class Table:
 def noise_k3(rows: Sequence[Row]) -> float:
     if any(row.quantization for row in rows):
         return QUANTIZED_K3
-    return NOISE_K3 / min(max(rows[0].divisor, _COLDEST), 1) ** 2  # a low temperature magnifies errors in logits
+    return NOISE_K3 * magnification(rows[0])
+
+
+def magnification(row: Row) -> float:
+    """Of k3. A low temperature magnifies errors in the logits."""
+    return 1 / min(max(row.divisor, _COLDEST), 1) ** 2
+
+
+def k3_of(d: Array) -> Array:
+    d = d.clip(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
+    return np.expm1(d) - d
 
 
 def is_finite(log_probs: Array) -> Array:

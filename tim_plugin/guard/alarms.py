@@ -67,15 +67,15 @@ class Guard:
 
     def check_batch(self, rollouts: Rollouts, trainer: Tensor, rows: list[int]) -> None:
         """Once a step, with the old policy's log-probs of `rows`."""
-        faults, self._sync_findings = self._sync_findings, []
+        verified, faults, self._sync_findings = self.sync_verified, self._sync_findings, []
         findings: list[Finding] = []
         with self.checking("this batch"):
-            findings, examined = self._batches.examine(rollouts, trainer, rows, self.step, bool(self._engines))
+            findings, examined = self._batches.examine(rollouts, trainer, rows, self.step, verified)
             self._examined = rollouts, trainer, examined
         if faults:  # wrong weights explain whatever shape the gap has
             self._alarm(faults[0].cause, _describe(faults), sync_fault=asdict(faults[0]))
         elif findings:
-            self._alarm(findings[0].cause, _describe(findings))
+            self._alarm(findings[0].cause, _describe(findings), sync_verified=verified)
 
     def check_sync(self, sent: Fingerprint, held: Mapping[str, Sequence[Fingerprint]], version: int | None) -> None:
         """Compare each engine's ranks with what was sent. A fault is told at once, and acted on with the next batch."""

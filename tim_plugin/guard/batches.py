@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
@@ -27,7 +28,7 @@ class BatchCheck:
         self._first_step: dict[int, tuple[int, float, float]] = {}
 
     def examine(
-        self, rollouts: Rollouts, trainer: Tensor, rows: Sequence[int], step: int, syncs_verified: bool
+        self, rollouts: Rollouts, trainer: Tensor, rows: Sequence[int], step: int, sync_verified: float | None
     ) -> tuple[list[Finding], list[int]]:
         """The findings, and the rows that show them. `trainer` is shaped like the batch, and filled in at `rows`."""
         if not rows:
@@ -42,13 +43,13 @@ class BatchCheck:
             worst = np.asarray(rows)[(gaps[chosen] / sampled.sum(-1)[chosen]).argsort()[-_WORST:]].tolist()
             chosen = list(dict.fromkeys([*worst, *random.Random(step).sample(chosen, count)]))
 
-        survey = Survey.of(self._row(rollouts, row, sampled[row], rollout[row], scores[row], step) for row in chosen)
+        examined = (self._row(rollouts, row, sampled[row], rollout[row], scores[row], step) for row in chosen)
+        survey = Survey.of(replace(row, sync_verified=sync_verified) for row in examined)
         findings = [
             each for each in shapes.certain_findings(survey) if each.cause != "non_finite" or each.share > _NON_FINITE
         ]
-        # Once the engine's weights have been read and found right, a gap that opens later is not theirs.
         steps = survey.by_step.means()
-        shape = shapes.from_shape(survey, steps if syncs_verified else self._first_step | steps)
+        shape = shapes.from_shape(survey, self._first_step | steps)
         if shape:
             findings.append(shape)
         elif not self._first_step:

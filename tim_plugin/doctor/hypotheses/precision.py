@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tim_plugin.data.findings import Side
+from tim_plugin.data.findings import Finding, Side
+from tim_plugin.doctor.levels import Jump
 from tim_plugin.doctor.rescore.lab import Change, Lab, Pass, replaced
 from tim_plugin.doctor.rescore.search import Fit
 from tim_plugin.hf.precision import UNQUANTIZED, quantize
@@ -15,10 +16,31 @@ from tim_plugin.hf.precision import UNQUANTIZED, quantize
 CAUSE = "precision"
 FIX = (
     "If the quantisation is not meant, turn it off: actor_rollout_ref.rollout.quantization=null, and the engine's "
-    "kv_cache_dtype=auto. If it is meant, this is no bug, and `tim calibrate` proposes a correction."
+    "kv_cache_dtype=auto. If it is meant, the gap still biases the gradient: turn on a correction, such as +tim=tis, "
+    "with the thresholds that `tim calibrate` proposes."
+)
+FIX_ROUNDING = (
+    "Have the trainer's forward pass use the engine's type, or give both sides float16, which keeps three more bits: "
+    "actor_rollout_ref.rollout.dtype=float16. Until then turn on a correction, such as +tim=tis, with the thresholds "
+    "that `tim calibrate` proposes."
 )
 _FP8_MAX, _GROUP = torch.finfo(torch.float8_e4m3fn).max, 128  # the usual number of weights that share a scale
 _ABOUT = 10  # two sizes of error are alike within this factor
+
+
+def from_quantization(scheme: str, excess: str) -> Finding:
+    evidence = f"{excess} The engine runs in {scheme!r}, which can explain that, and does not make it harmless."
+    return Finding(CAUSE, "engine", 1, evidence, FIX)
+
+
+def from_first_update(jump: Jump) -> Finding:
+    """A checkpoint that was saved in 16 bits loses nothing to rounding until it has been updated."""
+    evidence = (
+        f"{jump}, with the first update, and the guard verified the engine's weights. So it goes when the trainer "
+        "computes in float32 and small updates are lost in the engine's rounding. A stale prefix cache starts there "
+        "too: --model and --earlier tell the two apart."
+    )
+    return Finding(CAUSE, "engine", 1 - np.sqrt(jump.before / jump.after), evidence, FIX_ROUNDING)
 
 
 def _rounded(values: Tensor, kind: str, per: str) -> Tensor:
@@ -29,14 +51,6 @@ def _rounded(values: Tensor, kind: str, per: str) -> Tensor:
     if per == "tensor":
         return quantize(values.flatten(-2), kind).view_as(values)
     return quantize(values, kind, -2 if per == "column" else -1)
-
-
-@dataclass(frozen=True)
-class Bfloat16(Change):
-    """Ordinary 16-bit arithmetic, by which the noise is measured."""
-
-    def prepare(self, lab: Lab, run: Pass) -> None:
-        run.contexts.append(replaced(list(run.model.parameters()), Tensor.bfloat16))
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from tim_plugin.doctor.diagnosis import REFERENCES, Diagnosis
 from tim_plugin.doctor.report.terminal import printable
 from tim_plugin.doctor.rows import Row
 from tim_plugin.doctor.survey import PROBABILITY_EDGES
-from tim_plugin.doctor.table import NOISE_K3, TINY, Means, is_finite
+from tim_plugin.doctor.table import TINY, Means, is_finite
 from tim_plugin.hf.types import Tokenizer
 from tim_plugin.version import __version__
 
@@ -45,7 +45,6 @@ def render(diagnosis: Diagnosis, source: str, tokenizer: Tokenizer | None = None
         references=REFERENCES,
         charts=[chart for chart in charts if chart],
         shades=_SHADES,
-        noise=NOISE_K3,
         rows=[(row, list(_tokens(row, tokenizer))) for row in list(shown)[:_ROWS]],
         has_text=tokenizer is not None,
     )
@@ -69,7 +68,6 @@ def _chart(title: str, axis: str, means: Means, label: Callable[[int], str]) -> 
     every = math.ceil(len(groups) / _LABELS)
     bars = [
         {"name": label(group[0]), "labelled": index % every == 0, "k3": k3, "tokens": count, "height": height(k3)}
-        | {"large": k3 > NOISE_K3}
         for index, (group, count, k3) in enumerate(zip(groups, counts, values, strict=True))
     ]
     powers = range(low, high + 1, math.ceil((high - low) / _TICKS))

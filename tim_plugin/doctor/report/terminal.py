@@ -18,15 +18,20 @@ def summary(diagnosis: Diagnosis) -> str:
     survey, lines = diagnosis.survey, [diagnosis.verdict]
     for number, finding in enumerate(diagnosis.findings, 1):
         lines += ["", f"{number}. {finding.cause}: {finding.caption}"]
-        lines += [_wrapped(finding.evidence, "   "), _wrapped(f"Fix: {finding.fix}", "   ")]
+        advice = "Try next" if finding.cause == "unknown" else "Fix"
+        lines += [_wrapped(finding.evidence, "   "), _wrapped(f"{advice}: {finding.fix}", "   ")]
     lines += ["", f"{survey.rows} trajectories, {survey.sampled} sampled tokens"]
     if metrics := survey.metrics:
         lines.append(
             f"k3 {metrics['tim/k3']:.2e}, mean |d| {metrics['tim/abs_diff_mean']:.2e}, "
             f"max |d| {metrics['tim/abs_diff_max']:.2e}"
         )
+        lines.append(f"To pass, k3 may be up to {diagnosis.limit}.")
         lines.append("For scale, k3 of " + "; ".join(f"{name} {k3:.1e}" for name, k3 in REFERENCES.items()))
-    return printable("\n".join([*lines, *map(_wrapped, diagnosis.notes)]))
+    lines += map(_wrapped, diagnosis.notes)
+    if diagnosis.untested:
+        lines += ["", "Not tested:", *(_wrapped(f"- {each}", "  ") for each in diagnosis.untested)]
+    return printable("\n".join(lines))
 
 
 def candidates(calibration: Calibration) -> str:

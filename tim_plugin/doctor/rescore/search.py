@@ -23,16 +23,17 @@ _FIRST_STEP, _SETTLED, _ROUNDS, _FLAT = 0.02, 0.002, 5, 1e-6  # of the secants, 
 
 @dataclass(frozen=True)
 class Fit:
-    """`changes` has, for each hypothesis, the change in each row or None."""
+    """`changes` has, for each hypothesis, the change in each row or None. `base` is no fault, and in every row."""
 
     lab: Lab
     target: Array
     changes: Mapping[ModuleType | None, tuple[Change | None, ...]] = field(default_factory=dict)
+    base: Setup = ()
 
     def setups(self) -> list[Setup]:
         """Each row's changes, in the order in which they act."""
         rows = (filter(None, (each[row] for each in self.changes.values())) for row in range(len(self.lab.rows)))
-        return [tuple(sorted(row, key=lambda change: (change.stage, type(change).__name__))) for row in rows]
+        return [tuple(sorted([*self.base, *row], key=lambda each: (each.stage, type(each).__name__))) for row in rows]
 
     def scores(self) -> Array:
         table, setups = self.lab.table, self.setups()
@@ -56,6 +57,9 @@ class Fit:
     def without(self, hypothesis: ModuleType | None) -> "Fit":
         return replace(self, changes={key: rows for key, rows in self.changes.items() if key is not hypothesis})
 
+    def rebased(self, bases: Sequence[Setup]) -> "Fit":
+        return min((replace(self, base=base) for base in bases), key=Fit.distance)
+
     def tune(self, make: Callable[[float], Change], start: float, bounds: tuple[float, float]) -> list[Change]:
         """The change whose one number fits best, by secants and weighted medians. None if that is out of bounds."""
         value, other = start, start + _FIRST_STEP
@@ -74,9 +78,8 @@ class Fit:
         return [make(value)] if bounds[0] < value < bounds[1] else []
 
 
-def explain(lab: Lab, target: Array, cheap: Sequence[ModuleType], costly: Sequence[ModuleType], noise: float) -> Fit:
+def explain(fit: Fit, cheap: Sequence[ModuleType], costly: Sequence[ModuleType], noise: float) -> Fit:
     """Add the change that helps most, refit the others, and repeat. Then drop those that are not needed."""
-    fit = Fit(lab, target)
     start, useless = fit.distance(), set[ModuleType]()
     for _ in range(_MOST_CAUSES):
         best, before = fit, fit.distance()
