@@ -126,7 +126,7 @@ def coarse(dense, offset):
     return versions
 
 
-@pytest.mark.parametrize(("offset", "expected"), [(6, []), (12, ["unknown"])])
+@pytest.mark.parametrize(("offset", "expected"), [(10, []), (16, ["unknown"])])
 def test_a_model_s_own_rounding_raises_the_limit_but_not_past_the_ceiling(dense, offset, expected):
     versions = [model.bfloat16().float() for model in coarse(dense, offset)[-1:]]
     records = sampled(versions, torch.bfloat16)
@@ -183,3 +183,14 @@ def test_updates_that_are_lost_in_the_engine_s_rounding_are_precision_though_the
     assert not examine(records, None).healthy
     diagnosis = examine(records, Checkpoints("qwen3", [start, master]))
     assert found(diagnosis) == [("precision", "engine")] and diagnosis.findings[0].tested
+
+
+def test_two_shifted_rows_show_among_twelve_long_ones_whose_routes_outweigh_the_sample(tim, tmp_path, monkeypatch):
+    """Rows of 2,400 tokens against a tenth of the room: the proportions of rows of 24,000."""
+    for name in ("_SAMPLE_BYTES", "_WORST_BYTES", "_BLOCK_BYTES"):
+        monkeypatch.setattr(survey, name, getattr(survey, name) // 10)
+    records = noisy(12, 2400, routes=encode_routes(torch.full((2403, 60, 8), 383, dtype=torch.int16)))
+    for record in records[5:7]:
+        record["rollout_log_probs"][3:] = [*record["rollout_log_probs"][4:], -1.0]
+    [finding] = tim("doctor", save(tmp_path / "capture", records))[1]["findings"]
+    assert finding["cause"] == "token_shift" and "In 2 rows" in finding["evidence"]

@@ -7,13 +7,15 @@ import torch
 
 from benchmarks.doctor.faults import FAULTS, HEALTHY
 from benchmarks.doctor.system import System
-from tests.doctor.records import causes, noisy
+from tests.doctor.records import causes, noisy, save
 from tim_plugin import TimError, fingerprint
 from tim_plugin.config import parse_config
 from tim_plugin.data.facts import Facts
 from tim_plugin.data.passthrough import Audit
 from tim_plugin.data.rollouts import Rollouts
 from tim_plugin.doctor import shapes
+from tim_plugin.doctor.readers import read_rows
+from tim_plugin.guard.alarms import Guard
 from tim_plugin.run import Run
 
 
@@ -155,3 +157,73 @@ def test_anomalies_are_kept_apart_from_the_captures_and_written_by_one_rank(tmp_
         run.close()
     assert [path.name[:4] for path in tmp_path.glob("*.jsonl")] == ["step"]
     assert len(list((tmp_path / "anomalies").iterdir())) == 1
+
+
+def confident(rows, tokens=200):
+    """Nine tokens in ten are all but certain, as a trained policy's are."""
+    records = noisy(rows, tokens)
+    for number, record in enumerate(records):
+        for index in random.Random(number).sample(range(3, tokens + 3), tokens * 9 // 10):
+            record["rollout_log_probs"][index] = record["trainer_log_probs"][index] = -1e-4 * (1 + index % 7)
+    return records
+
+
+@pytest.mark.parametrize(("count", "facts"), [(8, {}), (1, {}), (1, {"quantization": "fp8"})])
+def test_a_few_shifted_rows_among_256_are_found_and_named(start, tmp_path, tim, count, facts):
+    records = confident(256)
+    assert step(start({"guard": "stop"}, **facts), records)["tim/guard/anomalies"] == 0
+    for record in records[100 : 100 + count]:
+        record["rollout_log_probs"][3:] = [*record["rollout_log_probs"][4:], -1e-4]
+    with pytest.raises(TimError, match=rf"token_shift. In {count} rows.*trajectory row10"):
+        step(start({"guard": "stop"}, **facts), records)
+    assert causes(tim("doctor", tmp_path / "anomalies")[1]) == ["token_shift"]
+    assert causes(tim("doctor", save(tmp_path / "whole", records))[1]) == ["token_shift"]
+
+
+def test_a_shifted_row_is_found_among_rows_that_lag(start):
+    records = [record | {"weight_versions": [3]} for record in confident(256)]
+    records[9]["rollout_log_probs"][3:] = [*records[9]["rollout_log_probs"][4:], -1e-4]
+    with pytest.raises(TimError, match=r"token_shift.*trajectory row9\."):
+        step(start({"guard": "stop"}), records)
+
+
+def test_one_row_with_a_gap_of_no_known_shape_is_named(start):
+    records = noisy(256, 60)
+    records[31] = noisy(1, 60, noise=0.6)[0]
+    with pytest.raises(TimError, match=r"unknown.*trajectory row31\."):
+        step(start({"guard": "stop"}), records)
+
+
+@pytest.mark.parametrize(
+    ("facts", "quiet", "loud"), [({}, 0.15, 0.2), ({"quantization": "fp8"}, 0.7, 1.0)], ids=["plain", "quantised"]
+)
+def test_a_gap_with_no_pattern_is_an_anomaly_above_the_documented_k3(start, facts, quiet, loud):
+    assert step(start({}, **facts), noisy(300, noise=quiet))["tim/guard/anomalies"] == 0
+    assert step(start({}, **facts), noisy(300, noise=loud))["tim/guard/anomalies"] == 1
+
+
+@pytest.mark.parametrize(("tokens", "anomalies"), [(1, 0), (3, 1)])
+def test_more_than_one_token_in_a_hundred_that_is_not_finite_is_an_anomaly(start, tokens, anomalies):
+    records = noisy()
+    for record in records[:tokens]:
+        record["rollout_log_probs"][5] = float("-inf")
+    assert step(start({}), records)["tim/guard/anomalies"] == anomalies
+
+
+def test_truncation_without_replay_is_an_anomaly_though_it_is_configured(dense, start):
+    with pytest.raises(TimError, match="truncated_sampling"):
+        step(start({"guard": "stop"}, top_k=5), sample(dense, "configured {'top_k': 5}"))
+
+
+@pytest.mark.parametrize(("verified", "cause"), [(1.0, "unknown"), (0.3, "stale_weights"), (None, "stale_weights")])
+def test_the_guard_s_record_rules_out_stale_weights_and_goes_into_each_capture(
+    start, tmp_path, monkeypatch, capsys, verified, cause
+):
+    monkeypatch.setattr(Guard, "sync_verified", verified)
+    run = start({"capture": {"dir": str(tmp_path), "every": 1}})
+    step(run, noisy(), 4)
+    step(run, noisy(noise=0.3))
+    run.close()
+    assert f"Likely cause: {cause}." in capsys.readouterr().err
+    for folder in (tmp_path, tmp_path / "anomalies"):
+        assert {row.sync_verified for row in read_rows(folder, [])} == {verified}

@@ -57,6 +57,8 @@ def from_shape(survey: Survey, history: Means | None = None) -> Finding | None:
     # Lag cannot pass for a shift, so that is looked for among all tokens.
     if sound.is_large and (shift := token_shift.from_shape(sound)):
         return shift
+    if not sound.is_large and (shift := _shifted_rows([*survey.worst, *rows])):
+        return shift
     table = sound.where(sound.lag == 0)
     onset = stale_weights.from_steps(history or survey.by_step.means(), noise_k3(rows))
     if all(row.is_verified for row in rows):  # then the weights are not stale, whatever the history looks like
@@ -69,6 +71,11 @@ def from_shape(survey: Survey, history: Means | None = None) -> Finding | None:
         return first_match(hypotheses.DISTORTIONS, table)
     # Training sharpens a policy, so weights that fall behind can look like a temperature.
     return first_match(hypotheses.PLACES, table) or onset or first_match(hypotheses.PATTERNS, table) or unknown(table)
+
+
+def _shifted_rows(rows: Sequence[Row]) -> Finding | None:
+    """A few rows barely move the mean of a large batch, least of all where most tokens are certain."""
+    return token_shift.from_shape(sound_tokens(_limited(list(dict.fromkeys(rows)))), in_few_rows=True)
 
 
 def _since_first_update(survey: Survey, table: Table) -> Finding | None:
@@ -87,7 +94,8 @@ def unknown(table: Table, side: Side = "unknown", share: float = 1.0, tested: bo
     evidence = (
         f"k3 is {table.k3.mean():.2g} and mean |d| {table.gap.mean():.2g}, more than rounding explains, with "
         f"{_BULK:.0%} of the gap in {holding} of {np.count_nonzero(table.row_sums())} rows examined. "
-        f"No {'experiment reproduces' if tested else 'known pattern fits'} it."
+        f"No {'experiment reproduces' if tested else 'known pattern fits'} it. "
+        f"The worst row is {table.rows[table.row_sums(table.gap).argmax()].where}."
     )
     return Finding("unknown", side, share, evidence, next_steps(tested), tested)
 

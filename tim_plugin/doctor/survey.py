@@ -23,6 +23,7 @@ from tim_plugin.step import metrics
 
 _BLOCK_BYTES, _SAMPLE_BYTES, _WORST_BYTES = 8 << 20, 64 << 20, 32 << 20
 _WORST_ROWS, _LAST_TURN = 64, 15  # later turns are too few to profile apart
+_USUAL_ROWS = 128  # enough for a median
 PROBABILITY_EDGES = (1e-4, 1e-3, 0.01, 0.1, 0.3, 0.5, 0.7, 0.9, 0.99)
 
 
@@ -132,7 +133,9 @@ class Survey:
                 worst.offer(priority, row)
         survey.sample, survey.worst = sample.rows(), worst.rows()
         if survey.worst:
-            survey.broken = list(itertools.compress(survey.worst, current_tokens(survey.worst).broken_rows))
+            worst_tokens, usual = current_tokens(survey.worst), current_tokens(survey.sample[:_USUAL_ROWS])
+            is_odd = worst_tokens.odd_rows(np.nan_to_num(usual.level(usual.finite), nan=np.inf))
+            survey.broken = list(itertools.compress(survey.worst, worst_tokens.broken_rows | is_odd))
         return survey
 
     @property

@@ -17,6 +17,8 @@ QUANTIZED_K3 = 0.3
 # A row whose mean |d| is above this is broken, however small a share of the batch it is.
 _BROKEN_ROW, _BROKEN_ROW_TOKENS = 0.7, 16
 _QUANTIZED_ROW, _TOKEN_CAP = 3, 3  # times that limit: for a quantised engine, and the most that one token counts
+# A row stands out if this share of its uncertain tokens is off by this much, and by this many times the usual.
+_ODD_SHARE, _ODD_GAP, _ODD_FACTOR = 0.4, 0.25, 10
 _WILD_TOKENS, _WILD_ONE_IN, _WILD_AT_MOST = 3, 100, 20  # outliers: 3 tokens or 1 in 100, but at most 1 in 20
 _SURE = -0.1  # a log-prob of 90%
 _LEVEL_TOKENS, _LEAST_LEVEL = 8, 1e-6  # a median needs a few tokens, and a ratio of two medians needs no zero
@@ -111,6 +113,12 @@ class Table:
     def broken_rows(self) -> Array:
         limit = _BROKEN_ROW * (_QUANTIZED_ROW if noise_k3(self.rows) == QUANTIZED_K3 else 1)
         return (self.row_means(self.gap.clip(max=_TOKEN_CAP * limit)) > limit) & (self.row_sums() >= _BROKEN_ROW_TOKENS)
+
+    def odd_rows(self, usual: float) -> Array:
+        """Rows whose uncertain tokens are far further apart than `usual`, a median gap, and than rounding puts any."""
+        gaps = self.where(self.uncertain)
+        is_far = gaps.gap > max(_ODD_FACTOR * usual, _ODD_GAP)
+        return (gaps.row_means(is_far) > _ODD_SHARE) & (gaps.row_sums() >= _BROKEN_ROW_TOKENS)
 
     def share(self, tokens: Array) -> float:
         """The share of the gap that lies on `tokens`."""

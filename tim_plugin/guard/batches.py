@@ -16,6 +16,8 @@ from tim_plugin.doctor.survey import Survey
 
 # Each step examines a uniform sample of at most this many rows and tokens, and the worst rows of the whole batch.
 _ROWS, _TOKENS, _WORST = 64, 1 << 17, 4
+# More of the worst are taken if their mean gap is this many times the median row's. Others would bias the sample.
+_MOST_WORST, _STANDS_OUT = 16, 3
 # However long they are, fewer rows than this show no pattern across rows.
 _FEWEST_ROWS = 8
 # Non-finite tokens are dropped and warned of in any case. More than this share is an anomaly.
@@ -38,9 +40,7 @@ class BatchCheck:
         count = min(_ROWS, max(_FEWEST_ROWS, _TOKENS // sampled.shape[1]))
         chosen = list(rows)
         if len(rows) > count:
-            differences = trainer.float() - rollouts.rollout_log_probs.float()
-            gaps = differences.abs_().nan_to_num_(0, 0, 0).mul_(rollouts.mask).sum(-1).numpy()
-            worst = np.asarray(rows)[(gaps[chosen] / sampled.sum(-1)[chosen]).argsort()[-_WORST:]].tolist()
+            worst = np.asarray(rows)[_worst(rollouts, trainer, list(rows))].tolist()
             chosen = list(dict.fromkeys([*worst, *random.Random(step).sample(chosen, count)]))
 
         examined = (self._row(rollouts, row, sampled[row], rollout[row], scores[row], step) for row in chosen)
@@ -81,3 +81,15 @@ class BatchCheck:
         )
         row.trainer_version = rollouts.trainer_version if audit and audit.versions else None
         return row
+
+
+def _worst(rollouts: Rollouts, trainer: Tensor, rows: list[int]) -> Array:
+    """Places in `rows`, worst first."""
+    differences = trainer.float() - rollouts.rollout_log_probs.float()
+    sums = differences.abs_().nan_to_num_(0, 0, 0).mul_(rollouts.mask).sum(-1).numpy()[rows]
+    lengths = rollouts.mask.bool().sum(-1).numpy()[rows].clip(min=1)
+    means = sums / lengths
+    usual = np.median(means)
+    # As a standard score, so that neither the longest rows nor the shortest always lead.
+    order = ((usual - means) * np.sqrt(lengths)).argsort()[:_MOST_WORST]
+    return order[(np.arange(len(order)) < _WORST) | (means[order] > _STANDS_OUT * usual)]

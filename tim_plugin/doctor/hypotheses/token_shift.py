@@ -20,6 +20,8 @@ _FIX = (
 _LEFT, _MOST = 0.4, 0.5  # the true shift removes most of a row's gap, and such rows hold most of the whole
 _ROW_TOKENS, _TOKENS = 3, 6  # fewer, in a row or in all, can match by chance
 _OPENING, _WORSE = 4, 0.3  # a row's first tokens, and the share of them that a true shift makes worse by chance
+# Among many sound rows, one has to prove its shift alone: it leaves less of the gap, and mends several tokens by much.
+_LEFT_ALONE, _MENDED_TOKENS, _MENDED = 0.3, 4, 0.25
 _TESTABLE = 0.6  # the share of tokens with a source. The others are taken as given, and would fit anything
 
 
@@ -33,20 +35,27 @@ def _places(shift: int) -> str:
     return f"{abs(shift)} place{'s' * (abs(shift) > 1)} {'later' if shift > 0 else 'earlier'}"
 
 
-def from_shape(table: Table) -> Finding | None:
+def from_shape(table: Table, in_few_rows: bool = False) -> Finding | None:
+    """The shifted rows have to hold most of the gap, unless it is sought `in_few_rows`."""
     found = []
     for shift in _SHIFTS:
         source, exists = _sources(table, shift)
         before, after = table.gap * exists, np.abs(table.trainer[source] - table.rollout) * exists
         rows = (table.row_sums(after) < _LEFT * table.row_sums(before)) & (table.row_sums(exists) >= _ROW_TOKENS)
+        if in_few_rows:
+            rows &= table.row_sums(after) < _LEFT_ALONE * table.row_sums(before)
+            rows &= table.row_sums(before - after > _MENDED) >= _MENDED_TOKENS
         tokens = table.spread(rows)
         # A row that starts in step and slips later has had tokens merged or split.
         opening = tokens & exists & (table.turn == 0) & (table.offset < _OPENING)
         if (after[opening] > before[opening]).sum() > _WORSE * opening.sum():
             continue
-        if (tokens & exists).sum() >= _TOKENS and table.share(tokens) > _MOST:
+        if (tokens & exists).sum() >= _TOKENS and (in_few_rows or table.share(tokens) > _MOST):
             share = table.share(tokens) * (1 - after[tokens].sum() / before[tokens].sum())
-            evidence = f"In {rows.sum()} rows, the engine's log-probs match the trainer's from {_places(shift)}."
+            evidence = (
+                f"In {rows.sum()} rows, the engine's log-probs match the trainer's from {_places(shift)}. "
+                f"One is {table.rows[rows.argmax()].where}."
+            )
             found.append(Finding(CAUSE, "unknown", share, evidence, _FIX))
     return max(found, key=lambda finding: finding.share, default=None)
 
