@@ -97,7 +97,8 @@ def report(results: Sequence[dict[str, Any]]) -> str:
             first(each, mode) in injected(each) for each in pairs
         ],
         "two faults: both named": lambda mode: [injected(each) <= {c for c, _ in each[mode]} for each in pairs],
-        "healthy: false alarms": lambda mode: [bool(each[mode]) for each in healthy],
+        "healthy: a cause named": lambda mode: [first(each, mode) not in ("healthy", "unknown") for each in healthy],
+        "healthy: an unexplained gap": lambda mode: [first(each, mode) == "unknown" for each in healthy],
     }
     rows = [[name, ratio(score("model")), ratio(score("capture"))] for name, score in scores.items()]
     tables = [tabulate(rows, ["", "with `--model` and `--earlier`", "capture alone"], "github")]
