@@ -44,6 +44,7 @@ def test_text_stays_text_where_a_line_happens_to_be_json(tmp_path):
         ('{"prompt": "cut', "line 2 is not JSON"),
         ('{"query": "a"}', r"line 2 has the keys \['query'\]; expected one of prompt"),
         ('{"prompt": 7}', "line 2: prompt is 7; expected text"),
+        ('{"prompt": null}', "line 2: prompt is None"),
         ('{"prompt": ""}', "line 2: prompt is ''"),
         ('{"messages": [{"from": "human"}]}', "line 2: messages is .*a role and content"),
     ],
@@ -51,6 +52,11 @@ def test_text_stays_text_where_a_line_happens_to_be_json(tmp_path):
 def test_a_bad_line_is_named(tmp_path, line, message):
     with pytest.raises(TimError, match=message):
         read(tmp_path, "p.jsonl", '{"prompt": "a"}\n' + line)
+
+
+def test_a_mistake_in_one_json_list_is_placed_at_its_line(tmp_path):
+    with pytest.raises(TimError, match="line 3 is not JSON"):
+        read(tmp_path, "p.json", '[\n"a",\n"b" "c"\n]')
 
 
 def test_messages_go_through_the_chat_template_and_need_one():

@@ -44,8 +44,8 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, message):
 
 
 def test_a_key_may_replace_one_that_yaml_merges_in(tmp_path):
-    (tmp_path / "mine.yaml").write_text("corrections:\n  tis: {<<: {upper: 2, lower: 0.5}, upper: 3}")
-    assert load_recipes(tmp_path / "mine.yaml").corrections["tis"]["upper"] == 3
+    (tmp_path / "MINE.YAML").write_text("corrections:\n  tis: {<<: {upper: 2, lower: 0.5}, upper: 3}")
+    assert load_recipes(tmp_path / "MINE.YAML").corrections["tis"]["upper"] == 3
 
 
 @pytest.mark.parametrize(

@@ -29,23 +29,29 @@ def read_prompts(path: Path) -> Iterator[Prompt]:
     first = _parsed(lines[0][1]) if lines else None
     is_json = path.suffix.lower() in _JSON_SUFFIXES or isinstance(first, dict) or _is_chat(first)
     is_json = is_json or all(isinstance(_parsed(line), str | list) for _, line in lines)
+    if is_json and first is None and text.lstrip().startswith("["):  # one list, with a mistake somewhere in it
+        _loaded(text, path, 1)
     for number, line in lines:
         if not is_json:
             yield ids if _is_ids(ids := _parsed(line)) else line
             continue
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", error)
-            raise TimError(f"{path}, line {number} is not JSON: {reason}. Plain text goes in a .txt file") from None
-        yield _prompt(record, f"{path}, line {number}")
+        yield _prompt(_loaded(line, path, number), f"{path}, line {number}")
+
+
+def _loaded(text: str, path: Path, first_line: int) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        number, reason = first_line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
+        raise TimError(f"{path}, line {number} is not JSON: {reason}. Plain text goes in a .txt file") from None
 
 
 def _prompt(record: Any, where: str) -> Prompt:
     if isinstance(record, dict):
-        key = next((key for key in _KEYS if record.get(key) is not None), None)
-        if key is None:
+        keys = [key for key in _KEYS if key in record]
+        if not keys:
             raise TimError(f"{where} has the keys {reprlib.repr(list(record))}; expected one of {', '.join(_KEYS)}")
+        key = next((key for key in keys if record[key] is not None), keys[0])
         record, where = record[key], f"{where}: {key}"
     if _is_chat(record) and record[-1]["role"] == "assistant":  # the data set's own answer
         record = record[:-1]

@@ -90,7 +90,7 @@ def _layers(recipe: object, folder: Path | None, depth: int) -> Iterator[Layer]:
 
 
 def _find(name: str, folder: Path | None) -> Path:
-    if name.endswith((".yaml", ".yml")):
+    if name.lower().endswith((".yaml", ".yml")):
         return (folder or Path()) / Path(name).expanduser()
     if name in (known := built_in_recipes()):
         return known[name]

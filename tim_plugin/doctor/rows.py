@@ -92,7 +92,7 @@ class _BadField(Exception):
 
 def _parse(record: Mapping[str, object], where: str) -> Row:
     if record.get("format", FORMAT) != FORMAT:
-        raise _BadField("format", f" is {reprlib.repr(record['format'])}, and this release reads format {FORMAT}")
+        raise _BadField("format", f" is {reprlib.repr(record['format'])}; this release reads the number {FORMAT}")
     ids = _numbers(record, "token_ids", None)
     _require(ids, "token_ids", (ids >= 0) & (ids <= np.iinfo(np.int32).max) & (ids == np.floor(ids)), "a token id")
     flags = _numbers(record, "mask", len(ids))
