@@ -28,6 +28,8 @@ def test_the_overrides_use_the_budget_and_keep_within_it(tim, tmp_path, budget):
     dropped = max(metrics["tim/dropped_token_ratio"], metrics["tim/rejected_sequence_ratio"])
     assert code == 0 and result["budget"] - 0.011 <= dropped <= result["budget"]
     assert metrics["tim/is_clip_ratio"] <= result["budget"] / 10
+    assert [clip["upper"] for clip in result["clips"]] == [1.25, 1.5, 2, 3, 5, 10]
+    assert result["clip"] == next(clip for clip in result["clips"] if clip["clipped"] <= result["budget"] / 10)
 
 
 def test_each_candidate_s_figures_are_those_that_training_would_see(tim, tmp_path):

@@ -11,13 +11,16 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers.generation import MinPLogitsWarper
 
 from benchmarks.doctor.accuracy import examine
 from benchmarks.doctor.faults import FAULTS, HEALTHY
 from benchmarks.doctor.models import UPDATES, Checkpoints
-from benchmarks.doctor.system import System
+from benchmarks.doctor.system import Side, System
 from tests.doctor.records import causes, noisy, save
+from tim_plugin.doctor import shapes
 from tim_plugin.doctor.report import page, terminal
+from tim_plugin.hf.precision import quantize
 
 BY_NAME = {fault.name: fault for fault in (*FAULTS, *HEALTHY)}
 
@@ -48,6 +51,12 @@ def found(diagnosis):
         ("packs named", "in 6 of 8 rows|packed before"),
         ("rope_theta 1000", "rope_theta is 1000, not 10000"),
         ("4-bit weights", "int4"),
+        ("presence 1.0", "presence penalty of 1.0"),
+        ("frequency 0.4", "frequency penalty of 0.4"),
+        ("configured {'top_p': 0.8, 'top_k': 20}", "top_p=0.8, top_k=20"),
+        ("linear RoPE scaling", "scaled linearly by 2"),
+        ("decode one ahead", "off by 1"),
+        ("packs unnamed", "packed before"),
     ],
 )
 def test_rescoring_names_the_cause_the_side_and_the_setting(dense, name, evidence):
@@ -68,6 +77,7 @@ def test_rescoring_names_the_cause_the_side_and_the_setting(dense, name, evidenc
         "reported before 0.6",
         "unasked {'top_k': 7}",
         "packs named",
+        "repetition 1.3",
     ],
 )
 def test_the_capture_alone_shows_faults_that_have_a_shape(dense, name):
@@ -91,6 +101,65 @@ def test_permuted_experts_are_wrong_weights_and_a_router_that_differs_is_routing
     alone = Checkpoints(moe.architecture, moe.versions[-1:])
     assert found(examine(run(moe, "experts permuted"), alone)) == [("wrong_weights", "engine")]
     assert found(examine(run(moe, "router noise 1.0"), alone)) == [("routing", "trainer")]
+
+
+def test_routes_that_are_replayed_a_token_late(moe):
+    [finding] = examine(run(moe, "routes one token late"), Checkpoints(moe.architecture, moe.versions[-1:])).findings
+    assert (finding.cause, finding.side) == ("routing", "trainer") and "moved by +1 token" in finding.evidence
+
+
+@pytest.mark.parametrize(
+    ("setting", "evidence"),
+    [("8-bit weights", "rounded to fp8"), ("fp8 KV cache", "KV cache"), ("int8", "int8"), ("min_p", "min_p=0.1")],
+)
+def test_finer_roundings_and_min_p_are_reproduced_in_a_float32_run(dense, setting, evidence):
+    def int8(model):
+        for name, weight in model.named_parameters():
+            if "proj" in name:
+                weight.copy_(quantize(weight, "int8"))
+
+    engine = Side(torch.float32, edits=[int8] * (setting == "int8"))
+    if setting == "min_p":
+        engine.processors.append(lambda logits, ids, _: MinPLogitsWarper(0.1)(ids, logits))
+    records = run(dense, *{setting} & BY_NAME.keys(), engine=engine, trainer=Side(torch.float32))
+    [finding] = examine(records, Checkpoints("qwen3", dense.versions[-1:])).findings
+    assert finding.side == "engine" and evidence in finding.evidence
+
+
+@pytest.mark.parametrize(
+    ("cause", "evidence", "noise"),
+    [
+        ("position_ids", "clean before position 29", lambda place: 0.6 * (place >= 30)),
+        ("stale_prefix_cache", "then fades", lambda place: 0.8 * 0.93**place),
+        ("retokenized", "First turns are clean", lambda place: 0.6 * (place > 30)),
+    ],
+)
+def test_the_capture_alone_shows_where_in_a_row_the_gap_lies(cause, evidence, noise):
+    records, rng = noisy(32, 60), np.random.default_rng(0)
+    for record in records:
+        record["mask"][30] = int(cause != "retokenized")
+        for place in range(3, 63):
+            record["trainer_log_probs"][place] = min(
+                record["trainer_log_probs"][place] + rng.normal(0, noise(place)), 0
+            )
+    [finding] = examine(records, None).findings
+    assert finding.cause == cause and evidence in finding.evidence and not finding.tested
+
+
+def test_a_shift_of_three_and_filler_of_any_one_value():
+    shifted, filled = noisy(), noisy()
+    for record in shifted:
+        record["rollout_log_probs"][3:] = np.roll(record["rollout_log_probs"][3:], 3).tolist()
+    filled[0]["rollout_log_probs"][15:] = [-1.0] * 12
+    assert "3 places earlier" in examine(shifted, None).findings[0].evidence
+    assert found(examine(filled, None)) == [("filler_log_probs", "engine")]
+
+
+def test_at_most_16_rows_are_rescored_and_a_sample_is_searched_while_the_metrics_cover_all(dense, monkeypatch):
+    monkeypatch.setattr(shapes, "_MOST_TOKENS", 500)
+    diagnosis = examine(run(dense) * 5, Checkpoints("qwen3", dense.versions[-1:]))
+    assert "of the 40 rows" in diagnosis.notes[0] and " in 16 rows" in diagnosis.notes[1]
+    assert diagnosis.survey.sums["tokens"] == 40 * 24
 
 
 def test_a_prefix_cache_that_survives_an_update_on_half_the_rows(dense):

@@ -81,7 +81,10 @@ def test_a_folder_reads_like_its_files_joined(tim, tmp_path, clean):
     assert json.loads(gzip.decompress((folder / "b.jsonl.gz").read_bytes()).splitlines()[0]) == RECORDS[3]
     (folder / ".c.jsonl.partial").write_text("{")
     (folder / "notes.txt").write_text("not a capture")
+    (folder / "run" / "anomalies").mkdir(parents=True)
+    write_capture(folder / "run" / "anomalies" / "d.jsonl", RECORDS[:2])
     assert tim("doctor", folder) == clean
+    assert tim("doctor", folder / "run")[1]["rows"] == 2
 
 
 @pytest.mark.parametrize("cut", [1, 2, 13, 40, 200])
@@ -157,6 +160,8 @@ def test_an_unusable_file_is_refused(tim, tmp_path, content, message):
 def test_missing_files_and_overlong_lines_are_refused(tim, tmp_path, monkeypatch):
     assert "No such file" in tim("doctor", tmp_path / "absent")[1]
     assert "holds no capture" in tim("doctor", tmp_path)[1]
+    monkeypatch.setattr("tim_plugin.doctor.rows.MAX_TOKENS", 26)
+    assert "27 entries, and the limit is 26" in tim("doctor", save(tmp_path / "long", noisy()))[1]
     monkeypatch.setattr(json_lines, "MAX_LINE", 50)
     assert "line 1 is longer than" in tim("doctor", save(tmp_path / "long", RECORDS))[1]
 
