@@ -95,7 +95,7 @@ def unknown(table: Table, side: Side = "unknown", share: float = 1.0, tested: bo
         f"k3 is {table.k3.mean():.2g} and mean |d| {table.gap.mean():.2g}, more than rounding explains, with "
         f"{_BULK:.0%} of the gap in {holding} of {np.count_nonzero(table.row_sums())} rows examined. "
         f"No {'experiment reproduces' if tested else 'known pattern fits'} it. "
-        f"The worst row is {table.rows[table.row_sums(table.gap).argmax()].where}."
+        f"The worst row is {table.rows[int(table.row_sums(table.gap).argmax())].where}."
     )
     return Finding("unknown", side, share, evidence, next_steps(tested), tested)
 

@@ -54,7 +54,7 @@ def from_shape(table: Table, in_few_rows: bool = False) -> Finding | None:
             share = table.share(tokens) * (1 - after[tokens].sum() / before[tokens].sum())
             evidence = (
                 f"In {rows.sum()} rows, the engine's log-probs match the trainer's from {_places(shift)}. "
-                f"One is {table.rows[rows.argmax()].where}."
+                f"One is {table.rows[int(rows.argmax())].where}."
             )
             found.append(Finding(CAUSE, "unknown", share, evidence, _FIX))
     return max(found, key=lambda finding: finding.share, default=None)

@@ -71,8 +71,9 @@ class Fingerprint:
     def from_json(cls, text: str) -> "Fingerprint":
         def entry(fields: dict[str, Any]) -> Entry:
             sums = {dtype: Sums(*map(np.array, each)) for dtype, each in fields["sums"].items()}
-            tuples: dict[str, Any] = {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
-            return Entry(**fields | tuples | {"sums": sums, "sample": np.array(fields["sample"], np.float32)})
+            fields |= {"sums": sums, "sample": np.array(fields["sample"], np.float32)}
+            fields |= {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
+            return Entry(**fields)
 
         return cls({name: entry(fields) for name, fields in json.loads(text).items()})
 
