@@ -2,6 +2,7 @@
 
 import sys
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -22,6 +23,8 @@ def interpret():
     from tests.align.models import tiny
     from tim_plugin import generate, make_exact, score
 
+    # The interpreter's stand-in for a tensor core. On some processors numpy's BLAS rounds a row by its place.
+    np.matmul = lambda a, b, dtype: np.einsum("...ik,...kj->...ij", a, b, dtype=dtype)
     for check in odd_sizes.CHECKS:  # the interpreter works in numpy, which has no bf16
         check(torch.float32, "cpu")
     odd_sizes.check_linear(torch.float16, "cpu")
