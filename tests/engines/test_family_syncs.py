@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 SIZES = (1, 2)
 # What an engine computes from a weight, or reorders within it.
-TRANSFORMED = re.compile(r"\.(gemma_weight|A|w_kc|w_vc|conv1d\.weight)$")
+TRANSFORMED = re.compile(r"\.(gemma_weight|A|w_kc|w_vc|W_UK_T|W_UV|conv1d\.weight)$")
 # What each finding has to say. The fault is on the last rank, or on all.
 FAULTS = {
     "sign": r"other values than were sent in \S+\.o_proj\.weight on rank {rank}\.",
@@ -81,7 +81,8 @@ def test_fp8_is_no_fault_and_is_verified_only_where_it_was_sent(results, family,
     stories = results[1][family, size]
     assert not any(result.findings for result in stories["fp8"] + stories["fp8 checkpoint"])
     assert stories["fp8"][-1].verified < 0.2 and stories["fp8"][-1].unchecked[0].reason == "quantised"
-    assert stories["fp8 checkpoint"][-1].verified > 0.7
+    [loaded] = stories["fp8 checkpoint"]
+    assert loaded.verified + sum(each.share for each in loaded.unchecked if TRANSFORMED.search(each.name)) > 0.99
 
 
 def test_the_docs_have_these_shares(results):
