@@ -323,3 +323,15 @@ def test_an_adapter_has_to_arrive_and_to_keep_up():
     stale, frozen = check(trainer[2], engine[1]).findings
     assert "version 1 of l.qkv_proj.lora_A.0" in stale.evidence and "1 of l.qkv_proj.lora_B.0" in frozen.evidence
     assert "holds no LoRA adapter" in SyncCheck()(trainer[0], fingerprint(base)).findings[0].evidence
+
+
+def test_each_numbered_part_of_a_fused_adapter_is_held_against_its_own_projection():
+    parts = dict(zip("qkv", torch.randn(3, 8, 64), strict=True))
+    sent = fingerprint({f"base_model.model.l.{name}_proj.lora_A.weight": each for name, each in parts.items()})
+
+    def held(order):
+        return fingerprint({f"l.qkv_proj.lora_A.{place}": parts[name] for place, name in enumerate(order)})
+
+    check = SyncCheck()
+    assert check(sent, held("qkv")).verified == 1
+    assert "lora_A.1 holds what was sent for base_model.model.l.v_proj" in check(sent, held("qvk")).findings[0].evidence

@@ -108,8 +108,12 @@ def _fused(parts: list[str], wholes: list[str]) -> dict[str, Source]:
         path, stem = _stem(whole)
         found = sorted((part for part in left if _stem(part)[1] in stem), key=lambda part: stem.index(_stem(part)[1]))
         if stem and "".join(_stem(part)[1] for part in found) == stem:
-            sources[whole] = Source([tuple(found)], all(_stem(part)[0] == path for part in found))
-            left = [part for part in left if part not in found]
+            is_sure = all(_stem(part)[0] == path for part in found)
+            if (place := whole.rpartition(".")[2]).isdigit() and int(place) < len(found):  # one part of an adapter
+                sources[whole] = Source([(found[int(place)],)], is_sure)
+            else:
+                sources[whole] = Source([tuple(found)], is_sure)
+                left = [part for part in left if part not in found]
     guesses = Source(list(dict.fromkeys([tuple(left), *((part,) for part in left)])), False)
     return {whole: guesses for whole in wholes if left} | sources
 
