@@ -89,6 +89,7 @@ class Patch:
         def install(_: object) -> None:
             try:
                 self.install(*state)
+                _drop_copies(self.check(), self._name)
             except TimError:
                 if not optional:
                     raise
@@ -108,6 +109,14 @@ class Patch:
                 delattr(owner, self._name)
             else:
                 setattr(owner, self._name, before)
+
+
+def _drop_copies(owner: object, name: str) -> None:
+    """Ray copies inherited methods into an actor's class, where one from before a patch would hide it."""
+    for heir in type.__subclasses__(owner) if isinstance(owner, type) else ():
+        if name in vars(heir) and "__ray_actor_class__" in vars(heir):
+            delattr(heir, name)
+        _drop_copies(heir, name)
 
 
 def patch(

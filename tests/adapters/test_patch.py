@@ -8,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 
 import pytest
+import ray
 
 from tim_adapters import patch as patches
 from tim_adapters.patch import patch
@@ -87,6 +88,15 @@ def test_only_an_optional_patch_is_left_out_on_import(shop):
     fee("shop:Till.sum").install_on_import(optional=True)
     with pytest.raises(TimError):
         fee("shop:Till.sum").install_on_import()
+
+
+def test_on_import_it_reaches_an_actor_class_that_ray_has_already_made(shop):
+    @ray.remote
+    class Branch(shop.Till):
+        pass
+
+    fee().install_on_import(1)
+    assert Branch.__ray_metadata__.modified_class().total(10) == 11
 
 
 def test_the_adapters_patch_in_no_other_way():
