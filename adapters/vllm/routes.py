@@ -9,6 +9,7 @@ def install() -> None:
     # Optional, since only some versions have these, and a run without routes needs neither.
     _require_router.install_on_import(optional=True)
     _leave_out_draft.install_on_import(optional=True)
+    _accept_draft.install_on_import(optional=True)
 
 
 @patch(
@@ -38,3 +39,10 @@ def _leave_out_draft(original: Original, runner: Any) -> None:
     for layer in runner.compilation_config.static_forward_context.values():
         if layer not in policy and hasattr(getattr(layer, "router", None), "set_capture_fn"):
             layer.router.set_capture_fn(None)
+
+
+@patch("vllm.config.vllm:VllmConfig._verify_aux_output_compatibility", expects=())
+def _accept_draft(original: Original, config: Any) -> None:
+    """Routes, through `TIM_VLLM=1`: vLLM 0.36 would refuse a draft model as if it were to record its routes too."""
+    if getattr(config.model_config, "runner_type", None) != "draft":
+        original(config)

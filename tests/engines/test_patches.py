@@ -20,7 +20,8 @@ UNUSED = {
     ),
     "sglang-0.5.8": ("LogitsProcessor.",),  # it loads no plugins
     "sglang-1.0.1": ("SchedulerDisaggregationPrefillMixin.",),  # it returns a prompt's routes by itself
-    "vllm-0.12.0": ("FusedMoEExperts.", "GPUModelRunner."),  # it records no routes
+    "vllm-0.12.0": ("FusedMoEExperts.", "GPUModelRunner.", "VllmConfig."),  # it records no routes
+    "vllm-0.18.0": ("VllmConfig.",),  # it refuses no draft model
     "vllm-0.36.0": ("GPUModelRunner.",),  # it keeps a draft model's routes apart by itself
     "transformers-5.27.1": ("PreTrainedModel.forward",),  # inherited from torch, whose source is not read
 }

@@ -8,6 +8,8 @@ from pathlib import Path
 from tim_adapters.patch import DECLARED
 
 ROOT = Path(__file__).parents[3]
+# Only versions later than CI's have these. They are held against the record of signatures.
+NEWER = ("VllmConfig._verify_aux_output_compatibility",)
 
 for path in sorted([*ROOT.glob("adapters/**/*.py"), *ROOT.glob("hydra_plugins/*.py")]):
     if "patch(" in path.read_text():
@@ -16,7 +18,8 @@ for path in sorted([*ROOT.glob("adapters/**/*.py"), *ROOT.glob("hydra_plugins/*.
 
 rows = []
 for patch in DECLARED:
-    patch.check()
+    if not patch.target.endswith(NEWER):
+        patch.check()
     file = Path(inspect.getfile(inspect.unwrap(patch.replacement))).resolve().relative_to(ROOT.resolve())
     package, name = patch.target.split(":")[0].split(".")[0], patch.target.split(":")[1]
     rows.append((str(file).removeprefix("adapters/"), f"| {package} `{name}` | {patch.summary} |"))
