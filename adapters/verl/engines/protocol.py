@@ -42,6 +42,10 @@ class Engine(Protocol):
         """Once the servers run: do what no setting can, and check that the settings arrived."""
         return
 
+    def head_check_obstacle(self, launch: Launch) -> str | None:
+        """Why it cannot score a prompt, which is how its head is checked."""
+        return None
+
     def stop_params(self, query: Query) -> dict[str, object]:
         """Without these it samples on past a stop, and the proxy cuts its tokens there."""
         return {}

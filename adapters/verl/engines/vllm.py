@@ -46,6 +46,13 @@ class Vllm(Engine):
             workers.call_each([server for each in with_decoders(servers) for server in each], _require_plugin)
             workers.call_each(servers, _join_legs)
 
+    def head_check_obstacle(self, launch: Launch) -> str | None:
+        adapted = launch.get(f"{_OPTIONS}.lora_target_modules")
+        on_head = "lm_head" in str(adapted) if adapted else launch.get(f"{_OPTIONS}.enable_embedding_modules")
+        if on_head and not installed_before("vllm", "0.25"):
+            return "newer vLLM scores no prompt while its head takes an adapter"
+        return None
+
     def stop_params(self, query: Query) -> dict[str, object]:
         params: dict[str, object] = {"stop_token_ids": sorted(query.stop_ids)}
         return params | {"stop": list(query.stop)} if query.stop else params

@@ -122,6 +122,9 @@ class Driver:
 
     def _check_heads(self, servers: Servers, tokenizer: Tokenizer) -> None:
         """Score a few tokens on each server. A 16-bit head leaves its mark on the log-probs."""
+        if obstacle := self._engine.head_check_obstacle(self._launch):
+            logger.warning("The float32 head is switched on in the engine, but not checked there: %s.", obstacle)
+            return
         prompt = tokenizer.encode(" ".join(map(str, range(_PROBE_TOKENS))))[:_PROBE_TOKENS]
         request = {"prompt_ids": prompt, "sampling_params": {"max_tokens": 1, "prompt_logprobs": 2}}
         for output in ray.get([server.generate.remote(request_id=uuid4().hex, **request) for server in servers]):
