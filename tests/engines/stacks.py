@@ -43,6 +43,7 @@ SGLANG_ARGUMENTS = {
     "max_total_tokens": 4096,
     "chunked_prefill_size": 256,
 }
+_SGLANG_ON_CPU = {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_USE_CPU_ENGINE": "1"}
 SGLANG = Stack(
     ("sglang", "serving"),
     {
@@ -50,12 +51,14 @@ SGLANG = Stack(
         f"{_ROLLOUT}.name": "sglang",
         **{f"+{_ROLLOUT}.engine_kwargs.sglang.{name}": value for name, value in SGLANG_ARGUMENTS.items()},
     },
-    # SGLang derives an unused gRPC port by adding 10,000 to its own, and fails if that is too high.
-    {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_USE_CPU_ENGINE": "1", "SGLANG_GRPC_PORT": "50051"},
+    # Before 1.0, SGLang derives an unused gRPC port by adding 10,000 to its own, and fails if that is too high.
+    _SGLANG_ON_CPU | {"SGLANG_GRPC_PORT": "50051"},
 )
 
 # Triton's interpreter runs the kernels for which an engine has no fallback. The list is SGLang's version of Triton.
 TRITON = Stack(("triton",), {}, {"TRITON_INTERPRET": "1"})
+# SGLang otherwise wants a NUMA node for each rank.
+TWO_CORES = Stack((), {}, {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"})
 # What carries the KV cache from a prefill server to a decode server.
 NIXL = Stack(("nixl",), {}, {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo"})
 MOONCAKE = Stack(("mooncake",), {}, {"MC_FORCE_TCP": "1", "MC_TCP_BIND_ADDRESS": "127.0.0.1"})
@@ -73,7 +76,7 @@ ENGINES = {
     "sglang-0.5.12": _version(SGLANG, "sglang-0.5.12"),
     "sglang": SGLANG,
     "sglang-0.5.19": _version(SGLANG, "sglang-0.5.19"),  # the last that veRL 0.9.1 starts
-    "sglang-1.0.1": _version(SGLANG, "sglang-1.0.1", NEWEST_TRANSFORMERS),
+    "sglang-1.0.1": _version(replace(SGLANG, environment=_SGLANG_ON_CPU), "sglang-1.0.1", NEWEST_TRANSFORMERS),
 }
 
 TRL, VEOMNI = Stack(("trl",), {}), Stack(("veomni",), {})

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from tests.engines import tiny_moe
-from tests.engines.stacks import ENGINES, MOONCAKE, NIXL, TRITON, Stack
+from tests.engines.stacks import ENGINES, MOONCAKE, NIXL, TRITON, TWO_CORES, Stack
 from tests.launcher import environment, launch
 from tests.training import ROLLOUT
 from tim_plugin import SyncCheck, fingerprint
@@ -70,6 +70,7 @@ class Case:
     extras: tuple[Stack, ...] = ()
     in_ci: bool = False
     program: str = "rollout"
+    sizes: dict = field(default_factory=dict)
 
 
 CASES = {
@@ -90,7 +91,8 @@ CASES = {
     "vllm-0.36.0-draft": Case("vllm-0.36.0", VLLM_DRAFT),
     "sglang-0.5.19-mtp": Case("sglang-0.5.19", SGLANG_MTP),
     "vllm-sharded": Case("vllm", SHARDED),
-    "sglang-sharded": Case("sglang", SHARDED),
+    # On a CPU, SGLang pads each rank's share of an expert to 32, and would leave the second nothing but zeros.
+    "sglang-sharded": Case("sglang", SHARDED, (TWO_CORES,), sizes={"moe_intermediate_size": 64}),
     "vllm-apart": Case("vllm", APART | NO_ROUTES, (NIXL,)),
     "vllm-0.36.0-apart": Case("vllm-0.36.0", APART, (NIXL,)),
     "sglang-apart": Case("sglang", APART | {f"{ROLLOUT}.disaggregation.transfer_backend": "mooncake"}, (MOONCAKE,)),
@@ -112,7 +114,7 @@ def write_adapter(folder):
 def served(request, tmp_path_factory):
     """The folder, each sequence's ids, log-probs, routes and SGLang's verifying passes, and the fingerprints."""
     case, folder = CASES[request.param], tmp_path_factory.mktemp(request.param)
-    tiny_moe.write_model(folder / "model", LOGIT_OFFSET)
+    tiny_moe.write_model(folder / "model", LOGIT_OFFSET, **case.sizes)
     if SGLANG_MTP.keys() <= case.settings.keys():  # SGLang verifies greedily on a CPU
         tiny_moe.favour_successors(folder / "model")
     tiny_moe.write_draft(folder / "model", folder / "draft")

@@ -26,7 +26,7 @@ AS_GLM = {
 }
 
 
-def write_model(folder: Path, logit_offset: float = 0) -> None:
+def write_model(folder: Path, logit_offset: float = 0, **sizes: int) -> None:
     """The demo's model, with weights large enough that wrong weights or wrong experts show in the log-probs."""
     demo_task.write_tiny_moe(folder)
     tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -42,6 +42,7 @@ def write_model(folder: Path, logit_offset: float = 0) -> None:
             "initializer_range": 0.1,
             "head_dim": 32,  # the least that vLLM's CPU attention accepts
             "norm_topk_prob": True,  # mbridge assumes it for this family
+            **sizes,
         }
     )
     with torch.random.fork_rng():

@@ -60,7 +60,7 @@ _KERNELS = {
 }
 
 
-class _Names(types.ModuleType):
+class Names(types.ModuleType):
     def __getattr__(self, name):
         if name.startswith("__"):
             raise AttributeError(name)
@@ -78,7 +78,7 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             return importlib.util.spec_from_loader(name, self, is_package=True)
 
     def create_module(self, spec):
-        return _Names(spec.name)
+        return Names(spec.name)
 
     def exec_module(self, module):
         pass

@@ -17,6 +17,7 @@ _SHIMS = {
     "vllm.triton_utils.importing": "cpu_vllm_triton",
     "vllm.v1.worker.cpu_worker": "cpu_vllm_kernels",
     "vllm.distributed.kv_transfer.kv_connector.utils": "cpu_vllm_transfer",
+    "vllm.model_executor.models.utils": "verl_vllm_mapper",
     "megatron.core": "cpu_megatron_cuda",
     "megatron.core.models.gpt.gpt_layer_specs": "cpu_megatron_layers",
     "megatron.core.ssm.gated_delta_net": "cpu_megatron_delta_net",
@@ -26,6 +27,7 @@ _SHIMS = {
     "verl.utils.kernel.kernels": "cpu_verl_fused",
     "torchvision.extension": "cpu_torchvision",
     "sglang.srt.speculative.draft_utils": "cpu_sglang_drafts",
+    "sglang.srt.mem_cache.memory_pool": "cpu_sglang_offload",
     "sglang.kernels": "cpu_sglang_kernels",
     "sglang.srt.state_capturer.base": "cpu_sglang",
 }
