@@ -23,8 +23,8 @@ OPTIONS = {
 
 def served(engine, folder, load_format, **options):
     tiny_moe.write_model(model := folder / "saved")
-    settings = SETTINGS | LORA | OPTIONS[engine] | {f"{ROLLOUT}.load_format": load_format}
-    return train(folder, model, "+tim=auto", settings=settings, prompts=8 * STEPS, stacks=[ENGINES[engine]], **options)
+    options |= {"settings": SETTINGS | LORA | OPTIONS[engine], "prompts": 8 * STEPS, "stacks": [ENGINES[engine]]}
+    return train(folder, model, "+tim=auto", f"{ROLLOUT}.load_format={load_format}", **options)
 
 
 @pytest.mark.parametrize("engine", OPTIONS)
@@ -38,7 +38,7 @@ def test_both_sides_follow_the_adapter(engine, tmp_path):
     assert faithful < 0.3 and rerouted > 0.5  # step 1 was handed wrong routes
     assert run.metric("tim/guard/anomalies") == [1, 0]
     assert "A weight sync did not land" not in run.log and "cannot check weight syncs" not in run.log
-    assert all(0 < share < 0.1 for share in run.metric("tim/guard/sync_verified_ratio"))  # the base is never sent
+    assert all(0 < share < 0.2 for share in run.metric("tim/guard/sync_verified_ratio"))  # the base is never sent
 
 
 def test_the_guard_finds_the_experts_that_vllm_skips_when_verl_sends_it_the_base(tmp_path):

@@ -29,7 +29,7 @@ def vllm(fp32):
 
 
 def sglang(fp32):
-    options = SGLANG_ARGUMENTS | {"enable_fp32_lm_head": fp32, "disable_cuda_graph": True, "skip_server_warmup": True}
+    options = SGLANG_ARGUMENTS | {"enable_fp32_lm_head": fp32, "skip_server_warmup": True}
     flags = [
         f"--{name.replace('_', '-')}" + f"={value}" * (value is not True) for name, value in options.items() if value
     ]

@@ -39,10 +39,9 @@ def test_two_ranks_judge_the_whole_batch(tmp_path, tiny_moe):
 
 @pytest.mark.parametrize("vllm", ["vllm", pytest.param("vllm-0.36.0", marks=pytest.mark.sweep)], ids="trl-{}".format)
 def test_the_dense_recipe_over_vllm(tmp_path, vllm):
-    models.write_model(tmp_path / "model", logit_offset=32)
+    models.write_model(tmp_path / "model", logit_offset=192)
     options = {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 64, "bf16": True, "max_steps": 2}
     stock, dense = (run(tmp_path, 1, ENGINES[vllm], tim=recipe, **options)[1][:2] for recipe in ("tis", "dense"))
     assert [logged["tim/passthrough_checked_ratio"] for logged in dense] == [1, 1]
-    # The second step is after a weight sync. TRL replays no routes, and one flipped expert would dominate k3.
-    gap = "tim/abs_diff_mean"
-    assert max(logged[gap] for logged in dense) < min(logged[gap] for logged in stock) / 2
+    # The second step is after a weight sync. TRL replays no routes, and one flipped expert gives a k3 of 1e-4.
+    assert max(logged["tim/k3"] for logged in dense) < min(logged["tim/k3"] for logged in stock) / 5
