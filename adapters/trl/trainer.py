@@ -59,7 +59,7 @@ class GRPOTrainer(trl.GRPOTrainer):
             logger.info("tim-plugin %s is on: %s", __version__, "; ".join(notes))
 
         # TRL scores the old policy with the very weights that it has just sampled with, so no lag is by design.
-        facts = Facts(self.temperature, self.top_p, self.top_k, max_lag=0)
+        facts = Facts(self.temperature, self.top_p, self.top_k, max_lag=0, fp32_lm_head=config.fp32_lm_head)
         mean_over: MeanOver = "sequences" if self.loss_type in _SEQUENCE_MEAN_LOSSES else "tokens"
         self._run = Run(config, facts, mean_over, self.args.output_dir, self.accelerator.is_main_process)
         self._stage = PolicyStage(config, (1 - self.epsilon_low, 1 + self.epsilon_high))

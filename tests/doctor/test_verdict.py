@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from benchmarks.doctor.accuracy import examine
-from benchmarks.doctor.models import Checkpoints
+from benchmarks.doctor.models import Checkpoints, pretrained
 from benchmarks.doctor.system import System
 from tests.doctor.records import causes, noisy, save
 from tests.doctor.test_diagnosis import found, run
+from tim_plugin import use_fp32_lm_head
 from tim_plugin.data.route_codec import encode_routes
 from tim_plugin.doctor import survey
 from tim_plugin.doctor.report import page, terminal
@@ -149,6 +150,22 @@ def test_a_fault_no_larger_than_bfloat16_s_rounding_shows_in_a_float32_run(dense
     records = sampled(versions, **settings)
     assert examine(records, None).healthy
     assert found(examine(records, Checkpoints("qwen3", versions))) == expected
+
+
+@pytest.mark.slow
+def test_under_a_float32_head_a_stale_prefix_cache_on_distilgpt2_shows_though_it_is_below_the_limit():
+    checkpoints = pretrained("distilbert/distilgpt2", rate=5e-5)
+
+    def records(cache_version):
+        system = System(checkpoints, random.Random(1), rows=8, cache_version=cache_version)
+        for side in (system.engine, system.trainer):
+            side.version, side.edits = 1, [use_fp32_lm_head]
+        return [record | {"fp32_lm_head": True} for record in system.run()]
+
+    stale, latest = records(0), Checkpoints("gpt2", checkpoints.versions[1:])
+    assert examine(records(None), latest).healthy and examine(stale, None).healthy
+    assert not examine(stale, latest).healthy
+    assert found(examine(stale, checkpoints)) == [("stale_prefix_cache", "engine")]
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ class Facts:
     top_k: int = 0
     max_lag: int | None = None
     quantization: str | None = None
+    fp32_lm_head: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "top_k", max(self.top_k or 0, 0))  # frameworks turn it off with 0, -1 or None

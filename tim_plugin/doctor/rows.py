@@ -46,6 +46,7 @@ class Row:
     top_p: float = 1.0
     top_k: int = 0
     quantization: str | None = None
+    fp32_lm_head: bool = False
     advantage: float = math.nan
     routes: str | Callable[[], str] | None = None
     pack: str | None = None
@@ -122,6 +123,7 @@ def _parse(record: Mapping[str, object], where: str) -> Row:
     routes = record.get("routes")
     row.routes = routes if callable(routes) else _text(record, "routes")
     row.quantization, row.sync_verified = _text(record, "quantization"), _number(record, "sync_verified", 0, 1)
+    row.fp32_lm_head = record.get("fp32_lm_head") is True
     row.pack = None if record.get("pack") is None else str(record["pack"])
     if (fault := record.get("sync_fault")) is not None:
         if not isinstance(fault, dict) or not all(isinstance(fault.get(k), str) for k in ("cause", "evidence", "fix")):

@@ -7,7 +7,8 @@ from tim_plugin.data.facts import Facts
 
 def read_facts(launch: Launch) -> Facts:
     rollout, max_lag = launch.get("rollout"), 0 if compat.is_synchronous(launch.config) else None
-    return Facts(rollout.temperature, float(rollout.top_p), rollout.top_k, max_lag, _quantization(launch))
+    sampling = rollout.temperature, float(rollout.top_p), rollout.top_k
+    return Facts(*sampling, max_lag, _quantization(launch), launch.tim.fp32_lm_head)
 
 
 def _quantization(launch: Launch) -> str | None:

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from tim_plugin.align.head import fp32_linear
 from tim_plugin.doctor.levels import Level
 from tim_plugin.doctor.rescore.lab import Change, Lab, Pass, Setup, replaced
 from tim_plugin.doctor.rows import Array
@@ -18,7 +19,7 @@ _STANDARD_ERRORS = 4
 
 @dataclass(frozen=True)
 class Bfloat16(Change):
-    """The weights are rounded. The arithmetic is in bfloat16 too if it `computes`."""
+    """The weights are rounded. The arithmetic is in bfloat16 too if it `computes`, but for a run's float32 head."""
 
     computes: bool
 
@@ -27,6 +28,9 @@ class Bfloat16(Change):
             return weight.bfloat16() if self.computes else weight.bfloat16().float()
 
         run.contexts.append(replaced(list(run.model.parameters()), rounded))
+        head = run.model.get_output_embeddings()
+        if self.computes and lab.settings.fp32_lm_head and isinstance(head, nn.Linear):
+            run.contexts.append(head.register_forward_hook(lambda _, x, __: fp32_linear(x[0], head.weight, head.bias)))
 
 
 class Rounding:
