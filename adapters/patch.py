@@ -113,7 +113,8 @@ class Patch:
 
 def _drop_copies(owner: object, name: str) -> None:
     """Ray copies inherited methods into an actor's class, where one from before a patch would hide it."""
-    for heir in type.__subclasses__(owner) if isinstance(owner, type) else ():
+    heirs: list[type] = type.__subclasses__(owner) if isinstance(owner, type) else []
+    for heir in heirs:
         if name in vars(heir) and "__ray_actor_class__" in vars(heir):
             delattr(heir, name)
         _drop_copies(heir, name)

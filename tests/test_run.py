@@ -109,6 +109,7 @@ def test_captures_line_up_with_the_tokens_and_leave_padding_out(tmp_path):
         "temperature": 0.7,
         "top_p": 1.0,
         "top_k": 0,
+        "fp32_lm_head": False,
     }
     assert (second["token_ids"], second["advantage"]) == ([7, 4, 5], -1)
 
