@@ -8,6 +8,7 @@ from typing import Any
 
 import ray
 from omegaconf import DictConfig, OmegaConf
+from ray.runtime_env import RuntimeEnv
 
 from tim_adapters.patch import Original, patch
 
@@ -50,4 +51,4 @@ def _create_actor(variables: Mapping[str, str], original: Original, *args: objec
     """In a program that started Ray by itself: gives each actor the variables that switch on the engines' hooks."""
     environment = dict(options.get("runtime_env") or {})
     environment["env_vars"] = {**variables, **environment.get("env_vars", {})}
-    return original(*args, **options | {"runtime_env": environment})
+    return original(*args, **options | {"runtime_env": RuntimeEnv(**environment)})
