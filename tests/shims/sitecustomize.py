@@ -25,6 +25,7 @@ _SHIMS = {
     "megatron.bridge.diffusion": "cpu_megatron_bridge",
     "mbridge.core.util": "cpu_mbridge",
     "verl.utils.kernel.kernels": "cpu_verl_fused",
+    "verl.workers.engine.megatron.utils": "cpu_verl_megatron",
     "verl.workers.rollout.sglang_rollout.utils": "verl_sglang_adapter",
     "torchvision.extension": "cpu_torchvision",
     "sglang.srt.speculative.draft_utils": "cpu_sglang_drafts",
