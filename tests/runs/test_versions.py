@@ -14,7 +14,7 @@ from tests.runs.versions import VERL
 from tests.training import ACTOR, captures, train
 
 pytestmark = [pytest.mark.slow, pytest.mark.sweep]
-STEPS = 15
+STEPS, SMALL_K3 = 15, 2e-3
 
 
 @pytest.mark.parametrize("verl", VERL)
@@ -40,15 +40,15 @@ def test_the_demo_trains_with_every_feature(tmp_path, verl):
 
 def check_engine_run(run):
     for metrics in run.steps.values():
-        assert 0 < metrics["tim/k3"] < 2e-3 and metrics["tim/rerouted_ratio"] < 0.3
+        assert 0 < metrics["tim/k3"] < SMALL_K3 and metrics["tim/rerouted_ratio"] < 0.3
         assert metrics["tim/guard/sync_verified_ratio"] > 0.95
     assert list(run.steps) == [1, 2]
 
 
-def engine_run(folder, *stacks, **options):
+def engine_run(folder, *stacks, guard="stop", watchers=(), **options):
     tiny_moe.write_model(folder / "saved")
-    overrides = ("+tim=moe", "++tim.guard=stop", f"{ACTOR}.optim.lr=2e-3")
-    return train(folder, folder / "saved", *overrides, stacks=stacks, watchers=(), **options)
+    overrides = ("+tim=moe", f"++tim.guard={guard}", f"{ACTOR}.optim.lr=2e-3")
+    return train(folder, folder / "saved", *overrides, stacks=stacks, watchers=watchers, **options)
 
 
 @pytest.mark.parametrize("verl", ["0.9.0", "0.9.1", "main"])
@@ -59,4 +59,11 @@ def test_vllm_and_megatron(tmp_path, verl):
 @pytest.mark.parametrize("verl", ["0.8.0"])
 def test_vllm_and_fsdp(tmp_path, verl):
     """From a program that starts Ray without the variable that turns the float32 head on in vLLM."""
-    check_engine_run(engine_run(tmp_path, VERL[verl], VLLM, main="tests.runs.composing_main", env={"OWN_RAY": "1"}))
+    options = {"main": "tests.runs.composing_main", "env": {"OWN_RAY": "1"}, "watchers": ("split_experts",)}
+    check_engine_run(engine_run(tmp_path, VERL[verl], VLLM, **options))
+
+
+def test_the_guard_finds_the_packed_experts_that_verl_0_8_sends_and_vllm_skips(tmp_path):
+    run = engine_run(tmp_path, VERL["0.8.0"], VLLM, guard="warn")
+    assert "version 0, engine 0 holds other values than were sent in model.layers.0.mlp.experts.0." in run.log
+    assert run.metric("tim/k3")[0] > 10 * SMALL_K3

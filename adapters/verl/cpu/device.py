@@ -11,7 +11,7 @@ def nothing(*_: object, **__: object) -> None:
 class Device:
     """`torch.cpu`, with what veRL calls on `torch.cuda`."""
 
-    empty_cache = reset_peak_memory_stats = staticmethod(nothing)
+    empty_cache = ipc_collect = reset_peak_memory_stats = staticmethod(nothing)
     get_rng_state = staticmethod(torch.get_rng_state)
     set_rng_state = staticmethod(torch.set_rng_state)
     manual_seed = manual_seed_all = staticmethod(torch.manual_seed)
