@@ -56,10 +56,11 @@ def test_vllm_and_megatron(tmp_path, verl):
     check_engine_run(engine_run(tmp_path, VERL[verl], VLLM, MEGATRON))
 
 
-@pytest.mark.parametrize("verl", ["0.8.0"])
+@pytest.mark.parametrize("verl", ["0.8.0", "0.9.1"])
 def test_vllm_and_fsdp(tmp_path, verl):
     """From a program that starts Ray without the variable that turns the float32 head on in vLLM."""
-    options = {"main": "tests.runs.composing_main", "env": {"OWN_RAY": "1"}, "watchers": ("split_experts",)}
+    watchers = ("split_experts",) if verl == "0.8.0" else ()
+    options = {"main": "tests.runs.composing_main", "env": {"OWN_RAY": "1"}, "watchers": watchers}
     check_engine_run(engine_run(tmp_path, VERL[verl], VLLM, **options))
 
 
