@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -89,3 +90,13 @@ def test_the_calculator_example_does_not_replay_an_earlier_runs_metrics(tmp_path
     monkeypatch.setattr(demo, "verl_command", lambda *_: ["true"])
     assert calculator.main(tmp_path) == 0
     assert "reward" not in capsys.readouterr().out.replace(str(tmp_path), "")
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_reader_that_stops_early_is_no_error_of_ours(unbuffered):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command, variables = [Path(sys.executable).with_name("tim"), "recipes"], {"PYTHONUNBUFFERED": unbuffered}
+    with open(writer, "wb") as pipe:
+        ended = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, env=os.environ | variables, check=False)
+    assert (ended.returncode, ended.stderr) == (141, b"")

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 import traceback
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ _COMMANDS = {
     "env": "Show versions, and which features this environment supports.",
 }
 # 0 and 1 are a command's verdicts, so an error of our own must not exit with Python's 1.
-_UNUSABLE_INPUT, _CRASHED, _INTERRUPTED = 2, 3, 130
+_UNUSABLE_INPUT, _CRASHED, _INTERRUPTED, _PIPE_CLOSED = 2, 3, 130, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,12 +35,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         module = importlib.import_module(f"{__name__}.{name}")
         commands.choices[name].add_argument("-h", "--help", action="help", help="show this help message and exit")
         module.add_arguments(commands.choices[name])
-        return module.run(parser.parse_args(argv))
+        code = module.run(parser.parse_args(argv))
+        sys.stdout.flush()
+        return code
     except TimError as error:
         print(f"tim {name}: {error}", file=sys.stderr)
         return _UNUSABLE_INPUT
     except KeyboardInterrupt:
         return _INTERRUPTED
+    except BrokenPipeError:  # as under `| head`. Python flushes once more as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
     except Exception:
         traceback.print_exc()
         print(f"tim {name}: this is a bug in tim-plugin, and says nothing about your run.", file=sys.stderr)
