@@ -54,7 +54,8 @@ def test_every_step_with_an_advantage_trains(run: Run) -> None:
     """The first update is large, and now and then leaves a policy whose samples all earn the same."""
     norms, advantages = run.metric("actor/grad_norm"), run.metric("critic/advantages/max")
     assert len(norms) >= STEPS and advantages[0] > 0
-    assert [0 < norm < math.inf for norm in norms] == [advantage > 0 for advantage in advantages]
+    assert all(0 <= norm < math.inf for norm in norms)
+    assert [norm > 0 for norm in norms] == [advantage > 0 for advantage in advantages]
 
 
 @pytest.mark.parametrize("side", ["rollout_log_probs", "old_log_probs"])
