@@ -21,10 +21,9 @@ if __name__ == "__main__":
         from verl.trainer.main_ppo_v0 import TaskRunner
 
     if os.environ.get("OWN_RAY"):
-        from tim_adapters.verl.cpu.cluster import prepare_cluster
+        from tests.runs.own_ray import start_ray
 
-        prepare_cluster(config)
-        ray.init(**{key: value for key, value in config.ray_kwargs.ray_init.items() if key != "runtime_env"})
+        start_ray(config)
         ray.get(TaskRunner.remote().run.remote(config))
     else:
         run_ppo(config, TaskRunner)

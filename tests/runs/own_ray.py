@@ -4,10 +4,15 @@ import json
 import os
 
 import ray
-from hydra import compose, initialize_config_module
 
+from tests.adapters.verl.configs import composed
 from tim_adapters.verl.cpu.cluster import prepare_cluster
 from tim_adapters.verl.ray_setup import pass_on_variables
+
+
+def start_ray(config):
+    prepare_cluster(config)
+    ray.init(**{key: value for key, value in config.ray_kwargs.ray_init.items() if key != "runtime_env"})
 
 
 class Reader:
@@ -16,11 +21,8 @@ class Reader:
 
 
 if __name__ == "__main__":
-    overrides = ["+tim_platform=cpu", "+ray_kwargs.ray_init.runtime_env.env_vars.TIM_SWITCH=on"]
-    with initialize_config_module("verl.trainer.config", version_base=None):
-        config = compose("ppo_trainer", overrides)
-    prepare_cluster(config)
-    ray.init(**{key: value for key, value in config.ray_kwargs.ray_init.items() if key != "runtime_env"})
+    config = composed("+tim_platform=cpu", "+ray_kwargs.ray_init.runtime_env.env_vars.TIM_SWITCH=on")
+    start_ray(config)
     pass_on_variables(config)
 
     actors = [

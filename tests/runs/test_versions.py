@@ -9,12 +9,13 @@ import pytest
 
 from tests.engines import tiny_moe
 from tests.engines.stacks import MEGATRON, VLLM
+from tests.engines.test_main_ppo import SMALL_K3
 from tests.launcher import environment, launch
 from tests.runs.versions import VERL
 from tests.training import ACTOR, captures, train
 
 pytestmark = [pytest.mark.slow, pytest.mark.sweep]
-STEPS, SMALL_K3 = 15, 2e-3
+STEPS = 15
 
 
 @pytest.mark.parametrize("verl", VERL)
