@@ -227,3 +227,12 @@ def test_the_guard_s_record_rules_out_stale_weights_and_goes_into_each_capture(
     assert f"Likely cause: {cause}." in capsys.readouterr().err
     for folder in (tmp_path, tmp_path / "anomalies"):
         assert {row.sync_verified for row in read_rows(folder, [])} == {verified}
+
+
+@pytest.mark.parametrize("name", ["engine uses 0.87", "repetition 1.3"])
+def test_a_gap_that_quantisation_explains_is_not_put_down_to_the_sampler(tmp_path, dense, name):
+    def anomalies(quantization):
+        facts = Facts(1.0, max_lag=0, quantization=quantization)
+        return step(Run(parse_config({}), facts, "tokens", tmp_path), sample(dense, name))["tim/guard/anomalies"]
+
+    assert (anomalies(None), anomalies("int4")) == (1, 0)

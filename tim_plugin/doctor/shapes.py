@@ -7,7 +7,14 @@ import numpy as np
 
 from tim_plugin.data.findings import Finding, Side
 from tim_plugin.doctor import hypotheses
-from tim_plugin.doctor.hypotheses import precision, stale_prefix_cache, stale_weights, token_shift
+from tim_plugin.doctor.hypotheses import (
+    precision,
+    stale_prefix_cache,
+    stale_weights,
+    temperature,
+    token_shift,
+    truncated_sampling,
+)
 from tim_plugin.doctor.rows import Row
 from tim_plugin.doctor.survey import Survey, current_tokens, sound_tokens, step_of
 from tim_plugin.doctor.table import Means, Table, noise_k3
@@ -68,9 +75,16 @@ def from_shape(survey: Survey, history: Means | None = None) -> Finding | None:
     if not table.is_large and survey.broken:
         table = current_tokens(_limited(survey.broken))
     elif not table.is_large and not onset:
-        return first_match(hypotheses.DISTORTIONS, table)
+        return first_match(_distortions(rows[0]), table)
     # Training sharpens a policy, so weights that fall behind can look like a temperature.
     return first_match(hypotheses.PLACES, table) or onset or first_match(hypotheses.PATTERNS, table) or unknown(table)
+
+
+def _distortions(row: Row) -> Sequence[ModuleType]:
+    """Quantised weights make a policy sharper or flatter by themselves, which looks like a sampling setting."""
+    if not row.quantization:
+        return hypotheses.DISTORTIONS
+    return (truncated_sampling, temperature) if row.divisor != 1 else (truncated_sampling,)
 
 
 def _shifted_rows(rows: Sequence[Row]) -> Finding | None:
