@@ -107,8 +107,8 @@ def _reconcile(tested: list[Finding], shape: Finding | None, gap: float, survey:
         worst = max((gap for _, _, gap in survey.by_step.means().values()), default=0.0)
         return [shape] if worst > _WORSE_STEP * gap or shape.cause == "token_shift" else []
     # The history can say more of what the experiment only found by elimination.
-    vague = {"stale_weights": "wrong_weights", "precision": "unknown"}.get(shape.cause)
-    return [replace(shape, share=each.share) if each.cause == vague else each for each in tested]
+    vague = {"stale_weights": ("wrong_weights", "dropout"), "precision": ("unknown",)}.get(shape.cause, ())
+    return [replace(shape, share=each.share) if each.cause in vague else each for each in tested]
 
 
 def _ranked(certain: list[Finding], findings: list[Finding], survey: Survey) -> list[Finding]:

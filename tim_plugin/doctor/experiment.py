@@ -8,7 +8,14 @@ import numpy as np
 
 from tim_plugin.data.findings import Finding, Side
 from tim_plugin.doctor import hypotheses, shapes
-from tim_plugin.doctor.hypotheses import logits_processor, precision, stale_prefix_cache, stale_weights, wrong_weights
+from tim_plugin.doctor.hypotheses import (
+    dropout,
+    logits_processor,
+    precision,
+    stale_prefix_cache,
+    stale_weights,
+    wrong_weights,
+)
 from tim_plugin.doctor.levels import Level
 from tim_plugin.doctor.rescore.lab import Lab, max_positions, require_vocabulary, vocabulary
 from tim_plugin.doctor.rescore.rounding import NO_GAP, Rounding
@@ -102,7 +109,7 @@ def experiment(survey: Survey, model: Model, earlier: Mapping[str, Model]) -> Ou
             "Pass the checkpoint that the trainer held at that step."
         )
         return Outcome(None, notes)
-    findings = _explained(lab, fits, noise)
+    findings = explained(lab, fits, noise)
     whole = current_tokens(rows[:_LOOKED_AT])
     tolerance = _TOLERANCE if table.k3.mean() > _ORDINARY_K3 else _WIDE_TOLERANCE
     if astray and gap > tolerance * noise and not fits[astray[0]].rounds():
@@ -153,7 +160,7 @@ def _lost_updates(lab: Lab, fits: Mapping[Side, Fit]) -> Finding | None:
     return Finding(precision.CAUSE, side, 1 - left / gap, evidence, precision.FIX_ROUNDING, tested=True)
 
 
-def _explained(lab: Lab, fits: Mapping[Side, Fit], noise: float) -> list[Finding]:
+def explained(lab: Lab, fits: Mapping[Side, Fit], noise: float) -> list[Finding]:
     """The changes that set the two sides apart. One that both sides share is no mismatch."""
     table, engine, trainer = lab.table, fits["engine"], fits["trainer"]
 
@@ -189,10 +196,15 @@ def _explained(lab: Lab, fits: Mapping[Side, Fit], noise: float) -> list[Finding
 
 def _unexplained(fit: Fit, side: Side, share: float, noise: float, whole: Table) -> Finding:
     row = fit.lab.settings
+    is_verified = all(each.is_verified for each in fit.lab.rows)
+    is_updated = (row.trainer_version if row.trainer_version is not None else step_of(row) - 1) > 0
+    may_have_moved = is_updated and not is_verified
+    if side == "trainer" and (found := dropout.from_noise(fit.lab, fit.target, whole, share, may_have_moved)):
+        return found
     if fit.changes:
         whole = replace(fit.lab.table, rollout=fit.target, trainer=fit.scores())
     patterns = hypotheses.PLACES + (stale_prefix_cache,) * (side == "engine")
-    if found := shapes.first_match(patterns, whole):
+    if (found := shapes.first_match(patterns, whole)) and (found.cause, side) != (dropout.CAUSE, "engine"):
         return replace(found, side=side, share=found.share * share)
     if found := logits_processor.from_excess(fit.target - fit.scores(), side, share):
         return found
@@ -201,7 +213,6 @@ def _unexplained(fit: Fit, side: Side, share: float, noise: float, whole: Table)
     if side == "engine" and row.quantization:
         evidence = f"The trainer matches the model, and the engine, which runs in {row.quantization!r}, does not."
         return Finding(precision.CAUSE, side, share, evidence, precision.FIX)
-    is_verified = all(each.is_verified for each in fit.lab.rows)
     if is_verified and side == "engine":
         return shapes.unknown(whole, side, share, tested=True)
     if is_verified:
@@ -211,10 +222,11 @@ def _unexplained(fit: Fit, side: Side, share: float, noise: float, whole: Table)
         )
         fix = "Check the trainer for dropout. If it computes in float32, pass a checkpoint that was saved in float32."
         return Finding("unknown", side, share, evidence, fix, tested=True)
-    if side == "trainer" and (row.trainer_version if row.trainer_version is not None else step_of(row) - 1) > 0:
+    if side == "trainer" and is_updated:
         evidence = (
             f"The engine matches --model, and the trainer has moved away from it (mean |d| {fit.distance():.2g}). "
-            "If that checkpoint is older than this step, the engine still holds it; if not, the trainer is at fault."
+            "If that checkpoint is older than this step, the engine still holds it; if not, the trainer is at fault, "
+            "as with dropout."
         )
         return Finding(stale_weights.CAUSE, "engine", share, evidence, stale_weights.FIX, tested=True)
     return wrong_weights.by_elimination(side, share, fit.distance(), noise)
@@ -260,8 +272,13 @@ def _select(rows: Sequence[Row], model: Model) -> Table:
     require_vocabulary(model, rows)
     table = _scorable(rows, model)
     each = int(np.clip(_LOGITS / vocabulary(model), *_SCORED_TOKENS)) // len(rows)
+    return around_onsets(table, each)
+
+
+def around_onsets(table: Table, each: int) -> Table:
+    """That many tokens of each row, from a little before where its gap opens."""
     keep = np.zeros(len(table), bool)
-    for index in range(len(rows)):
+    for index in range(len(table.rows)):
         own = np.flatnonzero(table.row == index)
         # A window from just before the row goes wrong, since all that follows it need not be run.
         gaps = np.nan_to_num(table.gap[own])

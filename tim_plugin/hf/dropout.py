@@ -12,9 +12,14 @@ from tim_plugin.hf.types import ModelConfig
 _RANDOM = re.compile(r"(?<!classifier_)(?<!summary_first_)dropout|pdrop|layerdrop|jitter")
 
 
+def dropout_rates(config: ModelConfig) -> dict[str, float]:
+    """The settings of `config` that can make a forward pass random in training."""
+    return {key: value for key, value in config.to_dict().items() if _RANDOM.search(key) and value is not None}
+
+
 def dropout_settings(config: ModelConfig) -> list[str]:
-    """The keys of `config` that make a forward pass random in training."""
-    return [key for key, value in config.to_dict().items() if _RANDOM.search(key) and value]
+    """The keys of those that do."""
+    return [key for key, rate in dropout_rates(config).items() if rate]
 
 
 @contextmanager

@@ -1,9 +1,18 @@
 """Finds the parts of a Hugging Face model, under PEFT's and FSDP's wrappers."""
 
+import re
+
 from torch import nn
 
 from tim_plugin.errors import TimError
 from tim_plugin.hf.types import Model
+
+_WRAPPER = re.compile(r"(^|\.)_(fsdp|checkpoint)_wrapped_module|(^|\.)_orig_mod")
+
+
+def plain_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """By the names that they have without FSDP's and the compiler's wrappers, which are left out."""
+    return {_WRAPPER.sub("", name).lstrip("."): module for name, module in model.named_modules()}
 
 
 def is_whole_model(cls: type) -> bool:

@@ -6,14 +6,20 @@
 """
 
 from tim_plugin.doctor.hypotheses import (
+    constrained_decoding,
+    dropout,
     filler_log_probs,
+    logit_scale,
     logits_processor,
+    model_setting,
     non_finite,
     packing_leak,
     position_ids,
     precision,
     retokenized,
+    router_bias,
     routing,
+    soft_cap,
     stale_prefix_cache,
     stale_weights,
     temperature,
@@ -23,9 +29,10 @@ from tim_plugin.doctor.hypotheses import (
 
 DEFECTS = (non_finite, filler_log_probs)
 # Patterns that say where the gap is, most specific first, and those that say what it does to the distribution.
-PLACES = (token_shift, packing_leak, position_ids, logits_processor, retokenized)
-DISTORTIONS = (logits_processor, truncated_sampling, temperature)
+PLACES = (token_shift, constrained_decoding, packing_leak, dropout, position_ids, logits_processor, retokenized)
+DISTORTIONS = (constrained_decoding, logits_processor, truncated_sampling, temperature)
 PATTERNS = (*DISTORTIONS, stale_prefix_cache)
-# Experiments that are always worth their cost, and those that are run only on a gap beyond the noise.
-CHEAP = (token_shift, temperature, truncated_sampling, logits_processor, stale_weights)
-COSTLY = (routing, stale_prefix_cache, packing_leak, position_ids, precision, retokenized)
+# Experiments that need only logits, all that are always worth their cost, and those for a gap beyond the noise.
+ON_LOGITS = (token_shift, logit_scale, soft_cap, temperature, truncated_sampling, logits_processor)
+CHEAP = (*ON_LOGITS, stale_weights)
+COSTLY = (routing, router_bias, stale_prefix_cache, packing_leak, position_ids, model_setting, precision, retokenized)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tim_plugin.doctor.hypotheses import constrained_decoding
 from tim_plugin.doctor.rows import Array
 from tim_plugin.doctor.table import Table, is_finite
 
@@ -10,7 +11,7 @@ WHAT = "filler: runs of zeros or of one value, where the tokens were not certain
 FIX = {
     "engine": "Find the code that pads the rollout's log-probs, in the agent loop or where a rollout is resumed or "
     "cut. Tokens that the engine did not sample, such as tool output or an added end token, need mask 0. "
-    "Greedy sampling gives zeros too.",
+    "Greedy sampling gives zeros too, and so does a grammar where it forces a token.",
     "trainer": "The trainer scored fewer tokens than the mask covers. Check its maximum length, and where it pads.",
 }
 # How far below an honest 0 the other side is: within rounding, clearly unsure, and so far that one token tells.
@@ -33,5 +34,7 @@ def mark(table: Table) -> Array:
     honest = np.log([row.top_p for row in table.rows])[table.row[starts]] - _SLACK
     zeros = (lowest < honest - _DOUBTFUL) & (lengths >= np.where(ends_turn, _RUN_AT_END, _RUN))
     zeros |= (mean < honest) & (lengths >= _LONG_RUN) | ends_turn & (lowest < honest - _UNLIKELY)
+    if zeros[values[starts] == 0].any() and constrained_decoding.from_shape(table):
+        zeros[:] = False  # a token that a grammar forces has an honest 0 too
     constant = (lengths >= _LONG_RUN) & (highest - lowest > _DOUBTFUL) & is_finite(values[starts])
     return np.repeat(np.where(values[starts] == 0, zeros, constant), lengths)

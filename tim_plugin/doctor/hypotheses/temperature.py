@@ -23,6 +23,7 @@ _FEW_TOKENS, _LINE, _OFF = 32, 0.99, 0.1  # few tokens must lie on a line whose 
 _FAVOURITES, _AGREE, _WEAK = 20, 0.95, 0.35  # a temperature moves all likeliest tokens one way, which little else does
 _STRONG, _RATIO = 0.7, 4  # without those, the correlation alone decides, between spreads that a temperature could give
 _FACTORS = (0.25, 5.0)  # a little beyond the temperatures in use
+_SAME_FACTOR = 0.03
 
 
 def from_shape(table: Table) -> Finding | None:
@@ -73,4 +74,8 @@ class Scale(Change):
 def trials(fit: Fit) -> Iterator[Change]:
     if fit.lab.temperature != 1:
         yield Scale(fit.lab.temperature)
-    yield from fit.tune(Scale, 1.0, _FACTORS)
+    declared = abs(np.log(abs(fit.lab.head.scale)))
+    for change in fit.tune(Scale, 1.0, _FACTORS):
+        # The model's own logit scale, left out or applied twice, is the same thing under its right name.
+        if not declared or abs(abs(np.log(change.factor)) - declared) > _SAME_FACTOR:
+            yield change

@@ -19,10 +19,11 @@ from tim_plugin.doctor.table import Table
 from tim_plugin.errors import TimError
 from tim_plugin.hf.precision import fast_matmul
 from tim_plugin.hf.routers import route_layout
+from tim_plugin.hf.settings import HeadSettings, Settings, Variants, read_settings
 from tim_plugin.hf.types import Model
 
 # The stages at which a change acts, in the order of a sampler.
-WEIGHTS, TOKENS, FORWARD, PENALTY, TEMPERATURE, SCORES = range(6)
+WEIGHTS, TOKENS, FORWARD, HEAD, PENALTY, TEMPERATURE, SCORES = range(7)
 _BATCH_TOKENS = 8192
 _IMPOSSIBLE = -1e3  # in place of a log-prob that is not finite, so that distances stay finite
 # Given a layer's index and its keys and values, returns those that attention uses.
@@ -82,19 +83,27 @@ class Lab:
     """Scores `table`'s tokens. Models are in float32 and in evaluation mode; `earlier` ones are keyed by name."""
 
     def __init__(self, model: Model, earlier: Mapping[str, Model], table: Table) -> None:
-        self.model, self.earlier, self.table = model, earlier, table
-        self.rows, self.settings = table.rows, table.rows[0]
+        self.model, self.earlier = model, earlier
+        self._set_up(table, read_settings(model.config), model.device)
+        self.routes = self._read_routes()
+
+    def _set_up(self, table: Table, declared: Settings, device: torch.device) -> None:
+        self.table, self.rows, self.settings = table, table.rows, table.rows[0]
+        self.declared, self.head = declared, HeadSettings.of(declared)
         self.temperature = self.settings.divisor
         ends = [table.position[table.row == index].max() + 1 for index in range(len(self.rows))]
         self.token_ids = [row.token_ids[:end] for row, end in zip(self.rows, ends, strict=True)]
         tokens = [self.token_ids[row][position] for row, position in zip(table.row, table.position, strict=True)]
-        self.tokens = torch.tensor(tokens, dtype=torch.long, device=model.device)
-        self.routes = self._read_routes()
+        self.tokens = torch.tensor(tokens, dtype=torch.long, device=device)
         # Logits are large, and log-probs small.
         self._forward = functools.lru_cache(3)(self._forward_all)
         self.cumulative = functools.lru_cache(2)(self._cumulative)
         self._scores: dict[Setup, Array] = {}
         self.memo: dict[object, Any] = {}  # for hypotheses
+
+    @functools.cached_property
+    def variants(self) -> Variants:
+        return Variants(self.model)
 
     def scores(self, setup: Setup = ()) -> Array:
         if setup not in self._scores:
@@ -173,6 +182,17 @@ class Lab:
                 raise TimError(f"{row.where}: {error}") from None
             routes.append(given[: len(ids)])
         return routes
+
+
+class LogitsLab(Lab):
+    """Has no model, but the head's `outputs` for `table`'s tokens. It takes the changes that come after the head."""
+
+    def __init__(self, outputs: Tensor, declared: Settings, table: Table) -> None:
+        self._set_up(table, declared, outputs.device)
+        self._given = self.head.apply(outputs)
+
+    def _forward_all(self, setup: Setup) -> Tensor:
+        return self._given
 
 
 def vocabulary(model: Model) -> int:

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import ModuleType
+from typing import TypeVar
 
 import numpy as np
 
 from tim_plugin.doctor.rescore.lab import Change, Lab, Setup
 from tim_plugin.doctor.rows import Array
 
+_Tuned = TypeVar("_Tuned", bound=Change)
 _MOST_CAUSES = 3
 # A change is tried further if it leaves at most this much of the distance, and taken up by a row at the second.
 _PROGRESS, _ROW_PROGRESS = 0.93, 0.8
@@ -60,7 +62,7 @@ class Fit:
     def rebased(self, bases: Sequence[Setup]) -> "Fit":
         return min((replace(self, base=base) for base in bases), key=Fit.distance)
 
-    def tune(self, make: Callable[[float], Change], start: float, bounds: tuple[float, float]) -> list[Change]:
+    def tune(self, make: Callable[[float], _Tuned], start: float, bounds: tuple[float, float]) -> list[_Tuned]:
         """The change whose one number fits best, by secants and weighted medians. None if that is out of bounds."""
         value, other = start, start + _FIRST_STEP
         for _ in range(_ROUNDS):
