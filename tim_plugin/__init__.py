@@ -19,6 +19,7 @@ __all__ = [
     "correct",
     "fingerprint",
     "generate",
+    "locate",
     "make_exact",
     "record_routes",
     "register_correction",

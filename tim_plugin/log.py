@@ -3,9 +3,13 @@
 import logging
 import sys
 from collections import Counter
+from collections.abc import Iterable
+from typing import TypeVar
 
 # A lasting problem is told this many times, and from then on at every so-manyth occurrence.
 _FIRST, _EVERY = 3, 10
+_QUIET_SECONDS = 3  # work that takes longer shows its progress
+_Item = TypeVar("_Item")
 
 
 class _Console(logging.StreamHandler):
@@ -24,6 +28,13 @@ logger = logging.getLogger("tim_plugin")
 logger.addHandler(_Console())
 logger.setLevel(logger.level or logging.INFO)
 logger.propagate = False
+
+
+def progress(items: Iterable[_Item], what: str, unit: str) -> Iterable[_Item]:
+    """`items`, with a bar on stderr once they have taken a few seconds."""
+    from tqdm import tqdm
+
+    return tqdm(items, what, unit=f" {unit}", delay=_QUIET_SECONDS, mininterval=1, leave=False)
 
 
 class Throttle:

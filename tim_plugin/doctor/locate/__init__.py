@@ -1,0 +1,1 @@
+"""Finds the first module whose output differs between two models, given equal inputs."""
