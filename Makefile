@@ -44,6 +44,8 @@ benchmark: install
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.exact
 	$(BIN)/python -m benchmarks.exact_memory
 	$(BIN)/python -m benchmarks.doctor.accuracy --architectures llama gpt_neox mixtral --healthy 104
+	$(BIN)/python -m benchmarks.doctor.live faults
+	$(BIN)/python -m benchmarks.doctor.live split
 	$(BIN)/python -m benchmarks.doctor.speed large
 	$(BIN)/python -m benchmarks.doctor.speed model
 

@@ -17,7 +17,7 @@ _UNSUPPORTED = {
     "bypass": "use slime's --use-rollout-logprobs",
     "denominator": "its hook sees one micro-batch, and not how many tokens the batch kept",
     "capture": "its hook sees no token ids. `tim doctor` reads what --save-debug-train-data writes",
-    **dict.fromkeys(("fp32_lm_head", "sampling_replay", "exact", "losses", "agent"), _LOSS_ONLY),
+    **dict.fromkeys(("fp32_lm_head", "sampling_replay", "exact", "losses", "agent", "diagnose"), _LOSS_ONLY),
 }
 
 

@@ -69,6 +69,12 @@ def captures(folder):
     return [json.loads(line) for path in sorted(folder.glob("*.jsonl")) for line in path.read_text().splitlines()]
 
 
+def diagnoses(folder):
+    """The live ones, in the order of their steps."""
+    files = sorted(folder.glob("anomalies/diagnosis-*.jsonl"))
+    return [json.loads(path.read_text().splitlines()[0])["diagnosis"] for path in files]
+
+
 def train(folder, model, *overrides, steps=2, settings=SMALL, prompts=64, **options):
     """The demo's task, on a copy of the model."""
     shutil.copytree(model, folder / "model")

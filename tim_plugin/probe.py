@@ -1,6 +1,8 @@
 """Measures a model's mismatch before training, and what each fix removes."""
 
-from collections.abc import Callable, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 
 import torch
@@ -14,14 +16,16 @@ from tim_plugin.data.capture import capture_record
 from tim_plugin.data.routes import RouteLayout
 from tim_plugin.data.tally import Tally
 from tim_plugin.data.trajectory import Trajectory
+from tim_plugin.doctor.advice import advise
 from tim_plugin.engine.offline import complete, replay_of, score_logits, teacher_force
 from tim_plugin.engine.sampler import Sampling
-from tim_plugin.engine.scheduler import Scheduler
+from tim_plugin.engine.scheduler import Request, Scheduler
 from tim_plugin.engine.selftest import self_test
 from tim_plugin.errors import TimError
 from tim_plugin.exact.model import kernels_of, make_exact
 from tim_plugin.hf.routers import route_layout
 from tim_plugin.hf.types import Model
+from tim_plugin.log import progress
 from tim_plugin.remote.sampling import RemoteSampler
 from tim_plugin.step.metrics import report, tally_mismatch
 
@@ -76,13 +80,23 @@ class ProbeReport:
             for fix, row in self.rows.items()
             if row.metrics["tim/non_finite_ratio"]
         ]
-        extra = " ++tim.sampling_replay=true" if self.rollout.sampling.truncates else ""
-        return "\n".join([lines, "", *dropped, *self.notes, f"Advised recipe: +tim={self.recipe}{extra}"])
+        sizes = {fix: row.metrics["tim/k3"] for fix, row in self.rows.items()}
+        return "\n".join([lines, "", *dropped, *self.notes, *advise(sizes, self.recipe == "moe")])
 
     def capture_records(self) -> list[dict[str, object]]:
         """The measurement with no fix, as the lines of a capture file."""
         pairs = zip(self.rollout.trajectories, self.rows["none"].trainer_log_probs, strict=True)
         return [capture_record(one, scores.tolist(), **asdict(self.rollout.sampling)) for one, scores in pairs]
+
+
+class _ShownScheduler(Scheduler):
+    @functools.cached_property
+    def _steps(self) -> Iterator[int]:
+        return iter(progress(itertools.count(), "Sampling", "step"))
+
+    def step(self) -> list[Request]:
+        next(self._steps)
+        return super().step()
 
 
 def probe(
@@ -165,7 +179,7 @@ def sample(
 ) -> Rollout:
     if not prompts:
         raise TimError("the probe needs at least one prompt")
-    scheduler = Scheduler(model, routing_replay=routes, sampling_replay=sampling.truncates)
+    scheduler = _ShownScheduler(model, routing_replay=routes, sampling_replay=sampling.truncates)
     requests = complete(scheduler, prompts, max_new_tokens, sampling, seed)
     return Rollout([each.trajectory() for each in requests], [each.argmax_ids for each in requests], sampling)
 
@@ -173,7 +187,7 @@ def sample(
 @torch.no_grad()
 def measure(model: Model, rollout: Rollout, routes: bool = False, sets: bool = False) -> Measurement:
     tally, flips, sites, scores = Tally(), 0, torch.zeros(2, dtype=torch.long), []
-    for start in range(0, len(rollout.trajectories), _SCORING_BATCH):
+    for start in progress(range(0, len(rollout.trajectories), _SCORING_BATCH), "Scoring", "batch"):
         chunk = rollout.trajectories[start : start + _SCORING_BATCH]
         replay = replay_of(model, chunk) if routes else None
         for index, logits in enumerate(teacher_force(model, chunk, replay), start):

@@ -1,7 +1,7 @@
 """One training run, seen from the trainer's driver: each step's checks, corrections, metrics and captures."""
 
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -15,6 +15,7 @@ from tim_plugin.data.rollouts import Rollouts
 from tim_plugin.data.tally import Sums, merge
 from tim_plugin.errors import TimError
 from tim_plugin.guard.alarms import Guard
+from tim_plugin.guard.live import Diagnoser, LiveJob
 from tim_plugin.log import Throttle, logger
 from tim_plugin.step import health, metrics
 from tim_plugin.step.apply import MeanOver, correct_batch
@@ -37,12 +38,21 @@ class Run:
     ) -> None:
         self.config, self._facts, self._mean_over = config, facts, mean_over
         self.capture = CaptureWriter(config.capture.dir) if config.capture.dir and writes else None
-        anomalies = Path(config.capture.dir or output_dir, "anomalies") if writes else None
+        self._folder = Path(config.capture.dir or output_dir)
+        anomalies = self._folder / "anomalies" if writes else None
         self.guard = Guard(config.guard == "stop", facts, anomalies) if config.guard != "none" else None
         self._updates: list[Sums] = []
         self._rollouts: Rollouts | None = None
         self._step = self._empty_steps = 0
         self._throttle = Throttle()
+        self._diagnoser: Diagnoser | None = None
+
+    def allow_diagnosis(self, open_job: Callable[[int], LiveJob]) -> Diagnoser:
+        """For a framework whose engine and trainer can be asked during the run."""
+        self._diagnoser = Diagnoser(self.config.diagnose, self._facts, self._folder, open_job)
+        if self.guard:
+            self.guard.diagnoser = self._diagnoser
+        return self._diagnoser
 
     def before_update(self, rollouts: Rollouts, step: int) -> Tensor:
         """Check and measure a whole batch. Returns the weights that need no θ, with the denominator's scale in them."""
@@ -54,6 +64,8 @@ class Run:
         )
         if self.guard:
             self.guard.step = step
+        if self._diagnoser and not self._updates and self._diagnoser.is_due(step):
+            self._diagnoser.diagnose(rollouts, step, **(self.guard.known_of_sync() if self.guard else {}))
         if old is not None and not self._updates:
             self._observe(rollouts, old, rollouts.real_rows())
         if self.guard:

@@ -1,4 +1,4 @@
-"""One more action for SGLang's `check_weights` request, which returns the guard's fingerprints."""
+"""More actions for SGLang's `check_weights` request: the guard's fingerprints, and the live diagnosis."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 from tim_adapters.patch import Original, patch
 
 ACTION = "tim_fingerprint"
+# Followed by the request.
+LIVE = "tim_live:"
 # SGLang puts this between the messages of its data-parallel groups.
 _SEPARATOR = " | "
 
@@ -15,13 +17,13 @@ def install() -> None:
 
 
 def ranks_in(message: str) -> list[str]:
-    """Each rank's fingerprint as JSON, from the answer to that action."""
+    """Each rank's JSON, from the answer to either action."""
     return message.split(_SEPARATOR)
 
 
 @patch("sglang.srt.managers.scheduler:Scheduler.init_request_dispatcher", expects=())
 def _add_action(original: Original, scheduler: Any) -> None:
-    """`guard`, through `TIM_SGLANG=1`: one more action for `check_weights`, which returns each rank's fingerprint."""
+    """`guard`, through `TIM_SGLANG=1`: actions for `check_weights` that read each rank's weights and activations."""
     from sglang.srt.managers.io_struct import CheckWeightsReqInput, CheckWeightsReqOutput
 
     original(scheduler)
@@ -29,9 +31,10 @@ def _add_action(original: Original, scheduler: Any) -> None:
 
     # SGLang's own handler and its payload change with most releases. The request and the message do not.
     def answer(request: object) -> object:
-        if not (isinstance(request, CheckWeightsReqInput) and request.action == ACTION):
+        if not (isinstance(request, CheckWeightsReqInput) and request.action.startswith((ACTION, LIVE))):
             return dispatch(request)
-        ranks = _gather(scheduler, _read(scheduler.tp_worker.model_runner))
+        own = _read(scheduler.tp_worker.model_runner) if request.action == ACTION else _live(scheduler, request.action)
+        ranks = _gather(scheduler, own)
         return CheckWeightsReqOutput(success=all(ok for ok, _ in ranks), message=_SEPARATOR.join(t for _, t in ranks))
 
     scheduler._request_dispatcher = answer
@@ -44,6 +47,13 @@ def _read(runner: Any) -> tuple[bool, str]:
         return True, of_engine(runner.model, _adapter(runner)).to_json()
     except Exception as error:  # it would end the server, and leave the other ranks waiting
         return False, repr(error)
+
+
+def _live(scheduler: Any, action: str) -> tuple[bool, str]:
+    from tim_plugin.doctor.live import in_engine
+
+    model, group = scheduler.tp_worker.model_runner.model, getattr(scheduler, "tp_cpu_group", None)
+    return True, in_engine.answer(model, action.removeprefix(LIVE), group).replace("|", r"\u007c")
 
 
 def _gather(scheduler: Any, own: tuple[bool, str]) -> list[Any]:

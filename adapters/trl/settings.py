@@ -14,6 +14,7 @@ _UNSUPPORTED = {
     "sampling_replay": "it passes vLLM's kept tokens to its own loss, where vLLM returns them",
     "exact": "it samples with vLLM",
     "losses": "it has no registry of losses",
+    "diagnose": "only veRL's engines and workers can be asked during a run",
     "agent": "use `tim proxy` from a rollout_func",
 }
 

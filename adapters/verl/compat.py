@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 from tim_adapters.versions import Support, is_before
 
 if TYPE_CHECKING:
+    import torch
     from omegaconf import DictConfig
     from torch import Tensor
 
-    from tim_plugin.hf.types import Model
+    from tim_plugin.hf.types import Model, ModelConfig
 
 # The last is what veRL's main branch calls itself.
 SUPPORT = Support("veRL", tested=("0.8.0", "0.9.0", "0.9.1", "0.10.0.dev"), advised="0.9.1")
@@ -106,6 +107,36 @@ def rollout_servers(trainer: Any) -> list[Any]:
     return [server for manager in managers if manager for server in manager.server_handles]
 
 
+def serving_manager(trainer: Any) -> tuple[Any, bool]:
+    """The `SYNC_MANAGER` of the engines that sample throughout, and whether those share the trainer's devices."""
+    if manager := getattr(trainer, "standalone_checkpoint_manager", None):
+        return manager, False
+    return trainer.checkpoint_manager, trainer.config.actor_rollout_ref.get("hybrid_engine", True)
+
+
+def trainer_dtype(config: "DictConfig") -> "torch.dtype":
+    """The type that the actor's forward pass computes in."""
+    from omegaconf import OmegaConf
+    from verl.utils.torch_dtypes import PrecisionType
+
+    key = (
+        "megatron.dtype"
+        if config.actor_rollout_ref.actor.strategy == "megatron"
+        else "fsdp_config.mixed_precision.param_dtype"
+    )
+    return PrecisionType.to_dtype(OmegaConf.select(config.actor_rollout_ref.actor, key) or "bf16")
+
+
+def text_positions(rows: list["Tensor"], config: object) -> "Tensor":
+    """Nested position ids for text. A model with multimodal RoPE takes four copies of each row."""
+    import torch
+    from verl.utils.tensordict_utils import nested_tensor_from_tensor_list
+
+    if "mrope_section" in str(getattr(getattr(config, "text_config", config), "rope_parameters", "")):
+        return nested_tensor_from_tensor_list([row.repeat(4, 1) for row in rows], ragged_idx=2)
+    return torch.nested.as_nested_tensor(rows, layout=torch.jagged)
+
+
 def rollout_seed(rollout: Any) -> int:
     """veRL 0.8 has no such setting."""
     return getattr(rollout, "seed", 0)
@@ -143,6 +174,18 @@ def backends(process: Any, role: str) -> list[Any]:
     """Those of the role `actor` or `ref` in a training worker's process."""
     found = (getattr(getattr(worker, role, None), "engine", None) for worker in process.worker_dict.values())
     return [backend for backend in found if backend is not None]
+
+
+def checkpoint_config(config: "DictConfig") -> "ModelConfig":
+    """The model's config as it was saved, without the launch's overrides."""
+    from verl.utils.fs import copy_to_local
+
+    from tim_plugin.hf.loading import load_pretrained
+
+    model = config.actor_rollout_ref.model
+    return load_pretrained(
+        "AutoConfig", copy_to_local(model.get("hf_config_path") or model.path), model.trust_remote_code
+    )
 
 
 def model_skeleton(config: "DictConfig") -> "Model":

@@ -12,6 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 from tim_adapters.patch import install_methods
 from tim_adapters.verl import compat, ray_setup
 from tim_adapters.verl.engines.known import engine_named, require_unobstructed, sync_obstacle
+from tim_adapters.verl.engines.protocol import is_readable
 from tim_adapters.verl.fields import BUILT_IN, PRESENCE_CHECK
 from tim_adapters.verl.settings import ROOT, Launch, agent, alignment, auto, conflicts, exact, line
 from tim_plugin import TimConfig, TimError, __version__
@@ -146,7 +147,7 @@ def _derive(launch: Launch) -> None:
     alignment.derive(launch, launch.tim.sampling_replay and engine.returns_sets)
     if obstacle := sync_obstacle(launch):
         require_unobstructed(launch.tim, obstacle)
-    elif launch.tim.guard != "none":
+    if is_readable(engine, launch):
         engine.enable_reading(launch)
 
 

@@ -1,8 +1,9 @@
 """Runs plugin code inside veRL's Ray actors."""
 
+import asyncio
 import socket
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import ray
 from ray.actor import ActorHandle
@@ -10,11 +11,19 @@ from ray.actor import ActorHandle
 from tim_plugin import TimError, __version__
 
 Answer = TypeVar("Answer")
+# Reading a large model's weights takes seconds. Past this, the engine is stuck.
+_PATIENCE_SECONDS = 300
 
 
 def call_each(actors: Sequence[ActorHandle], function: Callable[..., Answer], *args: object) -> list[Answer]:
     """`function(actor instance, *args)` in each actor's process."""
     return ray.get([actor.__ray_call__.remote(function, *args) for actor in actors])
+
+
+def in_server_loop(server: Any, ask: Callable[..., Any], *args: object) -> Any:
+    """`await ask(server, *args)`. Ray runs this outside the event loop that the engine's client belongs to."""
+    loop = server._server_task.get_loop()
+    return asyncio.run_coroutine_threadsafe(ask(server, *args), loop).result(_PATIENCE_SECONDS)
 
 
 def plugin_version(_: object) -> tuple[str, str]:

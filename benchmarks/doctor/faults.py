@@ -104,7 +104,7 @@ def _ban(logits: Tensor, *_: object) -> Tensor:
     return logits.index_fill(-1, torch.tensor([ord(letter) for letter in "lmc"]), -torch.inf)
 
 
-def _repetition(penalty: float, logits: Tensor, ids: Tensor, _: int) -> Tensor:
+def repetition(penalty: float, logits: Tensor, ids: Tensor, _: int) -> Tensor:
     return RepetitionPenaltyLogitsProcessor(penalty)(ids.where(ids > 0, ids[:, -1:]), logits)
 
 
@@ -140,7 +140,7 @@ def _faults() -> list[Fault]:
     for cut in ({"top_p": 0.87}, {"top_k": 7}):
         add("truncated_sampling", "engine", f"unasked {cut}", truncation=cut)
     for value in (1.05, 1.3):
-        add("logits_processor", "engine", f"repetition {value}", engine__processors=[partial(_repetition, value)])
+        add("logits_processor", "engine", f"repetition {value}", engine__processors=[partial(repetition, value)])
     add("logits_processor", "engine", "presence 1.0", engine__processors=[partial(_presence, 1, 1.0)])
     add("logits_processor", "engine", "frequency 0.4", engine__processors=[partial(_presence, 999, 0.4)])
     for lag in (1, UPDATES):

@@ -77,13 +77,14 @@ class Checkpoints:
         return self.architecture != "gpt2"
 
 
-def train(architecture: str, seed: int = 0, steps: int = 250) -> Checkpoints:
+def train(architecture: str, seed: int = 0, steps: int = 250, **settings: Any) -> Checkpoints:
     torch.manual_seed(seed)
     rng, special = random.Random(seed), {"bos_token_id": START, "eos_token_id": None, "pad_token_id": 0}
-    config = AutoConfig.for_model(
-        architecture, vocab_size=VOCABULARY, **special, **_SIZES | ARCHITECTURES[architecture]
-    )
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, experts_implementation="eager")
+    settings = copy.deepcopy(_SIZES | ARCHITECTURES.get(architecture, {}) | settings)
+    config = AutoConfig.for_model(architecture, vocab_size=VOCABULARY, **special, **settings)
+    # Only eager attention applies a soft cap.
+    kernels = {"experts_implementation": "eager", "attn_implementation": "eager" if architecture == "gemma2" else None}
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, **kernels)
     optimizer, versions = torch.optim.AdamW(model.parameters(), 5e-3), []
     for step in range(steps + UPDATES):
         optimizer.param_groups[0]["lr"] = 5e-3 if step < steps else 1e-3

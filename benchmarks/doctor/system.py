@@ -200,7 +200,9 @@ class System:
         blocked = torch.zeros(allowed.shape, dtype=model.dtype).masked_fill(~allowed, torch.finfo(model.dtype).min)
         routes = packed(lambda each: each.routes, -1).roll(self.route_shift, 1) if self.replays_routes else None
         with fast_matmul(model), nullcontext() if routes is None else replay_routes(model, routes):
-            logits = model(input_ids=ids, position_ids=positions + self.first_position, attention_mask=blocked).logits
+            # A mask of our own would take the place of a model's sliding window.
+            mask = None if getattr(model.config, "sliding_window", None) and not self.packs else blocked
+            logits = model(input_ids=ids, position_ids=positions + self.first_position, attention_mask=mask).logits
 
         results = []
         for index, trajectory in enumerate(trajectories):

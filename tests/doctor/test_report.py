@@ -4,11 +4,13 @@ import os
 import re
 import shutil
 import subprocess
+from dataclasses import asdict
 
 import pytest
 
 from tests.doctor.records import noisy, save
 from tim_plugin.cli import main
+from tim_plugin.data.diagnoses import LiveDiagnosis, Location, Part
 
 MARKUP = ["<script>document.title=1</script>", '"><img src=x>', "</div><h1>", "{{7*7}}", "&amp;"]
 # A page beside the report, since the report itself may run no script.
@@ -16,6 +18,9 @@ INSPECTOR = """<iframe src="report.html" width="1100" height="800" onload="
 const page = this.contentDocument, all = selector => [...page.querySelectorAll(selector)];
 document.body.textContent = JSON.stringify({
   first: page.body.firstElementChild.textContent,
+  third: page.body.children[2].id,
+  split: all('#split td').map(cell => cell.textContent.trim()),
+  meters: all('#split i, #layers i').map(bar => bar.getBoundingClientRect().width),
   headings: all('h1, h3').map(each => each.textContent),
   foreign: all('script, img, link, [src], [href]').length,
   bars: all('svg').map(chart => [...chart.querySelectorAll('rect')].map(bar => bar.getBoundingClientRect().height)),
@@ -28,6 +33,9 @@ document.body.textContent = JSON.stringify({
 def capture(tmp_path):
     records = noisy(step=1) + noisy(step=2, seed=1, token_ids=[index % 5 for index in range(27)])
     records[-1]["rollout_log_probs"][15:], records[-1]["trainer_log_probs"][15:] = [0] * 12, [-2] * 12
+    parts = [Part(MARKUP[0], 0.3, MARKUP[1], 0.1), Part("kernels", 0.1, "+tim=exact", 0)]
+    location = Location(MARKUP[2], 3, "prefill", 0.1, 0.01, {"layer 0": 0.25, "layer 1": 4})
+    records[0]["diagnosis"] = asdict(LiveDiagnosis(2, 0.4, [], parts, location, {MARKUP[0]: ("1", "2", "1")}))
     return save(tmp_path / "<b>\x1b[2J.jsonl", records)
 
 
@@ -77,6 +85,9 @@ def test_the_page_in_chromium(capture, tmp_path, tim):
     page = json.loads(html.unescape(re.search(r"<body>(.*)</body>", dom, re.DOTALL)[1]))
 
     assert page["first"] == "Mismatch. Likeliest cause: filler_log_probs."
+    assert page["third"] == "split" and page["split"][:5] == [MARKUP[0], "75%", "3.0e-01", MARKUP[1], "1.0e-01"]
+    large, small, sound, differing = page["meters"]
+    assert (large / small, differing / sound) == pytest.approx((3, 4), rel=0.02)
     assert {"Over steps", "By position", "By probability", "Beside reference values"} < set(page["headings"])
     assert "Loss contributions by the sign of the advantage" in page["headings"]
     assert (page["foreign"], page["overflow"]) == (0, False)

@@ -13,7 +13,7 @@ from tim_plugin.data.capture import capture_record
 from tim_plugin.doctor.diagnosis import diagnose
 from tim_plugin.doctor.rows import parse_row
 from tim_plugin.doctor.survey import Survey
-from tim_plugin.hf.settings import Variants, omissions
+from tim_plugin.hf.settings import Variants, omissions, read_settings
 
 
 def prompts(groups=8, size=1):
@@ -140,7 +140,7 @@ def test_a_grammar(digits, with_model):
 def test_a_variant_is_the_model_built_with_that_setting_and_leaves_no_trace(family):
     model, ids = tiny(family).eval(), torch.tensor(prompts())
     variants, before, changed = Variants(model), model(ids).logits, 0
-    for key, value in omissions(model.config):
+    for key, value in omissions(read_settings(model.config)):
         if "." in key or isinstance(value, bool):
             continue
         with variants.applied({key: value}):
@@ -148,3 +148,9 @@ def test_a_variant_is_the_model_built_with_that_setting_and_leaves_no_trace(fami
         torch.testing.assert_close(logits, tiny(family, **{key: value}).eval()(ids, use_cache=False).logits)
         changed += not logits.equal(before)
     assert changed and model(ids).logits.equal(before) and not variants.departures()
+
+
+def test_a_float_that_is_saved_as_a_whole_number_is_tried_at_its_default():
+    settings = read_settings(tiny("llama", rope_parameters={"rope_type": "default", "rope_theta": 100000}).config)
+    assert ("rope_parameters.rope_theta", 10000.0) in omissions(settings)
+    assert "hidden_size" not in dict(omissions(settings))

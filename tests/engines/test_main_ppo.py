@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.engines import tiny_moe
 from tests.engines.stacks import MEGATRON, SGLANG, VLLM
-from tests.training import ACTOR, ROLLOUT, Run, train
+from tests.training import ACTOR, ROLLOUT, Run, diagnoses, train
 
 pytestmark = pytest.mark.slow
 
@@ -35,7 +35,7 @@ def run(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
     folder, stacks = tmp_path_factory.mktemp(request.param), STACKS[request.param]
     tiny_moe.write_model(model := folder / "saved")
     options = {"settings": SETTINGS, "prompts": 8 * STEPS, "stacks": stacks, "watchers": ["wrong_routes"]}
-    return train(folder, model, "+tim=auto", steps=STEPS, **options)
+    return train(folder, model, "+tim=auto", "++tim.diagnose.steps=2", steps=STEPS, **options)
 
 
 def k3(run: Run, step: int, sampled: str, reference: str | None = None) -> float:
@@ -72,6 +72,15 @@ def test_the_guard_reads_the_engine_s_weights_and_objects_only_to_the_wrong_rout
     assert min(run.metric("tim/guard/sync_verified_ratio")) > 0.95  # a padded vocabulary still adds up
     assert "A weight sync did not land" not in run.log
     assert run.metric("tim/guard/anomalies") == [1, 0]
+
+
+def test_the_live_diagnosis_finds_the_wrong_routes_and_then_no_fault(run: Run) -> None:
+    wrong, healthy = diagnoses(run.folder / "checkpoints")
+    assert [(each["cause"], each["side"]) for each in wrong["findings"]] == [("routing", "trainer")]
+    assert healthy["k3"] == pytest.approx(run.metric("tim/k3")[1], rel=1e-3)
+    assert not healthy["findings"] and not healthy["untested"]
+    for each in (wrong, healthy):
+        assert each["location"]["module"] is None and {"layer 0", "layer 1"} < each["location"]["layers"].keys()
 
 
 def test_the_logged_k3_is_the_batch_s(run: Run) -> None:

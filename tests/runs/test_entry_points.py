@@ -8,7 +8,7 @@ import pytest
 
 from tests.runs.expected import check_step
 from tests.runs.versions import DAPO, VERL
-from tests.training import ACTOR, CHECKABLE, PROMPTS, ROLLOUT, train
+from tests.training import ACTOR, CHECKABLE, PROMPTS, ROLLOUT, diagnoses, train
 
 pytestmark = [pytest.mark.slow, pytest.mark.sweep]
 # These programs look for veRL's config under the working directory.
@@ -22,6 +22,7 @@ SEPARATE = (
     f"{ACTOR}.optim.lr=5e-3",  # so that tokens from older weights stand out
     "+tim=auto",
     "++tim.guard=stop",
+    "++tim.diagnose.steps=[1,2]",
 )
 
 
@@ -30,6 +31,8 @@ def check_aligned(run, steps):
     for metrics in steps:
         assert metrics["tim/passthrough_checked_ratio"] == metrics["tim/guard/sync_verified_ratio"] == 1
         assert metrics["tim/ess"] < 1 and "tim/rerouted_ratio" in metrics
+    live = diagnoses(run.folder / "checkpoints")
+    assert [each["step"] for each in live] == [1, 2] and not any(each["findings"] for each in live)
     # What is called on-policy has next to no mismatch, and the rest has much.
     assert steps[0]["tim/on_policy_token_ratio"] == 1
     assert all(metrics.get("tim/k3_on_policy", 0) < 1e-3 for metrics in steps)

@@ -6,7 +6,7 @@ import shlex
 
 import pytest
 
-from tests.training import ACTOR, train
+from tests.training import ACTOR, diagnoses, train
 from tim_plugin.cli import main
 
 pytestmark = pytest.mark.slow
@@ -38,6 +38,12 @@ def test_the_guard_says_so_at_the_sync_and_stops_before_the_next_update(run):
     assert re.search(r"A weight sync did not land.*sync of version 3, engine 0 still holds version 2 of", run.log)
     assert "TimError: Step 4: the guard found an anomaly. Likely cause: stale_weights." in run.log
     assert list(run.steps) == [update["step"] for update in run.updates] == [1, 2, 3]
+
+
+def test_the_live_diagnosis_adds_the_first_module(run):
+    [live] = diagnoses(run.folder / "checkpoints")
+    assert (live["step"], live["findings"][0]["cause"], live["findings"][0]["side"]) == (4, "stale_weights", "engine")
+    assert "layers.0" in live["location"]["module"] and not live["untested"]
 
 
 def test_the_doctor_confirms_it_from_the_saved_capture(run, tmp_path, capsys):

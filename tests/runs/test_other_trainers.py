@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.runs.expected import check_step
-from tests.training import ACTOR, CHECKABLE, ROLLOUT, captures, train
+from tests.training import ACTOR, CHECKABLE, ROLLOUT, captures, diagnoses, train
 
 pytestmark = pytest.mark.slow
 
@@ -24,6 +24,7 @@ def test_the_older_trainer_with_a_critic_opsm_and_the_kept_denominator(tmp_path,
         "++tim.denominator=kept",
         "++tim.capture.dir=captures",
         *CHECKABLE,
+        "++tim.diagnose.steps=3",
         "trainer.use_v1=false",
         "trainer.critic_warmup=2",
         f"{ACTOR}.ppo_mini_batch_size=2",
@@ -34,6 +35,8 @@ def test_the_older_trainer_with_a_critic_opsm_and_the_kept_denominator(tmp_path,
         steps=3,
     )
     assert_guarded_and_quiet(run)
+    [live] = diagnoses(tmp_path / "captures")
+    assert [(each["cause"], each["side"]) for each in live["findings"]] == [("precision", "engine")]
     assert run.steps[1]["tim/k3"] > 0  # measured while only the critic trains
     assert {record["step"] for record in captures(tmp_path / "captures")} == {1, 2, 3}
     assert [update["step"] for update in run.updates] == [2, 3]

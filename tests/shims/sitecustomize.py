@@ -19,6 +19,7 @@ _SHIMS = {
     "vllm.distributed.kv_transfer.kv_connector.utils": "cpu_vllm_transfer",
     "vllm.model_executor.models.utils": "verl_vllm_adapter",
     "megatron.core": "cpu_megatron_cuda",
+    "megatron.core.safe_globals": "cpu_megatron_storage",
     "megatron.core.models.gpt.gpt_layer_specs": "cpu_megatron_layers",
     "megatron.core.ssm.gated_delta_net": "cpu_megatron_delta_net",
     "megatron.core.distributed.fsdp.mcore_fsdp_adapter": "cpu_megatron_fsdp",

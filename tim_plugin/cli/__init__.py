@@ -16,6 +16,7 @@ _COMMANDS = {
     "probe": "Measure a model's mismatch, and what each fix removes, before training.",
     "proxy": "Serve OpenAI's chat API in front of an engine, and record the very tokens that it samples.",
     "doctor": "Name the cause of the mismatch in a capture.",
+    "locate": "Name the first module whose output differs between two models.",
     "calibrate": "Propose a TIS bound and a rejection threshold from a capture, as overrides to paste.",
     "recipes": "List the recipes and what each sets.",
     "env": "Show versions, and which features this environment supports.",

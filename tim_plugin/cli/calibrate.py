@@ -17,6 +17,7 @@ from tim_plugin.doctor.rescore.models import load_models
 from tim_plugin.doctor.rows import Row
 from tim_plugin.doctor.survey import Survey
 from tim_plugin.errors import TimError
+from tim_plugin.log import progress
 
 # Below this, a share as small as a budget is a matter of a few rows.
 _FEW_ROWS = 200
@@ -42,7 +43,7 @@ def share(text: str) -> float:
 
 def run(args: argparse.Namespace) -> int:
     notes: list[str] = []
-    return propose(read_rows(args.capture, notes), notes, args)
+    return propose(progress(read_rows(args.capture, notes), "Reading", "row"), notes, args)
 
 
 def propose(rows: Iterable[Row], notes: list[str], args: argparse.Namespace) -> int:

@@ -2,16 +2,21 @@
 
 import argparse
 import json
+import reprlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
 
+from tim_plugin.doctor import comparison
 from tim_plugin.doctor.diagnosis import diagnose
-from tim_plugin.doctor.readers import read_rows
+from tim_plugin.doctor.readers import read_diagnoses, read_rows
 from tim_plugin.doctor.report import page, terminal
 from tim_plugin.doctor.rescore.models import load_models, load_tokenizer
+from tim_plugin.doctor.rows import Row
 from tim_plugin.doctor.survey import Survey
 from tim_plugin.errors import TimError
+from tim_plugin.log import progress
 
 
 def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,20 +29,26 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
+    add("--step", metavar="N", type=int, help="look at this step alone")
     add("--model", metavar="M", help="the trainer's checkpoint at a captured step, to test each cause by rescoring")
     add("--earlier", metavar="M", nargs="+", action="extend", default=[], help="older checkpoints that a side may hold")
     add("--json", action="store_true", help="print JSON in place of the summary")
     add("--html", metavar="FILE", type=Path, help="write a self-contained report")
     add("--tokenizer", metavar="M", help="show tokens as text in the report (default: that of --model)")
     add_shared_arguments(parser)
+    add("other", metavar="OTHER", type=Path, nargs="?", help="a second run, to set beside the first")
+    parser.set_defaults(device="auto" if torch.cuda.device_count() > 1 else parser.get_default("device"))
 
 
 def run(args: argparse.Namespace) -> int:
     """0 when healthy, and 1 with findings. Unusable input raises `TimError`."""
     if args.earlier and not args.model:
         raise TimError("--earlier needs --model, the checkpoint that the trainer held")
-    if not args.capture.exists():
-        raise TimError(f"cannot read {args.capture}: No such file or directory")
+    for path in filter(None, (args.capture, args.other)):
+        if not path.exists():
+            raise TimError(f"cannot read {path}: No such file or directory")
+    if args.other:
+        return _compare(args)
     if args.html and (args.html.is_dir() or not args.html.parent.is_dir()):
         raise TimError(f"cannot write {args.html}: --html needs a file in a folder that exists")
     if args.html and args.html.exists() and args.html.samefile(args.capture):
@@ -49,8 +60,8 @@ def run(args: argparse.Namespace) -> int:
     model, earlier = (
         load_models(args.model, args.earlier, args.device, args.trust_remote_code) if args.model else (None, {})
     )
-    notes: list[str] = []
-    diagnosis = diagnose(Survey.of(read_rows(args.capture, notes)), model, earlier, notes)
+    survey, notes = _survey(args.capture, args.step)
+    diagnosis = diagnose(survey, model, earlier, notes)
     if args.html:
         try:
             args.html.write_text(page.render(diagnosis, str(args.capture), tokenizer), "utf-8", "replace")
@@ -58,3 +69,38 @@ def run(args: argparse.Namespace) -> int:
             raise TimError(f"cannot write {args.html}: {error.strerror}") from None
     print(json.dumps(diagnosis.as_json(), indent=2, allow_nan=False) if args.json else terminal.summary(diagnosis))
     return 0 if diagnosis.healthy else 1
+
+
+def _survey(path: Path, step: int | None) -> tuple[Survey, list[str]]:
+    notes: list[str] = []
+    steps: set[int | None] = set()
+
+    def wanted(rows: Iterable[Row]) -> Iterator[Row]:
+        for row in progress(rows, "Reading", "row"):
+            steps.add(row.step)
+            if step in (None, row.step):
+                yield row
+
+    survey = Survey.of(wanted(read_rows(path, notes)))
+    if not survey.rows and (path / "anomalies").is_dir():  # a step that only the guard has saved
+        survey = Survey.of(wanted(read_rows(path / "anomalies", notes)))
+    if steps and not survey.rows:
+        known = sorted(each for each in steps if each is not None)
+        held = f"Its steps are {reprlib.repr(known)}, the last being {known[-1]}" if known else "Its rows name no step"
+        raise TimError(f"{path} has no step {step}. {held}")
+    survey.diagnoses = [each for each in (*survey.diagnoses, *read_diagnoses(path)) if step in (None, each.step)]
+    return survey, notes
+
+
+def _compare(args: argparse.Namespace) -> int:
+    if args.model or args.html:
+        raise TimError("--model and --html are for one run. Leave them out, or pass one capture")
+    paths = args.capture, args.other
+    runs = [diagnose(survey, notes=notes) for survey, notes in (_survey(path, args.step) for path in paths)]
+    if args.json:
+        sides = [run.as_json() | {"settings": comparison.settings(run)} for run in runs]
+        result = {"verdict": comparison.verdict(runs), "differing": comparison.differing(runs), "runs": sides}
+        print(json.dumps(result, indent=2, allow_nan=False))
+    else:
+        print(terminal.side_by_side(runs, list(map(str, paths))))
+    return 0 if all(run.healthy for run in runs) else 1

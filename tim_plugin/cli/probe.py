@@ -12,6 +12,7 @@ from tim_plugin.data.capture import write_capture
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.errors import TimError
 from tim_plugin.hf.loading import load_model, load_pretrained, require_device
+from tim_plugin.hf.sharded import hugging_face_folder
 from tim_plugin.hf.types import Model, Tokenizer
 from tim_plugin.probe import probe, probe_server
 from tim_plugin.remote.sampling import RemoteSampler
@@ -58,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
         raise TimError(f"cannot write {args.capture}: --capture needs a file in a folder that exists")
     require_device(args.device)
     server = RemoteSampler(args.url) if args.url else None
-    prompts = _prompts(args)
+    prompts = load_prompts(args.model, args.prompts, args.sequences, args.trust_remote_code)
 
     def load(dtype: torch.dtype) -> Model:
         return load_model(args.model, dtype, args.device, args.trust_remote_code)
@@ -91,17 +92,17 @@ def encode_prompt(tokenizer: Tokenizer, prompt: Prompt) -> list[int]:
         raise TimError(f"the model's chat template cannot encode {reprlib.repr(prompt)}: {error}") from error
 
 
-def _prompts(args: argparse.Namespace) -> list[list[int]]:
-    given = list(itertools.islice(read_prompts(args.prompts) if args.prompts else PROMPTS, args.sequences))
+def load_prompts(model: str, path: Path | None, count: int, trust_remote_code: bool) -> list[list[int]]:
+    given = list(itertools.islice(read_prompts(path) if path else PROMPTS, count))
     if not given:
-        raise TimError(f"{args.prompts} holds no prompt")
+        raise TimError(f"{path} holds no prompt")
     prompts = [_token_ids(prompt) for prompt in given]
     if not all(prompts):
-        tokenizer = load_pretrained("AutoTokenizer", args.model, args.trust_remote_code)
+        tokenizer = load_pretrained("AutoTokenizer", hugging_face_folder(model), trust_remote_code)
         prompts = [encode_prompt(tokenizer, prompt) for prompt in given]
     if not all(prompts):
-        raise TimError(f"{args.model} has no usable tokenizer: give --prompts as JSON lists of token ids")
-    return [prompts[index % len(prompts)] for index in range(args.sequences)]
+        raise TimError(f"{model} has no usable tokenizer: give --prompts as JSON lists of token ids")
+    return [prompts[index % len(prompts)] for index in range(count)]
 
 
 def _token_ids(prompt: Prompt) -> list[int]:

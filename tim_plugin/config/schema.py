@@ -31,6 +31,23 @@ class CaptureConfig(_Block):
     sequences: PositiveInt = 16
 
 
+class DiagnoseConfig(_Block):
+    """The live diagnosis, of so many `rows` up to `max_length` tokens, for at most so many `seconds`."""
+
+    on_anomaly: bool = True
+    steps: list[PositiveInt] = []
+    rows: int = Field(8, ge=1, le=64)
+    max_length: PositiveInt = 8192
+    seconds: float = Field(120.0, gt=0, allow_inf_nan=False)
+
+    @field_validator("steps", mode="before")
+    @classmethod
+    def _read_steps(cls, given: object) -> object:
+        if given is None:
+            return []
+        return [given] if isinstance(given, int) else given
+
+
 class AgentConfig(_Block):
     """A user's `async def agent(client, sample)` as veRL's agent loop. docs/agents.md describes each key."""
 
@@ -56,6 +73,7 @@ class TimConfig(_Block):
     agent: AgentConfig | None = None
     capture: CaptureConfig = Field(default_factory=lambda: CaptureConfig.model_validate({}))
     guard: Literal["none", "warn", "stop"] = "warn"
+    diagnose: DiagnoseConfig = Field(default_factory=lambda: DiagnoseConfig.model_validate({}))
 
     @field_validator("corrections", "losses", mode="before")
     @classmethod
@@ -76,7 +94,7 @@ class TimConfig(_Block):
             return []
         return [given] if isinstance(given, str) else given
 
-    @field_validator("capture", mode="before")
+    @field_validator("capture", "diagnose", mode="before")
     @classmethod
     def _read_capture(cls, given: object) -> object:
         return {} if given is None else given

@@ -8,7 +8,7 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
@@ -100,8 +100,17 @@ class CaptureWriter:
         self._thread = threading.Thread(target=self._write, args=(step, records), daemon=True)
         self._thread.start()
 
-    def write_rows(self, step: int, rollouts: Rollouts, trainer: Tensor, rows: list[int], /, **facts: object) -> None:
-        """Some rows of a batch, with the `trainer`'s log-probs."""
+    def write_rows(
+        self,
+        step: int,
+        rollouts: Rollouts,
+        trainer: Tensor | None,
+        rows: list[int],
+        extras: Mapping[int, Mapping[str, object]] | None = None,
+        /,
+        **facts: object,
+    ) -> None:
+        """Some rows of a batch, with the `trainer`'s log-probs. `extras` has further keys for single rows."""
         try:
             routes = dict(zip(rows, rollouts.load_routes(rows), strict=True)) if rollouts.load_routes else {}
         except Exception as error:
@@ -113,12 +122,13 @@ class CaptureWriter:
                 advantage = rollouts.advantages[row][rollouts.mask[row].bool()].float().mean()
                 yield capture_record(
                     rollouts.trajectory(row, routes.get(row)),
-                    rollouts.spread(row, trainer[row]),
+                    None if trainer is None else rollouts.spread(row, trainer[row]),
                     id=rollouts.ids[row],
                     step=step,
                     trainer_version=rollouts.trainer_version,
                     advantage=advantage.item() if advantage.isfinite() else None,
                     **facts,
+                    **(extras or {}).get(row, {}),
                 )
 
         self.write(step, records())

@@ -1,8 +1,9 @@
 """From a survey to a verdict."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 
+from tim_plugin.data.diagnoses import LiveDiagnosis
 from tim_plugin.data.findings import Finding, ranked
 from tim_plugin.doctor import shapes
 from tim_plugin.doctor.experiment import experiment, with_trainer
@@ -22,13 +23,17 @@ _EDGE_TOKENS, _EDGE_SHARE = 3, 0.05  # the padding that the longest shift leaves
 
 @dataclass
 class Diagnosis:
-    """`findings` has the likeliest cause first. `notes` say what was examined, and `untested` what could not be."""
+    """`findings` has the likeliest cause first. `notes` say what was examined, and `untested` what could not be.
+
+    `live` is the first live diagnosis that found a fault, or else the latest.
+    """
 
     survey: Survey
     findings: list[Finding]
     notes: list[str]
     limit: Limit
     untested: list[str]
+    live: LiveDiagnosis | None = None
 
     @property
     def healthy(self) -> bool:
@@ -54,6 +59,7 @@ class Diagnosis:
             "findings": [asdict(finding) for finding in self.findings],
             "notes": self.notes,
             "untested": self.untested,
+            "live": asdict(self.live) if self.live else None,
         }
 
 
@@ -64,8 +70,12 @@ def diagnose(
     notes = list(notes)
     if not survey.rows:
         raise TimError(" ".join(["the capture holds no trajectory with a sampled token, where mask is 1.", *notes]))
-    certain = shapes.certain_findings(survey)
+    certain, live = shapes.certain_findings(survey), _telling(survey.diagnoses)
     if not survey.is_compared:
+        if model is None and live and live.split:  # of a run that skips the recompute
+            limit = healthy_limit(survey.sample)
+            findings = ranked([*certain, *_dated(live)]) or _beyond(limit, live)
+            return Diagnosis(survey, findings, notes, limit, live.untested, live)
         if model is None and not certain:
             raise TimError(
                 f"{survey.sample[0].where}: trainer_log_probs is missing, as in every row, so there is nothing to "
@@ -90,9 +100,51 @@ def diagnose(
         if outcome.findings is not None:
             findings = _reconcile(outcome.findings, shape, outcome.gap, survey) or ([fault] if fault else [])
     limit = healthy_limit(survey.sample, outcome.rounding_k3 if outcome else 0.0)
-    if not findings and not certain and (gap := remaining_gap(survey, limit, outcome)):
-        findings = [gap]
-    return Diagnosis(survey, _ranked(certain, findings, survey), notes, limit, untested(survey, outcome, bool(earlier)))
+    if live:
+        findings = _with_live(findings, live, survey)
+    if not any(each.share for each in findings) and not certain and (gap := remaining_gap(survey, limit, outcome)):
+        findings.append(_advised(gap, live))
+    gaps = untested(survey, outcome, bool(earlier), live)
+    return Diagnosis(survey, _ranked(certain, findings, survey), notes, limit, gaps, live)
+
+
+def _telling(diagnoses: Sequence[LiveDiagnosis]) -> LiveDiagnosis | None:
+    ordered = sorted(diagnoses, key=lambda each: each.step)
+    finished = [each for each in ordered if each.split]
+    return next(iter([each for each in ordered if each.causes] or finished[-1:] or ordered[-1:]), None)
+
+
+def _dated(live: LiveDiagnosis) -> list[Finding]:
+    return [
+        replace(each, evidence=f"Asked in the live run at step {live.step}. {each.evidence}") for each in live.findings
+    ]
+
+
+def _with_live(findings: list[Finding], live: LiveDiagnosis, survey: Survey) -> list[Finding]:
+    """Its experiments outrank a pattern, unless they found nothing in a step that does not show that pattern."""
+    shows = live.step in shapes.suspect_steps(survey) and bool(live.split) and not live.untested
+    if live.causes or shows:
+        findings = [each for each in findings if each.tested and each.cause != "unknown"]
+    # Of two with one cause, that from --model stands, since it can also name a checkpoint.
+    shown = [each for each in _dated(live) if not any(other.tested and other.cause == each.cause for other in findings)]
+    return [*shown, *(each for each in findings if each.cause not in {other.cause for other in shown})]
+
+
+def _beyond(limit: Limit, live: LiveDiagnosis) -> list[Finding]:
+    gap = Finding("unknown", "unknown", 1, f"k3 is {live.k3:.2g} at step {live.step}, above {limit}.", "")
+    return [_advised(gap, live)] if live.k3 > limit.k3 else []
+
+
+def _advised(gap: Finding, live: LiveDiagnosis | None) -> Finding:
+    """For a gap with no fault in it, the split says what to turn on."""
+    if gap.cause != "unknown" or not live or not live.split or live.causes:
+        return gap
+    part = live.split[0]
+    fix = (
+        f"The live diagnosis of step {live.step} found no fault. The largest part of its k3, {live.share(part):.0%}, "
+        f"is {part.source}. With {part.fix}, expect a k3 of {part.expected:.2g}."
+    )
+    return replace(gap, fix=fix)
 
 
 def _reconcile(tested: list[Finding], shape: Finding | None, gap: float, survey: Survey) -> list[Finding]:

@@ -25,6 +25,7 @@ from tim_plugin.doctor.survey import Survey, blocks, current_tokens, step_of
 from tim_plugin.doctor.table import Table, is_finite, k3_of
 from tim_plugin.errors import TimError
 from tim_plugin.hf.types import Model
+from tim_plugin.log import progress
 
 # What one rescoring may cost: logits kept, and parameters times tokens. Each has a floor and a ceiling in tokens.
 _LOGITS, _WORK = 16e6, 6e10
@@ -250,7 +251,7 @@ def _of_best_step(survey: Survey, model: Model, suspects: set[int]) -> list[Row]
         return float(np.fmin(trainer, _ENGINE_HANDICAP * engine))
 
     spaced = np.unique(np.linspace(0, len(steps) - 1, _MOST_STEPS).round().astype(int))
-    nearest = min(spaced, key=lambda index: distance(steps[index]))
+    nearest = min(progress(spaced, "Finding the model's step", "step"), key=lambda index: distance(steps[index]))
     reach = min(len(steps) // _MOST_STEPS, _MOST_STEPS)
     around = steps[max(nearest - reach, 0) : nearest + reach + 1]
     return by_step[min(around, key=distance) if reach else steps[nearest]]

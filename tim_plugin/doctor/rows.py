@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
 from tim_plugin.data.capture import FORMAT
+from tim_plugin.data.diagnoses import LiveDiagnosis
 from tim_plugin.data.findings import Finding
 from tim_plugin.data.route_codec import decode_routes
 from tim_plugin.errors import TimError
@@ -53,6 +55,7 @@ class Row:
     sync_fault: Finding | None = None
     sync_verified: float | None = None
     neighbours: tuple[Array, ...] = ()
+    diagnosis: LiveDiagnosis | None = None
 
     def read_routes(self) -> Tensor | None:
         if not self.routes:
@@ -129,7 +132,18 @@ def _parse(record: Mapping[str, object], where: str) -> Row:
         if not isinstance(fault, dict) or not all(isinstance(fault.get(k), str) for k in ("cause", "evidence", "fix")):
             raise _BadField("sync_fault", f" is {reprlib.repr(fault)}; expected cause, evidence and fix as text")
         row.sync_fault = Finding(fault["cause"], "engine", 1, fault["evidence"], fault["fix"])
+    if record.get("diagnosis") is not None:
+        row.diagnosis = _diagnosis(record["diagnosis"])
     return row
+
+
+def _diagnosis(given: object) -> LiveDiagnosis:
+    try:
+        return TypeAdapter(LiveDiagnosis).validate_python(given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        path = "".join(f".{part}" for part in problem["loc"])
+        raise _BadField("diagnosis", f"{path} is {reprlib.repr(problem['input'])}: {problem['msg']}") from None
 
 
 def _numbers(record: Mapping[str, object], key: str, length: int | None) -> Array:

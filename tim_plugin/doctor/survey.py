@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from tim_plugin.data.batch import Batch
+from tim_plugin.data.diagnoses import LiveDiagnosis
 from tim_plugin.data.findings import Side
 from tim_plugin.data.tally import Sums, merge
 from tim_plugin.doctor.hypotheses import DEFECTS
@@ -119,6 +120,7 @@ class Survey:
     sample: list[Row] = field(default_factory=list)
     worst: list[Row] = field(default_factory=list)
     broken: list[Row] = field(default_factory=list)
+    diagnoses: list[LiveDiagnosis] = field(default_factory=list)
 
     @classmethod
     def of(cls, rows: Iterable[Row]) -> "Survey":
@@ -131,6 +133,7 @@ class Survey:
             for row, priority in zip(block, badness.tolist(), strict=True):
                 sample.offer(lottery.random(), row)
                 worst.offer(priority, row)
+            survey.diagnoses += [row.diagnosis for row in block if row.diagnosis]
         survey.sample, survey.worst = sample.rows(), worst.rows()
         if survey.worst:
             worst_tokens, usual = current_tokens(survey.worst), current_tokens(survey.sample[:_USUAL_ROWS])

@@ -1,5 +1,6 @@
 """Whether a gap that no pattern or experiment has claimed is healthy, and what that verdict rests on."""
 
+from tim_plugin.data.diagnoses import LiveDiagnosis
 from tim_plugin.data.findings import Finding
 from tim_plugin.doctor import shapes
 from tim_plugin.doctor.experiment import Outcome
@@ -53,10 +54,14 @@ def _hidden_by_lag(survey: Survey, limit: Limit) -> Finding | None:
     return Finding("unknown", "unknown", 1, evidence, fix)
 
 
-def untested(survey: Survey, outcome: Outcome | None, has_earlier: bool) -> list[str]:
+def untested(
+    survey: Survey, outcome: Outcome | None, has_earlier: bool, live: LiveDiagnosis | None = None
+) -> list[str]:
     """What this capture and these models could not show, and why."""
     gaps, tokens = [], int(survey.sums.get("sampled", 0))
-    if outcome is None or outcome.findings is None:
+    if live:
+        gaps += [f"in the live diagnosis, {each}" for each in live.untested]
+    elif outcome is None or outcome.findings is None:
         lacking = "--model" if outcome is None else "a --model that one side matches"
         gaps.append(f"weights, positions, routes and precision, and this model's own rounding: they need {lacking}")
     elif not has_earlier:

@@ -2,9 +2,12 @@
 
 import asyncio
 from collections.abc import Callable
+from typing import TypeVar
 
 from tim_plugin.engine.scheduler import Request, Scheduler
 from tim_plugin.errors import TimError
+
+_Result = TypeVar("_Result")
 
 
 class ServingLoop:
@@ -35,6 +38,11 @@ class ServingLoop:
             self._arrivals.clear()
             self.scheduler.abort()
             self._finish(list(self._open), False)
+
+    async def between_steps(self, work: Callable[[], _Result]) -> _Result:
+        """Run `work` while the model is free."""
+        async with self._stepping:
+            return await asyncio.to_thread(work)
 
     async def _run(self) -> None:
         while self._open:

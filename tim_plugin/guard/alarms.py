@@ -5,17 +5,19 @@ import shlex
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from torch import Tensor
 
 from tim_plugin.data.capture import CaptureWriter
 from tim_plugin.data.facts import Facts
-from tim_plugin.data.findings import Finding
+from tim_plugin.data.findings import Finding, ranked
 from tim_plugin.data.rollouts import Rollouts
+from tim_plugin.doctor.hypotheses import DEFECTS
 from tim_plugin.errors import TimError
 from tim_plugin.guard.batches import BatchCheck
+from tim_plugin.guard.live import Diagnoser
 from tim_plugin.guard.weights.fingerprints import Fingerprint
 from tim_plugin.guard.weights.sync import SyncCheck, Unchecked
 from tim_plugin.guard.weights.wording import listed
@@ -25,6 +27,8 @@ from tim_plugin.log import Throttle, logger
 _DISCARDED = 0.5
 # Enough for every kind of tensor in a layer.
 _UNCHECKED = 24
+# These are read off the log-probs, and no experiment adds to them.
+_DEFECTS = [each.CAUSE for each in DEFECTS]
 
 
 class Guard:
@@ -40,6 +44,7 @@ class Guard:
         self._named_unchecked: set[str] = set()
         self._sync_findings: list[Finding] = []
         self._examined: tuple[Rollouts, Tensor, list[int]] | None = None
+        self.diagnoser: Diagnoser | None = None
         self.step = self._anomalies = self._errors = 0
 
     @property
@@ -72,10 +77,35 @@ class Guard:
         with self.checking("this batch"):
             findings, examined = self._batches.examine(rollouts, trainer, rows, self.step, verified)
             self._examined = rollouts, trainer, examined
+        patterns = [each for each in findings if each.cause not in _DEFECTS]
+        if self.diagnoser and (faults or patterns):
+            self._ask_live(self.diagnoser, rollouts, faults, verified)
         if faults:  # wrong weights explain whatever shape the gap has
             self._alarm(faults[0].cause, _describe(faults), sync_fault=asdict(faults[0]))
         elif findings:
-            self._alarm(findings[0].cause, _describe(findings), sync_verified=verified)
+            shown = self._tested(patterns) + [each for each in findings if each not in patterns]
+            self._alarm(findings[0].cause, _describe(ranked(shown)), sync_verified=verified)
+
+    def known_of_sync(self) -> dict[str, object]:
+        """Of the latest one, for a live diagnosis."""
+        return {"sync_verified": self.sync_verified, "sync_fault": next(iter(self._sync_findings), None)}
+
+    def _ask_live(
+        self, diagnoser: Diagnoser, rollouts: Rollouts, faults: list[Finding], verified: float | None
+    ) -> None:
+        # Under bypass, the trainer's log-probs come from an update, which has changed its weights by now.
+        if diagnoser.wants_anomaly(self.step, is_too_late=rollouts.old_log_probs is None):
+            diagnoser.diagnose(rollouts, self.step, sync_verified=verified, sync_fault=next(iter(faults), None))
+
+    def _tested(self, patterns: list[Finding]) -> list[Finding]:
+        """What a recent live diagnosis has shown outranks what the gap looks like."""
+        live = self.diagnoser.recent(self.step) if self.diagnoser and patterns else None
+        if not live or not live.causes:
+            return patterns
+        return [
+            replace(each, evidence=f"By the live diagnosis of step {live.step}: {each.caption}.")
+            for each in live.causes
+        ]
 
     def check_sync(self, sent: Fingerprint, held: Mapping[str, Sequence[Fingerprint]], version: int | None) -> None:
         """Compare each engine's ranks with what was sent. A fault is told at once, and acted on with the next batch."""
@@ -145,7 +175,9 @@ class Guard:
             writer = CaptureWriter(self._folder, "anomaly")
         except TimError as error:
             return f"No capture was saved: {error}."
-        writer.write_rows(self.step, *examined, **vars(self._facts), **facts)
+        live = self.diagnoser.recent(self.step) if self.diagnoser else None
+        extras = {row: {"diagnosis": asdict(live)} for row in examined[2][:1]} if live else None
+        writer.write_rows(self.step, *examined, extras, **vars(self._facts), **facts)
         if not writer.wait() or writer.failures:
             return ""
         return f"To look closer: tim doctor {shlex.quote(str(writer.path(self.step)))}"

@@ -1,7 +1,7 @@
 """Watches a live run: the cheap hypotheses on each step's batch."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +11,7 @@ from tim_plugin.data.facts import Facts
 from tim_plugin.data.findings import Finding, ranked
 from tim_plugin.data.rollouts import Rollouts
 from tim_plugin.doctor import shapes
-from tim_plugin.doctor.rows import Array, Row
+from tim_plugin.doctor.rows import Row
 from tim_plugin.doctor.survey import Survey
 
 # Each step examines a uniform sample of at most this many rows and tokens, and the worst rows of the whole batch.
@@ -35,15 +35,13 @@ class BatchCheck:
         """The findings, and the rows that show them. `trainer` is shaped like the batch, and filled in at `rows`."""
         if not rows:
             return [], []
-        sampled, rollout = rollouts.mask.bool().numpy(), rollouts.rollout_log_probs.float().numpy()
-        scores = trainer.float().numpy()
-        count = min(_ROWS, max(_FEWEST_ROWS, _TOKENS // sampled.shape[1]))
+        count = min(_ROWS, max(_FEWEST_ROWS, _TOKENS // rollouts.mask.shape[1]))
         chosen = list(rows)
         if len(rows) > count:
-            worst = np.asarray(rows)[_worst(rollouts, trainer, list(rows))].tolist()
+            worst = worst_rows(rollouts, trainer, list(rows))
             chosen = list(dict.fromkeys([*worst, *random.Random(step).sample(chosen, count)]))
 
-        examined = (self._row(rollouts, row, sampled[row], rollout[row], scores[row], step) for row in chosen)
+        examined = rows_of(rollouts, trainer, chosen, step, self._facts)
         survey = Survey.of(replace(row, sync_verified=sync_verified) for row in examined)
         findings = [
             each for each in shapes.certain_findings(survey) if each.cause != "non_finite" or each.share > _NON_FINITE
@@ -56,35 +54,31 @@ class BatchCheck:
             self._first_step = steps
         return ranked(findings), chosen
 
-    def _row(self, rollouts: Rollouts, index: int, sampled: Array, rollout: Array, trainer: Array, step: int) -> Row:
+
+def rows_of(rollouts: Rollouts, trainer: Tensor | None, rows: Sequence[int], step: int, facts: Facts) -> Iterator[Row]:
+    """Some rows of a batch, as the doctor holds them."""
+    sampled, rollout = rollouts.mask.bool().numpy(), rollouts.rollout_log_probs.float().numpy()
+    scores = rollout if trainer is None else trainer.float().numpy()
+    for index in rows:
         ids, prompt, audit = rollouts.token_ids[index].numpy(), rollouts.prompt_lengths[index], rollouts.audits[index]
-        mask, columns = np.zeros(len(ids), bool), np.zeros((3, len(ids)))
-        response = len(ids) - prompt
-        mask[prompt:], columns[0, prompt:], columns[1, prompt:] = (
-            sampled[:response],
-            rollout[:response],
-            trainer[:response],
+        mask, (engine, old, lag) = np.zeros(len(ids), bool), np.zeros((3, len(ids)))
+        mask[prompt:], engine[prompt:], old[prompt:] = (
+            each[index, : len(ids) - prompt] for each in (sampled, rollout, scores)
         )
-        for start, end, version in audit.versions if audit else ():
-            columns[2, start:end] = max(rollouts.trainer_version - version, 0)
-        if not (audit and audit.versions) and self._facts.max_lag != 0:
-            columns[2] = 1  # in an asynchronous run, a token of unknown age may well be old
+        versions = audit.versions if audit else []
+        for start, end, version in versions:
+            lag[start:end] = max(rollouts.trainer_version - version, 0)
+        if not versions and facts.max_lag != 0:
+            lag[:] = 1  # in an asynchronous run, a token of unknown age may well be old
         row = Row(
-            f"trajectory {rollouts.ids[index]}",
-            ids,
-            mask,
-            columns[0],
-            columns[1],
-            columns[2],
-            step=step,
-            **vars(self._facts),
+            f"trajectory {rollouts.ids[index]}", ids, mask, engine, None if trainer is None else old, lag, **vars(facts)
         )
-        row.trainer_version = rollouts.trainer_version if audit and audit.versions else None
-        return row
+        row.step, row.trainer_version = step, rollouts.trainer_version if versions else None
+        yield row
 
 
-def _worst(rollouts: Rollouts, trainer: Tensor, rows: list[int]) -> Array:
-    """Places in `rows`, worst first."""
+def worst_rows(rollouts: Rollouts, trainer: Tensor, rows: list[int]) -> list[int]:
+    """The worst of `rows`, worst first."""
     differences = trainer.float() - rollouts.rollout_log_probs.float()
     sums = differences.abs_().nan_to_num_(0, 0, 0).mul_(rollouts.mask).sum(-1).numpy()[rows]
     lengths = rollouts.mask.bool().sum(-1).numpy()[rows].clip(min=1)
@@ -92,4 +86,4 @@ def _worst(rollouts: Rollouts, trainer: Tensor, rows: list[int]) -> Array:
     usual = np.median(means)
     # As a standard score, so that neither the longest rows nor the shortest always lead.
     order = ((usual - means) * np.sqrt(lengths)).argsort()[:_MOST_WORST]
-    return order[(np.arange(len(order)) < _WORST) | (means[order] > _STANDS_OUT * usual)]
+    return [rows[place] for place in order[(np.arange(len(order)) < _WORST) | (means[order] > _STANDS_OUT * usual)]]

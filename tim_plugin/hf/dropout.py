@@ -22,6 +22,19 @@ def dropout_settings(config: ModelConfig) -> list[str]:
     return [key for key, rate in dropout_rates(config).items() if rate]
 
 
+def random_modules(model: nn.Module) -> list[nn.Module]:
+    """Those that draw random numbers in training mode: in transformers, PEFT or Megatron."""
+
+    def is_random(module: nn.Module) -> bool:
+        if "Dropout" in type(module).__name__:
+            return bool(getattr(module, "p", 0))
+        if type(module).__name__.endswith("Router") and getattr(module, "config", None):
+            return bool(getattr(module.config, "moe_input_jitter_eps", None))
+        return any(_RANDOM.search(key) and isinstance(value, float) and value for key, value in vars(module).items())
+
+    return list(filter(is_random, model.modules()))
+
+
 @contextmanager
 def without_dropout(model: nn.Module) -> Iterator[None]:
     training = [module for module in model.modules() if module.training]

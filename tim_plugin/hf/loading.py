@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from packaging.version import Version
+from torch import Tensor
 
 from tim_plugin.errors import TimError
+from tim_plugin.hf.sharded import hugging_face_folder, sharded_weights
 from tim_plugin.hf.types import Model, ModelConfig
 
 # The first whose mask builders are given lengths and offsets, as exact mode and the paged cache expect.
@@ -40,10 +42,21 @@ def load_pretrained(kind: str, name: str | Path, trust_remote_code: bool = False
 def load_model(
     name: str | Path, dtype: torch.dtype | str, device: str = "cpu", trust_remote_code: bool = False, **options: object
 ) -> Model:
-    """A causal language model without dropout. A PEFT adapter's folder gives its base with the adapter merged."""
-    require_device(device)
-    base = adapter_base(name)
-    model = load_pretrained("AutoModelForCausalLM", base or name, trust_remote_code, dtype=dtype, **options)
+    """A causal language model without dropout. A PEFT adapter's folder gives its base with the adapter merged.
+
+    The `device` "auto" spreads it over all GPUs.
+    """
+    if device == "auto":
+        device, options = "", options | {"device_map": "auto"}
+    else:
+        require_device(device)
+    base, folder = adapter_base(name), hugging_face_folder(name)
+    if weights := sharded_weights(name):
+        model = _from_weights(folder, weights, dtype, trust_remote_code, options)
+    else:
+        model = load_pretrained("AutoModelForCausalLM", base or folder, trust_remote_code, dtype=dtype, **options)
+    if any(weight.is_meta for weight in model.parameters()):
+        raise TimError(f"{name} does not fit the GPUs. Pass --device cpu")
     if base:
         try:
             from peft import PeftModel
@@ -51,7 +64,24 @@ def load_model(
             model = PeftModel.from_pretrained(model, name).merge_and_unload()
         except Exception as error:
             raise TimError(f"cannot load the adapter {name}: {error}") from error
-    return model.to(device).eval()
+    return (model.to(device) if device else model).eval()
+
+
+def _from_weights(
+    folder: str | Path, weights: dict[str, Tensor], dtype: torch.dtype | str, trusted: bool, options: dict[str, Any]
+) -> Model:
+    config = load_pretrained("AutoConfig", folder, trusted)
+    if dtype == "auto":  # the config's is that of the model which the run started from
+        dtype = max(weights.values(), key=Tensor.numel).dtype
+    kind = type(skeleton(require_transformers().AutoModelForCausalLM, config, trusted))
+    options = options | {"config": config, "state_dict": weights, "dtype": dtype, "output_loading_info": True}
+    try:
+        model, report = kind.from_pretrained(None, **options)
+    except Exception as error:
+        raise TimError(f"the shards do not fit the config in {folder}: {error}") from error
+    if missing := sorted(report["missing_keys"]):
+        raise TimError(f"the shards beside {folder} lack {len(missing)} tensors, such as {missing[0]}")
+    return model
 
 
 def skeleton(auto_class: Any, config: ModelConfig, trust_remote_code: bool) -> Model:

@@ -18,14 +18,20 @@ from tim_plugin.hf.types import Model, ModelConfig
 Settings = dict[str, Any]
 # No forward pass in evaluation mode depends on these, or every framework sets them in its own way.
 _INERT = re.compile(
-    r"^_|token_id|dtype|use_cache|version|architectures|model_type|initializer|^output_(?!logit|mult)|return_dict|label"
+    r"^_|token_id|dtype|use_cache|version|architectures|initializer|^output_(?!logit|mult)|return_dict|label"
     r"|problem_type|chunk_size|is_(en|de)coder|_loss|summary_|tie_|^max_(position|window)|^n_(positions|ctx)|auto_map"
-    r"|pretraining_tp|quantization_config|task_specific|dropout|pdrop|layerdrop|jitter|nextn|mtp|kernel|vocab_size"
+    r"|pretraining_tp|quantization_config|task_specific|dropout|pdrop|layerdrop|jitter|nextn|mtp|kernel"
     r"|gradient_check|implementation"
 )
 _CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 # Each with the power at which it multiplies the logits.
 _SCALES = {"logits_scaling": -1, "logit_scale": 1, "lm_head_multiplier": 1, "output_multiplier": 1}
+# For the names of each kind of module, the keys that it reads. A key counts for the first kind that fits.
+_KEYS = {
+    "norm": "_eps|epsilon|(residual|embedding)_multiplier",
+    r"(attn|attention)$": "att(n|ention)|rope|rotary|window|qkv|qk_",
+    r"(mlp|moe|feed_forward)$": "expert|rout|topk|moe|act|swiglu",
+}
 NO_WINDOW = 1 << 24
 _USUAL_EPSILONS = (1e-5, 1e-6)
 _PLAIN = bool | int | float | str | None
@@ -43,7 +49,8 @@ class HeadSettings:
     @classmethod
     def of(cls, settings: Settings) -> "HeadSettings":
         scale, cap = (next((key for key in keys if settings.get(key)), "") for keys in (_SCALES, _CAPS))
-        return cls(settings[scale] ** _SCALES[scale] if scale else 1.0, settings.get(cap), scale, cap)
+        power = 1 if settings.get("model_type") == "hyperclovax" else _SCALES.get(scale, 1)  # it multiplies by any
+        return cls(settings.get(scale, 1.0) ** power, settings.get(cap), scale, cap)
 
     def apply(self, outputs: Tensor) -> Tensor:
         logits = outputs if self.scale == 1 else outputs * self.scale
@@ -65,18 +72,27 @@ def read_settings(config: ModelConfig) -> Settings:
     return dict(flat(config.get_text_config().to_dict(), ""))
 
 
-def omissions(config: ModelConfig) -> list[tuple[str, Any]]:
+def is_applied_by(key: str, module: str) -> bool:
+    """Whether a setting belongs to the kind of module with this name."""
+    kinds = [kind for kind, pattern in _KEYS.items() if re.search(pattern, key)]
+    return any(re.search(kind, module) for kind in kinds[:1])
+
+
+def omissions(settings: Settings) -> list[tuple[str, Any]]:
     """Each setting, with the values that it takes in effect where a framework does not read it."""
-    settings, defaults = read_settings(config), {}
-    with suppress(Exception):  # a checkpoint's own class may need arguments
-        defaults = read_settings(type(config.get_text_config())())
+    from transformers import AutoConfig
+
+    defaults = {}
+    with suppress(Exception):  # transformers may not know the model
+        defaults = read_settings(AutoConfig.for_model(settings["model_type"]))
     head, found = HeadSettings.of(settings), []
     width = settings.get("head_dim") or settings.get("hidden_size", 1) // settings.get("num_attention_heads", 1)
     for key, value in settings.items():
-        if value is None or key in (head.scale_key, head.cap_key):
+        if value is None or key in (head.scale_key, head.cap_key, "model_type"):
             continue
         others = list(_neutral(key, value, width))
-        if isinstance(value, float | str) and defaults.get(key) is not None and "rope_type" not in key:
+        # Whole numbers are sizes, but config.json may also write a float without its point.
+        if isinstance(defaults.get(key), float | str) and "rope_type" not in key:
             others.append(defaults[key])
         found += [(key, other) for other in dict.fromkeys(others) if other != value]
     return found
@@ -185,7 +201,7 @@ def _top_level(config: ModelConfig, changes: Settings) -> Settings:
         if not path:
             values[top] = value
             continue
-        table = values.setdefault(top, copy.deepcopy(getattr(config, top)))
+        table: Any = values.setdefault(top, copy.deepcopy(getattr(config, top)))
         for part in path[:-1]:
             table = table[part]
         table[path[-1]] = value

@@ -1,6 +1,5 @@
 """What the plugin needs to know of a rollout engine."""
 
-import asyncio
 import functools
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -9,7 +8,9 @@ from ray.actor import ActorHandle
 
 from tim_adapters.verl import workers
 from tim_adapters.verl.engines.disaggregation import with_decoders
+from tim_adapters.verl.engines.live import Access, ServerSide
 from tim_adapters.verl.settings import ROOT, SWITCHES, Launch
+from tim_plugin.doctor.live.sides import EngineSide
 from tim_plugin.guard.weights.fingerprints import Fingerprint
 from tim_plugin.remote.protocol import Query
 
@@ -17,8 +18,6 @@ Servers = Sequence[ActorHandle]
 NamedServers = Mapping[str, ActorHandle]
 # For each server, by name, the fingerprint of each of its ranks.
 Held = dict[str, list[Fingerprint]]
-# Reading a large model's weights takes seconds. Past this, the engine is stuck.
-_PATIENCE_SECONDS = 300
 
 
 class Engine(Protocol):
@@ -62,6 +61,15 @@ class Engine(Protocol):
         """Each server has to be awake."""
         return {}
 
+    def live_side(self, access: Access, launch: Launch) -> EngineSide:
+        """For a live diagnosis."""
+        return ServerSide(access, self.folded_temperature(launch), None)
+
+
+def is_readable(engine: Engine, launch: Launch) -> bool:
+    """Whether the plugin's code is to run inside the engine, to read its weights or its activations."""
+    return (launch.tim.guard != "none" or bool(launch.tim.diagnose.steps)) and not engine.sync_obstacle(launch)
+
 
 def read_ranks(servers: NamedServers, ask: Callable[[Any], Awaitable[list[str]]]) -> Held:
     """`ask(server)` gives each rank's fingerprint as JSON. A prefill server's decoders are read too."""
@@ -71,10 +79,5 @@ def read_ranks(servers: NamedServers, ask: Callable[[Any], Awaitable[list[str]]]
         for index, server in enumerate(replica)
     }
     parse = functools.cache(Fingerprint.from_json)  # healthy replicas all give the same answer
-    answers = workers.call_each(list(every.values()), _ask_in_loop, ask)
+    answers = workers.call_each(list(every.values()), workers.in_server_loop, ask)
     return {name: [parse(rank) for rank in ranks] for name, ranks in zip(every, answers, strict=True)}
-
-
-def _ask_in_loop(server: Any, ask: Callable[..., Any]) -> list[str]:
-    """Ray runs this outside the event loop that the engine's client belongs to."""
-    return asyncio.run_coroutine_threadsafe(ask(server), server._server_task.get_loop()).result(_PATIENCE_SECONDS)

@@ -13,10 +13,11 @@ import torch
 from tim_adapters.installed import installed_before
 from tim_adapters.patch import Original, patch
 from tim_adapters.sglang import ENABLE
-from tim_adapters.sglang.weights import ACTION, ranks_in
+from tim_adapters.sglang.weights import ACTION, LIVE, ranks_in
 from tim_adapters.verl import workers
 from tim_adapters.verl.engines.disaggregation import join_legs, note_prefill, with_decoders
-from tim_adapters.verl.engines.protocol import Engine, Held, NamedServers, Servers, read_ranks
+from tim_adapters.verl.engines.live import Access, ServerSide
+from tim_adapters.verl.engines.protocol import Engine, Held, NamedServers, Servers, is_readable, read_ranks
 from tim_adapters.verl.settings import Launch
 from tim_plugin import TimError
 from tim_plugin.hf.types import ModelConfig
@@ -71,6 +72,9 @@ class Sglang(Engine):
 
     def read_weights(self, servers: NamedServers) -> Held:
         return read_ranks(servers, _ask_ranks)
+
+    def live_side(self, access: Access, launch: Launch) -> ServerSide:
+        return ServerSide(access, self.folded_temperature(launch), _ask_live if is_readable(self, launch) else None)
 
 
 def _refuse_unrecorded_drafts(launch: Launch) -> None:
@@ -142,10 +146,14 @@ def _require_tempered_log_probs(_: object) -> None:
         )
 
 
-async def _ask_ranks(server: Any) -> list[str]:
+async def _ask_live(server: Any, request: str) -> list[str]:
+    return await _ask_ranks(server, LIVE + request)
+
+
+async def _ask_ranks(server: Any, action: str = ACTION) -> list[str]:
     from sglang.srt.managers.io_struct import CheckWeightsReqInput
 
-    request = CheckWeightsReqInput(action=ACTION)
+    request = CheckWeightsReqInput(action=action)
     success, message, *_ = await server.tokenizer_manager.check_weights(request)
     if not success:
         raise TimError(f"SGLang answered {message}. To load tim-plugin, it needs 'tim' in any SGLANG_PLUGINS")

@@ -7,7 +7,8 @@ from tim_adapters.installed import installed_before
 from tim_adapters.patch import patch
 from tim_adapters.verl import workers
 from tim_adapters.verl.engines.disaggregation import join_legs, note_prefill, with_decoders
-from tim_adapters.verl.engines.protocol import Engine, Held, NamedServers, Servers, read_ranks
+from tim_adapters.verl.engines.live import Access, ServerSide
+from tim_adapters.verl.engines.protocol import Engine, Held, NamedServers, Servers, is_readable, read_ranks
 from tim_adapters.verl.settings import ROOT, Launch
 from tim_adapters.vllm import CONFIG_KEY, ENABLE
 from tim_plugin import TimError
@@ -68,6 +69,9 @@ class Vllm(Engine):
     def read_weights(self, servers: NamedServers) -> Held:
         return read_ranks(servers, _ask_ranks)
 
+    def live_side(self, access: Access, launch: Launch) -> ServerSide:
+        return ServerSide(access, self.folded_temperature(launch), _ask_live if is_readable(self, launch) else None)
+
     def _changes_logits(self, launch: Launch) -> bool:
         return launch.tim.fp32_lm_head or self.folded_temperature(launch) != 1
 
@@ -117,3 +121,7 @@ def _require_plugin(_: object) -> None:
 
 async def _ask_ranks(server: Any) -> list[str]:
     return await server.engine.collective_rpc("tim_fingerprint")
+
+
+async def _ask_live(server: Any, request: str) -> list[str]:
+    return await server.engine.collective_rpc("tim_live", args=(request,))

@@ -1,11 +1,13 @@
-"""veRL's extension of vLLM's workers, with one more method."""
+"""veRL's extension of vLLM's workers, with two more methods."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 from verl.workers.rollout.vllm_rollout.utils import vLLMColocateWorkerExtension
+from vllm.distributed import get_tp_group
 
+from tim_plugin.doctor.live import in_engine
 from tim_plugin.guard.weights.fingerprints import of_engine
 
 
@@ -13,6 +15,9 @@ class WorkerExtension(vLLMColocateWorkerExtension):
     def tim_fingerprint(self) -> str:
         """As JSON, which vLLM's transport passes on unchanged."""
         return of_engine(self.model_runner.get_model(), _adapter(self.model_runner)).to_json()
+
+    def tim_live(self, request: str) -> str:
+        return in_engine.answer(self.model_runner.get_model(), request, get_tp_group().cpu_group)
 
 
 def _adapter(runner: Any) -> Iterator[tuple[str, Tensor]]:

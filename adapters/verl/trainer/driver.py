@@ -1,8 +1,9 @@
 """What the hooks on all of veRL's trainers share: start-up, and the exchange with the workers around an update."""
 
+import functools
 import time
 from collections.abc import Container, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 from uuid import uuid4
 
@@ -20,12 +21,14 @@ from tim_adapters.verl.settings import Launch, conflicts
 from tim_adapters.verl.settings.facts import read_facts
 from tim_adapters.verl.trainer.exact import ExactRun
 from tim_adapters.verl.trainer.guard import GuardHooks
+from tim_adapters.verl.trainer.live import LiveHooks
 from tim_adapters.verl.trainer.summary import summary
 from tim_plugin import TimError
 from tim_plugin.align.head_check import log_probs_are_float32
 from tim_plugin.config import AgentConfig
 from tim_plugin.data.rollouts import Rollouts
 from tim_plugin.data.tally import Sums
+from tim_plugin.guard.live import LiveJob
 from tim_plugin.hf.routers import route_layout
 from tim_plugin.hf.types import Tokenizer
 from tim_plugin.log import logger
@@ -64,6 +67,7 @@ class Driver:
         self.exact = ExactRun(launch) if tim.exact else None
         self._actors: Servers = []
         self._unchecked_servers: Servers = []
+        self._counts: list[Sums] = []
         self._seconds = 0.0
         per_sequence = (
             launch.get("actor.loss_agg_mode").startswith("seq-") or conflicts.loss_mode(config) in _SEQUENCE_MEAN_LOSSES
@@ -104,8 +108,15 @@ class Driver:
         self._unchecked_servers = servers
         if self._guard:
             self._guard.attach(trainer.checkpoint_manager)
+        live = LiveHooks(launch, trainer, self.layout, sets, self._guard.unwatched if self._guard else nullcontext)
+        diagnoser = self._run.allow_diagnosis(functools.partial(self._open_live, live))
         guard = self._guard.summary() if self._guard else "off"
-        logger.info(summary(launch, roles, wanted, guard, self._run.capture))
+        logger.info(summary(launch, roles, wanted, guard, self._run.capture, diagnoser.request))
+
+    def _open_live(self, live: LiveHooks, version: int) -> LiveJob:
+        """The diagnosis replays routes too, so the step's own counts of them are put aside first."""
+        self._counts = workers.call_each(self._actors, alignment.drain)
+        return live.open(version)
 
     def flush(self) -> None:
         """Wait for the capture that is being written."""
@@ -143,7 +154,10 @@ class Driver:
         self._seconds += time.perf_counter() - started
 
     def before_update(self, rollouts: Rollouts, step: int) -> Tensor:
+        self._counts = []
         weights = self._run.before_update(rollouts, step)
+        if self._counts:
+            workers.call_each(self._actors, alignment.drain)
         if self._guard:
             self._guard.check_filter()
         return weights
@@ -153,9 +167,8 @@ class Driver:
             answers = workers.call_each(self._actors, _drain)
             reports = [report for report, _ in answers if report]
             first_log_probs = {row: values for report in reports for row, values in report.first_log_probs.items()}
-            self._run.after_update(
-                [*(report.sums for report in reports), *(sums for _, sums in answers)], first_log_probs
-            )
+            counts = [*self._counts, *(sums for _, sums in answers)]
+            self._run.after_update([*(report.sums for report in reports), *counts], first_log_probs)
         self._seconds += max(report.seconds for report in reports)
 
     def end_step(self, step: int) -> dict[str, float]:

@@ -42,6 +42,15 @@ class GuardHooks:
         syncs = f"but not weight syncs: {self._obstacle}" if self._obstacle else "and each weight sync"
         return f"{self._tim.guard}; checks each batch, {syncs}"
 
+    @contextmanager
+    def unwatched(self) -> Iterator[None]:
+        """Syncs inside are not checked."""
+        self._is_syncing = True
+        try:
+            yield
+        finally:
+            self._is_syncing = False
+
     def check_filter(self) -> None:
         """veRL has filtered the batch by the time that the plugin sees it."""
         filtered, self._filtered = self._filtered, (0, 0)
@@ -83,11 +92,8 @@ class GuardHooks:
             self._guard.expect_sync(_servers(manager))
             workers.call_each(compat.sync_senders(manager)[:1], sync_tap.start, self._dtype)
             is_tapped = True
-        self._is_syncing = True
-        try:
+        with self.unwatched():
             yield
-        finally:
-            self._is_syncing = False
         if is_tapped:
             with self._guard.checking("a weight sync"):
                 self._check(manager, version)

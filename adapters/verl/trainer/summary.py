@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Mapping, Sized
+from pathlib import Path
 
 from tim_adapters.verl import compat
 from tim_adapters.verl.agent.trace import Wanted
@@ -12,7 +13,7 @@ from tim_plugin.data.capture import CaptureWriter
 
 
 def summary(
-    launch: Launch, roles: Mapping[str, Sized], wanted: Wanted, guard: str, capture: CaptureWriter | None
+    launch: Launch, roles: Mapping[str, Sized], wanted: Wanted, guard: str, capture: CaptureWriter | None, request: Path
 ) -> str:
     tim, mode = launch.tim, conflicts.loss_mode(launch.config)
     confirmed = ", ".join(f"{len(actors)} {role}{'s' * (len(actors) != 1)}" for role, actors in roles.items())
@@ -43,6 +44,10 @@ def summary(
     lines.append(("trainer", f"denominator: {tim.denominator}" if tim.corrections else "no tim correction"))
     lines.append(("trainer", "metrics under tim/ at every step"))
     lines.append(("both", f"guard: {guard}"))
+    occasions = ["at an anomaly"] * (tim.diagnose.on_anomaly and tim.guard != "none")
+    occasions += [f"at step {step}" for step in tim.diagnose.steps]
+    occasions.append(f"when you create the file {socket.gethostname()}:{request}")
+    lines.append(("both", f"diagnose: {', '.join(occasions)}"))
     where = f"{socket.gethostname()}:{capture.directory}" if capture else "off (++tim.capture.dir=FOLDER)"
     lines.append(("trainer", f"capture: {where}"))
     heading = f"tim-plugin {__version__} is on, in veRL {compat.version()}; same version on {confirmed}"

@@ -13,6 +13,7 @@ from tim_plugin.doctor.rows import Array
 from tim_plugin.doctor.table import Table
 from tim_plugin.hf.dropout import dropout_rates
 from tim_plugin.hf.types import Model
+from tim_plugin.log import progress
 
 CAUSE = "dropout"
 _OPENING = 32  # rows of one prompt part ways long before this many sampled tokens
@@ -91,8 +92,10 @@ def from_noise(lab: Lab, trainer: Array, whole: Table, share: float, may_have_mo
     rates = dropout_rates(lab.model.config.get_text_config())
     declared = {key: rate for key, rate in rates.items() if rate}
     guesses = [{key: rate} for rate in _RATES for key in rates] + [dict.fromkeys(rates, _RATES[0])] * (len(rates) > 1)
+    if may_have_moved and not twins:
+        guesses = []
     shift = trainer - lab.scores()
-    for guess in filter(None, [declared, *(guesses if twins or not may_have_moved else [])]):
+    for guess in progress([*filter(None, [declared]), *guesses], "Trying dropout", "rate"):
         passes = (lab.scores((Dropout(tuple(guess.items()), seed),)) - lab.scores() for seed in range(_PASSES))
         first = next(passes)
         if 1 / _ROUGHLY < np.abs(first).mean() / np.abs(shift).mean() < _ROUGHLY and _is_one_of(shift, first, *passes):

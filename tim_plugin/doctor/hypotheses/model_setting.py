@@ -7,6 +7,7 @@ from tim_plugin.data.findings import Side
 from tim_plugin.doctor.rescore.lab import Change, Lab, Pass
 from tim_plugin.doctor.rescore.search import Fit
 from tim_plugin.hf.settings import NO_WINDOW, omissions
+from tim_plugin.log import progress
 
 CAUSE = "model_setting"
 _PLACES = {
@@ -43,7 +44,7 @@ class Setting(Change):
 
 
 def trials(fit: Fit) -> Iterator[Change]:
-    for key, value in omissions(fit.lab.model.config):
+    for key, value in progress(omissions(fit.lab.declared), "Trying settings", "setting"):
         try:
             fit.adding(None, change := Setting(key, value)).scores()
         except Exception:  # this model cannot run with that value, so no side does

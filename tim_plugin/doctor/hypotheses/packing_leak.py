@@ -11,7 +11,7 @@ from tim_plugin.doctor.rescore.search import Fit
 from tim_plugin.doctor.table import Table
 
 CAUSE = "packing_leak"
-_FIX = (
+FIX = (
     "Give the attention kernel each row's boundaries (position_ids that restart at 0, or cu_seqlens), with a kernel "
     "that honours them. Until then, turn packing off: actor_rollout_ref.model.use_remove_padding=false."
 )
@@ -28,7 +28,7 @@ def from_shape(table: Table) -> Finding | None:
     if not later > _CONTRAST * first:
         return None
     evidence = f"The first row of each pack is clean (median |d| {first:.2g}), and the rest are not ({later:.2g})."
-    return Finding(CAUSE, "trainer", table.share(follows) * (1 - first / later), evidence, _FIX)
+    return Finding(CAUSE, "trainer", table.share(follows) * (1 - first / later), evidence, FIX)
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Leak(Change):
         run.positions = positions if self.restart else None
 
     def describe(self, lab: Lab, side: Side) -> tuple[str, str]:
-        return "each row also attends to the rows packed before it", _FIX
+        return "each row also attends to the rows packed before it", FIX
 
 
 def trials(fit: Fit) -> Iterator[Change]:

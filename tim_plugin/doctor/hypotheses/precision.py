@@ -61,7 +61,7 @@ class Weights(Change):
 
     def prepare(self, lab: Lab, run: Pass) -> None:
         weights = [w for name, w in run.model.named_parameters() if w.dim() > 1 and not UNQUANTIZED.search(name)]
-        run.contexts.append(replaced(weights, lambda values: _rounded(values, self.kind, self.per)))
+        run.contexts.append(replaced(weights, lambda values: _rounded(values, self.kind, self.per).to(values.dtype)))
 
     def describe(self, lab: Lab, side: Side) -> tuple[str, str]:
         scales = "no scale" if self.per == "none" else f"a scale for each {self.per}"

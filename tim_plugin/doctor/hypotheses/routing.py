@@ -8,6 +8,7 @@ from tim_plugin.doctor.rescore.lab import Change, Lab, Pass
 from tim_plugin.doctor.rescore.search import Fit
 
 CAUSE = "routing"
+FIX_RECORD = "Line the routes up with the tokens: row i holds the experts that token i went through as input."
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,7 @@ class Reroute(Change):
 
     def describe(self, lab: Lab, side: Side) -> tuple[str, str]:
         if self.shift:
-            fix = "Line the routes up with the tokens: row i holds the experts that token i went through as input."
-            return f"the recorded routes are moved by {self.shift:+d} token", fix
+            return f"the recorded routes are moved by {self.shift:+d} token", FIX_RECORD
         if side == "engine":
             fix = "The recorded routes are not those that the engine used. Check how they are captured and joined."
         else:

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
+from tim_plugin.data.diagnoses import LiveDiagnosis
 from tim_plugin.doctor.readers import dumps, json_lines
 from tim_plugin.doctor.rows import Array, Row, parse_row
 from tim_plugin.errors import TimError
@@ -19,6 +20,12 @@ def read_rows(path: Path, notes: list[str]) -> Iterator[Row]:
             yield from with_neighbours(_read_file(file, notes))
     except OSError as error:
         raise TimError(f"cannot read {error.filename or path}: {error.strerror or error}") from None
+
+
+def read_diagnoses(path: Path) -> list[LiveDiagnosis]:
+    """The live diagnoses in a folder, whose rows `read_rows` passes over."""
+    files = sorted(path.rglob("diagnosis-*.jsonl*")) if path.is_dir() else []
+    return [row.diagnosis for file in files for row in read_rows(file, []) if row.diagnosis]
 
 
 def _files(path: Path) -> list[Path]:

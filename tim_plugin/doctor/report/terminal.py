@@ -1,10 +1,13 @@
 """A diagnosis and a calibration as text for a terminal."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tabulate import tabulate
 
+from tim_plugin.data.diagnoses import LiveDiagnosis
+from tim_plugin.data.findings import Finding
+from tim_plugin.doctor import comparison
 from tim_plugin.doctor.calibrate.calibration import Calibration
 from tim_plugin.doctor.diagnosis import REFERENCES, Diagnosis
 
@@ -15,11 +18,9 @@ def printable(text: str) -> str:
 
 
 def summary(diagnosis: Diagnosis) -> str:
-    survey, lines = diagnosis.survey, [diagnosis.verdict]
-    for number, finding in enumerate(diagnosis.findings, 1):
-        lines += ["", f"{number}. {finding.cause}: {finding.caption}"]
-        advice = "Try next" if finding.cause == "unknown" else "Fix"
-        lines += [_wrapped(finding.evidence, "   "), _wrapped(f"{advice}: {finding.fix}", "   ")]
+    survey, lines = diagnosis.survey, [diagnosis.verdict, *_findings(diagnosis.findings)]
+    if diagnosis.live:
+        lines += _measured(diagnosis.live)
     lines += ["", f"{survey.rows} trajectories, {survey.sampled} sampled tokens"]
     if metrics := survey.metrics:
         lines.append(
@@ -29,9 +30,61 @@ def summary(diagnosis: Diagnosis) -> str:
         lines.append(f"To pass, k3 may be up to {diagnosis.limit}.")
         lines.append("For scale, k3 of " + "; ".join(f"{name} {k3:.1e}" for name, k3 in REFERENCES.items()))
     lines += map(_wrapped, diagnosis.notes)
-    if diagnosis.untested:
-        lines += ["", "Not tested:", *(_wrapped(f"- {each}", "  ") for each in diagnosis.untested)]
+    return printable("\n".join([*lines, *_untested(diagnosis.untested)]))
+
+
+def side_by_side(runs: Sequence[Diagnosis], names: Sequence[str]) -> str:
+    lines = [comparison.verdict(runs), "", *(f"{key}: {name}" for key, name in zip("AB", names, strict=True))]
+    for title, read in (("setting", comparison.settings), ("gap", comparison.gap)):
+        first, second = map(read, runs)
+        rows = [[key, first.get(key, "-"), second.get(key, "-")] for key in first | second]
+        marks = ["<- differs" * (title == "setting" and ours != theirs) for _, ours, theirs in rows]
+        lines += ["", table([[title, "A", "B", ""], *([*row, mark] for row, mark in zip(rows, marks, strict=True))])]
+    lines += ["", *(_wrapped(f"{key}: {run.verdict}") for key, run in zip("AB", runs, strict=True))]
     return printable("\n".join(lines))
+
+
+def live_summary(live: LiveDiagnosis) -> str:
+    """For a run's log."""
+    verdict = "No fault was found in what was tested." if live.split else "It could not be finished."
+    if live.findings:
+        side = "" if live.findings[0].side == "unknown" else f", in the {live.findings[0].side}"
+        verdict = f"Cause: {live.findings[0].cause}{side}."
+    heading = f"Step {live.step}: live diagnosis of {live.tokens} tokens in {live.rows} rows, in {live.seconds:.1f} s."
+    lines = [f"{heading} {verdict}", *_findings(live.findings), *_measured(live), *_untested(live.untested)]
+    return printable("\n".join(lines))
+
+
+def _findings(findings: Sequence[Finding]) -> Iterator[str]:
+    for number, finding in enumerate(findings, 1):
+        yield from ("", f"{number}. {finding.cause}: {finding.caption}")
+        advice = "Try next" if finding.cause == "unknown" else "Fix"
+        yield from (_wrapped(finding.evidence, "   "), _wrapped(f"{advice}: {finding.fix}", "   "))
+
+
+def _measured(live: LiveDiagnosis) -> Iterator[str]:
+    if live.split:
+        parts = [
+            [each.source, f"{each.k3:.1e}", f"{live.share(each):.0%}", each.fix, f"{each.expected:.1e}"]
+            for each in live.parts
+        ]
+        yield from ("", f"Where the k3 of step {live.step}, {live.k3:.1e}, comes from:")
+        yield table([["source", "k3", "share", "removed by", "k3 then"], *parts])
+    if live.settings:
+        yield from ("", "Settings that differ:")
+        yield table(
+            [["setting", "checkpoint", "engine", "trainer"], *([key, *each] for key, each in live.settings.items())]
+        )
+    if live.location:
+        yield from ("", str(live.location) if live.location.module else live.location.summary)
+
+
+def _untested(untested: Sequence[str]) -> list[str]:
+    return ["", "Not tested:", *(_wrapped(f"- {each}", "  ") for each in untested)] if untested else []
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    return textwrap.indent(tabulate(rows, tablefmt="plain", disable_numparse=True), "  ")
 
 
 def candidates(calibration: Calibration) -> str:

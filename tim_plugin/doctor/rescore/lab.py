@@ -80,7 +80,7 @@ class Pass:
 
 
 class Lab:
-    """Scores `table`'s tokens. Models are in float32 and in evaluation mode; `earlier` ones are keyed by name."""
+    """Scores `table`'s tokens. Models compute in float32, in evaluation mode; `earlier` ones are keyed by name."""
 
     def __init__(self, model: Model, earlier: Mapping[str, Model], table: Table) -> None:
         self.model, self.earlier = model, earlier
@@ -169,7 +169,7 @@ class Lab:
                 stack.enter_context(replay_routes(model, padded(run.routes, -1)))
             head = model.get_output_embeddings()
             stack.enter_context(head.register_forward_pre_hook(lambda _, args: (args[0][place][None],)))
-            return model(**inputs).logits[0].float()
+            return model(**inputs).logits[0].float().to(self.tokens.device)
 
     def _read_routes(self) -> list[Tensor] | None:
         if not all(row.routes for row in self.rows):

@@ -11,6 +11,7 @@ from tim_plugin.doctor.levels import Level
 from tim_plugin.doctor.rescore.lab import Change, Lab, Pass, Setup, replaced
 from tim_plugin.doctor.rows import Array
 from tim_plugin.doctor.table import k3_of
+from tim_plugin.hf.widening import as_held
 
 NO_GAP = 1e-4  # a mean |d| that float32 rounding alone can give
 _FLOAT16 = 1 / 16  # of bfloat16's k3. Three more bits give 1/64, and this leaves room for its weights
@@ -25,9 +26,11 @@ class Bfloat16(Change):
 
     def prepare(self, lab: Lab, run: Pass) -> None:
         def rounded(weight: Tensor) -> Tensor:
-            return weight.bfloat16() if self.computes else weight.bfloat16().float()
+            return weight.bfloat16() if self.computes else weight.bfloat16().to(weight.dtype)
 
         run.contexts.append(replaced(list(run.model.parameters()), rounded))
+        if self.computes:
+            run.contexts.append(as_held(run.model))
         head = run.model.get_output_embeddings()
         if self.computes and lab.settings.fp32_lm_head and isinstance(head, nn.Linear):
             run.contexts.append(head.register_forward_hook(lambda _, x, __: fp32_linear(x[0], head.weight, head.bias)))
@@ -45,7 +48,7 @@ class Rounding:
             if values.bfloat16().double().equal(values):  # this side's softmax is in bfloat16 too
                 low = low.bfloat16().double()
         self.bases: list[Setup] = [()]
-        if not all(weight.bfloat16().float().equal(weight) for weight in lab.model.parameters()):
+        if not all(weight.bfloat16().to(weight.dtype).equal(weight) for weight in lab.model.parameters()):
             self.bases.append((Bfloat16(False),))
         self._low, self._exact, self._rounded = low.numpy(), lab.scores(), lab.scores(self.bases[-1])
         self._arithmetic = Level.of(k3_of(self._low - self._rounded))

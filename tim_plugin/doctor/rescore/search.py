@@ -9,6 +9,7 @@ import numpy as np
 
 from tim_plugin.doctor.rescore.lab import Change, Lab, Setup
 from tim_plugin.doctor.rows import Array
+from tim_plugin.log import progress
 
 _Tuned = TypeVar("_Tuned", bound=Change)
 _MOST_CAUSES = 3
@@ -87,7 +88,7 @@ def explain(fit: Fit, cheap: Sequence[ModuleType], costly: Sequence[ModuleType],
         best, before = fit, fit.distance()
         if before < _EQUAL or (fit.changes and before <= _DONE * noise):
             break
-        for hypothesis in (*cheap, *costly):
+        for hypothesis in progress([*cheap, *costly], "Trying causes", "cause"):
             # One that did not help gets another turn once most of the gap is gone, and a lesser cause could show.
             if hypothesis in fit.changes or (
                 hypothesis in useless and hypothesis in costly and before > _MOST_GONE * start

@@ -3,6 +3,8 @@
 import ray
 from omegaconf import DictConfig
 
+from tim_adapters.verl.engines.built_in.live import BuiltInSide
+from tim_adapters.verl.engines.live import Access
 from tim_adapters.verl.engines.protocol import Engine, Held, NamedServers, Servers
 from tim_adapters.verl.settings import ROOT, Launch
 from tim_plugin import TimError
@@ -25,6 +27,9 @@ class BuiltIn(Engine):
     def read_weights(self, servers: NamedServers) -> Held:
         held = ray.get([server.fingerprint.remote() for server in servers.values()])
         return {name: [each] for name, each in zip(servers, held, strict=True)}
+
+    def live_side(self, access: Access, launch: Launch) -> BuiltInSide:
+        return BuiltInSide(access)
 
 
 def check_rollout(rollout: DictConfig) -> None:

@@ -14,6 +14,7 @@ from verl.workers.rollout.replica import TokenOutput
 from tim_adapters.verl import compat
 from tim_adapters.verl.fields import BUILT_IN, SETS_FIELD
 from tim_plugin import TimError, make_exact, self_test, use_fp32_lm_head
+from tim_plugin.doctor.live.models import ModelEngine
 from tim_plugin.engine.runner import affordable_tokens, can_page
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.engine.scheduler import Request, Scheduler
@@ -98,6 +99,11 @@ class RolloutServer:
 
     async def fingerprint(self) -> Fingerprint:
         return of_engine(self.scheduler.model, self._adapter)
+
+    async def diagnose(self, method: str, *args: object) -> tuple[object, int | None]:
+        """A call of `ModelEngine`, and the version of the weights that answered it."""
+        call = getattr(ModelEngine(self.scheduler.model), method)
+        return await self._loop.between_steps(lambda: (call(*args), self.version))
 
     async def generate(
         self, request_id: str, prompt_ids: list[int], sampling_params: dict[str, Any], **media: object

@@ -1,0 +1,138 @@
+"""A live diagnosis in a training worker: veRL's own forward pass, on rows that the driver hands to every rank."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from verl.utils import tensordict_utils as tu
+
+from tim_adapters.verl import compat
+from tim_adapters.verl.fields import SETS_FIELD
+from tim_plugin.data.routes import RouteLayout
+from tim_plugin.doctor.live.in_trainer import Bench
+from tim_plugin.doctor.live.models import plain_head, project
+from tim_plugin.doctor.live.sides import Job, Line, Scores
+from tim_plugin.hf.settings import Settings
+
+
+class Parallelism(Protocol):
+    """How one kind of backend spreads a model over its ranks."""
+
+    chunks: Sequence[nn.Module]
+    # The number of micro-batches has to be a multiple of this.
+    micro_batches: int = 1
+
+    def positions(self, count: int) -> Tensor:
+        """Of the `count` tokens of a single row that this rank's layers see."""
+
+    def project(self, hidden: Tensor) -> tuple[int, Tensor] | None:
+        """This rank's part of the vocabulary by its number, and the head's outputs for it."""
+
+    def settings(self) -> Settings:
+        """Under the names of a Hugging Face config, where the model has none."""
+        return {}
+
+    def random_state_kept(self) -> AbstractContextManager[object]:
+        """That of any generator besides torch's own."""
+        return nullcontext()
+
+
+class Fsdp(Parallelism):
+    def __init__(self, backend: Any) -> None:
+        self._backend, self.chunks = backend, [backend.module]
+
+    def positions(self, count: int) -> Tensor:
+        group = getattr(self._backend, "ulysses_parallel_group", None)
+        return torch.arange(count) + count * (torch.distributed.get_rank(group) if group else 0)
+
+    def project(self, hidden: Tensor) -> tuple[int, Tensor] | None:
+        head = plain_head(self._backend.module)
+        with _gathered(self._backend.module, head):
+            weight, bias = (getattr(each, "full_tensor", lambda each=each: each)() for each in (head.weight, head.bias))
+            return (0, project(hidden, weight, bias)) if torch.distributed.get_rank() == 0 else None
+
+
+@contextmanager
+def _gathered(model: nn.Module, head: nn.Module) -> Iterator[None]:
+    """FSDP1 holds a weight whole only inside its owner's forward pass, or on request."""
+    from torch.distributed.fsdp import FullyShardedDataParallel as Fsdp1
+
+    owners = [each for each in model.modules() if isinstance(each, Fsdp1) and head in each.modules()]
+    with Fsdp1.summon_full_params(owners[-1], recurse=False, writeback=False) if owners else nullcontext():
+        yield
+
+
+class Worker:
+    """Only the first copy of the model answers. The others run too, since they share its collectives."""
+
+    def __init__(self, process: Any, layout: RouteLayout | None) -> None:
+        self._backend, self._layout = compat.backends(process, "actor")[0], layout
+        self._parts: Parallelism
+        if self._backend.engine_config.strategy == "megatron":
+            from tim_adapters.verl.actor.megatron_live import Megatron
+
+            self._parts = Megatron(self._backend)
+        else:
+            self._parts = Fsdp(self._backend)
+        self._bench = Bench(self._parts.chunks, self._forward, self._parts.positions)
+
+    def settings(self) -> Settings:
+        with self._backend.eval_mode():
+            return self._parts.settings() | self._bench.settings()
+
+    def run(self, job: Job) -> Scores | None:
+        with self._backend.eval_mode(), self._parts.random_state_kept():
+            scores = self._bench.run(job)
+        return scores if self._backend.get_data_parallel_rank() == 0 else None
+
+    @torch.no_grad()
+    def project(self, hidden: Tensor) -> tuple[int, Tensor] | None:
+        with self._backend.eval_mode():
+            return self._parts.project(hidden)
+
+    def _forward(self, lines: Sequence[Line], job: Job) -> list[Tensor]:
+        config, model = self._backend.engine_config, self._backend.model_config
+        size = config.infer_micro_batch_size_per_gpu
+        if config.use_dynamic_bsz or not size:
+            size = (config.infer_max_token_len_per_gpu or 0) // max(len(line.ids) for line in lines)
+        size = max(min(size, len(lines)), 1)
+        multiple = size * self._parts.micro_batches
+        rows = [lines[index % len(lines)] for index in range(math.ceil(len(lines) / multiple) * multiple)]
+
+        def nested(parts: list[Tensor]) -> Tensor:
+            return torch.nested.as_nested_tensor(parts, layout=torch.jagged)
+
+        positions = [torch.arange(len(row.ids)) for row in rows]
+        fields = {
+            "input_ids": nested([row.ids for row in rows]),
+            "position_ids": compat.text_positions(positions, model.hf_config),
+            "response_mask": nested([torch.ones_like(row.ids[1:]) for row in rows]),
+            # As in the rows that pad a batch, which are scored over the whole vocabulary.
+            "loss_mask": nested([torch.zeros_like(row.ids[1:]) for row in rows]),
+            SETS_FIELD: [""] * len(rows),
+        }
+        if layout := self._layout:
+            shape = len(layout.moe_layers), layout.top_k
+            routes = (torch.full((len(row.ids), *shape), -1) if row.routes is None else row.routes for row in rows)
+            fields["routed_experts"] = nested([each.short() for each in routes])
+        options = {
+            "temperature": job.temperature,
+            "use_dynamic_bsz": False,
+            "micro_batch_size_per_gpu": size,
+            "use_remove_padding": model.get("use_remove_padding", False),
+            "use_fused_kernels": config.use_fused_kernels,
+        }
+        output = self._backend.infer_batch(tu.get_tensordict(fields, options), loss_function=None)
+        if not self._backend.is_mp_src_rank_with_outputs():
+            return []
+        # veRL's entry i is the log-prob of token i + 1.
+        return [each.float().cpu().roll(1) for each in output["model_output"]["log_probs"].unbind()[: len(lines)]]
+
+
+def call(process: Any, layout: RouteLayout | None, method: str, *args: object) -> Any:
+    if not hasattr(process, "tim_live"):
+        process.tim_live = Worker(process, layout)
+    return getattr(process.tim_live, method)(*args)

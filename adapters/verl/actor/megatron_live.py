@@ -1,0 +1,72 @@
+"""Where a Megatron backend keeps what a live diagnosis looks at."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from megatron.core import parallel_state as ranks
+from megatron.core import tensor_parallel
+from torch import Tensor
+from verl.utils.megatron_utils import unwrap_model
+
+from tim_plugin import TimError
+from tim_plugin.doctor.live.models import project
+from tim_plugin.hf.settings import Settings
+
+
+class Megatron:
+    def __init__(self, backend: Any) -> None:
+        self._config = config = backend.tf_config
+        self.chunks: Sequence[Any] = [getattr(chunk, "language_model", chunk) for chunk in unwrap_model(backend.module)]
+        self.micro_batches = config.microbatch_group_size_per_vp_stage if len(self.chunks) > 1 else 1
+
+    def positions(self, count: int) -> Tensor:
+        """Context parallelism gives a rank two chunks, from either end. Sequence parallelism splits those again."""
+        parts = ranks.get_tensor_model_parallel_world_size() if self._config.sequence_parallel else 1
+        chunks, rank = 2 * ranks.get_context_parallel_world_size(), ranks.get_context_parallel_rank()
+        own = torch.arange(count * parts)
+        if chunks > 2:
+            own = torch.arange(count * parts * chunks // 2).view(chunks, -1)[[rank, chunks - 1 - rank]].flatten()
+        return own.view(parts, -1)[ranks.get_tensor_model_parallel_rank() % parts]
+
+    def project(self, hidden: Tensor) -> tuple[int, Tensor] | None:
+        chunk = self.chunks[-1]
+        if not chunk.post_process:
+            return None
+        if not isinstance(chunk.output_layer, tensor_parallel.ColumnParallelLinear):
+            raise TimError(f"the head is a {type(chunk.output_layer).__name__}, and no plain matrix")
+        is_tied = chunk.share_embeddings_and_output_weights
+        weight = chunk.shared_embedding_or_output_weight() if is_tied else chunk.output_layer.weight
+        if type(weight).__name__ == "DTensor":
+            raise TimError("Megatron-FSDP holds the head in pieces")
+        if ranks.get_data_parallel_rank(with_context_parallel=True):
+            return None
+        return ranks.get_tensor_model_parallel_rank(), project(hidden, weight, None)
+
+    def settings(self) -> Settings:
+        config, model = self._config, self.chunks[0]
+        found = {
+            "rms_norm_eps": config.layernorm_epsilon,
+            "rope_parameters.rope_theta": getattr(
+                config if config.multi_latent_attention else model, "rotary_base", None
+            ),
+        }
+        if config.num_moe_experts:
+            found["num_experts_per_tok"] = config.moe_router_topk
+            found["routed_scaling_factor"] = config.moe_router_topk_scaling_factor or 1.0
+            if config.moe_router_score_function == "softmax":
+                found["norm_topk_prob"] = not config.moe_router_pre_softmax
+        return {key: value for key, value in found.items() if value is not None}
+
+    @contextmanager
+    def random_state_kept(self) -> Iterator[None]:
+        tracker = tensor_parallel.get_cuda_rng_tracker()
+        states = {
+            name: state.clone() if isinstance(state, Tensor) else state.clone_state()
+            for name, state in tracker.get_states().items()
+        }
+        try:
+            yield
+        finally:
+            tracker.set_states(states)

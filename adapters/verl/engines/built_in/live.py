@@ -1,0 +1,36 @@
+"""The built-in engine's server, as the engine's side of a live diagnosis."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import ray
+
+from tim_adapters.verl.engines.live import Access
+from tim_plugin.doctor.live.sides import Answer, Watch
+from tim_plugin.hf.settings import Settings
+
+
+class BuiltInSide:
+    """It keeps its weights while it sleeps, and answers between two steps of any other request."""
+
+    temperature, is_idle = 1.0, True
+
+    def __init__(self, access: Access) -> None:
+        self._server = access.server
+
+    def awake(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def settings(self) -> Settings:
+        return self._call(None, "settings")[0]
+
+    def prefill(self, watch: Watch, seconds: float) -> Answer:
+        answer, version = self._call(seconds, "prefill", watch)
+        answer.version = version
+        return answer
+
+    def decode(self, watch: Watch, tokens: int, seconds: float) -> Answer:
+        return self._call(seconds, "decode", watch, tokens)[0]
+
+    def _call(self, seconds: float | None, *call: object) -> Any:
+        return ray.get(self._server.diagnose.remote(*call), timeout=seconds)

@@ -1,0 +1,75 @@
+"""A vLLM or SGLang server under veRL, as the engine's side of a live diagnosis."""
+
+import json
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+from uuid import uuid4
+
+import ray
+from ray.actor import ActorHandle
+
+from tim_adapters.verl import workers
+from tim_plugin import TimError
+from tim_plugin.doctor.live import in_engine
+from tim_plugin.doctor.live.sides import Answer, Watch
+from tim_plugin.hf.settings import Settings
+
+# Given a server and a request for `in_engine.answer`: each rank's reply.
+Ask = Callable[[Any, str], Awaitable[list[str]]]
+# The engine answers these between two steps.
+_PATIENCE_SECONDS = 60
+
+
+class Access(NamedTuple):
+    """A server, a context in which it takes requests, and whether ours are then the only ones."""
+
+    server: ActorHandle
+    awake: Callable[[], AbstractContextManager[object]]
+    is_idle: bool
+
+
+@dataclass
+class ServerSide:
+    """Without `ask`, the plugin does not run inside the engine, which then gives only log-probs."""
+
+    access: Access
+    temperature: float
+    ask: Ask | None
+
+    def __post_init__(self) -> None:
+        self.is_idle = self.access.is_idle
+
+    def awake(self) -> AbstractContextManager[object]:
+        return self.access.awake()
+
+    def settings(self) -> Settings:
+        return {key: value for rank in self._ask("settings") for key, value in rank.items()}
+
+    def prefill(self, watch: Watch, seconds: float) -> Answer:
+        output, answer = self._generate(watch, seconds, max_tokens=1, prompt_logprobs=0)
+        answer.log_probs = [0.0, *(each[0] for each in output.extra_fields["prompt_logprobs"][:-1])]
+        return answer
+
+    def decode(self, watch: Watch, tokens: int, seconds: float) -> Answer:
+        output, answer = self._generate(watch, seconds, max_tokens=tokens, logprobs=True, ignore_eos=True)
+        answer.ids, answer.log_probs = watch.ids + list(output.token_ids), [0.0] * len(watch.ids) + output.log_probs
+        return answer
+
+    def _generate(self, watch: Watch, seconds: float, **params: object) -> tuple[Any, Answer]:
+        request = {"prompt_ids": watch.ids, "sampling_params": {"temperature": 0.0, **params}}
+        try:
+            self._ask(asdict(watch))
+            output = ray.get(self.access.server.generate.remote(request_id=uuid4().hex, **request), timeout=seconds)
+        finally:
+            traces = self._ask("take")
+        if not output.token_ids:
+            raise TimError("it aborted the request")
+        return output, Answer(watch.ids, [], in_engine.joined_trace(traces), output.extra_fields.get("global_steps"))
+
+    def _ask(self, request: object) -> list[Any]:
+        if self.ask is None:
+            return []
+        call = self.access.server.__ray_call__.remote(workers.in_server_loop, self.ask, json.dumps(request))
+        return in_engine.read_answers(ray.get(call, timeout=_PATIENCE_SECONDS))

@@ -1,0 +1,201 @@
+"""The live diagnosis on Hugging Face models in this process. tests/engines/test_live.py has the real runs."""
+
+import copy
+import functools
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from benchmarks.doctor import live
+from benchmarks.doctor.faults import HEALTHY
+from benchmarks.doctor.reported import EARLY, LATE
+from benchmarks.doctor.system import Side, System
+from tests.doctor.records import causes, noisy, save
+from tests.training import captures, diagnoses
+from tim_plugin import TimError
+from tim_plugin.cli import main
+from tim_plugin.config import parse_config
+from tim_plugin.data.facts import Facts
+from tim_plugin.doctor.live.models import ModelEngine, ModelTrainer
+from tim_plugin.guard.live import LiveJob
+from tim_plugin.hf.settings import read_settings
+from tim_plugin.run import Run
+
+STEPS = 60
+CASES = {case.name: case for case in (*EARLY, *LATE)}
+QUICK = [
+    "backend skips the logit scale",
+    "residual multiplier missing",
+    "RoPE's factor stays at 8",
+    "dropout while scoring",
+    "log-probs after top-p",
+    "trainer skips the temperature",
+    "packed rows see each other",
+    "a wrong RoPE kernel",
+    "router bias loaded in bf16",
+]
+
+
+def system(name=None, model="llama", **settings):
+    if name:
+        return live.planted(CASES[name], 0, STEPS)
+    return System(live.trained(model, STEPS), random.Random(0), **settings)
+
+
+@pytest.mark.parametrize("name", QUICK)
+def test_a_reported_fault_is_named_with_its_side(tmp_path, name):
+    found = live.diagnose(system(name), tmp_path, hides=True)
+    assert live.grade(CASES[name], found) == "right" and not found.untested
+    assert found.split[0].source in ("the fault", "sampling settings")
+
+
+@pytest.mark.parametrize("healthy", [HEALTHY[0], HEALTHY[1], HEALTHY[-1]], ids=lambda each: each.name)
+@pytest.mark.parametrize("model", ["llama", "deepseek_v3"])
+def test_a_healthy_run_has_no_cause_and_its_parts_add_up(tmp_path, model, healthy):
+    healthy.inject(run := system(model=model))
+    found = live.diagnose(run, tmp_path)
+    assert not found.findings and found.location.module is None and not found.settings
+    assert sum(part.k3 for part in found.split) == pytest.approx(found.k3)
+
+
+def test_the_head_s_key_lowers_k3_as_promised(tmp_path):
+    checkpoints, key = live.trained("llama", STEPS), "++tim.fp32_lm_head=true"
+    before = live.diagnose(live.with_key(checkpoints, "", 0), tmp_path)
+    after = live.diagnose(live.with_key(checkpoints, key, 0), tmp_path, fp32_lm_head=True)
+    assert before.split[0].fix == key and after.k3 < before.k3 / 2
+    assert 1 / 2 < after.k3 / before.split[0].expected < 2
+    assert key not in [part.fix for part in after.parts]
+
+
+def test_lag_is_a_part_and_no_fault(tmp_path):
+    found = live.diagnose(system(replica_version=0, declares_versions=True), tmp_path)
+    current = live.diagnose(system(), tmp_path)
+    assert not found.findings and found.split[0].source == "weight lag"
+    assert 1 / 2 < found.split[0].expected / current.k3 < 2
+
+
+def test_foreign_code_in_the_trainer_leaves_the_side_open(tmp_path):
+    def doubled(model):
+        model.model.layers[1].mlp.register_forward_hook(lambda _, __, output: 2 * output)
+
+    [finding] = live.diagnose(system(trainer=Side(edits=[doubled])), tmp_path).findings
+    assert (finding.cause, finding.side) == ("module", "unknown")
+    assert "model.layers.1.mlp" in finding.evidence and "doubled" in finding.evidence
+
+
+class Job:
+    """A `Run` over a system's models."""
+
+    def __init__(self, folder, system, **diagnose):
+        self.system, self.opened = system, 0
+        self.engine = ModelEngine(system.engine.load(system.checkpoints))
+        self.trainer = ModelTrainer(system.trainer.load(system.checkpoints))
+        config = parse_config({"diagnose": diagnose, "capture": {"dir": str(folder)}, "token_passthrough": False})
+        self.run = Run(config, Facts(**system.configured, max_lag=0), "tokens", folder)
+        self.diagnoser = self.run.allow_diagnosis(self.open)
+
+    def open(self, _):
+        self.opened += 1
+        declared = read_settings(self.system.checkpoints.versions[-1].config)
+        return LiveJob(self.engine, self.trainer, declared, (torch.bfloat16, torch.bfloat16))
+
+    @functools.cached_property
+    def batch(self):
+        return live.as_rollouts(self.system.run(), has_routes=False)
+
+    def step(self, number, batch=None):
+        self.run.before_update(batch or self.batch, number)
+        self.run.end_step()
+        self.run.close()
+
+
+def test_named_steps_and_requests(tmp_path):
+    job = Job(tmp_path, system(rows=4), steps=[2], rows=2)
+    for step in range(1, 6):
+        if step == 4:
+            (tmp_path / "diagnose").touch()
+        job.step(step)
+    assert [each["step"] for each in diagnoses(tmp_path)] == [2, 4] and not (tmp_path / "diagnose").exists()
+
+
+def test_an_anomaly_is_diagnosed_once_and_the_doctor_reads_that_with_no_model(tmp_path, capsys, tim):
+    job = Job(tmp_path, system("backend skips the logit scale"))
+    for step in (1, 2):
+        job.step(step)
+    log = capsys.readouterr().err
+    assert job.opened == 1 and "Cause: logit_scale, in the engine." in log
+    assert log.count("Likely cause: logit_scale") == 2 and "cause: temperature" not in log
+    for path in (tmp_path, *tmp_path.glob("anomalies/*-0000001-*")):
+        code, result = tim("doctor", path)
+        assert (code, causes(result), result["findings"][0]["side"]) == (1, ["logit_scale"], "engine")
+        assert "at step 1" in result["findings"][0]["evidence"] and result["live"]["split"]
+    assert tim("doctor", tmp_path)[1]["rows"] == 32, "the diagnosis's rows were counted again"
+    row = next(each for each in captures(tmp_path / "anomalies") if "experiments" in each)
+    scored = [pair for pair in zip(row["experiments"]["alone"], row["trainer_log_probs"], strict=True) if pair[0]]
+    assert scored and all(again == pytest.approx(recorded, abs=0.1) for again, recorded in scored)
+
+
+def test_on_anomaly_can_be_turned_off(tmp_path):
+    job = Job(tmp_path, system("backend skips the logit scale"), on_anomaly=False)
+    job.step(1)
+    assert not job.opened and list(tmp_path.glob("anomalies/anomaly-*"))
+
+
+def test_a_run_without_the_recompute(tmp_path, tim):
+    job = Job(tmp_path, system("log-probs before the temperature"), steps=1)
+    job.step(1, replace(job.batch, old_log_probs=None))
+    assert causes(tim("doctor", tmp_path)[1]) == ["temperature"]
+
+
+def test_weights_modes_and_the_random_state_stay_as_they_were(tmp_path):
+    job = Job(tmp_path, system("dropout while scoring"), steps=1)
+    job.trainer.model.train()
+    models, batch = (job.engine.model, job.trainer.model), job.batch
+    weights, state = [copy.deepcopy(each.state_dict()) for each in models], torch.get_rng_state()
+    job.step(1, batch)
+    assert diagnoses(tmp_path)[0]["findings"][0]["cause"] == "dropout"
+    assert torch.get_rng_state().equal(state) and all(each.training for each in job.trainer.model.modules())
+    torch.testing.assert_close([each.state_dict() for each in models], weights, rtol=0, atol=0)
+    assert not any(each._forward_hooks or "forward" in vars(each) for each in job.engine.model.modules())
+
+
+@pytest.mark.parametrize("broken", ["engine.prefill", "engine.decode", "trainer.run", "trainer.project", "open"])
+def test_an_error_is_told_and_training_goes_on(tmp_path, capsys, broken):
+    def fail(*_):
+        raise RuntimeError("out of memory")
+
+    job = Job(tmp_path, system(rows=4), steps=1)
+    if broken == "open":
+        job.diagnoser._open_job = fail
+    else:
+        setattr(getattr(job, broken.split(".")[0]), broken.split(".")[1], fail)
+    job.step(1)
+    output = "".join(capsys.readouterr())
+    assert "out of memory" in output and "Cause:" not in output
+    assert all(each["untested"] for each in diagnoses(tmp_path))
+
+
+def test_it_stops_when_its_time_is_up(tmp_path, capsys):
+    Job(tmp_path, system(rows=4), steps=1, seconds=1e-9).step(1)
+    output = capsys.readouterr().out
+    assert "could not be finished" in output and "tim.diagnose.seconds" in output and "No fault" not in output
+
+
+def test_bad_keys_and_a_damaged_diagnosis_are_named(tmp_path, tim):
+    with pytest.raises(TimError, match=r"tim\.diagnose\.steps\.0 is 0"):
+        parse_config({"diagnose": {"steps": [0]}})
+    records = noisy()
+    records[0]["diagnosis"] = {"step": 1, "k3": 0.1, "split": [{"source": "x", "k3": "much", "fix": "", "expected": 0}]}
+    code, error = tim("doctor", save(tmp_path / "a.jsonl", records))
+    assert code == 2 and "line 1: diagnosis.split.0.k3 is 'much'" in error
+
+
+def test_the_summary_shows_the_split_and_the_layers(tmp_path, capsys):
+    live.diagnose(system("a wrong RoPE kernel"), tmp_path)
+    capsys.readouterr()
+    assert main(["doctor", str(tmp_path)]) == 1
+    output = capsys.readouterr().out
+    assert output.startswith("Mismatch. Likeliest cause: module.") and "comes from:" in output
+    assert "layer 0    ########|#" in output and "model.layers.0.self_attn" in output

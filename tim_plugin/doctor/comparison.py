@@ -1,0 +1,51 @@
+"""Two runs side by side: their settings, their gaps and their verdicts."""
+
+from collections.abc import Sequence
+
+from tim_plugin.doctor.diagnosis import Diagnosis
+from tim_plugin.doctor.levels import Level
+
+_FACTS = ("temperature", "top_p", "top_k", "quantization", "fp32_lm_head", "max_lag")
+_METRICS = {"k3": "tim/k3", "k1": "tim/k1", "mean |d|": "tim/abs_diff_mean", "max |d|": "tim/abs_diff_max"}
+
+
+def settings(diagnosis: Diagnosis) -> dict[str, str]:
+    """A setting that changes within the run has each of its values."""
+    rows = diagnosis.survey.sample
+    columns = {name: [getattr(row, name) for row in rows] for name in _FACTS}
+    columns["routing replay"] = [bool(row.routes) for row in rows]
+    columns["sync verified"] = [row.is_verified for row in rows]
+    found = {name: " or ".join(sorted(set(map(str, values)))) for name, values in columns.items()}
+    for key, (_, engine, trainer) in diagnosis.live.settings.items() if diagnosis.live else ():
+        found[key] = f"engine {engine}, trainer {trainer}"
+    return found
+
+
+def gap(diagnosis: Diagnosis) -> dict[str, str]:
+    survey, live = diagnosis.survey, diagnosis.live
+    steps = sorted(step for step in survey.steps if step >= 0)
+    found = {"steps": f"{steps[0]} to {steps[-1]}"} if steps else {}
+    found["sampled tokens"] = str(survey.sampled)
+    found |= {name: f"{survey.metrics[key]:.2e}" for name, key in _METRICS.items() if key in survey.metrics}
+    found |= {f"k3 from {part.source}": f"{part.k3:.1e}" for part in (live.parts if live else ())}
+    causes = [f"{each.cause} ({each.side})" for each in diagnosis.findings]
+    return found | {"findings": ", ".join(causes) or "none"}
+
+
+def differing(runs: Sequence[Diagnosis]) -> list[str]:
+    first, second = map(settings, runs)
+    return [name for name in first | second if first.get(name) != second.get(name)]
+
+
+def verdict(runs: Sequence[Diagnosis]) -> str:
+    """Of the tokens from current weights, without each step's worst."""
+    levels = [Level.pooled(list(run.survey.by_step.levels().values())) for run in runs]
+    sentence = "Neither gap is clearly larger than the other."
+    for (name, level), other in zip(zip("AB", levels, strict=True), reversed(levels), strict=True):
+        if level.tokens and level.exceeds(other):
+            times = f"{level.k3 / other.k3:.1f} times the other's" if other.k3 else "above the other's 0"
+            sentence = f"The k3 of {name} is {times}."
+    if not all(level.tokens for level in levels):
+        sentence = "One has no tokens from the trainer's own weights, so the gaps are not compared."
+    names = differing(runs)
+    return f"{sentence} " + (f"They differ in: {', '.join(names)}." if names else "No recorded setting differs.")

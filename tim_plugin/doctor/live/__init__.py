@@ -1,0 +1,1 @@
+"""Diagnosis inside a running job, with the engine and the trainer that it already holds."""

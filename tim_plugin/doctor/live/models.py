@@ -1,0 +1,115 @@
+"""Hugging Face models in this process, as the two sides of a live diagnosis."""
+
+import json
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from tim_plugin.align.head import fp32_linear
+from tim_plugin.align.routing import replay_routes
+from tim_plugin.doctor.live import in_engine
+from tim_plugin.doctor.live.in_trainer import Bench
+from tim_plugin.doctor.live.sides import Answer, Job, Line, Scores, Watch
+from tim_plugin.doctor.locate.traces import Trace
+from tim_plugin.engine.sampler import Sampling
+from tim_plugin.engine.scheduler import Request, Scheduler
+from tim_plugin.errors import TimError
+from tim_plugin.hf.dropout import without_dropout
+from tim_plugin.hf.precision import fast_matmul
+from tim_plugin.hf.settings import Settings
+from tim_plugin.hf.structure import find_head
+from tim_plugin.hf.types import Model
+
+
+def project(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """With the weight in the type that the model computes in, which is that of `hidden`."""
+    operands = (None if each is None else each.detach().to(hidden.dtype) for each in (weight, bias))
+    return fp32_linear(hidden.to(weight.device), *operands).float().cpu()  # type: ignore[arg-type]
+
+
+def plain_head(model: Model) -> nn.Linear:
+    head = find_head(model)
+    head = head._modules.get("_fsdp_wrapped_module") or head
+    if not isinstance(head, nn.Linear):
+        raise TimError(f"the head is a {type(head).__name__}, and no plain matrix")
+    return head
+
+
+def _token_log_probs(logits: Tensor, ids: Tensor, temperature: float) -> Tensor:
+    chosen = (logits[: len(ids) - 1].float() / temperature).log_softmax(-1).gather(1, ids[1:, None].to(logits.device))
+    return nn.functional.pad(chosen[:, 0], (1, 0)).cpu()
+
+
+class ModelEngine:
+    """The built-in engine."""
+
+    temperature, is_idle = 1.0, True
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
+    def awake(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def settings(self) -> Settings:
+        return self._ask("settings")  # type: ignore[return-value]
+
+    @torch.no_grad()
+    def prefill(self, watch: Watch, seconds: float = 0) -> Answer:
+        ids = torch.tensor(watch.ids, device=self.model.device)
+        self._ask(asdict(watch))
+        try:
+            with fast_matmul(self.model):
+                positions = torch.arange(len(ids), device=ids.device)[None]
+                logits = self.model(input_ids=ids[None], position_ids=positions, use_cache=False).logits[0]
+        finally:
+            trace = self._take()
+        return Answer(watch.ids, _token_log_probs(logits, ids, 1.0).tolist(), trace)
+
+    def decode(self, watch: Watch, tokens: int, seconds: float = 0) -> Answer:
+        request = Request(watch.ids, tokens, Sampling(), seed=0)
+        self._ask(asdict(watch))
+        try:
+            Scheduler(self.model).run([request])
+        finally:
+            trace = self._take()
+        row = request.trajectory()
+        return Answer(list(row.token_ids), list(row.rollout_log_probs), trace)
+
+    def _ask(self, request: object) -> object:
+        return in_engine.read_answers([in_engine.answer(self.model, json.dumps(request))])[0]
+
+    def _take(self) -> Trace | None:
+        return in_engine.joined_trace([self._ask("take")])  # type: ignore[list-item]
+
+
+class ModelTrainer:
+    """A model that scores padded batches."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self._bench = model, Bench([model], self.forward, torch.arange)
+
+    def settings(self) -> Settings:
+        return self._bench.settings()
+
+    def run(self, job: Job, seconds: float = 0) -> Scores:
+        with without_dropout(self.model):
+            return self._bench.run(job)
+
+    def project(self, hidden: Tensor, seconds: float = 0) -> Tensor:
+        head = plain_head(self.model)
+        return project(hidden, head.weight, head.bias)
+
+    def forward(self, lines: Sequence[Line], job: Job) -> list[Tensor]:
+        def padded(rows: list[Tensor], filler: int = 0) -> Tensor:
+            return pad_sequence(rows, True, filler).to(self.model.device)
+
+        ids, routes = [line.ids for line in lines], [line.routes for line in lines if line.routes is not None]
+        mask = padded([*map(torch.ones_like, ids)])
+        with fast_matmul(self.model), replay_routes(self.model, padded(routes, -1)) if routes else nullcontext():
+            logits = self.model(input_ids=padded(ids), attention_mask=mask, use_cache=False).logits
+        return [_token_log_probs(values, row, job.temperature) for values, row in zip(logits, ids, strict=True)]

@@ -1,0 +1,148 @@
+"""When a run is diagnosed live, on which rows, and where the result goes."""
+
+import random
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tim_plugin.config.schema import DiagnoseConfig
+from tim_plugin.data.capture import CaptureWriter
+from tim_plugin.data.diagnoses import LiveDiagnosis
+from tim_plugin.data.facts import Facts
+from tim_plugin.data.rollouts import Rollouts
+from tim_plugin.doctor.live.experiments import Case
+from tim_plugin.doctor.live.inquiry import inquire
+from tim_plugin.doctor.live.sides import EngineSide, TrainerSide
+from tim_plugin.doctor.report.terminal import live_summary
+from tim_plugin.doctor.table import is_finite, k3_of
+from tim_plugin.errors import TimError
+from tim_plugin.guard.batches import rows_of, worst_rows
+from tim_plugin.hf.settings import Settings
+from tim_plugin.log import Throttle, logger
+
+REQUEST = "diagnose"
+# An anomaly that lasts is diagnosed again after this many steps.
+_PAUSE = 50
+
+
+@dataclass(frozen=True)
+class LiveJob:
+    """The models of a running job. Rows that hold one of the `unscorable` ids need more than their tokens.
+
+    The rest is as in `Case`. With `replays_routes`, the run replays them, whether or not the batch shows them.
+    """
+
+    engine: EngineSide
+    trainer: TrainerSide
+    declared: Settings
+    dtypes: tuple[torch.dtype, torch.dtype]
+    replays_routes: bool = False
+    replays_sets: bool = False
+    unscorable: frozenset[int] = frozenset()
+
+
+class Diagnoser:
+    """`open_job` is given the version of the trainer's weights. A file named `REQUEST` in `folder` asks for a turn."""
+
+    def __init__(self, config: DiagnoseConfig, facts: Facts, folder: Path, open_job: Callable[[int], LiveJob]) -> None:
+        self._config, self._facts, self._open_job = config, facts, open_job
+        self.request, self._results = folder.expanduser().absolute() / REQUEST, folder / "anomalies"
+        self._is_pending = False
+        self._anomaly_step, self._last_alarm, self._throttle = 0, -_PAUSE, Throttle()
+        self._tried: int | None = None
+        self._latest: LiveDiagnosis | None = None
+
+    def is_due(self, step: int) -> bool:
+        """At a step that the recipe names, on request, or after an anomaly that was seen too late in its step."""
+        is_due, self._is_pending = self._is_pending or step in self._config.steps, False
+        try:
+            self.request.unlink()
+        except OSError:
+            return is_due
+        return True
+
+    def wants_anomaly(self, step: int, is_too_late: bool) -> bool:
+        """Whether to diagnose an anomaly now. If the weights have already moved, that is left to the next step."""
+        lasts, self._last_alarm = self._last_alarm == step - 1, step
+        if not self._config.on_anomaly or (lasts and step < self._anomaly_step + _PAUSE):
+            return False
+        self._anomaly_step = step
+        if not lasts and not self._throttle.is_due("anomaly"):  # one that comes and goes
+            return False
+        self._is_pending = is_too_late
+        return not is_too_late
+
+    def recent(self, step: int) -> LiveDiagnosis | None:
+        """The diagnosis of this step, or that of the anomaly which has lasted until it."""
+        since = self._anomaly_step if self._last_alarm == step else step
+        return self._latest if self._latest and self._latest.step >= since else None
+
+    def diagnose(self, rollouts: Rollouts, step: int, **sync: Any) -> None:
+        """At most once a step, before its update. `sync` is what the guard knows of the last one. Never raises."""
+        if self._tried == step:
+            return
+        self._tried = step
+        try:
+            self._diagnose(rollouts, step, sync)
+        except Exception as error:
+            logger.warning(
+                "Step %d: the live diagnosis failed: %s: %s. Training goes on.", step, type(error).__name__, error
+            )
+
+    def _diagnose(self, rollouts: Rollouts, step: int, sync: dict[str, Any]) -> None:
+        job, old = self._open_job(rollouts.trainer_version), rollouts.old_log_probs
+        chosen = self._choose(rollouts, step, job.unscorable)
+        rows = [replace(row, **sync) for row in rows_of(rollouts, old, chosen, step, self._facts)]
+        routes = dict(zip(rows, rollouts.load_routes(chosen), strict=True)) if rollouts.load_routes else None
+        if routes is None and job.replays_routes:
+            routes = {}
+        k3 = (None, None, None) if old is None else _batch_k3(rollouts, old, self._facts.max_lag == 0)
+        case = Case(rows, job.declared, job.dtypes, routes, job.replays_sets, self._config.max_length, *k3)
+        self._latest, columns = inquire(case, job.engine, job.trainer, self._config.seconds)
+        extras: dict[int, dict[str, object]] = {
+            index: {"experiments": columns.get(row)} for index, row in zip(chosen, rows, strict=True)
+        }
+        extras[chosen[0]]["diagnosis"] = asdict(self._latest)
+        message = live_summary(self._latest)
+        try:
+            writer = CaptureWriter(self._results, "diagnosis")
+            writer.write_rows(
+                step, rollouts, old, chosen, extras, **vars(self._facts), sync_verified=sync.get("sync_verified")
+            )
+            if writer.wait() and not writer.failures:
+                message += f"\nTo read this again: tim doctor {shlex.quote(str(writer.path(step)))}"
+        except TimError as error:
+            message += f"\nIt was not saved: {error}."
+        (logger.warning if self._latest.findings else logger.info)("%s", message)
+
+    def _choose(self, rollouts: Rollouts, step: int, unscorable: frozenset[int]) -> list[int]:
+        """The worst, and as many at random. Rows from the trainer's weights come before those from older ones."""
+        barred = torch.tensor(sorted(unscorable), dtype=torch.long)
+        rows = [row for row in rollouts.real_rows() if rollouts.prompt_lengths[row] < self._config.max_length]
+        rows = [row for row in rows if not torch.isin(rollouts.token_ids[row], barred).any()]
+        if not rows:
+            raise TimError(
+                f"no row is text alone, with a prompt within tim.diagnose.max_length={self._config.max_length}"
+            )
+        is_current = (rollouts.on_policy() & rollouts.mask.bool()).any(-1)
+        rows = [row for row in rows if is_current[row]] or rows
+        worst: Sequence[int] = []
+        if rollouts.old_log_probs is not None:
+            worst = worst_rows(rollouts, rollouts.old_log_probs, rows)[: (self._config.rows + 1) // 2]
+        return list(dict.fromkeys([*worst, *random.Random(step).sample(rows, len(rows))]))[: self._config.rows]
+
+
+def _batch_k3(rollouts: Rollouts, trainer: Tensor, is_synchronous: bool) -> tuple[float | None, ...]:
+    """Of all tokens; and of those from the trainer's weights, with their mean |d|."""
+    sampled = rollouts.mask.bool()
+    rollout, old = (each[sampled].double().numpy() for each in (rollouts.rollout_log_probs, trainer))
+    finite = is_finite(rollout) & is_finite(old)
+    d, current = old[finite] - rollout[finite], rollouts.on_policy()[sampled].numpy()[finite] | is_synchronous
+    if not current.any():
+        return float(k3_of(d).mean()), None, None
+    return float(k3_of(d).mean()), float(k3_of(d[current]).mean()), float(abs(d[current]).mean())
