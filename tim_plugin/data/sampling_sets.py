@@ -49,12 +49,17 @@ class SamplingSets:
 
     def __getitem__(self, positions: slice | Tensor) -> "SamplingSets":
         """The sets at a slice or a tensor of positions."""
+        places, sizes = self.places(positions)
+        return SamplingSets(self.ids[places], sizes)
+
+    def places(self, positions: slice | Tensor) -> tuple[Tensor, Tensor]:
+        """Where in `ids` the sets at these positions are, and their sizes."""
         if isinstance(positions, Tensor):
             positions = positions.to(self.sizes.device)
         sizes = self.sizes[positions]
         shift = self.sizes.cumsum(0)[positions] - sizes.cumsum(0)
         offsets = shift.repeat_interleave(sizes)
-        return SamplingSets(self.ids[offsets + torch.arange(len(offsets), device=offsets.device)], sizes)
+        return offsets + torch.arange(len(offsets), device=offsets.device), sizes
 
     def members(self, tokens: Tensor, vocabulary: int) -> tuple[Tensor, Tensor, Tensor]:
         """On the device of the sampled `tokens`: each id's position, the ids, and which positions keep everything."""
@@ -91,12 +96,16 @@ def truncate(logits: Tensor, top_p: float, top_k: int) -> Tensor:
 
 def log_probs_over_sets(logits: Tensor, tokens: Tensor, sets: SamplingSets, temperature: float = 1.0) -> Tensor:
     """float32 [positions]: each token's log-prob with `logits`, [positions, vocabulary], normalised over its set."""
+    return restricted(logits, tokens, sets, temperature).gather(-1, tokens[:, None])[:, 0]
+
+
+def restricted(logits: Tensor, tokens: Tensor, sets: SamplingSets, temperature: float = 1.0) -> Tensor:
+    """`log_probs_over_sets` for the whole vocabulary, with -inf outside each set."""
     positions, ids, whole = sets.members(tokens, logits.shape[-1])
     outside = (~whole)[:, None].repeat(1, logits.shape[-1])
     outside[positions, ids] = False
     # The engine's own operations in its order, so that equal logits give equal bits.
-    log_probs = tempered(logits, temperature).masked_fill(outside, -torch.inf).log_softmax(-1)
-    return log_probs.gather(-1, tokens[:, None])[:, 0]
+    return tempered(logits, temperature).masked_fill(outside, -torch.inf).log_softmax(-1)
 
 
 def tempered(logits: Tensor, temperature: float) -> Tensor:

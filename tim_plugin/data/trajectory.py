@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tim_plugin.data.routes import merge_routes
 from tim_plugin.data.sampling_sets import SamplingSets
+from tim_plugin.data.top_log_probs import TopLogProbs
 from tim_plugin.errors import TimError
 
 
@@ -20,7 +21,8 @@ class Trajectory:
     Elsewhere they are 0 and None.
 
     `routes[i]`, [MoE layers, top-k], holds the experts that token i went through as input, and so bears on the
-    tokens after it. Sampling set i is the one that token i was drawn from.
+    tokens after it. Sampling set i is the one that token i was drawn from, and `top_log_probs` holds the
+    likeliest tokens of that draw.
     """
 
     token_ids: Sequence[int]
@@ -29,9 +31,10 @@ class Trajectory:
     weight_versions: Sequence[int | None] | None = None
     routes: Tensor | None = None
     sampling_sets: SamplingSets | None = None
+    top_log_probs: TopLogProbs | None = None
 
     def __post_init__(self) -> None:
-        for name in ("mask", "rollout_log_probs", "weight_versions", "routes", "sampling_sets"):
+        for name in ("mask", "rollout_log_probs", "weight_versions", "routes", "sampling_sets", "top_log_probs"):
             values = getattr(self, name)
             if values is not None and len(values) != len(self.token_ids):
                 raise TimError(f"{name} has {len(values)} entries for {len(self.token_ids)} token ids")
@@ -61,7 +64,7 @@ class Trajectory:
         for index, token in enumerate(self.token_ids):
             if index >= len(later) or later.token_ids[index] != token or later.mask[index]:
                 raise TimError(f"the continuation's prompt does not start with this trajectory: see index {index}")
-        for name in ("weight_versions", "routes", "sampling_sets"):
+        for name in ("weight_versions", "routes", "sampling_sets", "top_log_probs"):
             if (getattr(self, name) is None) != (getattr(later, name) is None):
                 raise TimError(f"only one part of a continued trajectory has {name}; record them for both")
         joined = Trajectory(
@@ -75,6 +78,8 @@ class Trajectory:
             joined.routes = merge_routes(self.routes, later.routes)
         if self.sampling_sets is not None and later.sampling_sets is not None:
             joined.sampling_sets = SamplingSets.cat([self.sampling_sets, later.sampling_sets[cut:]])
+        if self.top_log_probs is not None and later.top_log_probs is not None:
+            joined.top_log_probs = TopLogProbs.cat([self.top_log_probs, later.top_log_probs[cut:]])
         return joined
 
 

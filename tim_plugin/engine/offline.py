@@ -34,12 +34,16 @@ def generate(
     *,
     routing_replay: bool = False,
     sampling_replay: bool = False,
+    top_log_probs: int = 0,
 ) -> list[Trajectory]:
     """Sample one completion for each prompt, a list of ids, with continuous batching and a KV cache.
 
-    `routing_replay` records each trajectory's routes, and `sampling_replay` its sampling sets.
+    `routing_replay` records each trajectory's routes, and `sampling_replay` its sampling sets. `top_log_probs` is
+    how many of the likeliest tokens to record at each sampled position.
     """
-    scheduler = Scheduler(model, routing_replay=routing_replay, sampling_replay=sampling_replay)
+    scheduler = Scheduler(
+        model, routing_replay=routing_replay, sampling_replay=sampling_replay, top_log_probs=top_log_probs
+    )
     requests = complete(scheduler, prompts, max_new_tokens, Sampling(temperature, top_p, top_k), seed)
     return [request.trajectory() for request in requests]
 

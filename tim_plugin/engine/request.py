@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tim_plugin.data.routes import pad_routes
 from tim_plugin.data.sampling_sets import SamplingSets
+from tim_plugin.data.top_log_probs import TopLogProbs
 from tim_plugin.data.trajectory import Trajectory
 from tim_plugin.engine.sampler import Sampling
 
@@ -32,6 +33,7 @@ class Request:
         self.cached = 0  # how many tokens have their keys and values in `blocks`
         self.route_parts: list[Tensor] = []
         self.kept_ids: list[Tensor] = []
+        self.top: list[tuple[Tensor, Tensor]] = []  # the likeliest ids at each step, and their log-probs
 
     @property
     def length(self) -> int:
@@ -62,6 +64,14 @@ class Request:
         sizes = [0] * len(self.prompt_ids) + [len(ids) for ids in self.kept_ids]
         return SamplingSets(torch.cat(self.kept_ids), torch.tensor(sizes, dtype=torch.int32))
 
+    @property
+    def top_log_probs(self) -> TopLogProbs | None:
+        """For each token, prompt included, if recorded."""
+        if not self.top:
+            return None
+        ids, log_probs = map(torch.stack, zip(*self.top, strict=True))
+        return TopLogProbs.cat([TopLogProbs.none(len(self.prompt_ids)), TopLogProbs.from_dense(ids, log_probs)])
+
     def trajectory(self) -> Trajectory:
         return Trajectory(
             token_ids=self.prompt_ids + self.token_ids,
@@ -69,6 +79,7 @@ class Request:
             rollout_log_probs=[0.0] * len(self.prompt_ids) + self.log_probs,
             routes=self.routes,
             sampling_sets=self.sampling_sets,
+            top_log_probs=self.top_log_probs,
         )
 
     @property

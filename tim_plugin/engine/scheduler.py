@@ -24,8 +24,9 @@ __all__ = ["Request", "Scheduler"]
 class Scheduler:
     """Runs up to `max_batch` requests and `max_step_tokens` tokens a step, on a KV cache of `cache_tokens`.
 
-    `routing_replay` records each request's `routes`, and `sampling_replay` its `sampling_sets`. `stages` splits the
-    model's layers over devices. Call `abort` before changing the weights: nothing that is cached outlives it.
+    `routing_replay` records each request's `routes`, and `sampling_replay` its `sampling_sets`. `top_log_probs` is
+    how many of the likeliest tokens to record at each step. `stages` splits the model's layers over devices.
+    Call `abort` before changing the weights: nothing that is cached outlives it.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class Scheduler:
         *,
         routing_replay: bool = False,
         sampling_replay: bool = False,
+        top_log_probs: int = 0,
         max_step_tokens: int = 2048,
         cache_tokens: int | None = None,
         share_prefixes: bool = True,
@@ -42,9 +44,11 @@ class Scheduler:
     ) -> None:
         if min(max_batch, max_step_tokens) < 1 or (cache_tokens is not None and cache_tokens < BLOCK):
             raise TimError(f"max_batch and max_step_tokens must be at least 1, and cache_tokens at least {BLOCK}")
+        if top_log_probs < 0:
+            raise TimError(f"top_log_probs is {top_log_probs}; expected a number of tokens, or 0 for none")
         require_transformers()
         self.model, self.max_batch, self.max_step_tokens = model, max_batch, max_step_tokens
-        self.records_sets = sampling_replay
+        self.records_sets, self.records_top = sampling_replay, top_log_probs
         self.context_length: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
@@ -159,6 +163,10 @@ class Scheduler:
             request.token_ids.append(token)
             request.log_probs.append(log_prob)
             request.argmax_ids.append(argmax)
+        if self.records_top:
+            values, tokens = log_probs.topk(min(self.records_top, log_probs.shape[-1]))
+            for request, ids, row in zip(requests, tokens.cpu(), values.cpu(), strict=True):
+                request.top.append((ids, row))
         if self.records_sets:
             whole = not sampling.truncates
             sets = SamplingSets.whole(len(requests)) if whole else SamplingSets.from_mask(log_probs > -torch.inf)
