@@ -83,7 +83,54 @@ def opsm(rows, delta=0.1, behavior="rollout"):
     return [[float(not drops(row))] * len(row) if row else [] for row in rows]
 
 
-METHODS = {"tis": tis, "sequence_rejection": sequence_rejection, "m2po": m2po, "opsm": opsm}
+def binary_divergence(p, q, measure):
+    p, q = (min(max(value, 1e-6), 1 - 1e-6) for value in (p, q))
+
+    def kl(a, b):
+        return a * math.log(a / b) + (1 - a) * math.log((1 - a) / (1 - b))
+
+    return {"tv": abs(p - q), "kl": kl(q, p), "max_kl": max(kl(q, p), kl(p, q))}[measure]
+
+
+def divergence_gate(rows, threshold, measure="tv", level="token", policy="old", direction="any"):
+    def keeps(row):
+        sides = [(math.exp(t.old if policy == "old" else t.theta), math.exp(t.rollout)) for t in row]
+        values = [binary_divergence(p, q, measure) for p, q in sides]
+        if level == "sequence":
+            return [fmean(values) <= threshold] * len(row)
+        pushed = [direction == "any" or t.advantage * (p - q) > 0 for t, (p, q) in zip(row, sides, strict=True)]
+        return [value <= threshold or not away for value, away in zip(values, pushed, strict=True)]
+
+    return [list(map(float, keeps(row))) if row else [] for row in rows]
+
+
+def ratio_gate(rows, level="token", lower=None, upper=None):
+    def keeps(row):
+        ratios = tis_ratios(row, "geometric" if level == "geometric" else "token")
+        inside = [(lower or 0) <= ratio <= (upper or math.inf) for ratio in ratios]
+        return [all(inside)] * len(row) if level == "veto" else inside
+
+    return [list(map(float, keeps(row))) for row in rows]
+
+
+def centering(p, q, rule=None):
+    """c_v for the probabilities of one position's top tokens, and the weight f as a function of a ratio."""
+
+    def f(ratio):
+        return 1.0 if rule is None else tis([[Token(0.0, math.log(ratio))]], **rule)[0][0]
+
+    rho = max(1 - sum(q), 1e-6) / max(1 - sum(p), 1e-6)
+    return [q_v * f(p_v / q_v) - rho * f(1 / rho) * p_v for p_v, q_v in zip(p, q, strict=True)], f
+
+
+METHODS = {
+    "divergence_gate": divergence_gate,
+    "ratio_gate": ratio_gate,
+    "tis": tis,
+    "sequence_rejection": sequence_rejection,
+    "m2po": m2po,
+    "opsm": opsm,
+}
 
 
 def weights(rows, corrections, methods=METHODS):

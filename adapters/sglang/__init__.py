@@ -3,11 +3,12 @@
 import os
 
 ENABLE = "TIM_SGLANG"
+FP32_ROUTER = "TIM_SGLANG_FP32_ROUTER"
 
 
 def register() -> None:
     if os.environ.get(ENABLE) == "1":
-        from tim_adapters.sglang import head, routes, weights
+        from tim_adapters.sglang import head, router, routes, weights
 
-        for part in (head, routes, weights):
+        for part in (head, router, routes, weights):
             part.install()

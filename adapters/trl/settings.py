@@ -12,6 +12,10 @@ SUPPORTED_TRL = "1.20"
 _UNSUPPORTED = {
     "routing_replay": "it does not ask vLLM for routes",
     "sampling_replay": "it passes vLLM's kept tokens to its own loss, where vLLM returns them",
+    "fp32_router": "it has no hook into both sides' routers",
+    "match_quantization": "it sends vLLM no quantised weights",
+    "fp16": "use GRPOConfig's own fp16",
+    "score_centering": "it does not ask vLLM for top log-probs",
     "exact": "it samples with vLLM",
     "losses": "it has no registry of losses",
     "diagnose": "only veRL's engines and workers can be asked during a run",

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from tim_adapters.versions import Support, is_before
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     import torch
     from omegaconf import DictConfig
     from torch import Tensor
@@ -66,6 +68,18 @@ def _ships(path: str) -> bool:
 
 def has_platforms() -> bool:
     return _ships("plugin/platform")
+
+
+def syncs_in_bf16() -> bool:
+    """Whether FSDP rounds every weight to bfloat16 on its way to the engine."""
+    return is_before(version(), "0.9")
+
+
+def sglang_fp8_rule() -> "Callable[[str], bool]":
+    """Whether veRL's sync quantises a weight for SGLang. From 0.9 it reads more exceptions from the environment."""
+    from verl.utils.sglang.sglang_fp8_utils import SGLangFP8QuantizerHelper
+
+    return SGLangFP8QuantizerHelper({}).should_quantize_param
 
 
 def needs_external_module() -> bool:

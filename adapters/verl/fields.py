@@ -5,9 +5,13 @@ BUILT_IN = "tim"
 # The launcher leaves an interpolation of this name in the config. Where the entry point did not load, resolving it
 # fails with the name, instead of the run going on uncorrected.
 PRESENCE_CHECK = "install_tim_plugin_on_every_node"
-# In a trajectory's `extra_fields`, as JSON, which passes through every transport unchanged.
+# In a trajectory's `extra_fields`, as text, which passes through every transport unchanged.
 TRACE_FIELD = "tim_trace"
 SETS_FIELD = "tim_sets"
+TOP_FIELD = "tim_top"
+# Under score centering: the `loss_mode`, and the parts of a `Centre` in a backend's output.
+CENTERED_LOSS = "tim_score_centering"
+CENTRE_FIELDS = ("tim_centre_term", "tim_centre_norm", "tim_centre_top_mass")
 # In a training batch: the weights so far, and each row's place in the whole batch.
 WEIGHTS_FIELD = "tim_weights"
 ROW_FIELD = "tim_row"

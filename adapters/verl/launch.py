@@ -14,7 +14,7 @@ from tim_adapters.verl import compat, ray_setup
 from tim_adapters.verl.engines.known import engine_named, require_unobstructed, sync_obstacle
 from tim_adapters.verl.engines.protocol import is_readable
 from tim_adapters.verl.fields import BUILT_IN, PRESENCE_CHECK
-from tim_adapters.verl.settings import ROOT, Launch, agent, alignment, auto, conflicts, exact, line
+from tim_adapters.verl.settings import ROOT, Launch, agent, alignment, auto, conflicts, exact, line, precision
 from tim_plugin import TimConfig, TimError, __version__
 from tim_plugin.config import parse_config
 from tim_plugin.log import logger
@@ -135,16 +135,19 @@ def refuse_unknown_trainer(block: object) -> None:
 
 
 def _derive(launch: Launch) -> None:
-    if launch.get("actor.strategy") == "megatron" and not compat.has_megatron_seams():
-        what = f"the Megatron trainer of veRL {compat.version()}, which has no place to attach it"
-        launch.refuse(("routing_replay", "fp32_lm_head"), what, "Use veRL 0.9 or FSDP")
-    if launch.tim.exact:  # first, since it chooses the engine
+    if launch.tim.fp16:
+        precision.derive_fp16(launch)
+    if launch.tim.exact:  # before the rest, since it chooses the engine
         exact.derive(launch)
     if OmegaConf.is_missing(launch.get("rollout"), "name"):
         raise TimError(f"no rollout engine is chosen. Set {ROOT}.rollout.name to vllm, sglang or {BUILT_IN}")
     engine = engine_named(launch.get("rollout.name"))
     engine.configure(launch)
-    alignment.derive(launch, launch.tim.sampling_replay and engine.returns_sets)
+    alignment.derive(launch, engine.records_sets(launch))
+    if launch.tim.fp32_router:
+        precision.derive_router(launch)
+    if launch.tim.match_quantization:
+        precision.derive_match(launch, engine.scheme(launch))
     if obstacle := sync_obstacle(launch):
         require_unobstructed(launch.tim, obstacle)
     if is_readable(engine, launch):

@@ -3,13 +3,14 @@
 import os
 
 ENABLE = "TIM_VLLM"
-# The key in vLLM's `additional_config`: {"fp32_lm_head": bool, "temperature": float}.
+# The key in vLLM's `additional_config`: {"fp32_lm_head": bool, "fp32_router": bool, "temperature": float}.
 CONFIG_KEY = "tim"
 
 
 def register() -> None:
     if os.environ.get(ENABLE) == "1":
         import tim_adapters.vllm.logits  # noqa: F401  (registers once, though vLLM may call this again)
-        from tim_adapters.vllm import routes
+        from tim_adapters.vllm import router, routes
 
+        router.install()
         routes.install()

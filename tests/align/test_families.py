@@ -12,6 +12,8 @@ import torch
 
 from tests.align.models import assert_identical, moe_families, random_routes, step, tiny, token_ids
 from tim_plugin import TimError, record_routes, replay_routes, use_fp32_lm_head
+from tim_plugin.align.router import use_fp32_router
+from tim_plugin.align.taps import Tap
 from tim_plugin.hf.routers import find_routers
 
 PAGE = (Path(__file__).parents[2] / "docs" / "alignment.md").read_text()
@@ -31,7 +33,7 @@ def test_the_table_lists_every_family():
 @pytest.mark.parametrize(
     "family", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in moe_families()]
 )
-def test_family(family):
+def test_family(family, monkeypatch):
     model, ids = tiny(family).train(), token_ids()
     if TABLE.get(family) == "refused":
         with pytest.raises(TimError, match=f"routes of {family} cannot be replayed"):
@@ -67,6 +69,13 @@ def test_family(family):
     logits = low(input_ids=ids, use_cache=False).logits
     assert logits.dtype == torch.float32
     assert not torch.equal(logits, logits.bfloat16().float())
+
+    use_fp32_router(low)
+    scores, choose = [], Tap._choose
+    monkeypatch.setattr(Tap, "_choose", lambda tap, seen, live: scores.append(seen) or choose(tap, seen, live))
+    with record_routes(low):
+        low(input_ids=ids, use_cache=False).logits.sum().backward()
+    assert {each.dtype for each in scores} == {torch.float32}
 
 
 def with_forced_topk(model, routes):

@@ -22,6 +22,12 @@ OPTIONS = {
     ),
     "m2po": options(variant=["mismatch", "paper"], threshold=[0.0, 0.004, 0.04]),
     "opsm": options(behavior=["rollout", "old"], delta=[0.0, 0.1]),
+    "divergence_gate": options(
+        measure=["tv", "kl", "max_kl"], level=["token", "sequence"], policy=["old", "current"], threshold=[0.002, 0.02]
+    )
+    | options(measure=["tv", "kl"], direction=["away"], policy=["old", "current"], threshold=[0.002, 0.02]),
+    "ratio_gate": options(level=["token", "geometric", "veto"], lower=[0.5, 0.9, 1.02], upper=[None, 1.1, 2])
+    | options(level=["token", "geometric", "veto"], upper=[0.95, 1.5]),
 }
 SEEDS = st.integers(0, 10_000)
 

@@ -4,13 +4,16 @@ import torch
 from tim_plugin import TimError
 from tim_plugin.data.calls import EngineCall
 from tim_plugin.data.passthrough import audit
+from tim_plugin.data.sampling_sets import SamplingSets
+from tim_plugin.data.top_log_probs import TopLogProbs
 
 
 def made(*requests):
     """Calls whose every route is that call's number, so that a row shows where it came from."""
     calls = []
     for number, (prompt, sampled) in enumerate(requests):
-        call = EngineCall(prompt, sampled, 0, [[token] for token in sampled])
+        call = EngineCall(prompt, sampled, 0, SamplingSets.from_lists([[token] for token in sampled]))
+        call.top = TopLogProbs(call.sets, -call.sets.ids.float())
         call.keep_routes(torch.full((len(prompt) + len(sampled) - 1, 1, 1), number), calls)
         calls.append(call)
     return calls
@@ -40,7 +43,14 @@ def test_each_token_keeps_the_routes_and_set_that_it_was_generated_with(requests
     result = audit(ids, mask, made(*requests))
     assert result.problem is None
     assert result.routes().flatten().tolist() == origins
-    assert result.sampling_sets(len(ids)) == [[token] * sampled for token, sampled in zip(ids, mask, strict=True)]
+    sets = SamplingSets.from_lists([[token] * sampled for token, sampled in zip(ids, mask, strict=True)])
+    assert result.sampling_sets(len(ids)) == sets
+    assert result.top_log_probs(len(ids)) == TopLogProbs(sets, -sets.ids.float())
+
+
+def test_a_call_that_came_back_without_sets_is_not_taken_for_one_that_kept_everything():
+    with pytest.raises(TimError, match="returned 0 sampling sets for 2 tokens"):
+        audit([1, 2, 3], [0, 1, 1], [EngineCall([1], [2, 3], 0)]).sampling_sets(3)
 
 
 def test_routes_for_another_number_of_tokens_are_refused():

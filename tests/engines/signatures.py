@@ -63,6 +63,8 @@ def _find(folder, module, names):
         starred = (each for each in body if isinstance(each, ast.ImportFrom) and each.names[0].name == "*")
         return next(filter(None, (follow(source, names[0]) for source in starred)), None)
     if isinstance(node, ast.ImportFrom):
+        if len(names) == 1 and not node.level and node.module.split(".")[0] != module.split(".")[0]:
+            return node  # another package's
         return follow(node, next(alias.name for alias in node.names if (alias.asname or alias.name) == names[0]))
     if len(names) == 1 or not isinstance(node, ast.ClassDef):
         return node

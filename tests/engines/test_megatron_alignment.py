@@ -1,7 +1,9 @@
-"""routing_replay and fp32_lm_head in veRL's Megatron engine on two gloo ranks, against transformers in float32."""
+"""Alignment and score centering in veRL's Megatron engine on two gloo ranks, against transformers in float32."""
 
+import copy
 import dataclasses
 import sys
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -10,10 +12,15 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3MoeConfig
 
+from tests import draws
 from tests.engines import tiny_moe
 from tests.engines.stacks import MEGATRON
 from tests.launcher import environment, launch
+from tim_plugin import replay_routes
+from tim_plugin.align.quantized import match_quantization
 from tim_plugin.data.routes import RouteLayout, validate_routes
+from tim_plugin.engine.weights import WeightLoader
+from tim_plugin.hf.quantization import built_in_scheme
 
 pytestmark = pytest.mark.slow
 
@@ -36,6 +43,24 @@ CASES = REPLAYING | {
     "tied, tensor alone": ("tied", TENSOR | {"transformer": {"sequence_parallel": False}}),
     "tied, tensor and sequence": ("tied", TENSOR),
     "tied, pipeline": ("tied", PIPELINE),
+}
+DRAWN = {"sampling_replay": "kept_set", "score_centering": {}, "corrections": {"tis": {}}}
+ROUTED, EXPERT = {"routing_replay": True, "fp32_lm_head": True}, {"expert_model_parallel_size": 2}
+METHODS = {
+    "draws, tensor": ("tied", TENSOR | {"tim": DRAWN}),
+    "draws, context": ("moe", {"context_parallel_size": 2, "tim": DRAWN | ROUTED}),
+    "draws, padded, pipeline": ("tied", PADDED | PIPELINE | {"tim": DRAWN | {"fp32_lm_head": True}}),
+    "fp8_block": ("moe", TENSOR | EXPERT | FULL | {"tim": ROUTED, "quantization": "fp8_block"}),
+    "int8_channel": ("tied", TENSOR | {"tim": {}, "quantization": "int8_channel"}),
+    "int4_group": (
+        "moe",
+        TENSOR
+        | {
+            "tim": ROUTED | {"fp32_router": True},
+            "quantization": "int4_group",
+            "transformer": {"moe_router_dtype": "fp32"},
+        },
+    ),
 }
 # 1 is a sampled token. The lengths need padding; two sequences end in a tool's result, and one is veRL's filler.
 MASKS = ("000111111", "00011001110000", "00111", "000011111111", "00", "0011100", "0001111111", "011")
@@ -102,10 +127,15 @@ def run(tmp_path_factory: pytest.TempPathFactory) -> dict:
     folder, inputs = tmp_path_factory.mktemp("megatron_alignment"), make_inputs()
     write_models(folder)
     torch.save((CASES, dataclasses.asdict(LAYOUT), inputs), folder / "input.pt")
+    recorded = draws.invented(inputs["input_ids"], inputs["loss_mask"], tiny_moe.VOCABULARY)
+    torch.save((METHODS, draws.as_fields(*recorded)), folder / "methods.pt")
     launch([sys.executable, "-m", "tests.engines.programs.megatron_alignment"], folder, environment(folder, MEGATRON))
     ranks = [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]
     return {name: [rank[name] for rank in ranks] for name in ranks[0]} | {
         "expected": {model: expect(folder / model, inputs) for model in ("moe", "tied")},
+        "folder": folder,
+        "inputs": inputs,
+        "draws": recorded,
         "sampled": torch.cat([mask[1:] for mask in inputs["loss_mask"]]).bool(),
     }
 
@@ -161,6 +191,53 @@ def test_head_is_float32_before_and_after_an_update(run: dict, case: str) -> Non
 @pytest.mark.parametrize("case", CASES)
 def test_checkpoint_keys_stay(run: dict, case: str) -> None:
     assert [rank["keys"] for rank in run[case]] == [rank["stock_keys"] for rank in run[case]]
+
+
+@pytest.mark.parametrize("case", METHODS)
+def test_sets_centering_and_quantisation_give_the_log_probs_and_gradients_of_transformers(run: dict, case: str) -> None:
+    (name, settings), inputs, expected, total = METHODS[case], run["inputs"], [], 0
+    model = AutoModelForCausalLM.from_pretrained(run["folder"] / name, dtype=torch.float32)
+    if quantization := settings.get("quantization"):
+        match_quantization(model, built_in_scheme(quantization, torch.bfloat16))
+    for ids, mask, routes, sets, top in zip(*inputs.values(), *run["draws"], strict=True):
+        with replay_routes(model, routes.long().clamp(min=-1)[None]) if name == "moe" and mask.any() else nullcontext():
+            logits = model(ids[None]).logits[0].double() / 0.7
+        for place in mask.nonzero()[:, 0].tolist():
+            drawn = (sets[place], top[place]) if "score_centering" in settings["tim"] else ([], {})
+            log_prob, term = draws.score(logits[place - 1], ids[place], *drawn, rule={})
+            total += log_prob - term + 0.1 * torch.distributions.Categorical(logits=logits[place - 1]).entropy()
+            expected.append(log_prob.item())
+    total.backward()
+    # An activation that bf16 moves across an FP8 rounding boundary moves by a sixteenth.
+    tolerance = TOLERANCE * (2.5 if quantization == "fp8_block" else 1)
+    error = run[case][-1]["log_probs"][run["sampled"]] - torch.tensor(expected)
+    print(f"error of a log-prob: {error.abs().mean():.4f} on average, at most {error.abs().max():.3f}")
+    assert error.abs().max() < tolerance
+    gradients = {key: weight.grad for key, weight in model.named_parameters(remove_duplicate=False)}
+    first = {"model.layers.0.self_attn.o_proj.weight": run[case][0]["projection"]}
+    for key, gradient in (run[case][-1]["gradients"] | run[case][0]["gradients"] | first).items():
+        assert (gradient - gradients[key]).norm() < tolerance * gradients[key].norm(), key
+
+
+@pytest.mark.parametrize("case", ["fp8_block", "int8_channel", "int4_group"])
+def test_fused_and_sharded_weights_are_rounded_to_the_engine_s_bits(run: dict, case: str) -> None:
+    model, found = AutoModelForCausalLM.from_pretrained(run["folder"] / METHODS[case][0]), run[case][0]["weights"]
+    plain = copy.deepcopy(model.state_dict())
+    WeightLoader(trainer := copy.deepcopy(model)).load(found.items())
+    WeightLoader(model, case).load(plain.items())
+    torch.testing.assert_close(trainer.state_dict(), model.state_dict(), atol=0, rtol=0)
+    assert sum(not values.equal(plain[key]) for key, values in model.state_dict().items()) > 6 * LAYOUT.layers
+
+
+def test_activations_are_rounded_only_where_the_engine_s_are(run: dict) -> None:
+    """The routers and the head take theirs as they are, and a rank's part of a row need not hold its largest."""
+    fp8, int4 = (torch.tensor(run[case][0]["inputs_in_fp8"]).float().mean() for case in ("fp8_block", "int4_group"))
+    assert fp8 > 0.6 and int4 < 0.1
+
+
+def test_routers_are_float32_only_on_request(run: dict) -> None:
+    assert run["int4_group"][0]["router_types"] == {torch.float32}
+    assert run["fp8_block"][0]["router_types"] == {torch.bfloat16}
 
 
 def test_reference_policy_gets_the_head_alone(run: dict) -> None:

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 from tests.align.models import assert_identical, step, tiny, token_ids
 from tests.exact.models import FAMILIES, model_of
 from tim_plugin import TimError, make_exact, self_test
+from tim_plugin.align import logit_blocks
 from tim_plugin.data.sampling_sets import SamplingSets
 from tim_plugin.engine.selftest import check_trainer
 from tim_plugin.engine.weights import WeightLoader
@@ -127,7 +128,7 @@ def test_a_lora_trainer_agrees_with_an_engine_that_serves_its_adapter():
 
 @pytest.mark.parametrize("with_sets", [False, True])
 def test_blockwise_scores_match_float64(with_sets, monkeypatch):
-    monkeypatch.setattr(scores, "_BLOCK_LOGITS", 4 * 96)
+    monkeypatch.setattr(logit_blocks, "_BLOCK_LOGITS", 4 * 96)
     torch.manual_seed(0)
     logits, tokens, temperature = torch.randn(2, 9, 96, requires_grad=True), token_ids(), torch.rand(2, 9) + 0.5
     kept = (torch.rand(2, 9, 96) < (0.5 if with_sets else 2)).scatter(2, tokens[..., None], True)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import os
 
 import torch
@@ -22,8 +21,12 @@ from verl.workers.config import (
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp import transformer_impl
 
+from tests import draws
+from tim_adapters.verl.actor.draws import Reader
 from tim_adapters.verl.actor.fsdp import AlignedFsdp
-from tim_adapters.verl.fields import SETS_FIELD
+from tim_adapters.verl.fields import CENTRE_FIELDS
+from tim_plugin.align.quantized import match_quantization
+from tim_plugin.hf.quantization import built_in_scheme
 
 
 def packed_attention(query, key, value, mask, length, *, position_ids, **_):
@@ -117,7 +120,10 @@ def build(case):
 
 def run(case):
     engine = build(case)
-    aligned = AlignedFsdp(engine, case["routes"] is not None, case["head"], case["sets"] is not None)
+    if case["quantization"]:
+        match_quantization(engine.module, built_in_scheme(case["quantization"], torch.bfloat16))
+    reader = Reader(case["sets"] is not None, case["top"] is not None)
+    aligned = AlignedFsdp(engine, case["routes"] is not None, case["head"], reader)
 
     def nested(rows):
         return torch.nested.as_nested_tensor(list(rows), layout=torch.jagged)
@@ -132,8 +138,7 @@ def run(case):
         fields["routed_experts"] = nested(case["routes"])
     if case["images"]:
         fields["multi_modal_inputs"] = case["images"]
-    if case["sets"] is not None:
-        fields[SETS_FIELD] = [json.dumps(sets) for sets in case["sets"]]
+    fields |= draws.as_fields(case["sets"] or [], case["top"] or [])
     settings = {"temperature": case["temperature"], "use_remove_padding": case["packed"], "calculate_entropy": True}
     settings |= {
         "use_dynamic_bsz": case["packed"],
@@ -144,7 +149,8 @@ def run(case):
 
     def loss(model_output, **_):
         pairs = zip(model_output["log_probs"].unbind(), model_output["entropy"].unbind(), strict=True)
-        return sum(log_probs[:-1].sum() + 0.1 * entropy[:-1].sum() for log_probs, entropy in pairs), {}
+        centre = model_output[CENTRE_FIELDS[0]].values().sum() if case["top"] else 0
+        return sum(log_probs[:-1].sum() + 0.1 * entropy[:-1].sum() for log_probs, entropy in pairs) - centre, {}
 
     with engine.train_mode(), engine.disable_adapter() if case["reference"] else contextlib.nullcontext():
         output = engine.forward_backward_batch(data, loss, forward_only=case["reference"])

@@ -8,6 +8,7 @@ import torch
 import wrapt
 
 FIELDS = ["prompts", "responses", "response_mask", "rollout_log_probs", "old_log_probs", "advantages", "returns"]
+DRAWS = ("tim_sets", "tim_top")
 
 
 def _full_weights(process):
@@ -23,7 +24,9 @@ def _record(trainer, rows, update):
         return ray.get([worker.__ray_call__.remote(_full_weights) for worker in trainer.actor_rollout_wg.workers])[0]
 
     before, result, folder = weights(), update(), Path(os.environ["TIM_TEST_FOLDER"])
-    rows = [{name: values.clone() for name, values in row.items()} for row in rows]
+    rows = [
+        {name: values if isinstance(values, str) else values.clone() for name, values in row.items()} for row in rows
+    ]
     record = {"step": trainer.global_steps, "rows": rows, "before": before, "after": weights()}
     torch.save(record, folder / f"update-{len(list(folder.glob('update-*'))):03d}.pt")
     return result
@@ -53,6 +56,8 @@ def _watch_v1(module):
         ]
         for row, key in zip(rows, args[0].keys, strict=True):
             row["segment"] = torch.tensor(int(key.split("_")[-1]))
+        for row, fields in zip(rows, get(args[0], ["extra_fields"])["extra_fields"], strict=True):
+            row |= {name: fields[name] for name in DRAWS if name in fields}
         return _record(trainer, rows, lambda: original(*args, **kwargs))
 
 

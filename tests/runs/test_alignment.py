@@ -54,6 +54,8 @@ def test_the_older_trainer_from_compose_packed_with_a_reference_model(tmp_path, 
         *ALIGNED,
         CAPTURE,
         "trainer.use_v1=false",
+        f"{ROLLOUT}.quantization=int4_group",  # unmatched, a k3 above 0.01
+        *(f"++tim.{switch}=true" for switch in ("match_quantization", "fp32_router", "score_centering")),
         "actor_rollout_ref.model.use_remove_padding=true",
         "actor_rollout_ref.model.enable_gradient_checkpointing=true",
         f"{ACTOR}.use_dynamic_bsz=true",
@@ -62,3 +64,5 @@ def test_the_older_trainer_from_compose_packed_with_a_reference_model(tmp_path, 
         main="tests.runs.composing_main",
     )
     check(run, [1, 2])
+    assert run.metric("tim/score_centering/top_mass") == pytest.approx([1, 1])
+    assert max(run.metric("tim/score_centering/norm")) < 0.02

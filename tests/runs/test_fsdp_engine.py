@@ -1,15 +1,18 @@
 """veRL's FSDP engine with routes, sets and the float32 head, against one plain forward pass for each sequence."""
 
 import contextlib
+import copy
 import sys
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from tests import draws
 from tests.engines.stacks import VEOMNI
 from tests.launcher import environment, launch
 from tim_plugin import replay_routes
+from tim_plugin.engine.weights import WeightLoader
 
 pytestmark = pytest.mark.slow
 VOCABULARY, LENGTHS = 48, (9, 4, 12, 6)
@@ -39,6 +42,8 @@ BASE |= {
     "strategy": "fsdp2",
     "offload": False,
     "checkpointing": True,
+    "top": False,
+    "quantization": None,
 }
 ON_VEOMNI = {"strategy": "veomni", "model": "qwen3_moe, all sparse"}
 CASES = {
@@ -57,7 +62,14 @@ CASES = {
     "activation offload": {"offload": True},
     "activation offload on FSDP1": {"offload": True, "strategy": "fsdp", "packed": True},
     "activation offload of whole layers": {"offload": True, "checkpointing": False, "head": False, "sets": False},
-    "sequence parallel": {"packed": True, "sp": 2},  # late, since veRL patches attention for the whole process
+    "centred, quantised": {"top": True, "quantization": "int4_group", "packed": True},
+    "centred with neither head nor sets": {"top": True, "head": False, "sets": False},
+    "centred, quantised, FSDP1": {"top": True, "quantization": "int8_channel", "strategy": "fsdp", "head": False},
+    "sequence parallel": {
+        "packed": True,
+        "sp": 2,
+        "top": True,
+    },  # late, since veRL patches attention for the whole process
     "VeOmni": ON_VEOMNI,
     "VeOmni, sequence parallel": ON_VEOMNI | {"packed": True, "sp": 2},
 }
@@ -78,12 +90,11 @@ def results(tmp_path_factory):
     routes = [torch.rand(length, 2, 4).argsort(-1)[..., :2].to(torch.int8) for length in LENGTHS]
     for rows in routes:
         rows[-1] = -1
-    sets = [[sorted({token, *torch.randint(VOCABULARY, (5,)).tolist()}) for token in row.tolist()] for row in ids]
-    for row in sets:
-        row[0] = []
+    sets, top = draws.invented(ids, [torch.arange(len(row)) > 0 for row in ids], VOCABULARY)
     cases = {name: BASE | changes for name, changes in CASES.items()}
     for case in cases.values():
         case |= {"ids": ids, "routes": routes if case["routes"] else None, "sets": sets if case["sets"] else None}
+        case["top"] = top if case["top"] else None
         case["images"] = images if "_vl_" in case["model"] else None
     torch.save(cases, folder / "input.pt")
 
@@ -97,6 +108,10 @@ def expected(folder, case):
     if case["dtype"] == "bf16":
         for parameter in model.parameters():
             parameter.data = parameter.data.bfloat16()
+    if case["quantization"]:  # the gradient at the engine's weights
+        engine = copy.deepcopy(model).bfloat16()
+        WeightLoader(engine, case["quantization"]).load(model.state_dict().items())
+        model.load_state_dict({key: held for key, held in engine.state_dict().items() if "_proj" in key}, strict=False)
     model.lm_head.register_forward_hook(lambda head, inputs, _: inputs[0].double() @ head.weight.double().T)
     everything = []
     for index, ids in enumerate(case["ids"]):
@@ -108,11 +123,10 @@ def expected(folder, case):
                     model(ids[None], position_ids=torch.arange(len(ids))[None], **image).logits[0, :-1]
                     / case["temperature"]
                 )
-            kept = case["sets"][index][1:] if case["sets"] else [slice(None)] * len(logits)
-            log_probs = torch.stack(
-                [row[t] - row[k].logsumexp(0) for row, t, k in zip(logits, ids[1:], kept, strict=True)]
-            )
-            (log_probs.sum() + 0.1 * torch.distributions.Categorical(logits=logits).entropy().sum()).backward()
+            kept = case["sets"][index][1:] if case["sets"] else [[]] * len(logits)
+            top = case["top"][index][1:] if case["top"] else [{}] * len(logits)
+            log_probs, terms = map(torch.stack, zip(*map(draws.score, logits, ids[1:], kept, top), strict=True))
+            (log_probs - terms + 0.1 * torch.distributions.Categorical(logits=logits).entropy()).sum().backward()
         everything.append(log_probs.detach().float())
     return torch.cat(everything), {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 

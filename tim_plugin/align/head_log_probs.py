@@ -26,24 +26,26 @@ def head_log_probs(
     scale: float = 1.0,
     softcap: float | None = None,
     sets: SamplingSets | None = None,
+    others: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The log-probs of `tokens` and the entropy, each float32, shaped like `tokens` and differentiable.
 
     The logits are softcap(scale · (hidden_states @ weightᵀ + bias)) / temperature, which is a number or one for
     each token. `sets`, one for each token in flattened order, restrict the log-probs but not the entropy.
+    With `others`, [..., k] more ids for each token, the log-probs are [..., 1 + k], the token's own first.
     """
     if hidden_states.shape[:-1] != tokens.shape:
         raise TimError(f"hidden states shaped {list(hidden_states.shape)} do not match tokens {list(tokens.shape)}")
     temperatures = torch.as_tensor(temperature, dtype=torch.float32, device=tokens.device).expand(tokens.shape)
-    if ((tokens < 0) | (tokens >= len(weight)) | ~(temperatures > 0)).any():
+    scored = tokens[..., None] if others is None else torch.cat([tokens[..., None], others], -1)
+    if ((scored < 0) | (scored >= len(weight)) | ~(temperatures[..., None] > 0)).any():
         raise TimError(f"expected token ids from 0 to {len(weight) - 1} and a temperature above 0")
     hidden_states, weight, bias = operands(hidden_states, weight, bias)
-    flat = tokens.flatten()
-    members = None if sets is None else sets.members(flat, len(weight))
-    head = _Head(flat, temperatures.reshape(-1, 1), scale, softcap, members)
+    members = None if sets is None else sets.members(tokens.flatten(), len(weight))
+    head = _Head(scored.reshape(-1, scored.shape[-1]), temperatures.reshape(-1, 1), scale, softcap, members)
     with torch.autocast(weight.device.type, enabled=False):
         log_probs, entropy = _LogProbs.apply(hidden_states.reshape(-1, weight.shape[1]), weight, bias, head)
-    return log_probs.view(tokens.shape), entropy.view(tokens.shape)
+    return log_probs.view(tokens.shape if others is None else scored.shape), entropy.view(tokens.shape)
 
 
 @dataclass
@@ -80,8 +82,8 @@ class _Head:
         return logits.masked_fill(outside, -torch.inf)
 
     def locate(self, block: slice) -> tuple[Tensor, Tensor]:
-        """[tokens, 1] each: a column of the block, and whether it is the token's."""
-        column = self.tokens[:, None] - block.start
+        """For each id that is scored: a column of the block, and whether it is that id's."""
+        column = self.tokens - block.start
         clamped = column.clamp(0, block.stop - block.start - 1)
         return clamped, clamped == column
 
@@ -94,7 +96,7 @@ class _LogProbs(torch.autograd.Function):
     def forward(
         ctx: Any, hidden_states: Tensor, weight: Tensor, bias: Tensor | None, head: _Head
     ) -> tuple[Tensor, Tensor]:
-        chosen = torch.zeros_like(head.temperature)
+        chosen = torch.zeros_like(head.tokens, dtype=torch.float32)
         totals, means, kept_totals = [], [], []
         for block, logits in head.blocks(hidden_states, weight, bias):
             column, here = head.locate(block)
@@ -121,11 +123,12 @@ class _LogProbs(torch.autograd.Function):
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         if grad_log_probs is None:
-            grad_log_probs = torch.zeros_like(total)
+            grad_log_probs = torch.zeros_like(head.tokens, dtype=torch.float32)
+        grad_total = -grad_log_probs.sum(1, keepdim=True)
         with torch.autocast(weight.device.type, enabled=False):
             for block, logits in head.blocks(hidden_states, weight, bias):
                 column, here = head.locate(block)
-                grad = (head.restrict(block, logits) - kept_total).exp_().mul_(-grad_log_probs)
+                grad = (head.restrict(block, logits) - kept_total).exp_().mul_(grad_total)
                 grad.scatter_add_(1, column, grad_log_probs * here)
                 if grad_entropy is not None:
                     grad -= (logits - total).exp_().mul_(logits - mean).mul_(grad_entropy)

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from tim_plugin.align.head_log_probs import head_log_probs
+from tim_plugin.align.logit_blocks import in_blocks, whole_scores
 from tim_plugin.align.shadow import shadowed
-from tim_plugin.data.sampling_sets import SamplingSets, log_probs_over_sets
+from tim_plugin.data.sampling_sets import SamplingSets
 from tim_plugin.hf.structure import find_head
 
 # Logits that show what a model does after its head: one small enough to be linear, two between, and one past any cap.
@@ -53,25 +54,35 @@ def token_scores(
     sets: SamplingSets | None,
     scaling: LogitScaling | None,
     from_logits: Callable[..., list[Tensor]] | None = None,
+    others: Tensor | None = None,
 ) -> Iterator[None]:
     """Inside, `model(...)` returns {"log_probs", "entropy"}, each float32 and shaped like `tokens`, the next tokens.
 
     With `scaling`, the head runs in float32 a block at a time. Without, the model's own logits go to `from_logits`.
+    With `others`, [..., k] more ids for each token, it also returns their log-probs, as "others".
     """
+    more = tokens.new_empty((*tokens.shape, 0)) if others is None else others
     scores: list[Tensor] = []
 
     def from_hidden_states(hidden_states: Tensor) -> Tensor:
         assert layer is not None and scaling is not None
-        options = {"bias": layer.bias, "sets": sets, **scaling._asdict()}
-        return torch.stack(head_log_probs(hidden_states, layer.weight, tokens, temperature, **options), -1)
+        options = {"bias": layer.bias, "sets": sets, "others": more, **scaling._asdict()}
+        log_probs, entropy = head_log_probs(hidden_states, layer.weight, tokens, temperature, **options)
+        return torch.cat([log_probs, entropy[..., None]], -1)
 
     def take(_: nn.Module, args: object, output: Tensor) -> Tensor:
-        scores.extend(output.unbind(-1))
+        scores.extend((output[..., :-1], output[..., -1]))
         return torch.zeros_like(output)  # for the model to scale and cap, unused
 
     def finish(_: nn.Module, args: object, output: Any) -> dict[str, Tensor]:
-        log_probs, entropy = scores or (from_logits or _from_logits)(output.logits, tokens, temperature, sets)
-        return {"log_probs": log_probs, "entropy": entropy}
+        if from_logits and not scores:
+            return dict(
+                zip(("log_probs", "entropy"), from_logits(output.logits, tokens, temperature, sets), strict=True)
+            )
+        scored = torch.cat([tokens[..., None], more], -1)
+        log_probs, entropy = scores or in_blocks(whole_scores, output.logits, scored, temperature, sets)
+        found = {"log_probs": log_probs[..., 0], "entropy": entropy}
+        return found if others is None else found | {"others": log_probs[..., 1:]}
 
     with ExitStack() as stack:
         if scaling and (layer := _plain_head(model)) is not None:
@@ -80,13 +91,6 @@ def token_scores(
         # Ahead of FSDP's hook, which has to see the tensors that the backward pass starts from.
         stack.enter_context(_inside_fsdp(model).register_forward_hook(finish, prepend=True))
         yield
-
-
-def _from_logits(logits: Tensor, tokens: Tensor, temperature: Tensor, sets: SamplingSets | None) -> list[Tensor]:
-    logits = (logits.float() / temperature[..., None]).flatten(0, -2)
-    log_probs = log_probs_over_sets(logits, tokens.flatten(), sets or SamplingSets.whole(len(logits)))
-    entropy = logits.logsumexp(-1) - (logits.softmax(-1) * logits).sum(-1)
-    return [log_probs.view(tokens.shape), entropy.view(tokens.shape)]
 
 
 def _plain_head(model: nn.Module) -> nn.Linear | None:

@@ -15,7 +15,8 @@ from pathlib import Path
 from tim_plugin.cli import demo_report, demo_task
 from tim_plugin.cli.env import demo_problem
 from tim_plugin.errors import TimError
-from tim_plugin.hf.precision import QUANTIZATIONS, has_native_bf16
+from tim_plugin.hf.precision import has_native_bf16
+from tim_plugin.hf.quantization import FORMATS
 
 _PROMPTS, _SAMPLES = 8, 8
 # On short prompts of one length, a tiny model's cached decoding and its forward pass agree to the bit.
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="a Hugging Face name or folder (default: a tiny random MoE, no download)")
     parser.add_argument("--recipe", help="as in +tim=RECIPE (default: moe, or dense for a dense model)")
     parser.add_argument("--steps", type=int, help="training steps (default: 30, or 12 with --model)")
-    parser.add_argument("--quantization", choices=QUANTIZATIONS, help="of the rollout's weights, for a large mismatch")
+    parser.add_argument("--quantization", choices=FORMATS, help="of the rollout's weights, for a large mismatch")
     parser.add_argument("--out", type=Path, help="a new or empty folder for the results (default: tim-demo/TIME)")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="further veRL or tim overrides")
 

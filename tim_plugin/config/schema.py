@@ -1,6 +1,6 @@
 """The block under `tim:`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator, model_validator
@@ -57,17 +57,27 @@ class AgentConfig(_Block):
     on_error: Literal["stop", "skip"] = "stop"
 
 
+class CenteringConfig(_Block):
+    """Score centering, estimated from the engine's `top_k` likeliest tokens at each position."""
+
+    top_k: int = Field(128, ge=1, strict=True)
+
+
 class TimConfig(_Block):
     """docs/configuration.md describes each key. Validating a config imports its plugins."""
 
     token_passthrough: bool = True
     routing_replay: bool = False
     fp32_lm_head: bool = False
-    sampling_replay: bool = False
+    fp32_router: bool = False
+    sampling_replay: bool | Literal["kept_set"] = False
+    match_quantization: bool = False
+    fp16: bool = False
     exact: bool = False
     bypass: bool = False
     denominator: Literal["all", "kept"] = "all"
     corrections: dict[str, dict[str, Any]] = {}
+    score_centering: CenteringConfig | None = None
     losses: dict[str, dict[str, Any]] = {}
     plugins: list[str] = []
     agent: AgentConfig | None = None
@@ -87,6 +97,21 @@ class TimConfig(_Block):
             if options is not None and options is not False
         }
 
+    @field_validator("score_centering", mode="before")
+    @classmethod
+    def _read_switch(cls, given: object) -> object:
+        if isinstance(given, bool):
+            return {} if given else None
+        return given
+
+    @field_validator("sampling_replay", mode="wrap")
+    @classmethod
+    def _read_sampling_replay(cls, given: object, validate: Callable[[object], object]) -> object:
+        try:
+            return validate(given)
+        except ValidationError:
+            raise TimError(f"tim.sampling_replay is {given!r}; expected true, false or kept_set") from None
+
     @field_validator("plugins", mode="before")
     @classmethod
     def _read_plugins(cls, given: object) -> object:
@@ -104,18 +129,31 @@ class TimConfig(_Block):
         load_plugins(self.plugins)
         self.corrections = _validated(self.corrections, CORRECTIONS, "tim.corrections")
         self.losses = _validated(self.losses, LOSSES, "tim.losses")
+        if self.score_centering and (level := self.corrections.get("tis", {}).get("level", "token")) != "token":
+            raise TimError(
+                f"tim.score_centering centres a weight on each token, and tis has level={level}. "
+                "Set ++tim.corrections.tis.level=token"
+            )
         if self.bypass:
-            for method, _ in self.active_corrections(needs_policy=False):
+            blind = [method for method, _ in self.active_corrections(needs_policy=False)]
+            if self.corrections.get("divergence_gate", {}).get("policy") == "old":
+                blind.append(CORRECTIONS["divergence_gate"])
+            for method in blind:
                 raise TimError(
                     f"bypass skips the recompute, so {method.name} would see no mismatch and do nothing. "
                     f"Turn bypass off, or set ++tim.corrections.{method.name}=null. Corrections that need the policy "
-                    "work under bypass: opsm, m2po with variant=paper, and sequence_rejection with ratio=ppo."
+                    "work under bypass: opsm, m2po with variant=paper, sequence_rejection with ratio=ppo, and "
+                    "divergence_gate with policy=current."
                 )
         return self
 
     def active_corrections(self, needs_policy: bool) -> list[tuple[Method, Options]]:
-        """The corrections that run in each forward pass, or those that run once before the update."""
-        active = ((CORRECTIONS[name], options) for name, options in self.corrections.items())
+        """The corrections that run in each forward pass, or those that run once before the update.
+
+        Under score centering `tis` is in neither, since that loss applies it.
+        """
+        names = (name for name in self.corrections if name != "tis" or not self.score_centering)
+        active = ((CORRECTIONS[name], self.corrections[name]) for name in names)
         return [(method, options) for method, options in active if method.uses_policy(options) == needs_policy]
 
 

@@ -1,6 +1,13 @@
 """The registry, and the built-in corrections, one file each. Importing them registers them."""
 
-from tim_plugin.corrections import m2po, opsm, sequence_rejection, tis
+from tim_plugin.corrections import divergence_gate, m2po, opsm, ratio_gate, sequence_rejection, tis
 
 # Their weights are finite and at least 0 by construction, so `weigh` does not check them.
-BUILT_IN = (m2po.m2po, opsm.opsm, sequence_rejection.sequence_rejection, tis.tis)
+BUILT_IN = (
+    divergence_gate.divergence_gate,
+    m2po.m2po,
+    opsm.opsm,
+    ratio_gate.ratio_gate,
+    sequence_rejection.sequence_rejection,
+    tis.tis,
+)

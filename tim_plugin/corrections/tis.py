@@ -10,16 +10,16 @@ from tim_plugin.corrections.registry import Options, register_correction
 from tim_plugin.data.batch import Batch, above, below, clamp
 
 # A ratio that is on a bound may land this far beyond it after rounding through log and exp. Bounds are inclusive.
-_ROUNDING = 1e-6
+ROUNDING = 1e-6
 
 
-def _check_bounds(options: Options) -> None:
+def check_bounds(options: Options) -> None:
     lower, upper = options["lower"], options["upper"]
     if lower is not None and upper is not None and lower > upper:
         raise ValueError(f"lower ({lower}) is above upper ({upper}). Both bound the ratio old / rollout.")
 
 
-@register_correction("tis", rowwise=True, check=_check_bounds)
+@register_correction("tis", rowwise=True, check=check_bounds)
 def tis(
     batch: Batch,
     level: Literal["token", "sequence", "geometric"] = "token",
@@ -37,8 +37,14 @@ def tis(
         total = batch.log_ratio.sum(-1, keepdim=True)
         ratio = clamp(total if level == "sequence" else total / batch.lengths.clamp(min=1)).exp()
 
-    outside = above(ratio, (upper or math.inf) * (1 + _ROUNDING))
-    if lower:
-        outside += below(ratio, lower * (1 - _ROUNDING))
+    weights, outside = bound(ratio, action, lower, upper)
     batch.log_mean("is_clip_ratio", outside)
-    return ratio.clamp_(lower or 0.0, upper) if action == "clip" else ratio.mul_(1 - outside)
+    return weights
+
+
+def bound(ratio: Tensor, action: str, lower: float | None, upper: float | None) -> tuple[Tensor, Tensor]:
+    """`ratio` clipped or masked in place, and 1.0 where it was outside the bounds."""
+    outside = above(ratio, (upper or math.inf) * (1 + ROUNDING))
+    if lower:
+        outside += below(ratio, lower * (1 - ROUNDING))
+    return ratio.clamp_(lower or 0.0, upper) if action == "clip" else ratio.mul_(1 - outside), outside

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from tim_plugin.data.routes import as_routes
+from tim_plugin.data.sampling_sets import SamplingSets
+from tim_plugin.data.top_log_probs import TopLogProbs
 from tim_plugin.errors import TimError
 
 
@@ -13,13 +15,14 @@ from tim_plugin.errors import TimError
 class EngineCall:
     """One request to the engine and its answer. A rollout that is resumed makes one for each part.
 
-    `sets` has the kept token ids for each sampled token.
+    `sets` and `top` have an entry for each sampled token.
     """
 
     prompt_ids: list[int]
     sampled_ids: list[int]
     weight_version: int | None
-    sets: list[list[int]] | None = None
+    sets: SamplingSets | None = None
+    top: TopLogProbs | None = None
     _route_parts: tuple[Tensor, ...] = ()
 
     def common_length(self, token_ids: list[int]) -> int:

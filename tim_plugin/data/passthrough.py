@@ -1,12 +1,15 @@
 """Checks that the tokens to be trained on are the ones the engine sampled, in the context it had."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
 from tim_plugin.data.calls import EngineCall
+from tim_plugin.data.sampling_sets import SamplingSets
+from tim_plugin.data.top_log_probs import TopLogProbs
+from tim_plugin.errors import TimError
 
 
 @dataclass(frozen=True)
@@ -33,13 +36,23 @@ class Audit:
         routes = call.routes()
         return None if routes is None else routes[: end - 1]
 
-    def sampling_sets(self, length: int) -> list[list[int]]:
+    def sampling_sets(self, length: int) -> SamplingSets:
         """The kept ids for each token; none where it was not sampled, or everything was kept."""
-        sets: list[list[int]] = [[]] * length
-        for start, end, call in self.sources:
-            if call.sets:
-                sets[start:end] = call.sets[: end - start]
-        return sets
+        return SamplingSets.cat(self._column("sets", SamplingSets.whole, length, "sampling sets"))
+
+    def top_log_probs(self, length: int) -> TopLogProbs:
+        return TopLogProbs.cat(self._column("top", TopLogProbs.none, length, "top log-probs"))
+
+    def _column(self, name: str, empty: Callable[[int], Any], length: int, what: str) -> list[Any]:
+        """The parts of what the calls recorded, and nothing between them."""
+        parts, done = [], 0
+        for start, end, call in sorted(self.sources, key=lambda source: source[0]):
+            recorded = getattr(call, name)
+            if recorded is None or len(recorded) != len(call.sampled_ids):
+                raise TimError(f"the engine returned {len(recorded or ())} {what} for {len(call.sampled_ids)} tokens")
+            parts += [empty(max(start - done, 0)), recorded[max(done - start, 0) : end - start]]
+            done = max(done, end)
+        return [*parts, empty(length - done)]
 
 
 def audit(token_ids: list[int], mask: Sequence[int], calls: Sequence[EngineCall]) -> Audit:

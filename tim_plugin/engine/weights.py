@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from tim_plugin.errors import TimError, suggest
-from tim_plugin.hf.precision import QUANTIZATIONS, UNQUANTIZED, quantize
+from tim_plugin.align.quantized import match_quantization
+from tim_plugin.errors import TimError
+from tim_plugin.hf.quantization import built_in_scheme, sent_as
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 _ADAPTER = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_([AB])(?:\.default)?\.weight")
@@ -19,10 +21,10 @@ class WeightLoader:
     """Writes synced weights into `model`. With `quantization`, matrices take the values that format can hold."""
 
     def __init__(self, model: nn.Module, quantization: str | None = None) -> None:
-        if quantization is not None and quantization not in QUANTIZATIONS:
-            raise TimError(f"unknown quantization {quantization!r}. {suggest(quantization, QUANTIZATIONS)}")
         self.model = model
-        self.quantization = quantization
+        self.scheme = None if quantization is None else built_in_scheme(quantization, next(model.parameters()).dtype)
+        if self.scheme and self.scheme.format.activations:
+            match_quantization(model, self.scheme, weights=False)
         self._adapter_hooks: list[RemovableHandle] = []
 
     @torch.no_grad()
@@ -35,8 +37,9 @@ class WeightLoader:
             whole, part = _find(state, name)
             if part.shape != values.shape:
                 raise TimError(f"the sync sent {name} shaped {list(values.shape)}; expected {list(part.shape)}")
-            if self.quantization and values.dim() > 1 and not UNQUANTIZED.search(name):
-                values = quantize(values.to(part.dtype), self.quantization, self._input_dim(name))
+            if self.scheme and values.dim() > 1 and self.scheme.covers(name):
+                owner = None if _EXPERT.fullmatch(name) else self.model.get_submodule(name.rpartition(".")[0])
+                values = replace(self.scheme, dtype=part.dtype).round(values.to(part.dtype), *sent_as(name, owner))
             part.copy_(values)
             written[whole.data_ptr()] += part.numel()
         missing = [
@@ -64,12 +67,6 @@ class WeightLoader:
             _attach_adapter(self.model.get_submodule(path), pair["A"], pair["B"], scale)
             for path, pair in factors.items()
         ]
-
-    def _input_dim(self, name: str) -> int:
-        """GPT-2's Conv1D stores [in, out]; everything else has the input last."""
-        if _EXPERT.fullmatch(name):
-            return -1
-        return 0 if type(self.model.get_submodule(name.rpartition(".")[0])).__name__ == "Conv1D" else -1
 
 
 def _find(state: Mapping[str, Tensor], name: str) -> tuple[Tensor, Tensor]:

@@ -63,6 +63,8 @@ def correct(
     """
     if not isinstance(config, TimConfig):
         raise TimError(f"config is a {type(config).__name__}; pass TimConfig.model_validate(config)")
+    if config.score_centering:
+        raise TimError("score_centering is a loss on the logits, which correct() does not see. Leave it out here")
     for method, _ in config.active_corrections(needs_policy=True):
         if advantages is None or log_probs is None:
             raise TimError(f"{method.name} needs the policy: pass advantages= and log_probs= to correct()")

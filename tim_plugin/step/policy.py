@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from tim_plugin.config import TimConfig
+from tim_plugin.corrections.registry import CORRECTIONS
 from tim_plugin.data.batch import Batch
 from tim_plugin.data.tally import Sums, Tally
 from tim_plugin.step import metrics
@@ -15,6 +16,7 @@ class PolicyStage:
     def __init__(self, config: TimConfig, clip_range: tuple[float, float] | None = None) -> None:
         self._corrections = config.active_corrections(needs_policy=True)
         self._clip_range = clip_range
+        self._centered_tis = config.corrections.get("tis") if config.score_centering else None
         self._tally = Tally()
 
     def __call__(self, weights: Tensor, **tensors: Tensor) -> tuple[Batch, Tensor]:
@@ -22,7 +24,11 @@ class PolicyStage:
         batch = Batch(tally=self._tally, **tensors)
         weights = weigh(self._corrections, batch, weights * batch.float_mask)
         metrics.tally_policy(batch, clip_range=self._clip_range)
-        if self._corrections:
+        if self._centered_tis:  # only for the metrics: the loss applies it, to θ / rollout
+            sides = {"rollout_log_probs": batch.rollout_log_probs, "old_log_probs": batch.log_probs}
+            current = Batch(**sides, mask=batch.mask, tally=self._tally)
+            metrics.tally_weights(batch, weigh([(CORRECTIONS["tis"], self._centered_tis)], current, weights))
+        elif self._corrections:
             metrics.tally_weights(batch, weights)
         return batch, weights
 

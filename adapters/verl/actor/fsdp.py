@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -15,12 +14,11 @@ from verl.utils.activation_offload import ActivationHandler
 from verl.utils.ulysses import slice_input_tensor
 
 from tim_adapters.patch import Original, install_methods, patch
+from tim_adapters.verl.actor.draws import Laid, Reader, next_places
 from tim_adapters.verl.compat import FSDP_BACKEND, as_fused_output, packed_padding
-from tim_adapters.verl.fields import SETS_FIELD
 from tim_plugin import TimError, make_exact, replay_routes, use_fp32_lm_head
 from tim_plugin.align.head_check import watch_lm_head
 from tim_plugin.align.token_scores import LogitScaling, find_logit_scaling, token_scores
-from tim_plugin.data.sampling_sets import SamplingSets
 from tim_plugin.data.tally import Sums
 from tim_plugin.exact.scores import exact_scores
 from tim_plugin.hf.structure import find_head
@@ -31,10 +29,10 @@ _NEED_LOGITS = ("calculate_sum_pi_squared", "distillation_use_topk")
 
 class AlignedFsdp:
     def __init__(
-        self, backend: Any, routing_replay: bool, fp32_lm_head: bool, replays_sets: bool, exact: bool = False
+        self, backend: Any, routing_replay: bool, fp32_lm_head: bool, reader: Reader, exact: bool = False
     ) -> None:
         self._backend, self._exact = backend, exact
-        self._replays_routes, self._replays_sets = routing_replay, replays_sets
+        self._replays_routes, self._reader, self._laid = routing_replay, reader, Laid()
         self._unchecked_head = fp32_lm_head
         self._scaling: LogitScaling | None = None
         self._counts: list[Tensor] = []
@@ -88,16 +86,16 @@ class AlignedFsdp:
             self._check_head(inputs)
         needs_logits = any(tu.get_non_tensor_data(micro_batch, key, False) for key in _NEED_LOGITS)
         scaling = None if needs_logits else self._scaling
-        if scaling or self._replays_sets or self._exact:
+        if scaling or self._reader.sets or self._reader.centres or self._exact:
             temperature = torch.as_tensor(micro_batch["temperature"], dtype=torch.float32, device=ids.device)
             temperature = lay_out(temperature.expand(len(lengths)).repeat_interleave(lengths), 1.0)
-            sets = None
-            if self._replays_sets:  # the last one is the whole vocabulary, for padding
-                sets = _sets(micro_batch)[lay_out(torch.arange(1, len(ids.values()) + 1), -1).flatten()]
+            self._laid = laid = self._reader.read(micro_batch, lay_out(next_places(ids), 0))
             tokens = lay_out(ids.values().roll(-1), 0)
             entropy = tu.get_non_tensor_data(micro_batch, "calculate_entropy", False)
             from_logits = functools.partial(exact_scores, entropy=entropy) if self._exact else None
-            self._contexts.enter_context(token_scores(model, tokens, temperature, sets, scaling, from_logits))
+            self._contexts.enter_context(
+                token_scores(model, tokens, temperature, laid.sets, scaling, from_logits, laid.top_ids)
+            )
         if self._replays_routes:
             routes = micro_batch["routed_experts"].values()
             if routes.shape[-1] > 1:  # the rows that veRL pads a batch with
@@ -109,11 +107,20 @@ class AlignedFsdp:
     @patch(f"{FSDP_BACKEND}.prepare_model_outputs", expects=("output", "output_args", "micro_batch"))
     def _outputs(self, original: Original, output: object, micro_batch: TensorDict, **kwargs: Any) -> object:
         """Alignment or `exact`: takes those scores in place of logits."""
-        if type(output) is dict:  # from token_scores, in the form that veRL's fused kernels give
-            lengths, micro_batch = micro_batch["input_ids"].offsets().diff(), micro_batch.copy()
-            output, kwargs["output_args"] = as_fused_output(output, lengths, kwargs["output_args"])
-            tu.assign_non_tensor(micro_batch, use_fused_kernels=True, use_remove_padding=True)
-        return original(output=output, micro_batch=micro_batch, **kwargs)
+        if type(output) is not dict:
+            return original(output=output, micro_batch=micro_batch, **kwargs)
+        lengths, micro_batch = micro_batch["input_ids"].offsets().diff(), micro_batch.copy()
+        tu.assign_non_tensor(micro_batch, use_fused_kernels=True, use_remove_padding=True)
+
+        def unpacked(log_probs: Tensor) -> dict[str, Tensor]:
+            """From `token_scores`, through the form that veRL's fused kernels give."""
+            scores = {"log_probs": log_probs, "entropy": output["entropy"]}
+            fused, output_args = as_fused_output(scores, lengths, kwargs["output_args"])
+            return original(output=fused, micro_batch=micro_batch, **kwargs | {"output_args": output_args})
+
+        laid, self._laid = self._laid, Laid()
+        centre = self._reader.centre(laid, output["others"]) if "others" in output else {}
+        return unpacked(output["log_probs"]) | {name: unpacked(each)["log_probs"] for name, each in centre.items()}
 
     def _check_head(self, inputs: dict[str, Any]) -> None:
         """One more forward pass, once, on every rank alike."""
@@ -144,17 +151,3 @@ def _take_out_of_offload(head: nn.Module) -> None:
     if isinstance(handler, ActivationHandler):
         del head.forward
         head.register_forward_pre_hook(lambda _, args: handler._sync_func(*args) if head.training else None)
-
-
-def _sets(micro_batch: TensorDict) -> SamplingSets:
-    """The set that each token was drawn from, end to end, and an empty one after them."""
-    if SETS_FIELD in micro_batch:
-        texts = tu.get(micro_batch, SETS_FIELD)
-    else:
-        texts = [fields[SETS_FIELD] for fields in tu.get(micro_batch, "extra_fields")]
-    sets: list[list[int]] = []
-    for text, mask, ids in zip(
-        texts, micro_batch["loss_mask"].unbind(), micro_batch["input_ids"].unbind(), strict=True
-    ):
-        sets += json.loads(text) if mask.any() else [[]] * len(ids)  # a padding row copies another's fields
-    return SamplingSets.from_lists([*sets, []])

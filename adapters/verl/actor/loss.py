@@ -1,5 +1,6 @@
 """Wraps the actor's loss function: veRL's own runs inside, on finite inputs and with our weights."""
 
+import functools
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -15,11 +16,12 @@ from verl.workers.utils.padding import no_padding_2_padding
 
 from tim_adapters.patch import Original, patch
 from tim_adapters.verl.compat import actor_worker
-from tim_adapters.verl.fields import ROW_FIELD, WEIGHTS_FIELD
+from tim_adapters.verl.fields import CENTERED_LOSS, CENTRE_FIELDS, ROW_FIELD, WEIGHTS_FIELD
 from tim_adapters.verl.settings.conflicts import loss_options
 from tim_plugin import Batch, TimConfig
 from tim_plugin.config import parse_config
 from tim_plugin.corrections.registry import LOSSES
+from tim_plugin.corrections.score_centering import Centre, centered_losses
 from tim_plugin.data.batch import clean
 from tim_plugin.data.tally import Sums
 from tim_plugin.step.policy import PolicyStage
@@ -48,8 +50,13 @@ class CorrectedLoss:
         self._seconds = 0.0
 
         mode = actor_config.policy_loss.get("loss_mode", "vanilla")
-        if mode in LOSSES:
-            self._token_loss, self._options = LOSSES[mode], loss_options(tim, mode)
+        self._centres, self._centre = mode == CENTERED_LOSS, list[Tensor]()
+        self._token_loss: Callable[[Batch], Tensor]
+        if self._centres:
+            self._token_loss = lambda batch: centered_losses(batch, Centre(*self._centre), tim.corrections.get("tis"))
+        elif mode in LOSSES:
+            self._token_loss = functools.partial(LOSSES[mode], options=loss_options(tim, mode))
+        if self._centres or mode in LOSSES:
             register_policy_loss(mode)(self._registered_loss)
         get_policy_loss_fn(mode)  # an unknown name fails now, and not after the first rollout
 
@@ -78,6 +85,8 @@ class CorrectedLoss:
             advantages=padded["advantages"],
             log_probs=log_probs,
         )
+        if self._centres:
+            self._centre = [no_padding_2_padding(model_output[name], data) for name in CENTRE_FIELDS]
         both = weights
         if "rollout_is_weights" in padded:  # veRL's own, which are NaN where we have dropped the token
             both = weights * padded["rollout_is_weights"].nan_to_num(0.0)
@@ -95,7 +104,7 @@ class CorrectedLoss:
         try:
             return self._weighted(weights, model_output=model_output, data=data, **kwargs)
         finally:
-            self._batch = None
+            self._batch, self._centre = None, []
 
     def _weighted(self, weights: Tensor, **kwargs: object) -> object:
         with _weigh_distillation.applied(weights) if self._distills else nullcontext():
@@ -105,7 +114,7 @@ class CorrectedLoss:
         self, response_mask: Tensor, loss_agg_mode: str, config: ActorConfig, rollout_is_weights: Tensor, **_: object
     ) -> tuple[Tensor, dict[str, float]]:
         assert self._batch is not None
-        losses = self._token_loss(self._batch, self._options)
+        losses = self._token_loss(self._batch)
         weighted = torch.where(rollout_is_weights > 0, losses, 0.0) * rollout_is_weights
         return agg_loss(weighted, response_mask, loss_agg_mode, **config.global_batch_info), {}
 

@@ -1,12 +1,16 @@
-"""Switches routing_replay and fp32_lm_head on in one of veRL's Megatron backends."""
+"""Switches alignment on in one of veRL's Megatron backends."""
 
 from dataclasses import dataclass
 from typing import Any
 
+from tim_adapters.verl.actor.draws import Reader
+from tim_adapters.verl.actor.megatron_draws import read_draws
 from tim_adapters.verl.actor.megatron_head import use_fp32_head
+from tim_adapters.verl.actor.megatron_quantized import match_quantization
 from tim_adapters.verl.actor.megatron_routes import Replay
 from tim_plugin import TimConfig, TimError
 from tim_plugin.data.routes import RouteLayout
+from tim_plugin.hf.quantization import Scheme
 
 
 @dataclass(frozen=True)
@@ -18,8 +22,22 @@ class Handle:
         return {} if self.replay is None else self.replay.drain()
 
 
-def install(backend: Any, tim: TimConfig, layout: RouteLayout | None, *, is_reference: bool) -> Handle:
+def install(
+    backend: Any,
+    tim: TimConfig,
+    layout: RouteLayout | None,
+    *,
+    is_reference: bool,
+    sets: bool = False,
+    scheme: Scheme | None = None,
+) -> Handle:
     """Patch an initialised `MegatronEngineWithLMHead`. Others in the process stay as they are."""
+    if scheme:
+        match_quantization(backend, scheme)
+    if tim.fp32_router and not (backend.tf_config.num_moe_experts and backend.tf_config.moe_router_dtype):
+        raise TimError("fp32_router is on, but Megatron's model has no routers with a moe_router_dtype. Switch it off")
+    if sets or tim.score_centering:  # first, so that the head's check comes to lie around it
+        read_draws(backend, Reader.of(tim, sets))
     if tim.fp32_lm_head:
         use_fp32_head(backend)
     if is_reference or not tim.routing_replay:

@@ -16,11 +16,12 @@ from verl.experimental.agent_loop import AgentLoopOutput, AgentLoopWorker
 
 from tim_adapters.patch import Original, install_methods, patch
 from tim_adapters.verl import compat
-from tim_adapters.verl.fields import SETS_FIELD, TRACE_FIELD
+from tim_adapters.verl.fields import SETS_FIELD, TOP_FIELD, TRACE_FIELD
 from tim_plugin import TimError
 from tim_plugin.data.calls import EngineCall
 from tim_plugin.data.passthrough import Audit, audit, reencoding_differs
 from tim_plugin.data.routes import RouteLayout, signed, validate_routes
+from tim_plugin.data.set_codec import decode_sets, decode_top, encode_sets, encode_top
 
 
 class Wanted(NamedTuple):
@@ -30,6 +31,7 @@ class Wanted(NamedTuple):
     sets: bool = False
     folded_temperature: float = 1.0
     reencoding: bool = False
+    top: bool = False
 
 
 @dataclass
@@ -98,7 +100,9 @@ async def _generate(
     output = await original(client, *args, prompt_ids=prompt_ids, sampling_params=sampling_params, **kwargs)
     if is_policy and (rollout := _rollout.get()):
         extra = output.extra_fields
-        call = EngineCall(prompt, list(output.token_ids), extra.get("global_steps"), extra.pop(SETS_FIELD, None))
+        call = EngineCall(prompt, list(output.token_ids), extra.get("global_steps"))
+        sets, top = extra.pop(SETS_FIELD, None), extra.pop(TOP_FIELD, None)
+        call.sets, call.top = sets and decode_sets(sets), top and decode_top(top)
         try:
             call.keep_routes(output.routed_experts if wanted.layout else None, rollout.calls)
         except TimError as error:
@@ -146,10 +150,15 @@ def _attach(output: AgentLoopOutput, rollout: _Rollout, wanted: Wanted, differs:
     mask = [0] * len(output.prompt_ids) + list(output.response_mask)
     result, fault = _audit(output, token_ids, mask, rollout.calls), rollout.fault
     fields = output.extra_fields = dict(output.extra_fields)  # the segments of one session may share theirs
-    if wanted.sets:
-        fields[SETS_FIELD] = json.dumps(result.sampling_sets(len(token_ids)))
+    if wanted.sets or wanted.top:
         if any(mask) and not result.sources:
-            fault = fault or f"the agent loop {rollout.loop!r} did not use veRL's client, so it has no sampling sets"
+            what = "sampling sets" if wanted.sets else "top log-probs"
+            fault = fault or f"the agent loop {rollout.loop!r} did not use veRL's client, so it has no {what}"
+        try:
+            _attach_draws(fields, result, len(token_ids), wanted)
+        except TimError as error:
+            fault = fault or str(error)
+            _attach_draws(fields, Audit(None, []), len(token_ids), wanted)  # so that veRL can batch it
     if layout := wanted.layout:
         try:
             given = result.routes() if result.sources else output.routed_experts
@@ -160,6 +169,13 @@ def _attach(output: AgentLoopOutput, rollout: _Rollout, wanted: Wanted, differs:
         output.routed_experts = routes.numpy()
     trace = [None if rollout.fault else result.problem, result.versions, fault, _checksum(token_ids), differs]
     fields[TRACE_FIELD] = json.dumps(trace) if rollout.calls or fault else None
+
+
+def _attach_draws(fields: dict[str, object], result: Audit, length: int, wanted: Wanted) -> None:
+    if wanted.sets:
+        fields[SETS_FIELD] = encode_sets(result.sampling_sets(length))
+    if wanted.top:
+        fields[TOP_FIELD] = encode_top(result.top_log_probs(length))
 
 
 def _audit(output: AgentLoopOutput, token_ids: list[int], mask: list[int], calls: list[EngineCall]) -> Audit:

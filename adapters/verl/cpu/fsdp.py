@@ -1,6 +1,7 @@
 """veRL's FSDP2 backend, registered for the CPU."""
 
 import torch
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from verl.workers.engine.base import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDPEngineWithValueHead
 
@@ -15,6 +16,8 @@ class CpuBackend(FSDPEngineWithLMHead):
             return super()._build_fsdp_module(module)
         finally:
             object.__setattr__(self.engine_config, "forward_only", forward_only)
+            if getattr(self, "scaler", None) is not None:  # veRL's is for CUDA, and so has switched itself off
+                self.scaler = ShardedGradScaler("cpu")
 
 
 @EngineRegistry.register(model_type="value_model", backend="fsdp2", device="cpu")

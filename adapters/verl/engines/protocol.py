@@ -12,6 +12,7 @@ from tim_adapters.verl.engines.live import Access, ServerSide
 from tim_adapters.verl.settings import ROOT, SWITCHES, Launch
 from tim_plugin.doctor.live.sides import EngineSide
 from tim_plugin.guard.weights.fingerprints import Fingerprint
+from tim_plugin.hf.quantization import Scheme
 from tim_plugin.remote.protocol import Query
 
 Servers = Sequence[ActorHandle]
@@ -23,8 +24,6 @@ Held = dict[str, list[Fingerprint]]
 class Engine(Protocol):
     """The defaults are those of an engine that the plugin does not know, whose log-probs it can only measure."""
 
-    # Whether it returns the tokens that top-p and top-k kept.
-    returns_sets: bool = False
     # Whether the float32 head is switched on from afar, so that only its log-probs can confirm it.
     needs_head_check: bool = True
 
@@ -32,6 +31,14 @@ class Engine(Protocol):
         """At start-up: derive the engine's own settings from the alignment switches, or refuse them."""
         name = launch.get("rollout.name")
         launch.refuse(SWITCHES, f"the rollout engine {name!r}", f"Set {ROOT}.rollout.name to vllm or sglang")
+
+    def records_sets(self, launch: Launch) -> bool:
+        """Whether it is to return the tokens that top-p and top-k kept, for the trainer to normalise over."""
+        return launch.tim.sampling_replay == "kept_set"
+
+    def scheme(self, launch: Launch) -> Scheme | None:
+        """Under `match_quantization`: how it holds the weights, or None if they are not quantised."""
+        return None
 
     def folded_temperature(self, launch: Launch) -> float:
         """The temperature that the engine applies by itself, by which each request's is therefore divided."""

@@ -12,14 +12,16 @@ import torch
 
 from tim_adapters.installed import installed_before
 from tim_adapters.patch import Original, patch
-from tim_adapters.sglang import ENABLE
+from tim_adapters.sglang import ENABLE, FP32_ROUTER
 from tim_adapters.sglang.weights import ACTION, LIVE, ranks_in
 from tim_adapters.verl import workers
+from tim_adapters.verl.engines import draws, schemes, sglang_draws
 from tim_adapters.verl.engines.disaggregation import join_legs, note_prefill, with_decoders
 from tim_adapters.verl.engines.live import Access, ServerSide
 from tim_adapters.verl.engines.protocol import Engine, Held, NamedServers, Servers, is_readable, read_ranks
 from tim_adapters.verl.settings import Launch
 from tim_plugin import TimError
+from tim_plugin.hf.quantization import Scheme
 from tim_plugin.hf.types import ModelConfig
 from tim_plugin.remote.protocol import Query
 
@@ -47,15 +49,28 @@ class Sglang(Engine):
             launch.refuse(("fp32_lm_head",), f"{_HEAD}=false", "Remove that override")
         if launch.tim.fp32_lm_head:
             launch.set(f"rollout.{_HEAD}", True)
-        if launch.tim.fp32_lm_head or launch.tim.routing_replay:
+        if launch.tim.fp32_router:
+            if installed_before("sglang", "0.5.11"):
+                launch.refuse(("fp32_router",), "SGLang before 0.5.11, which loads no plugins", "Upgrade SGLang")
+            launch.enable_in_workers(FP32_ROUTER)
+        if launch.tim.fp32_lm_head or launch.tim.routing_replay or launch.tim.fp32_router:
             launch.enable_in_workers(ENABLE)
+        draws.derive(launch, launch.drafts_with_mtp or bool(launch.get(f"{_OPTIONS}.speculative_algorithm")))
+
+    def scheme(self, launch: Launch) -> Scheme | None:
+        return schemes.of_sglang(launch)
 
     def align(self, servers: Servers, launch: Launch) -> None:
         every = [server for each in with_decoders(servers) for server in each]
         if launch.get("rollout.enable_rollout_routing_replay"):
             workers.call_each(every, install)
-        if launch.tim.sampling_replay:
+        if launch.tim.sampling_replay or launch.tim.score_centering:
             workers.call_each(every, _require_tempered_log_probs)
+        if launch.tim.fp32_router:
+            workers.call_each(every, _require_router_plugin)
+        has_own_sets = not installed_before("sglang", "0.5.16") and launch.config.trainer.device != "npu"
+        if any(recording := draws.recording(launch, has_own_sets)):
+            workers.call_each(servers, sglang_draws.install, recording)
         if launch.tim.fp32_lm_head or launch.tim.routing_replay:
             workers.call_each(servers, _join_legs)
 
@@ -79,7 +94,7 @@ class Sglang(Engine):
 
 def _refuse_unrecorded_drafts(launch: Launch) -> None:
     algorithm, branches = (launch.get(f"{_OPTIONS}.speculative_{name}") for name in ("algorithm", "eagle_topk"))
-    if launch.get("model.mtp.enable") and launch.get("model.mtp.enable_rollout"):
+    if launch.drafts_with_mtp:
         algorithm, branches = (launch.get(f"model.mtp.speculative_{name}") for name in ("algorithm", "eagle_topk"))
     if not algorithm:
         return
@@ -142,7 +157,17 @@ def _alias_decoder(modules: dict[str, ModuleType]) -> dict[str, ModuleType]:
 def _require_tempered_log_probs(_: object) -> None:
     if os.environ.get("SGLANG_RETURN_ORIGINAL_LOGPROB", "").lower() in ("1", "true"):
         raise TimError(
-            "tim.sampling_replay needs log-probs after the temperature. Unset SGLANG_RETURN_ORIGINAL_LOGPROB"
+            "tim.sampling_replay and tim.score_centering need log-probs after the temperature. "
+            "Unset SGLANG_RETURN_ORIGINAL_LOGPROB"
+        )
+
+
+def _require_router_plugin(_: object) -> None:
+    is_enabled = os.environ.get(ENABLE) == os.environ.get(FP32_ROUTER) == "1"
+    if not is_enabled or "tim" not in (os.environ.get("SGLANG_PLUGINS") or "tim").split(","):
+        raise TimError(
+            f"SGLang did not load tim-plugin for fp32_router. Its server needs {ENABLE}=1 and {FP32_ROUTER}=1 in "
+            "Ray's runtime environment, and 'tim' in SGLANG_PLUGINS if that is set."
         )
 
 

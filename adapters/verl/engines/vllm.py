@@ -6,17 +6,21 @@ from typing import Any
 from tim_adapters.installed import installed_before
 from tim_adapters.patch import patch
 from tim_adapters.verl import workers
+from tim_adapters.verl.engines import draws, schemes, vllm_draws
 from tim_adapters.verl.engines.disaggregation import join_legs, note_prefill, with_decoders
 from tim_adapters.verl.engines.live import Access, ServerSide
 from tim_adapters.verl.engines.protocol import Engine, Held, NamedServers, Servers, is_readable, read_ranks
 from tim_adapters.verl.settings import ROOT, Launch
 from tim_adapters.vllm import CONFIG_KEY, ENABLE
 from tim_plugin import TimError
+from tim_plugin.hf.quantization import Scheme
+from tim_plugin.remote.draws import Recording
 from tim_plugin.remote.protocol import Query
 
 _OPTIONS = "rollout.engine_kwargs.vllm"
 _EXTENSION = "tim_adapters.verl.engines.vllm_worker.WorkerExtension"
 _ROUTES = ("routing_replay",)
+_MAX_LOGPROBS = 20  # vLLM's default
 _on_generate = patch(
     "verl.workers.rollout.vllm_rollout.vllm_async_server:vLLMHttpServer.generate",
     expects=("prompt_ids", "sampling_params", "request_id"),
@@ -27,25 +31,35 @@ class Vllm(Engine):
     def configure(self, launch: Launch) -> None:
         _refuse_unrecorded_routes(launch)
         if isinstance(launch.get(f"{_OPTIONS}.additional_config"), str):
-            switches = ("fp32_lm_head", "sampling_replay")
+            switches = ("fp32_lm_head", "fp32_router", "sampling_replay")
             launch.refuse(switches, "additional_config given as text", "Give its keys as overrides")
         if launch.get(f"{_OPTIONS}.logprobs_mode"):
-            launch.refuse(("sampling_replay",), "engine_kwargs.vllm.logprobs_mode", "Remove that override")
-        if launch.tim.sampling_replay:
+            launch.refuse(
+                ("sampling_replay", "score_centering"), "engine_kwargs.vllm.logprobs_mode", "Remove that override"
+            )
+        _configure_recording(launch)
+        if launch.tim.sampling_replay is True:
             launch.set("rollout.logprobs_mode", "raw_logprobs")
         if self._changes_logits(launch):
             ours = {"fp32_lm_head": launch.tim.fp32_lm_head, "temperature": self.folded_temperature(launch)}
             launch.set(f"{_OPTIONS}.additional_config.{CONFIG_KEY}", ours)
+        if launch.tim.fp32_router:
+            launch.set(f"{_OPTIONS}.additional_config.{CONFIG_KEY}.fp32_router", True)
         if self._needs_plugin(launch):
             launch.enable_in_workers(ENABLE)
 
     def folded_temperature(self, launch: Launch) -> float:
-        return float(launch.get("rollout.temperature")) if launch.tim.sampling_replay else 1.0
+        return float(launch.get("rollout.temperature")) if launch.tim.sampling_replay is True else 1.0
+
+    def scheme(self, launch: Launch) -> Scheme | None:
+        return schemes.of_vllm(launch)
 
     def align(self, servers: Servers, launch: Launch) -> None:
         if self._needs_plugin(launch):
             workers.call_each([server for each in with_decoders(servers) for server in each], _require_plugin)
             workers.call_each(servers, _join_legs)
+        if any(recording := _recording(launch)):
+            workers.call_each(servers, vllm_draws.install, recording)
 
     def head_check_obstacle(self, launch: Launch) -> str | None:
         adapted = launch.get(f"{_OPTIONS}.lora_target_modules")
@@ -76,7 +90,27 @@ class Vllm(Engine):
         return launch.tim.fp32_lm_head or self.folded_temperature(launch) != 1
 
     def _needs_plugin(self, launch: Launch) -> bool:
-        return launch.tim.routing_replay or self._changes_logits(launch)
+        return launch.tim.routing_replay or launch.tim.fp32_router or self._changes_logits(launch)
+
+
+def _recording(launch: Launch) -> Recording:
+    """vLLM's own record covers every request, and so would hold whole vocabularies for a validation with no top-k."""
+    validation = launch.get("rollout.val_kwargs")
+    is_bounded = not validation.temperature or validation.top_k > 0
+    return draws.recording(launch, is_bounded and not installed_before("vllm", "0.28"))
+
+
+def _configure_recording(launch: Launch) -> None:
+    draws.derive(launch, launch.drafts_with_mtp or bool(launch.get(f"{_OPTIONS}.speculative_config")))
+    if not any(recording := _recording(launch)):
+        return
+    launch.set("rollout.logprobs_mode", "processed_logprobs")
+    if recording.native:
+        launch.set(f"{_OPTIONS}.return_sampling_mask", True)
+    if launch.get(f"{_OPTIONS}.max_logprobs") != -1:
+        settings = (draws.sampling_of(launch.get(key)) for key in ("rollout", "rollout.val_kwargs"))
+        widths = [recording.width(sampling, keeps_ties=True) for sampling in settings]
+        launch.set(f"{_OPTIONS}.max_logprobs", max(launch.get(f"{_OPTIONS}.max_logprobs") or _MAX_LOGPROBS, *widths))
 
 
 def _refuse_unrecorded_routes(launch: Launch) -> None:

@@ -8,7 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 from tim_plugin import TimConfig, TimError
 
 ROOT = "actor_rollout_ref"
-SWITCHES = ("routing_replay", "fp32_lm_head", "sampling_replay")
+SWITCHES = ("routing_replay", "fp32_lm_head", "sampling_replay", "fp32_router", "match_quantization", "score_centering")
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,21 @@ class Launch:
         """Raise if one of these switches is on."""
         for switch in switches:
             if getattr(self.tim, switch):
-                raise TimError(f"tim.{switch} does not work with {what}. {fix}, or set ++tim.{switch}=false")
+                value = "=kept_set" if getattr(self.tim, switch) == "kept_set" else ""
+                raise TimError(f"tim.{switch}{value} does not work with {what}. {fix}, or set ++tim.{switch}=false")
+
+    @property
+    def truncates(self) -> bool:
+        return self.get("rollout.top_p") < 1 or self.get("rollout.top_k") > 0
+
+    @property
+    def top_log_probs(self) -> int:
+        """How many the engine is to return for each sampled token."""
+        return self.tim.score_centering.top_k if self.tim.score_centering else 0
+
+    @property
+    def drafts_with_mtp(self) -> bool:
+        return bool(self.get("model.mtp.enable") and self.get("model.mtp.enable_rollout"))
 
     @property
     def distills(self) -> bool:

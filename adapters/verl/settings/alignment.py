@@ -1,10 +1,15 @@
-"""Derives the trainer's settings from the three alignment switches, or refuses the combination."""
+"""Derives the trainer's settings from the alignment switches and score centering, or refuses the combination."""
 
 from typing import NamedTuple
 
+from omegaconf import OmegaConf
+
+from tim_adapters.verl import compat
+from tim_adapters.verl.fields import CENTERED_LOSS
 from tim_adapters.verl.settings import ROOT, SWITCHES, Launch
 
 _ROUTES, _HEAD, _SETS = ("routing_replay",), ("fp32_lm_head",), ("sampling_replay",)
+_CENTERING, _LOSS_MODE = ("score_centering",), "actor.policy_loss.loss_mode"
 _TRANSFORMER = "actor.megatron.override_transformer_config"
 # These run a Hugging Face model through veRL's FSDP backend.
 _FSDP_FAMILY = ("fsdp", "fsdp2", "veomni")
@@ -33,8 +38,12 @@ def derive(launch: Launch, replays_sets: bool) -> None:
     tim, get, refuse, strategy = launch.tim, launch.get, launch.refuse, launch.get("actor.strategy")
     if strategy not in (*_FSDP_FAMILY, "megatron"):
         refuse(SWITCHES, f"the trainer {strategy!r}", "Train with fsdp, fsdp2, veomni or megatron")
-    if replays_sets and (get("actor.calculate_sum_pi_squared") or launch.distills):
-        refuse(_SETS, "calculate_sum_pi_squared or distillation", "Turn that off")
+    # These take the log-probs from the logits by themselves.
+    scorers = (*(_SETS if replays_sets else ()), *(_CENTERING if tim.score_centering else ()))
+    if get("actor.calculate_sum_pi_squared") or launch.distills:
+        refuse(scorers, "calculate_sum_pi_squared or distillation", "Turn that off")
+    if tim.score_centering:
+        _derive_centering(launch, replays_sets)
 
     if tim.routing_replay:
         launch.set("rollout.enable_rollout_routing_replay", True)
@@ -42,14 +51,30 @@ def derive(launch: Launch, replays_sets: bool) -> None:
         _refuse(launch, _Conflict(_ROUTES, _VEOMNI_REPLAY, ("disabled", "R3"), _RECORDS))
         launch.set(_VEOMNI_REPLAY, "disabled")  # ours takes its place, and knows of tokens that have no route
     if strategy == "megatron":
-        _derive_megatron(launch, replays_sets)
-    elif tim.fp32_lm_head or replays_sets:
+        _derive_megatron(launch, scorers)
+    if scorers or (tim.fp32_lm_head and strategy != "megatron"):
         launch.set("model.use_fused_kernels", False)  # they read the head's weight themselves; ours take their place
 
 
-def _derive_megatron(launch: Launch, replays_sets: bool) -> None:
-    if replays_sets:
-        launch.refuse(_SETS, "the built-in engine under Megatron", "Use vllm or sglang")
+def _derive_centering(launch: Launch, replays_sets: bool) -> None:
+    if launch.truncates and not replays_sets:
+        what = "top-p or top-k, unless both sides report the distribution that the tokens were drawn from"
+        launch.refuse(_CENTERING, what, "Add ++tim.sampling_replay=kept_set")
+    if launch.get(_LOSS_MODE) not in (None, "vanilla", CENTERED_LOSS):
+        launch.refuse(_CENTERING, f"the loss {launch.get(_LOSS_MODE)!r}, since it is a loss itself", "Remove that one")
+    if OmegaConf.select(launch.config, "algorithm.rollout_correction.rollout_is"):
+        what = "veRL's rollout_is, whose weights it would not centre"
+        launch.refuse(_CENTERING, what, "Use +tim=score-centering-tis in its place")
+    launch.set(_LOSS_MODE, CENTERED_LOSS)
+
+
+def _derive_megatron(launch: Launch, scorers: tuple[str, ...]) -> None:
+    if not compat.has_megatron_seams():
+        what = f"the Megatron trainer of veRL {compat.version()}, which has no place to attach it"
+        launch.refuse((*_ROUTES, *_HEAD, *scorers), what, "Use veRL 0.9 or FSDP")
+    _refuse(
+        launch, _Conflict(scorers, "actor.megatron.dynamic_context_parallel", (False,), "on which it has never run")
+    )
     for conflict in _MEGATRON_CONFLICTS:
         _refuse(launch, conflict)
     if launch.tim.routing_replay:

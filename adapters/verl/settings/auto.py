@@ -2,18 +2,22 @@
 
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from tim_adapters.verl import compat
 from tim_adapters.verl.settings import Launch, conflicts
+from tim_adapters.verl.settings.facts import read_facts
+from tim_adapters.verl.settings.precision import check_layers
 from tim_plugin import TimError, use_fp32_lm_head
 from tim_plugin.config.recipes import load_recipes
-from tim_plugin.hf.routers import SWITCH_OFF, route_layout
+from tim_plugin.hf.routers import route_layout
 
 Block = dict[str, Any]
 _ROUTES, _HEAD, _SETS = "routing_replay", "fp32_lm_head", "sampling_replay"
+_MATCH = "match_quantization"
 # The part of a refusal that advises what `auto` has just done.
-_ADVICE = re.compile(rf"^tim\.\w+ does |, or set \+\+tim\.\w+=false$|\. {SWITCH_OFF}$")
+_ADVICE = re.compile(r"^tim\.\w+ does |, or set \+\+tim\.\w+=false$|\. Switch \w+ off$")
 
 
 class Decision(NamedTuple):
@@ -30,10 +34,14 @@ def choose(
     unfit = {**(_unfit_for_model(launch) if reads_model else {}), **_unfit_for_launch(launch, given)}
     corrections = given.get("corrections") or {}
     features: dict[str, tuple[Block, str]] = {
-        _SETS: ({_SETS: True}, "top-p or top-k is set"),  # first, since exact mode may be refused without it
+        _SETS: (
+            {_SETS: "kept_set" if given.get("score_centering") else True},
+            "top-p or top-k is set",
+        ),  # first, since exact mode may be refused without it
         "token_passthrough": ({"token_passthrough": True}, "the trained ids are checked against the engine's"),
         _HEAD: ({_HEAD: True}, "both sides can compute it"),
         _ROUTES: ({_ROUTES: True}, "the model has experts"),
+        _MATCH: ({_MATCH: True}, "the rollout is quantised"),
         "tis": ({"corrections": {**load_recipes("tis").corrections, **corrections}}, "it corrects what is left"),
     }
     for feature, (keys, benefit) in features.items():
@@ -59,8 +67,10 @@ def _unfit_for_launch(launch: Launch, given: Mapping[str, object]) -> dict[str, 
     unfit: dict[str, str] = {}
     if manager := get("rollout.agent.agent_loop_manager_class"):
         unfit |= dict.fromkeys(("token_passthrough", _ROUTES, _SETS), f"{manager} may not use veRL's engine client")
-    if get("rollout.top_p") >= 1 and get("rollout.top_k") <= 0:
+    if not launch.truncates:
         unfit[_SETS] = "neither top-p nor top-k is set"
+    if not read_facts(launch).quantization:
+        unfit[_MATCH] = "the rollout is not quantised"
     if given.get("exact"):
         unfit |= dict.fromkeys((_HEAD, _ROUTES), "exact mode leaves it nothing to remove")
     theirs = conflicts.verl_correction(launch.config)
@@ -75,9 +85,9 @@ def _unfit_for_model(launch: Launch) -> dict[str, str]:
     try:
         model = compat.model_skeleton(launch.config)
     except Exception as error:  # a model's own code may need what only the workers have
-        return dict.fromkeys((_HEAD, _ROUTES), f"the driver cannot look at the model: {error}")
+        return dict.fromkeys((_HEAD, _ROUTES, _MATCH), f"the driver cannot look at the model: {error}")
     unfit = {}
-    for feature, check in ((_HEAD, use_fp32_lm_head), (_ROUTES, route_layout)):
+    for feature, check in ((_HEAD, use_fp32_lm_head), (_ROUTES, route_layout), (_MATCH, partial(check_layers, launch))):
         try:
             check(model)
         except TimError as error:

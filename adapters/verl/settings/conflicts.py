@@ -6,6 +6,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from tim_adapters.verl.fields import CENTERED_LOSS
 from tim_plugin import TimConfig, TimError
 from tim_plugin.corrections.registry import LOSSES, Options
 from tim_plugin.errors import suggest
@@ -55,6 +56,8 @@ def refuse(config: DictConfig, tim: TimConfig) -> None:
         )
     if OmegaConf.select(config, "distillation.enabled"):
         _refuse_under_distillation(config.distillation.distillation_loss, tim, mode)
+    if mode == CENTERED_LOSS and not tim.score_centering:
+        raise TimError(f"{_LOSS_MODE}={mode} is set by tim.score_centering, which is off. Add +tim=score-centering")
     for name in tim.losses:
         if name != mode:
             raise TimError(f"tim.losses.{name} is set, but the loss is {mode!r}. Select it: {_LOSS_MODE}={name}")
@@ -102,6 +105,8 @@ def require_known_loss(config: DictConfig) -> None:
     from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY
 
     mode = loss_mode(config)
+    if mode == CENTERED_LOSS:
+        return
     if mode in LOSSES and mode in POLICY_LOSS_REGISTRY:
         raise TimError(f"the loss {mode!r} is registered with both veRL and tim-plugin. Rename yours.")
     # An external_lib is imported only in the workers, where it may register more.

@@ -2,10 +2,10 @@
 
 import functools
 
+from tim_adapters.verl import compat
 from tim_adapters.verl.fields import BUILT_IN
 from tim_adapters.verl.settings import ROOT, Launch
 
-_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "16": "float16", "32": "float32"}
 # A setting that would give the two sides different arithmetic, and its harmless value.
 _CONFLICTS = {
     "rollout.quantization": None,
@@ -28,15 +28,15 @@ def derive(launch: Launch) -> None:
     for key, harmless in _CONFLICTS.items():
         if get(key) not in (None, harmless):
             refuse(f"{key}={get(key)}", f"Set {ROOT}.{key}={'null' if harmless is None else harmless}")
+    launch.refuse(("fp32_router", "score_centering"), "exact mode, which leaves it nothing to do", "Choose one of them")
     if launch.distills:
         refuse("distillation", "Set distillation.enabled=false")
-    if (get("rollout.top_p") < 1 or get("rollout.top_k") > 0) and not launch.tim.sampling_replay:
+    if launch.truncates and not launch.tim.sampling_replay:
         refuse("top-p or top-k, unless the trainer keeps the same tokens", "Add ++tim.sampling_replay=true")
 
-    dtype = str(get("actor.fsdp_config.mixed_precision.param_dtype") or "bf16")
     settings = {
         "rollout.name": BUILT_IN,
-        "rollout.dtype": _DTYPES.get(dtype, dtype),
+        "rollout.dtype": str(compat.trainer_dtype(launch.config)).removeprefix("torch."),
         "rollout.tensor_model_parallel_size": 1,
         "rollout.data_parallel_size": 1,
         "rollout.expert_parallel_size": 1,

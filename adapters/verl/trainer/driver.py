@@ -89,7 +89,7 @@ class Driver:
     def attach(self, trainer: Any, samplers: Samplers) -> None:
         launch, tim, self._actors = self._launch, self._launch.tim, trainer.actor_rollout_wg.workers
         manager, agents, servers = samplers
-        for switch in ("token_passthrough", "routing_replay", "sampling_replay"):
+        for switch in ("token_passthrough", "routing_replay", "sampling_replay", "score_centering"):
             if not agents and getattr(tim, switch):
                 raise TimError(
                     f"{manager} has no agent_loop_workers, so its engine calls cannot be "
@@ -98,11 +98,13 @@ class Driver:
         roles = {"training worker": self._actors, "agent-loop worker": agents, "rollout server": servers}
         workers.confirm_versions(roles)
         block = OmegaConf.to_container(launch.config.tim, resolve=True)
-        sets = tim.sampling_replay and self._engine.returns_sets
+        sets = self._engine.records_sets(launch)
         workers.call_each(self._actors, loss.install, block)
-        if tim.routing_replay or tim.fp32_lm_head or tim.exact or sets:
-            workers.call_each(self._actors, alignment.install, block, self.layout, sets)
-        wanted = trace.Wanted(self.layout, sets, self._engine.folded_temperature(launch), tim.token_passthrough)
+        scheme = self._engine.scheme(launch) if tim.match_quantization else None
+        workers.call_each(self._actors, alignment.install, block, self.layout, sets, scheme)
+        wanted = trace.Wanted(
+            self.layout, sets, self._engine.folded_temperature(launch), tim.token_passthrough, bool(tim.score_centering)
+        )
         workers.call_each(agents, _install_agents, wanted, tim.agent)
         self._engine.align(servers, launch)
         self._unchecked_servers = servers

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tim_adapters.verl import compat
 from tim_adapters.verl.agent.trace import Wanted
+from tim_adapters.verl.engines.known import engine_named
 from tim_adapters.verl.settings import Launch, conflicts, line
 from tim_plugin import __version__
 from tim_plugin.corrections.registry import LOSSES
@@ -30,6 +31,17 @@ def summary(
     if tim.sampling_replay:
         over = "engine's kept tokens" if wanted.sets else "whole vocabulary"
         lines.append(("both", f"sampling_replay: log-probs are after the temperature, over the {over}"))
+    if tim.sampling_replay == "kept_set" and launch.get("rollout.top_k") > 0:
+        lines.append(("rollout", f"sampling_replay: a set is bounded by top_k={launch.get('rollout.top_k')}"))
+    if tim.fp32_router:
+        lines.append(("both", "fp32_router: the routers' logits are float32"))
+    if tim.fp16:
+        lines.append(("both", "fp16: float16 arithmetic, with loss scaling in the trainer"))
+    if tim.match_quantization and (scheme := engine_named(launch.get("rollout.name")).scheme(launch)):
+        lines.append(("trainer", f"match_quantization: {scheme.format.description}"))
+    if tim.score_centering:
+        rule = _call("tis", tim.corrections["tis"]) if "tis" in tim.corrections else "no weight"
+        lines.append(("both", f"score_centering: the loss, over the engine's top {launch.top_log_probs}, with {rule}"))
     if tim.bypass:
         lines.append(("trainer", "bypass: no recompute; mismatch is measured on the first mini-batch"))
         for key in conflicts.skipped_under_bypass(launch.config):

@@ -25,7 +25,7 @@ def start(tiny_moe, capsys):
         tim = prepare(config)
         rows = re.findall(r"tim \| auto +\| (\w+) +\| (on|OFF) +\| (.*)", capsys.readouterr().out)
         on = {key for key, value in tim if value is True} - {"exact", "bypass"} | ({"tis"} & set(tim.corrections))
-        assert recipe == "moe" or (len(rows) == 5 and on == {feature for feature, state, _ in rows if state == "on"})
+        assert recipe == "moe" or (len(rows) == 6 and on == {feature for feature, state, _ in rows if state == "on"})
         return config, on, {feature: reason for feature, state, reason in rows if state == "OFF"}
 
     return start
@@ -107,3 +107,9 @@ def test_where_nothing_can_work_the_launch_is_verls_own_and_says_so(overrides, v
     assert config == expected and re.search(f"runs without the plugin: .*{reason}", capsys.readouterr().err)
     with pytest.raises(TimError, match=reason):
         launch(configured(f"+tim=auto ++tim.guard=stop {overrides}"), on_cpu=False)
+
+
+def test_quantisation_is_matched_where_it_can_be(start):
+    assert start()[2]["match_quantization"] == "the rollout is not quantised"
+    assert start("@rollout.quantization=fp8")[1] == ALL | {"match_quantization"}
+    assert "does not know" in start("@rollout.quantization=ascend")[2]["match_quantization"]

@@ -13,6 +13,7 @@ from tim_adapters.verl import plugin
 from tim_adapters.verl.launch import launch, prepare, settle
 from tim_plugin import TimError, register_loss
 from tim_plugin.cli.recipes import recipe_texts
+from tim_plugin.config.recipes import load_recipes
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 THEIRS = "algorithm.rollout_correction"
@@ -37,7 +38,13 @@ for k in ("k1", "k3"):
     }
 
 
-@pytest.mark.parametrize("name", sorted(set(recipe_texts()) - {"auto"}))
+def test_hydra_reads_the_other_recipes_as_the_plugin_s_own_reader_does():
+    names = sorted(set(recipe_texts()) - {"auto", *RECIPES})
+    config = composed(f"+tim=[{','.join(names)}]", "actor_rollout_ref.rollout.quantization=fp8")
+    assert names and prepare(config) == load_recipes(names)
+
+
+@pytest.mark.parametrize("name", RECIPES)
 def test_each_recipe_sets_what_its_name_says(name):
     tim = prepare(composed(f"+tim={name}"))
     assert (tim.corrections, tim.bypass) == (RECIPES[name], name == "bypass")

@@ -15,7 +15,7 @@ from verl.workers.utils.losses import ppo_loss
 from tests import reference
 from tests.batches import from_ratios, random_batch, reference_rows
 from tim_adapters.verl.actor.loss import CorrectedLoss
-from tim_adapters.verl.fields import ROW_FIELD, WEIGHTS_FIELD
+from tim_adapters.verl.fields import CENTERED_LOSS, CENTRE_FIELDS, ROW_FIELD, WEIGHTS_FIELD
 from tim_plugin import register_loss
 from tim_plugin.config import parse_config
 from tim_plugin.step import metrics
@@ -179,3 +179,24 @@ def test_a_registered_loss_sees_the_rollout_and_gets_weights_and_aggregation(mon
     _, gradient, _ = train(batch, {"corrections": CORRECTIONS, "losses": {"mine": {"scale": 3}}}, "mine")
     expected = 3 * batch["rollout_log_probs"] * reference_weights(batch, CORRECTIONS) / batch["mask"].sum()
     torch.testing.assert_close(gradient, expected)
+
+
+@LAYOUTS
+@pytest.mark.parametrize("bypass", [False, True])
+def test_score_centering_takes_the_place_of_the_loss_and_applies_tis_once(nested, bypass, monkeypatch):
+    """A token that TIS masks keeps its share of the centre, and one that another correction drops does not."""
+    batch, plain = random_batch(5, rows=8), micro_batch
+    rule, others = {"action": "mask", "lower": 0.8, "upper": 1.3}, {"opsm": {"delta": 0.02}}
+
+    def with_centre(*arguments):
+        output, data = plain(*arguments)
+        return output | dict.fromkeys(CENTRE_FIELDS, output["log_probs"] / 4), data
+
+    monkeypatch.setitem(globals(), "micro_batch", with_centre)
+    block = {"score_centering": True, "bypass": bypass, "corrections": {"tis": rule, **others}}
+    _, gradient, report = train(batch, block, CENTERED_LOSS, nested=nested, size=3)
+    f = reference_weights(batch | {"old_log_probs": batch["log_probs"]}, {"tis": rule})
+    kept = reference_weights(batch, others)
+    torch.testing.assert_close(gradient, -kept * batch["advantages"] * (f - 1 / 4) / batch["mask"].sum())
+    dropped = (f * kept == 0)[batch["mask"]].float().mean().item()
+    assert 0 < dropped == pytest.approx(metrics.report(report.sums)["tim/dropped_token_ratio"])

@@ -196,6 +196,8 @@ def refusals(layout, inputs):
 
 
 def main(rank):
+    from tests.engines.programs import megatron_methods  # which uses this module
+
     dist.init_process_group("gloo", Path("rendezvous").absolute().as_uri(), rank=rank, world_size=2)
     cases, layout, inputs = torch.load("input.pt")
     layout = RouteLayout(**layout)
@@ -204,6 +206,9 @@ def main(rank):
         for name, (model, settings) in cases.items()
     }
     results |= {"reference policy": reference_policy(layout, inputs), "refusals": refusals(layout, inputs)}
+    methods, draws = torch.load("methods.pt")
+    for name, (model, settings) in methods.items():
+        results[name] = megatron_methods.run(model, layout if model == "moe" else None, inputs, draws, **settings)
     torch.save(results, f"rank{rank}.pt")
     dist.destroy_process_group()
 

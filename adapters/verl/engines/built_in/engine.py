@@ -6,20 +6,29 @@ from omegaconf import DictConfig
 from tim_adapters.verl.engines.built_in.live import BuiltInSide
 from tim_adapters.verl.engines.live import Access
 from tim_adapters.verl.engines.protocol import Engine, Held, NamedServers, Servers
+from tim_adapters.verl.engines.schemes import dtype_of
 from tim_adapters.verl.settings import ROOT, Launch
 from tim_plugin import TimError
 from tim_plugin.errors import suggest
-from tim_plugin.hf.precision import QUANTIZATIONS
+from tim_plugin.hf.quantization import FORMATS, Scheme, built_in_scheme
 
 
 class BuiltIn(Engine):
-    returns_sets, needs_head_check = True, False
+    needs_head_check = False
 
     def configure(self, launch: Launch) -> None:
         check_rollout(launch.get("rollout"))
 
     def align(self, servers: Servers, launch: Launch) -> None:
-        ray.get([server.align.remote(launch.tim.fp32_lm_head, launch.tim.sampling_replay) for server in servers])
+        options = (launch.tim.fp32_lm_head, launch.tim.fp32_router, self.records_sets(launch), launch.top_log_probs)
+        ray.get([server.align.remote(*options) for server in servers])
+
+    def records_sets(self, launch: Launch) -> bool:
+        return bool(launch.tim.sampling_replay)
+
+    def scheme(self, launch: Launch) -> Scheme | None:
+        name = launch.get("rollout.quantization")
+        return built_in_scheme(name, dtype_of(launch)) if name else None
 
     def sync_obstacle(self, launch: Launch) -> None:
         return None
@@ -42,8 +51,8 @@ def check_rollout(rollout: DictConfig) -> None:
             f"the built-in engine keeps its {stages} stages on one node, which has {rollout.n_gpus_per_node} devices. "
             f"Set {ROOT}.rollout.pipeline_model_parallel_size to a divisor of that"
         )
-    if rollout.quantization is not None and rollout.quantization not in QUANTIZATIONS:
+    if rollout.quantization is not None and rollout.quantization not in FORMATS:
         raise TimError(
             f"the built-in engine has no {ROOT}.rollout.quantization={rollout.quantization}. "
-            f"{suggest(str(rollout.quantization), QUANTIZATIONS)}"
+            f"{suggest(str(rollout.quantization), FORMATS)}"
         )

@@ -12,8 +12,10 @@ from verl.workers.config import HFModelConfig, RolloutConfig
 from verl.workers.rollout.replica import TokenOutput
 
 from tim_adapters.verl import compat
-from tim_adapters.verl.fields import BUILT_IN, SETS_FIELD
+from tim_adapters.verl.fields import BUILT_IN, SETS_FIELD, TOP_FIELD
 from tim_plugin import TimError, make_exact, self_test, use_fp32_lm_head
+from tim_plugin.align.router import use_fp32_router
+from tim_plugin.data.set_codec import encode_sets, encode_top
 from tim_plugin.doctor.live.models import ModelEngine
 from tim_plugin.engine.runner import affordable_tokens, can_page
 from tim_plugin.engine.sampler import Sampling
@@ -69,10 +71,12 @@ class RolloutServer:
         self._loop = ServingLoop(self.scheduler, _GATHER_SECONDS)
         self._paused = self._rejecting = False
 
-    async def align(self, fp32_lm_head: bool, sampling_replay: bool) -> None:
+    async def align(self, fp32_lm_head: bool, fp32_router: bool, sampling_replay: bool, top_log_probs: int) -> None:
         if fp32_lm_head:
             use_fp32_lm_head(self.scheduler.model)
-        self.scheduler.records_sets = sampling_replay
+        if fp32_router:
+            use_fp32_router(self.scheduler.model)
+        self.scheduler.records_sets, self.scheduler.records_top = sampling_replay, top_log_probs
 
     async def self_test(self, buffers: dict[str, Tensor]) -> tuple[Evidence, bool]:
         """With the trainer's `buffers`. Also says whether decoding now runs as a CUDA graph."""
@@ -117,7 +121,9 @@ class RolloutServer:
             stop_reason = "completed"
         extra_fields: dict[str, object] = {"global_steps": version}
         if sets := request.sampling_sets:
-            extra_fields[SETS_FIELD] = [ids.tolist() for ids in sets.ids.split(sets.sizes[len(prompt_ids) :].tolist())]
+            extra_fields[SETS_FIELD] = encode_sets(sets[len(prompt_ids) :])
+        if top := request.top_log_probs:
+            extra_fields[TOP_FIELD] = encode_top(top[len(prompt_ids) :])
         routes = request.routes
         return TokenOutput(
             token_ids=request.token_ids,

@@ -1,0 +1,74 @@
+"""Makes veRL's Megatron backend normalise over the engine's sets, and score its top tokens."""
+
+from typing import Any
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from tensordict import TensorDict
+from torch import Tensor
+
+from tim_adapters.patch import Original, install_methods, patch
+from tim_adapters.verl.actor.draws import Reader, next_places
+from tim_adapters.verl.compat import MEGATRON_BACKEND
+from tim_plugin import TimError
+from tim_plugin.align.logit_blocks import shard_log_probs
+
+
+def read_draws(backend: Any, reader: Reader) -> None:
+    if backend.engine_config.use_fused_kernels:
+        raise TimError(
+            "sampling sets and score centering need the logits, which the fused kernel keeps to itself. "
+            "Set actor_rollout_ref.model.use_fused_kernels=False"
+        )
+    install_methods(_Draws(reader), on=backend)
+
+
+@patch("verl.models.mcore:get_mcore_engine_forward_fn", expects=("hf_config",))
+def _number_tokens(original: Original, hf_config: object) -> Original:
+    """Sets or `score_centering`: has veRL pack, pad and split each token's number as it does the token."""
+    forward = original(hf_config)
+
+    def numbered(
+        model: object, ids: Any, *args: object, logits_processor_args: dict[str, object], **rest: object
+    ) -> object:
+        places = torch.nested.nested_tensor_from_jagged(next_places(ids), ids.offsets())
+        return forward(model, ids, *args, logits_processor_args=logits_processor_args | {"places": places}, **rest)
+
+    return numbered
+
+
+class _Draws:
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+
+    @patch(f"{MEGATRON_BACKEND}.forward_step", expects=("batch_iter", "model"))
+    def _step(self, original: Original, *args: object, **kwargs: object) -> object:
+        """Sets or `score_centering`: numbers the tokens for this backend alone."""
+        with _number_tokens.applied():
+            return original(*args, **kwargs)
+
+    @patch(f"{MEGATRON_BACKEND}._lm_head_logits_processor", expects=("logits", "label", "temperature", "batch"))
+    def _score(
+        self,
+        original: Original,
+        logits: Tensor,
+        label: Tensor,
+        temperature: Tensor,
+        places: Tensor,
+        batch: TensorDict,
+        **options: Any,
+    ) -> dict[str, Tensor]:
+        """Sets or `score_centering`: takes the log-probs from this rank's slice of the vocabulary."""
+        laid, scores = self._reader.read(batch, places), {}
+        temperature = temperature.where(temperature > 0, 1.0)  # padding has 0
+        if options["calculate_entropy"]:  # veRL's own, which works in place
+            scores = original(logits.clone(), label, temperature, batch=batch, **options | {"distillation_only": True})
+        tokens = label[..., None] if laid.top_ids is None else torch.cat([label[..., None], laid.top_ids], -1)
+        group, add_up = (
+            parallel_state.get_tensor_model_parallel_group(),
+            tensor_parallel.reduce_from_tensor_model_parallel_region,
+        )
+        log_probs = shard_log_probs(logits, tokens, temperature, laid.sets, group.rank(), group.size(), add_up)
+        if laid.top_ids is not None:
+            scores |= self._reader.centre(laid, log_probs[..., 1:])
+        return scores | {"log_probs": log_probs[..., 0].contiguous()}

@@ -1,0 +1,39 @@
+"""A gate on the ratio of old to rollout."""
+
+import math
+from typing import Literal
+
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor
+
+from tim_plugin.corrections.registry import Options, register_correction
+from tim_plugin.corrections.tis import ROUNDING, check_bounds
+from tim_plugin.data.batch import Batch, above, below
+
+
+def _check(options: Options) -> None:
+    if not options["lower"] and options["upper"] is None:
+        raise ValueError("with no bound it would keep everything. Set lower above 0, upper, or both.")
+    check_bounds(options)
+
+
+@register_correction("ratio_gate", rowwise=True, check=_check)
+def ratio_gate(
+    batch: Batch,
+    level: Literal["token", "geometric", "veto"] = "token",
+    lower: NonNegativeFloat | None = None,
+    upper: PositiveFloat | None = None,
+) -> Tensor:
+    """Keep, with weight 1, what lies in [lower, upper].
+
+    `token`: a token, by exp(d). `geometric`: a sequence, by exp(mean d). `veto`: a sequence, if all its tokens do.
+    """
+    log_ratio = batch.sequence_mean(batch.log_ratio) if level == "geometric" else batch.log_ratio
+    low = below(log_ratio, math.log(lower) - ROUNDING if lower else -math.inf)
+    high = above(log_ratio, math.log(upper) + ROUNDING if upper else math.inf)
+    batch.log_mean("ratio_gate/below_ratio", low)
+    batch.log_mean("ratio_gate/above_ratio", high)
+    outside = low + high
+    if level == "veto":
+        outside = (outside * batch.float_mask).amax(-1, keepdim=True)
+    return 1 - outside

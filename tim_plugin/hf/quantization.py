@@ -1,0 +1,132 @@
+"""The formats in which engines hold weights, each as the values that a matrix takes once it is stored and restored."""
+
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from tim_plugin.errors import TimError, suggest
+from tim_plugin.hf.precision import QUANTIZATIONS, UNQUANTIZED, quantize
+
+_FP8_MAX, _FP8_BLOCK, _INT4_GROUP = 448.0, 128, 32
+# The engines' kernels take no smaller magnitude for a group of activations.
+_LEAST_ACTIVATION = 1e-10
+_OTHER_THAN_PROJECTIONS = re.compile(r"norm|\bconv1d\b|shared_expert_gate")
+# Given a matrix of whole blocks and their size: the FP8 codes, and a scale for each block.
+BlockQuantizer = Callable[[Tensor, tuple[int, int]], tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class Format:
+    """One scale covers `rows` outputs and `columns` inputs, where 0 is all of them.
+
+    `restore` takes [..., outputs, inputs], a whole number of blocks. `activations` rounds a layer's input.
+    """
+
+    description: str
+    rows: int
+    columns: int
+    restore: Callable[[Tensor], Tensor]
+    activations: Callable[[Tensor], Tensor] | None = None
+
+
+def is_projection(name: str) -> bool:
+    """Whether vLLM and SGLang would quantise this weight: not an embedding, the head, a router or a norm."""
+    return not UNQUANTIZED.search(name) and not _OTHER_THAN_PROJECTIONS.search(name)
+
+
+def _is_not_excluded(name: str) -> bool:
+    return not UNQUANTIZED.search(name)
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How one engine holds a model. `covers` takes a weight's Hugging Face name, and `dtype` is the engine's own."""
+
+    format: Format
+    covers: Callable[[str], bool] = is_projection
+    dtype: torch.dtype = torch.bfloat16
+
+    def round(self, weight: Tensor, parts: int = 1, transposed: bool = False) -> Tensor:
+        """`weight` as the engine holds it. Its outputs are those of `parts` projections, which the sync sends apart."""
+        if transposed:
+            return self.round(weight.mT, parts).mT
+        sent = weight.to(self.dtype).unflatten(-2, (parts, -1))
+        restored = _in_whole_blocks(self.format.restore, sent, self.format.rows, self.format.columns)
+        return restored.flatten(-3, -2).to(self.dtype).to(weight.dtype)
+
+    def round_input(self, values: Tensor) -> Tensor:
+        assert self.format.activations
+        restored = _in_whole_blocks(self.format.activations, values.to(self.dtype)[None], 1, self.format.columns)
+        return restored[0].to(values.dtype)
+
+
+def sent_as(name: str, module: nn.Module | None) -> tuple[int, bool]:
+    """`parts` and `transposed` for a weight of a Hugging Face module. GPT-2's Conv1D stores [inputs, outputs]."""
+    return 2 if name.endswith("gate_up_proj") else 1, type(module).__name__ == "Conv1D"
+
+
+def _in_whole_blocks(function: Callable[[Tensor], Tensor], values: Tensor, rows: int, columns: int) -> Tensor:
+    """Zeros fill the last blocks, and change no scale."""
+    height, width = values.shape[-2:]
+    padding = (0, -width % columns if columns else 0, 0, -height % rows)
+    return function(nn.functional.pad(values, padding) if any(padding) else values)[..., :height, :width]
+
+
+def _fp8_blocks(matrix: Tensor, block: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    blocks = matrix.float().unflatten(1, (-1, block[1])).unflatten(0, (-1, block[0]))
+    largest = blocks.abs().amax((1, 3), keepdim=True)
+    factor = torch.div(_FP8_MAX, largest).where(largest > 0, 1.0)
+    codes = (blocks * factor).clamp_(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn)
+    return codes.view(matrix.shape), factor.reciprocal()
+
+
+def _restore_fp8_blocks(quantizer: BlockQuantizer, weight: Tensor) -> Tensor:
+    matrix = weight.flatten(0, -2)  # all experts in one call
+    codes, scales = quantizer(matrix, (_FP8_BLOCK, _FP8_BLOCK))
+    blocks = codes.float().view(len(matrix) // _FP8_BLOCK, _FP8_BLOCK, -1, _FP8_BLOCK)
+    return blocks.mul_(scales.reshape(len(blocks), 1, -1, 1)).view(weight.shape)
+
+
+def _restore_fp8_groups(values: Tensor) -> Tensor:
+    groups = values.float().unflatten(-1, (-1, _FP8_BLOCK))
+    scale = groups.abs().amax(-1, keepdim=True).clamp_(min=_LEAST_ACTIVATION) / _FP8_MAX
+    return (groups / scale).clamp_(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn).float().mul_(scale).flatten(-2)
+
+
+def _restore_integers(limit: int, group: int, least: float, weight: Tensor) -> Tensor:
+    """Symmetric. The scale and the division are in the weight's own 16 bits, as in vLLM."""
+    groups = weight.unflatten(-1, (-1, group or weight.shape[-1]))
+    scale = groups.abs().amax(-1, keepdim=True).clamp(min=least) / limit
+    codes = (groups / scale).nan_to_num_(0.0).round_().clamp_(-limit, limit)
+    return codes.float().mul_(scale).flatten(-2)
+
+
+def block_fp8(quantizer: BlockQuantizer = _fp8_blocks) -> Format:
+    """Where the sync's own `quantizer` is given, the codes are the engine's on any device."""
+    restore = functools.partial(_restore_fp8_blocks, quantizer)
+    text = "FP8 weights in blocks of 128 by 128, and FP8 activations in groups of 128"
+    return Format(text, _FP8_BLOCK, _FP8_BLOCK, restore, _restore_fp8_groups)
+
+
+FORMATS = {
+    **{
+        name: Format(f"{name.upper()} weights, a scale for each row", 1, 0, functools.partial(quantize, scheme=name))
+        for name in QUANTIZATIONS
+    },
+    "fp8_block": block_fp8(),
+    "int8_channel": Format("INT8 weights, by channel", 1, 0, functools.partial(_restore_integers, 127, 0, 0.0)),
+    "int4_group": Format(
+        "INT4 weights in groups of 32", 1, _INT4_GROUP, functools.partial(_restore_integers, 7, _INT4_GROUP, 1e-6)
+    ),
+}
+
+
+def built_in_scheme(name: str, dtype: torch.dtype) -> Scheme:
+    """That of the built-in engine under `rollout.quantization=NAME`."""
+    if name not in FORMATS:
+        raise TimError(f"unknown quantization {name!r}. {suggest(name, FORMATS)}")
+    return Scheme(FORMATS[name], _is_not_excluded if name in QUANTIZATIONS else is_projection, dtype)
