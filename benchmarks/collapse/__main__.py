@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from benchmarks.collapse import grid
-from benchmarks.collapse.store import GRID, VERL, Store
+from benchmarks.collapse.store import GRID, PRETRAINED, VERL, Store
 from tim_plugin import TimError
 
 
@@ -18,6 +18,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--only", nargs="+", default=["*"], metavar="MODEL.OBJECTIVE.ARM.SEED", help="with wildcards")
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time, each on one core (default: %(default)s)")
     parser.add_argument("--no-confirm", action="store_true", help="leave out the runs through main_ppo")
+    parser.add_argument("--no-pretrained", action="store_true", help="leave out the runs on distilgpt2, a download")
     fields = dataclasses.fields(grid.Setting)
     for field in fields:
         option = f"--{field.name.replace('_', '-')}"
@@ -32,7 +33,7 @@ def main(arguments: list[str] | None = None) -> int:
         if args.jobs < 1:
             raise TimError(f"--jobs is {args.jobs}; expected at least 1")
         runs = [run for run in runs if any(fnmatchcase(run.name, pattern) for pattern in args.only)]
-        _experiment(Store(args.out, setting), runs, args.jobs, confirm=not args.no_confirm)
+        _experiment(Store(args.out, setting), runs, args.jobs, not args.no_confirm, not args.no_pretrained)
     except TimError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
@@ -42,8 +43,8 @@ def main(arguments: list[str] | None = None) -> int:
     return 0
 
 
-def _experiment(store: Store, runs: list[grid.Run], jobs: int, confirm: bool) -> None:
-    from benchmarks.collapse import analysis, figures, tables, work  # --help should not wait for veRL's import
+def _experiment(store: Store, runs: list[grid.Run], jobs: int, confirm: bool, with_pretrained: bool) -> None:
+    from benchmarks.collapse import analysis, figures, pretrained, tables, work  # --help should not wait for veRL
 
     work.fill(store, GRID, runs, jobs)
     results = store.results(GRID, runs)
@@ -51,7 +52,9 @@ def _experiment(store: Store, runs: list[grid.Run], jobs: int, confirm: bool) ->
     if confirm:
         work.fill(store, VERL, chosen, jobs)
     confirmed = store.results(VERL, chosen)
-    report = tables.report(results, confirmed, store.setting)
+    if with_pretrained:
+        work.fill(store, PRETRAINED, pretrained.RUNS, jobs)
+    report = tables.report(results, confirmed, store.results(PRETRAINED, pretrained.RUNS), store.setting)
     (store.folder / "report.md").write_text(report, encoding="utf-8")
     figures.draw(results, confirmed, store.setting, store.folder)
     print(f"\n{report}\nThe figures and report.md are in {store.folder}")

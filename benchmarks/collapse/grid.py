@@ -70,6 +70,8 @@ MODELS = ("moe", "dense")
 OBJECTIVES = {"reinforce": Objective("reinforce_plus_plus", 1, 1), "grpo": Objective("grpo", 8, 2)}
 TITLES = {"moe": "MoE", "dense": "dense", "reinforce": "REINFORCE", "grpo": "GRPO"}
 _PAPER = ("srs-k3-corr-ratio", "srs-k3-ppo-ratio", "tis-srs-k1-corr-ratio", "tis-srs-k3-corr-ratio")
+GATES = ("kpop", "ipo", "dppo-tv", "dppo-kl", "flash-reinforce", "geo-mask", "tis-veto")
+RECENT = ("match-quantization", "score-centering", "score-centering-tis", "score-centering-mis", *GATES)
 ARMS = {
     "exact": Arm("exact", None),
     "uncorrected": Arm("monitor"),
@@ -78,9 +80,10 @@ ARMS = {
     "uncorrected-bf16": Arm("monitor", None),
     "uncorrected-fp8": Arm("monitor", "fp8"),
     "paper-threshold": Arm("tis-srs-k3-corr-ratio", calibrated=False),
+    **{name: Arm(name, calibrated=False) for name in RECENT},
 }
-# These ask side questions, and run on the first model and objective alone.
-_CONTROLS = ("uncorrected-bf16", "uncorrected-fp8", "paper-threshold")
+# These run on the first model and objective alone, where the uncorrected run fails.
+_CONTROLS = ("uncorrected-bf16", "uncorrected-fp8", "paper-threshold", *RECENT)
 SEEDS = (101, 102, 103)
 
 

@@ -62,9 +62,17 @@ def load(folder: Path, dtype: torch.dtype = torch.float32) -> Model:
     return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
 
 
+def plain_copy(model: Model) -> Model:
+    """The same weights, with none of the plugin's changes to the forward pass."""
+    plain = AutoModelForCausalLM.from_config(copy.deepcopy(model.config), dtype=model.dtype)
+    plain.load_state_dict(model.state_dict())
+    plain.generation_config = model.generation_config
+    return plain
+
+
 def judge(model: Model, setting: Setting) -> float:
     """The share of a fixed set of prompts that these float32 weights answer, on the exact engine at temperature 1."""
-    model = copy.deepcopy(model)
+    model = plain_copy(model)
     make_exact(model)
     prompts = task.prompts(setting.judged_prompts, setting.longest, "judge")
     sampled = generate(model, prompts, setting.longest + 1)

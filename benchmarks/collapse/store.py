@@ -9,7 +9,7 @@ from benchmarks.collapse.grid import Run, Setting
 from tim_plugin import TimError
 
 Result = dict[str, Any]
-GRID, VERL = "grid", "main_ppo"
+GRID, VERL, PRETRAINED = "grid", "main_ppo", "pretrained"
 
 
 class Store:

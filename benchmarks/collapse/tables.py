@@ -8,7 +8,7 @@ from tabulate import tabulate
 
 from benchmarks.collapse import analysis
 from benchmarks.collapse.analysis import Results, differences, estimate, final, select
-from benchmarks.collapse.grid import ARMS, OBJECTIVES, TITLES, Setting
+from benchmarks.collapse.grid import ARMS, OBJECTIVES, RECENT, TITLES, Setting
 from benchmarks.collapse.store import Result
 
 _REWARD = "critic/score/mean"
@@ -32,12 +32,14 @@ _WATCHED = (
 )
 
 
-def report(results: Results, confirmed: Results, setting: Setting) -> str:
+def report(results: Results, confirmed: Results, pretrained: Results, setting: Setting) -> str:
     seconds = [sum(result["seconds"] for result in each.values()) for each in (results, confirmed)]
     sections = {
         "Final score, with its 95% interval over seeds": scores(results),
         "Differences in final score, paired by model and seed": contrasts(results),
         "Mismatch and drops": mismatch(results),
+        "Matching, centering and gates": recent(results),
+        "A pretrained model": on_pretrained(pretrained),
         "Alarms": alarms(results, setting),
         "Through main_ppo": confirmations(results, confirmed),
         "Time": f"{len(results)} runs took {seconds[0] / 60:.0f} minutes in all, "
@@ -50,7 +52,7 @@ def scores(results: Results) -> str:
     cells = {cell: select(results, model=cell[0], objective=cell[1]) for cell in analysis.cells(results)}
     starts = [{run.seed: result["judged"][0] for run, result in runs.items()}.values() for runs in cells.values()]
     rows = [["before RL", *(_interval(list(each)) for each in starts)]]
-    for arm in _arms(results):
+    for arm in (arm for arm in _arms(results) if arm not in RECENT):
         rows.append(
             [f"`{arm}`", *(_interval([*map(final, select(runs, arm=arm).values())]) for runs in cells.values())]
         )
@@ -71,7 +73,7 @@ def mismatch(results: Results) -> str:
     """On the first model and objective."""
     model, objective = analysis.cells(results)[0]
     cell, rows = select(results, model=model, objective=objective), []
-    for arm in _arms(cell):
+    for arm in (arm for arm in _arms(cell) if arm not in RECENT):
         runs = list(select(cell, arm=arm).values())
         spans = (
             ("tim/k3", slice(1)),
@@ -85,6 +87,33 @@ def mismatch(results: Results) -> str:
         rows.append([f"`{arm}`", f"{first:.2g}", f"{last:.2g}", f"{dropped:.0%}", threshold])
     titles = ["k3, step 1", f"k3, last {analysis.WINDOW} steps", "tokens dropped", "threshold"]
     return _table([f"{TITLES[model]}, {TITLES[objective]}", *titles], rows)
+
+
+def recent(results: Results) -> str:
+    """On the first model and objective, the only one that these arms have."""
+    model, objective = analysis.cells(results)[0]
+    cell, rows = select(results, model=model, objective=objective), []
+    for arm in (arm for arm in _arms(cell) if arm in ("exact", "uncorrected", "tis", *RECENT)):
+        runs = list(select(cell, arm=arm).values())
+        paired = (_interval(differences(cell, arm, other) * (arm != other), "+") for other in ("uncorrected", "tis"))
+        reward = _interval([fmean(step[_REWARD] for step in run["steps"][-2 * analysis.WINDOW :]) for run in runs])
+        k3, dropped = (
+            fmean(step[f"tim/{name}"] for run in runs for step in run["steps"])
+            for name in ("k3", "dropped_token_ratio")
+        )
+        rows.append([f"`{arm}`", _interval([*map(final, runs)]), *paired, reward, f"{k3:.2g}", f"{dropped:.1%}"])
+    return _table(
+        ["arm", "score", "minus `uncorrected`", "minus `tis`", "engine's reward", "k3", "tokens dropped"], rows
+    )
+
+
+def on_pretrained(results: Results) -> str:
+    rows = []
+    for run, result in results.items():
+        k3 = fmean(step["tim/k3"] for step in result["steps"])
+        scores = (f"{score:.2f}" for score in (*result["judged"], result["steps"][-1][_REWARD]))
+        rows.append([f"`{run.arm}`", *scores, f"{k3:.2g}"])
+    return _table(["arm", "score before RL", "halfway", "at the end", "engine's last reward", "k3"], rows)
 
 
 def alarms(results: Results, setting: Setting) -> str:

@@ -15,8 +15,11 @@ from verl.workers.config import ActorConfig
 
 from benchmarks.collapse import models, task
 from benchmarks.collapse.grid import ARMS, OBJECTIVES, Run, Setting
-from tim_plugin import TimConfig, Trajectory, correct, generate, make_exact, score, use_fp32_lm_head
+from tim_plugin import Batch, TimConfig, Trajectory, correct, generate, make_exact, score, use_fp32_lm_head
+from tim_plugin.align.quantized import match_quantization
 from tim_plugin.config.recipes import load_recipes
+from tim_plugin.corrections.score_centering import Centre, centered_losses, centre
+from tim_plugin.engine.offline import teacher_force
 from tim_plugin.engine.weights import WeightLoader
 
 _CALIBRATION_PROMPTS, _TIS_BOUND = 1024, 2.0
@@ -41,6 +44,8 @@ class Trainer:
             if self.config.fp32_lm_head:
                 use_fp32_lm_head(side)
         self._loader = WeightLoader(self.engine, self.arm.quantization)
+        if self.config.match_quantization and self._loader.scheme:
+            match_quantization(self.model, self._loader.scheme)
         self._optimizer = torch.optim.AdamW(self.model.parameters(), setting.learning_rate(run.objective), fused=True)
         self._actor = ActorConfig(strategy="fsdp2", rollout_n=self.objective.group, use_dynamic_bsz=True)
 
@@ -51,27 +56,43 @@ class Trainer:
                 rejection["threshold"] = self._calibrate(rejection["estimator"])
             self.threshold = rejection["threshold"]
 
+    def train(self) -> dict[str, Any]:
+        """`steps` holds each step's metrics, and `judged` the judge's score at the start and at each interval."""
+        steps, judged = [], [self.judge()]
+        for number in range(1, self.setting.steps + 1):
+            steps.append(self.step(number))
+            if number % self.setting.judge_every == 0:
+                judged.append(self.judge())
+        return {"threshold": self.threshold, "judged": judged, "steps": steps}
+
+    def judge(self) -> float:
+        return models.judge(self.model, self.setting)
+
     def sample(self, prompts: list[list[int]], seed: int) -> list[Trajectory]:
         self._loader.load(self.model.state_dict().items())
-        return generate(
-            self.engine, prompts, self.setting.longest + 1, seed=seed, routing_replay=self.config.routing_replay
-        )
+        top = self.config.score_centering.top_k if self.config.score_centering else 0
+        routes, length = self.config.routing_replay, self.setting.longest + 1
+        return generate(self.engine, prompts, length, seed=seed, routing_replay=routes, top_log_probs=top)
+
+    def prompts(self, number: int) -> list[list[int]]:
+        return prompts_of(self.run, self.setting, number)
+
+    def reward(self, prompt: list[int], sampled: Trajectory) -> float:
+        return task.reward(prompt, sampled.token_ids)
 
     def step(self, number: int) -> dict[str, float]:
         """Sample a batch and train on it. Returns the step's metrics, under veRL's names."""
-        prompts = [each for each in prompts_of(self.run, self.setting, number) for _ in range(self.objective.group)]
+        prompts = [each for each in self.prompts(number) for _ in range(self.objective.group)]
         sampled = self.sample(prompts, self.run.seed * 10**6 + number)
-        rewards = torch.tensor(
-            [task.reward(prompt, each.token_ids) for prompt, each in zip(prompts, sampled, strict=True)]
-        )
+        rewards = torch.tensor([self.reward(prompt, each) for prompt, each in zip(prompts, sampled, strict=True)])
         mask, rollout = _columns(sampled)
         size = len(sampled) // self.objective.mini_batches
         parts = [slice(start, start + size) for start in range(0, len(sampled), size)]
 
         # Before the first update θ is old, so that mini-batch needs no pass of its own.
-        first = self._score(sampled[parts[0]], mask)
+        first = self._forward(sampled[parts[0]], mask)
         with torch.no_grad():
-            old = torch.cat([first, *(self._score(sampled[rows], mask) for rows in parts[1:])])
+            old = torch.cat([first[0], *(self._score(sampled[rows], mask) for rows in parts[1:])])
         result = correct(self._stage(needs_policy=False), rollout_log_probs=rollout, old_log_probs=old, mask=mask)
         weights, loss_mask, metrics = result.weights, mask, result.metrics
         if self.arm.stock:
@@ -83,7 +104,7 @@ class Trainer:
 
         updates = []
         for rows in parts:
-            log_probs = first if rows == parts[0] else self._score(sampled[rows], mask)
+            log_probs, found = first if rows == parts[0] else self._forward(sampled[rows], mask)
             during = correct(
                 self._stage(needs_policy=True),
                 rollout_log_probs=rollout[rows],
@@ -94,9 +115,20 @@ class Trainer:
             )
             final = weights[rows] * during.weights * loss_mask[rows]
             self._actor.global_batch_info["batch_num_tokens"] = mask[rows].sum()
-            loss, _ = core_algos.compute_policy_loss_vanilla(
-                during.old_log_probs, log_probs, advantages[rows], loss_mask[rows], "token-mean", self._actor, final
-            )
+            if found is None:
+                loss, _ = core_algos.compute_policy_loss_vanilla(
+                    during.old_log_probs, log_probs, advantages[rows], loss_mask[rows], "token-mean", self._actor, final
+                )
+            else:
+                batch = Batch(
+                    rollout_log_probs=rollout[rows],
+                    old_log_probs=old[rows],
+                    mask=mask[rows],
+                    advantages=advantages[rows],
+                    log_probs=log_probs,
+                )
+                losses = centered_losses(batch, found, self.config.corrections.get("tis"))
+                loss = (losses * final).sum() / mask[rows].sum()
             loss.backward()
             norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
             self._optimizer.step()
@@ -114,7 +146,23 @@ class Trainer:
     def _stage(self, needs_policy: bool) -> TimConfig:
         """As in veRL, corrections that need θ see a mini-batch, and the others the whole batch."""
         corrections = {method.name: options for method, options in self.config.active_corrections(needs_policy)}
-        return self.config.model_copy(update={"corrections": corrections})
+        return self.config.model_copy(update={"corrections": corrections, "score_centering": None})
+
+    def _forward(self, sampled: list[Trajectory], mask: Tensor) -> tuple[Tensor, Centre | None]:
+        """θ, and under score centering its centre."""
+        if not self.config.score_centering:
+            return self._score(sampled, mask), None
+        every = teacher_force(self.model, sampled).roll(1, 1).log_softmax(-1)
+        columns = []
+        for row, each in zip(every, sampled, strict=True):
+            assert each.top_log_probs is not None
+            ids, rollout = each.top_log_probs.dense()
+            values = row[: len(each)].gather(1, torch.cat([torch.tensor(each.token_ids)[:, None], ids], 1))
+            found = centre(values[:, 1:], rollout, self.config.corrections.get("tis"))
+            columns.append(torch.stack([values[:, 0], *found], 1))
+        padded = pad_sequence(columns, batch_first=True)
+        log_probs, *rest = torch.nn.functional.pad(padded, (0, 0, 0, mask.shape[1] - padded.shape[1])).unbind(-1)
+        return log_probs, Centre(*rest)
 
     def _score(self, sampled: list[Trajectory], mask: Tensor) -> Tensor:
         rows = pad_sequence(score(self.model, sampled), batch_first=True)
@@ -146,11 +194,4 @@ def _columns(sampled: list[Trajectory]) -> tuple[Tensor, Tensor]:
 
 
 def train(run: Run, setting: Setting, start: Path) -> dict[str, Any]:
-    """`steps` holds each step's metrics, and `judged` the judge's score at the start and at each interval."""
-    trainer = Trainer(run, setting, start)
-    steps, judged = [], [models.judge(trainer.model, setting)]
-    for number in range(1, setting.steps + 1):
-        steps.append(trainer.step(number))
-        if number % setting.judge_every == 0:
-            judged.append(models.judge(trainer.model, setting))
-    return {"threshold": trainer.threshold, "judged": judged, "steps": steps}
+    return Trainer(run, setting, start).train()

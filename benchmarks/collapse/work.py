@@ -12,9 +12,10 @@ import torch
 from tqdm import tqdm
 from transformers.utils import logging
 
-from benchmarks.collapse import confirm, models, training
+from benchmarks.collapse import confirm, models, pretrained, training
 from benchmarks.collapse.grid import Run
-from benchmarks.collapse.store import GRID, Store
+from benchmarks.collapse.store import GRID, PRETRAINED, Store
+from tim_plugin.cli import demo_task
 
 
 def fill(store: Store, kind: str, runs: list[Run], jobs: int) -> None:
@@ -42,7 +43,10 @@ def _write_start(store: Store, run: Run) -> str:
     folder = store.start(run)
     partial = folder.with_name(f"{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
-    models.write_start(partial, run.model, run.seed, store.setting)
+    if run in pretrained.RUNS:
+        demo_task.write_pretrained(pretrained.MODEL, partial)
+    else:
+        models.write_start(partial, run.model, run.seed, store.setting)
     partial.rename(folder)
     return f"starting model {folder.name}"
 
@@ -51,6 +55,8 @@ def _train(store: Store, kind: str, run: Run) -> str:
     started = time.monotonic()
     if kind == GRID:
         result = training.train(run, store.setting, store.start(run))
+    elif kind == PRETRAINED:
+        result = pretrained.train(run, store.start(run))
     else:
         result = confirm.confirm(run, store.setting, store.start(run), store.folder / kind / run.name)
     result["seconds"] = time.monotonic() - started

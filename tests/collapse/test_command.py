@@ -10,7 +10,7 @@ from benchmarks.collapse.__main__ import main
 @pytest.fixture
 def command(setting, tmp_path):
     options = [f"--{name.replace('_', '-')}={value}" for name, value in asdict(setting).items()]
-    return [f"--out={tmp_path}", *options, "--seeds=0", "--jobs=1", "--no-confirm"]
+    return [f"--out={tmp_path}", *options, "--seeds=0", "--jobs=1", "--no-confirm", "--no-pretrained"]
 
 
 def test_a_stopped_experiment_goes_on_to_the_same_results(command, start, tmp_path, capsys):

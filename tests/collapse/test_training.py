@@ -6,10 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.collapse import task
+from benchmarks.collapse import pretrained, task
 from benchmarks.collapse.confirm import confirm
 from benchmarks.collapse.grid import ARMS, Run
 from benchmarks.collapse.training import Trainer, train
+from tests import draws
 
 
 def weights_of(arm, d, threshold):
@@ -18,6 +19,7 @@ def weights_of(arm, d, threshold):
     return {
         "uncorrected": lambda: torch.ones_like(d),
         "tis": lambda: tis,
+        "score-centering-tis": lambda: tis,
         "srs-k3-corr-ratio": lambda: torch.ones_like(d) * (k3 <= threshold),
         "tis-srs-k1-corr-ratio": lambda: tis * (d.mean().abs() <= threshold),
         "verl-tis-rejection": lambda: tis * (k3 <= threshold),
@@ -25,7 +27,8 @@ def weights_of(arm, d, threshold):
 
 
 @pytest.mark.parametrize(
-    "arm", ["uncorrected", "tis", "srs-k3-corr-ratio", "tis-srs-k1-corr-ratio", "verl-tis-rejection"]
+    "arm",
+    ["uncorrected", "tis", "score-centering-tis", "srs-k3-corr-ratio", "tis-srs-k1-corr-ratio", "verl-tis-rejection"],
 )
 def test_a_reinforce_step_follows_the_float64_gradient(arm, setting, start):
     trainer, sampled = Trainer(Run("moe", "reinforce", arm, 0), replace(setting, rejected_share=0.3), start), []
@@ -35,10 +38,13 @@ def test_a_reinforce_step_follows_the_float64_gradient(arm, setting, start):
     trainer._optimizer = torch.optim.SGD(trainer.model.parameters(), 1.0)
     trainer.step(1)
 
-    log_probs, weights, rewards = [], [], []
+    log_probs, weights, rewards, centres = [], [], [], []
     for each in sampled:
         ids, cut = torch.tensor(each.token_ids), each.mask.index(1)
-        log_probs.append(model(ids[None]).logits[0, cut - 1 : -1].log_softmax(-1).gather(1, ids[cut:, None])[:, 0])
+        logits = model(ids[None]).logits[0, cut - 1 : -1]
+        log_probs.append(logits.log_softmax(-1).gather(1, ids[cut:, None])[:, 0])
+        for row, *top in zip(logits, *each.top_log_probs[cut:].dense(), strict=True) if each.top_log_probs else ():
+            centres.append(draws.score(row, 0, [], dict(zip(*(part.tolist() for part in top), strict=True)), {})[1])
         weights.append(
             weights_of(arm, log_probs[-1].detach() - torch.tensor(each.rollout_log_probs[cut:]), trainer.threshold)
         )
@@ -46,7 +52,9 @@ def test_a_reinforce_step_follows_the_float64_gradient(arm, setting, start):
     log_probs, weights, rewards = torch.cat(log_probs), torch.cat(weights), torch.tensor(rewards).double()
     assert (weights == 0).any() == (trainer.threshold is not None)
     whitened = rewards[weights > 0] if ARMS[arm].stock else rewards  # veRL rejects before it takes advantages
-    (-log_probs * weights * (rewards - whitened.mean()) / whitened.std()).mean().backward()
+    centred = log_probs * weights - (torch.stack(centres) if centres else 0)
+    assert bool(centres) == ("centering" in arm)
+    (-centred * (rewards - whitened.mean()) / whitened.std()).mean().backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     for before, after in zip(model.parameters(), trainer.model.parameters(), strict=True):
         torch.testing.assert_close((before - after).detach(), before.grad, atol=2e-5, rtol=1e-3)
@@ -59,7 +67,7 @@ def test_the_mismatch_is_the_engine_s_own(setting, start):
     assert 0 == k3[0] < k3[1] < k3[2] < k3[3]
 
 
-@pytest.mark.parametrize("arm", ["bypass", "srs-k3-ppo-ratio", "m2po", "opsm", "moe"])
+@pytest.mark.parametrize("arm", ["bypass", "srs-k3-ppo-ratio", "m2po", "opsm", "moe", "match-quantization"])
 def test_a_treatment_changes_the_update_and_not_the_first_batch(arm, setting, start):
     setting = replace(setting, batch=128, grpo_rate=3e-3)
     plain, treated = (Trainer(Run("moe", "grpo", name, 0), setting, start) for name in ("uncorrected", arm))
@@ -68,6 +76,12 @@ def test_a_treatment_changes_the_update_and_not_the_first_batch(arm, setting, st
     rewards = [each.step(1)["critic/score/mean"] for each in (plain, treated)]
     assert rewards[0] == pytest.approx(rewards[1], abs=0.05 if arm == "moe" else 0)  # the head changes the engine
     assert not plain.model.lm_head.weight.equal(treated.model.lm_head.weight)
+
+
+def test_the_pretrained_model_s_loop_learns_the_demo_s_task(tiny_moe):
+    setting = replace(pretrained.SETTING, reinforce_rate=3e-3, steps=6)
+    result = pretrained.train(pretrained.RUNS[-1], tiny_moe, setting)
+    assert result["judged"][-1] > result["judged"][0] + 0.05 and result["steps"][-1]["tim/k3"] < 2e-3
 
 
 @pytest.mark.slow
