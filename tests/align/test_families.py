@@ -70,6 +70,10 @@ def test_family(family, monkeypatch):
     assert logits.dtype == torch.float32
     assert not torch.equal(logits, logits.bfloat16().float())
 
+    if family in ("aria_text", "dbrx", "llama4_text"):
+        with pytest.raises(TimError, match=f"fp32_router does not work on {family}"):
+            use_fp32_router(low)
+        return
     use_fp32_router(low)
     scores, choose = [], Tap._choose
     monkeypatch.setattr(Tap, "_choose", lambda tap, seen, live: scores.append(seen) or choose(tap, seen, live))

@@ -15,6 +15,8 @@ from tim_plugin.hf.routers import SWITCH_OFF, find_routers
 _FIX = "Switch fp32_router off"
 # What a MoE block calls the child that scores its experts.
 _GATES = ("gate", "router")
+# Aria scores its experts outside the module that picks them. In the others, float32 would reach the experts' matmuls.
+_UNFIT = ("aria_text", "dbrx", "llama4", "llama4_text")
 
 
 def use_fp32_router(model: nn.Module) -> None:
@@ -24,6 +26,8 @@ def use_fp32_router(model: nn.Module) -> None:
     except TimError as error:
         reason = str(error).partition("cannot be replayed: ")[2].partition(f". {SWITCH_OFF}")[0] or error
         raise TimError(f"fp32_router finds no routers to work on: {reason}. {_FIX}") from None
+    if routers.model_name in _UNFIT:
+        raise TimError(f"fp32_router does not work on {routers.model_name}'s MoE block. {_FIX}")
     for router in routers.routers:
         children = router.module._modules
         module = next((child for name in _GATES if (child := children.get(name)) is not None), router.module)
