@@ -1,2 +1,2 @@
-# Train an agent written for the OpenAI API. Name it with ++tim.agent.function=FILE.py:NAME.
+# Train an agent written for OpenAI's or Anthropic's API. Name it with ++tim.agent.function=FILE.py:NAME.
 agent: {function: null}

@@ -64,3 +64,17 @@ def test_a_discarded_attempt_that_began_alike_lends_no_routes():
         rows = len(call.prompt_ids) + len(call.sampled_ids) - 1
         call.keep_routes(torch.full((rows, 1, 1), call.weight_version), calls[:index])
     assert later.routes().flatten().tolist() == [0, 0, 2, 2]
+
+
+@pytest.mark.parametrize("changes", [False, True])
+def test_forks_share_the_routes_of_their_common_start_where_the_engine_repeats_them(changes):
+    calls, prompt = [], []
+    for turn in range(20):
+        prompt = [*prompt, 1, 2, 3]
+        calls.append(call := EngineCall(prompt, [8, 9, 4], 0))
+        routes = torch.tensor([*prompt, 8, 9], dtype=torch.int8)[:, None, None] + turn * changes
+        call.keep_routes(routes, calls[:-1])
+        assert call.routes().equal(routes)
+        prompt = [*prompt, 4]  # the answer, with its reasoning dropped
+    storages = {part.untyped_storage().data_ptr(): part.untyped_storage() for c in calls for part in c._route_parts}
+    assert changes or sum(storage.nbytes() for storage in storages.values()) < 2 * len(prompt)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import inspect
 import json
 import threading
 import zlib
@@ -11,13 +12,13 @@ from collections import deque
 import torch
 
 from tim_plugin.proxy import server
-from tim_plugin.proxy.api import openai_chat
-from tim_plugin.proxy.api.openai_chat import parse_request
+from tim_plugin.proxy.api.openai_chat import ChatRequest
 from tim_plugin.proxy.app import create_app
 from tim_plugin.proxy.chat.template import Template
 from tim_plugin.proxy.limits import Limits
 from tim_plugin.proxy.session import Session, Settings
 from tim_plugin.proxy.sessions import Sessions
+from tim_plugin.proxy.store import Store
 from tim_plugin.remote.protocol import Answer
 
 ABORT = "abort"
@@ -41,16 +42,29 @@ def route(mark, version):
 
 
 class Engine:
-    """An entry of `script` is a coroutine function that answers a query, or ids, with ABORT for a weight update."""
+    """An entry of `script` is ids, with ABORT for a weight update, or a function from the query to them.
+
+    A coroutine function gives the whole answer.
+    """
 
     def __init__(self):
-        self.script, self.version, self.queries = deque(), 0, []
+        self.script, self.version, self.queries, self.answers = deque(), 0, [], []
+
+    def say(self, tokenizer, text):
+        """Letter by letter. If the proxy has forced the start of `text`, only the rest."""
+
+        def rest(query):
+            forced = tokenizer.decode(query.prompt_ids[-len(text) :])
+            return spell(tokenizer, text[next(at for at in range(len(text), -1, -1) if forced.endswith(text[:at])) :])
+
+        self.script.append(rest)
 
     async def generate(self, query):
         self.queries.append(query)
         ids = self.script.popleft()
-        if callable(ids):
+        if inspect.iscoroutinefunction(ids):
             return await ids(query)
+        ids = ids(query) if callable(ids) else ids
         finish, version = "stop", self.version
         if ABORT in ids[: query.max_new_tokens]:
             at = ids.index(ABORT)
@@ -58,6 +72,7 @@ class Engine:
             ids, finish, self.version = ids[:at], "abort", version + 1
         elif len(ids) > query.max_new_tokens:
             ids, finish = ids[: query.max_new_tokens], "length"
+        self.answers.append(ids)
         marks = fingerprints(query.prompt_ids + ids)
         routes = torch.tensor([route(mark, version) for mark in marks[query.routes_from : -1]], dtype=torch.int8)
         return Answer(
@@ -73,10 +88,8 @@ class Talk:
         self.session = Session(template or Template(tokenizer), self.engine, Settings(context_length, **settings))
 
     async def choices(self, messages, **options):
-        request = parse_request(json.dumps({"messages": messages, **options}).encode())
-        return openai_chat.completion(request, "m", await self.session.complete(request), self.session.template)[
-            "choices"
-        ]
+        request, ask = ChatRequest.read(json.dumps({"messages": messages, **options}).encode(), self.session)
+        return request.answer("m", await self.session.complete(ask), self.session.template)["choices"]
 
     def ask(self, messages, reply, **options):
         """The model answers with `reply`: ids, or text that it spells letter by letter, as no tokenizer would."""
@@ -104,7 +117,7 @@ def spell(tokenizer, text):
 
 @contextlib.contextmanager
 def served(app):
-    listener, web = server.listen("127.0.0.1", 0), server.WebServer(app, embedded=True)
+    listener, web = server.listen("127.0.0.1", 0), server.WebServer(app)
     thread = threading.Thread(target=web.run, args=([listener],))
     thread.start()
     try:
@@ -114,7 +127,12 @@ def served(app):
         thread.join()
 
 
-def proxy(tokenizer, engine, key=None, limits=None, capture=None, timeout=30):
-    template, settings = Template(tokenizer), Settings(4096, timeout=timeout)
-    sessions = Sessions(lambda: Session(template, engine, settings), limits or Limits(), capture)
-    return served(create_app(sessions, "policy", key))
+@contextlib.contextmanager
+def proxy(tokenizer, engine, key=None, limits=None, capture=None, timeout=30, context_length=4096, model="policy"):
+    template, settings = Template(tokenizer), Settings(context_length, timeout=timeout)
+    sessions = Sessions(
+        lambda: Session(template, engine, settings), limits or Limits(), capture and Store(capture, model)
+    )
+    sessions.recover()
+    with contextlib.closing(sessions), served(create_app(sessions, model, key)) as url:
+        yield url

@@ -59,10 +59,10 @@ _DEEPSEEK = (
 
 @dataclass(frozen=True)
 class Style:
-    """`call` spells a call of the one tool as such a model would. `think` starts its reasoning, if it has any."""
+    """`call` spells a call as such a model would. `think` starts its reasoning, if it has any."""
 
     tokenizer: PreTrainedTokenizerFast
-    call: Callable[[dict], str]
+    call: Callable[..., str]
     think: str | None = None
 
 
@@ -87,24 +87,24 @@ def _tokenizer(template, special, plain=(), sentencepiece=False):
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=special[0], chat_template=template)
 
 
-def _json(arguments, key="arguments"):
-    return json.dumps({"name": "repeat", key: arguments}, ensure_ascii=False)
+def _json(arguments, name="repeat", key="arguments"):
+    return json.dumps({"name": name, key: arguments}, ensure_ascii=False)
 
 
-def _tags(arguments):
+def _tags(arguments, name="repeat"):
     pairs = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
-    return f"<tool_call>\n<function=repeat>\n{pairs}</function>\n</tool_call>"
+    return f"<tool_call>\n<function={name}>\n{pairs}</function>\n</tool_call>"
 
 
-def _fenced(arguments):
+def _fenced(arguments, name="repeat"):
     text = json.dumps(arguments, ensure_ascii=False)
-    return f"<|calls|><|call|>function<|sep|>repeat\n```json\n{text}\n```<|/call|><|/calls|>"
+    return f"<|calls|><|call|>function<|sep|>{name}\n```json\n{text}\n```<|/call|><|/calls|>"
 
 
 @functools.cache
 def style(name):
     if name == "granite":
-        return Style(AutoTokenizer.from_pretrained(GRANITE), lambda arguments: f"<|tool_call|>[{_json(arguments)}]")
+        return Style(AutoTokenizer.from_pretrained(GRANITE), lambda *call: f"<|tool_call|>[{_json(*call)}]")
     if name in ("llama", "sentencepiece"):
         special = ["<|eot_id|>", "<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>"]
         tokenizer = _tokenizer(_LLAMA, special, sentencepiece=name != "llama")
@@ -114,7 +114,7 @@ def style(name):
         return Style(_tokenizer(_DEEPSEEK, ["<|eos|>", "<|bos|>", "<|output|>", "<|/output|>"], plain), _fenced, "")
     template = _CHATML.replace("CALL", _TAG_CALL if name == "tags" else _JSON_CALL)
     tokenizer = _tokenizer(template, ["<|im_end|>", "<|im_start|>"], ["<think>", "</think>", "<tool_call>"])
-    call = _tags if name == "tags" else lambda arguments: f"<tool_call>\n{_json(arguments)}\n</tool_call>"
+    call = _tags if name == "tags" else lambda *call: f"<tool_call>\n{_json(*call)}\n</tool_call>"
     return Style(tokenizer, call, "<think>\n")
 
 

@@ -4,16 +4,21 @@ import asyncio
 import json
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
 import pytest
 
-from tests.proxy.scripted import Engine, proxy, spell
+from tests.proxy.scripted import Engine, Talk, proxy, spell
 from tests.proxy.styles import TOOLS, style
+from tim_plugin import TimError
 from tim_plugin.data.route_codec import decode_routes
+from tim_plugin.log import logger
+from tim_plugin.proxy import errors
 from tim_plugin.proxy.access import session_key
-from tim_plugin.proxy.limits import Limits
+from tim_plugin.proxy.chat.template import Template
+from tim_plugin.proxy.limits import TIMEOUT_SECONDS, Limits
 from tim_plugin.remote.protocol import Answer
 
 CHATML = style("chatml")
@@ -47,6 +52,7 @@ def records(url, name="one"):
 def refusal(response, status):
     error = response.json()["error"]
     assert (response.status_code, set(error)) == (status, {"message", "type", "param", "code"})
+    assert response.headers["x-should-retry"] == "false"
     return error
 
 
@@ -85,7 +91,56 @@ def test_a_stream_adds_up_to_the_plain_reply_and_records_the_same(url, engine):
     assert plain.usage.completion_tokens == sum(sum(record["mask"]) for record in records(url))
 
 
+def test_a_field_with_no_bearing_passes_and_an_unknown_one_is_named_once(url, engine, caplog, monkeypatch):
+    monkeypatch.setattr(logger, "propagate", True)
+    monkeypatch.setattr(errors, "_warned", set())
+    known = {"store": True, "metadata": {"a": "b"}, "prompt_cache_retention": "24h", "parallel_tool_calls": False}
+    for _ in range(2):
+        engine.script.append([10])
+        client(url).chat.completions.create(model="any", messages=QUESTION, extra_body=known | {"new_this_month": 1})
+    assert len({record.message for record in caplog.records}) == 1 and "'new_this_month'" in caplog.text
+    assert len({id(record) for record in caplog.records}) == 1
+
+
+def test_an_error_that_a_retry_cannot_cure_is_sampled_once(url, engine):
+    async def wrong(_):
+        raise TimError("broken")
+
+    engine.script += [wrong] * 3
+    with pytest.raises(openai.InternalServerError, match="broken"):
+        client(url).with_options(max_retries=2).chat.completions.create(model="any", messages=QUESTION)
+    assert len(engine.queries) == 1 and openai.DEFAULT_TIMEOUT.read > TIMEOUT_SECONDS
+
+
+def test_a_message_far_too_long_is_refused_with_little_of_it_encoded(monkeypatch):
+    talk, encoded = Talk(CHATML.tokenizer), []
+    codec = talk.session.template.codec
+    monkeypatch.setattr(codec, "encode", lambda text, *a, f=codec.encode: encoded.append(len(text)) or f(text, *a))
+    with pytest.raises(errors.ApiError, match="maximum context length is 4096"):
+        talk.ask([{"role": "user", "content": "the sum " * 500_000}], "4")
+    assert 0 < sum(encoded) < 100_000
+
+
+def test_a_large_request_holds_up_no_other_session(url, engine, monkeypatch):
+    reached, released, render = threading.Event(), threading.Event(), Template.render
+
+    def slow(self, messages, *arguments, **options):
+        if len(messages[0]["content"]) > 1000:
+            reached.set()
+            assert released.wait(60)
+        return render(self, messages, *arguments, **options)
+
+    monkeypatch.setattr(Template, "render", slow)
+    with ThreadPoolExecutor(1) as pool:
+        body = {"messages": [{"role": "user", "content": "x" * 1_000_000}]}
+        large = pool.submit(httpx.post, f"{url}/sessions/large/v1/chat/completions", json=body, timeout=60)
+        assert reached.wait(60) and ask(url, engine).choices[0].message.content == "42"
+        released.set()
+    assert refusal(large.result(), 400)["code"] == "context_length_exceeded"
+
+
 def test_models_and_unknown_routes(url):
+    assert httpx.get(f"{url}/health").json() == httpx.get(f"{url}/sessions/one/health").json() == {"status": "ok"}
     assert [model.id for model in client(url).models.list()] == ["policy"]
     assert httpx.get(f"{url}/v1/models").json()["data"][0]["id"] == "policy"
     assert "/sessions/ID/v1" in refusal(httpx.post(f"{url}/v1/chat/completions"), 404)["message"]
@@ -98,11 +153,17 @@ def test_what_cannot_be_honoured_is_refused_by_name(url, engine):
     refused = [
         ("frequency_penalty", 0.5),
         ("logit_bias", {"1": 2}),
-        ("response_format", {"type": "json_object"}),
-        ("tool_choice", "required"),
-        ("parallel_tool_calls", False),
-        ("top_logprobs", 2),
-        ("reasoning_effort", "low"),
+        ("min_tokens", 3),
+        ("guided_regex", "a+"),
+        ("ignore_eos", True),
+        ("response_format", {"type": "yaml"}),
+        ("response_format", {"type": "json_schema", "json_schema": {"schema": {"type": "array", "uniqueItems": True}}}),
+        ("response_format", {"type": "json_schema", "json_schema": {"schema": {"$ref": "#/missing"}}}),
+        ("tool_choice", "required"),  # with no tools
+        ("tool_choice", {"type": "function", "function": {"name": "missing"}}),
+        ("tool_choice", {"type": "custom"}),
+        ("top_logprobs", 21),
+        ("messages", QUESTION * 20_000),
         ("temperature", -1),
         ("temperature", "hot"),
         ("n", 1000),
@@ -193,13 +254,6 @@ def test_an_ended_idle_or_open_session_is_written_once_as_a_capture(engine, tmp_
         lines = httpx.get(f"{url}/sessions/ended/trajectories?format=jsonl").text.splitlines()
         assert httpx.delete(f"{url}/sessions/ended").json() == saved("ended") == list(map(json.loads, lines))
     assert [len(saved(name)) for name in ("idle", "ended", "open")] == [1, 1, 1]
-
-
-def test_a_session_that_cannot_be_written_is_kept(engine, tmp_path):
-    with proxy(CHATML.tokenizer, engine, capture=tmp_path / "gone") as url:
-        ask(url, engine)
-        refusal(httpx.delete(f"{url}/sessions/one"), 507)
-        assert len(records(url)) == 1
 
 
 @pytest.mark.parametrize("fault", ["timeout", "disconnect", "aborts for ever", "fails after a part"])

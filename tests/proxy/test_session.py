@@ -5,7 +5,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from tests.proxy.scripted import ABORT, Talk, encode, spell
+from tests.proxy.scripted import ABORT, Talk, encode, fingerprints, route, spell
 from tests.proxy.styles import OFFLINE, TOOLS, style
 from tim_plugin import TimError
 from tim_plugin.proxy.chat.template import Template
@@ -203,11 +203,23 @@ def test_the_template_s_end_of_turn_token_stops_a_reply():
     assert Template(tokenizer).stop_ids == set(tokenizer.convert_tokens_to_ids(["<|endoftext|>", "<|im_end|>"]))
 
 
-def test_a_template_with_channels_is_refused():
+def test_routes_that_forks_share_are_held_and_asked_for_once():
+    talk, messages = Talk(style("chatml").tokenizer), []
+    for number in range(20):
+        messages.append(user(f"sum {number}"))
+        messages.append(talk.ask(messages, THOUGHT))
+    trajectories = talk.session.trajectories()
+    for trajectory in trajectories:
+        assert trajectory.routes[:-1].tolist() == [route(mark, 0) for mark in fingerprints(trajectory.token_ids)[:-1]]
+    held = sum(turn.sample.routes.untyped_storage().nbytes() for turn in talk.session.turns) // 2
+    assert len(trajectories) == 20 and held < len(trajectories[-1]) + 20 * len(THOUGHT)
+
+
+def test_reasoning_effort_reaches_the_template():
     tokenizer = copy.deepcopy(style("chatml").tokenizer)
-    tokenizer.chat_template = (
-        "{% for m in messages %}<|im_start|>{{ m.role }}{{ '<|final|>' if m.role == 'assistant' }}{{ m.content }}"
-        "<|im_end|>{% endfor %}{{ '<|im_start|>assistant' if add_generation_prompt }}"
-    )
-    with pytest.raises(TimError, match="channels"):
-        Template(tokenizer)
+    tokenizer.chat_template = "{{ 'Effort: ' + reasoning_effort if reasoning_effort }}" + tokenizer.chat_template
+    talk = Talk(tokenizer)
+    talk.ask([user("sum")], "4", reasoning_effort="high")
+    assert tokenizer.decode(talk.prompt).startswith("Effort: high<|im_start|>")
+    talk.ask([user("sum")], "4", reasoning_effort="none")
+    assert tokenizer.decode(talk.prompt).endswith("<think>\n\n</think>\n\n")

@@ -2,14 +2,21 @@ import copy
 
 import pytest
 
+from tests.proxy.scripted import Talk
 from tests.proxy.styles import OFFLINE, SCHEMA, TOOLS, style
 from tim_plugin.proxy.chat.template import Template
 from tim_plugin.proxy.chat.tools import Tools
 from tim_plugin.proxy.errors import ApiError
 
 
-def tools(name, listed=TOOLS):
-    return Tools(listed, Template(style(name).tokenizer).tool_format)
+class tools:
+    def __init__(self, name, listed=TOOLS):
+        self._tools = Tools(listed, Template(style(name).tokenizer))
+
+    def read(self, text):
+        """Where the calls start, and each one's name and arguments."""
+        sections = self._tools.read(text)
+        return sections[0].start if sections else len(text), [call[:2] for each in sections for call in each.calls]
 
 
 @pytest.mark.parametrize("name", OFFLINE)
@@ -80,11 +87,20 @@ def test_a_call_that_breaks_a_strict_schema_stays_text():
         strict({"$ref": "#/missing"}).read(call({}))
 
 
+def edited(old, new):
+    tokenizer = copy.deepcopy(style("chatml").tokenizer)
+    tokenizer.chat_template = tokenizer.chat_template.replace(old, new)
+    return Talk(tokenizer)
+
+
 @pytest.mark.parametrize(
     "old, new", [("{{ tools | tojson }}", ""), ("'arguments': call.function.arguments", "'arguments': {}")]
 )
 def test_tools_are_refused_where_the_template_hides_them_or_garbles_calls(old, new):
-    tokenizer = copy.deepcopy(style("chatml").tokenizer)
-    tokenizer.chat_template = tokenizer.chat_template.replace(old, new)
     with pytest.raises(ApiError, match="tools cannot be honoured"):
-        Tools(TOOLS, Template(tokenizer).tool_format)
+        edited(old, new).ask([{"role": "user", "content": "repeat"}], "a", tools=TOOLS)
+
+
+def test_a_system_message_may_list_the_tools_where_the_template_does_not():
+    messages = [{"role": "system", "content": "You can call repeat."}, {"role": "user", "content": "a"}]
+    assert edited("{{ tools | tojson }}", "").ask(messages, style("chatml").call({}), tools=TOOLS)["tool_calls"]

@@ -1,11 +1,13 @@
-"""Serve OpenAI's chat API in front of an engine, and record the very tokens that it samples."""
+"""Serve OpenAI's and Anthropic's APIs in front of an engine, and record the very tokens that it samples."""
 
 import argparse
 import asyncio
 import functools
 import math
 import os
+import signal
 import socket
+from contextlib import AsyncExitStack, closing
 from pathlib import Path
 
 import torch
@@ -19,8 +21,7 @@ from tim_plugin.hf.types import ModelConfig
 from tim_plugin.proxy import require_packages
 from tim_plugin.proxy.access import is_loopback
 from tim_plugin.proxy.engines import BuiltinEngine, HttpEngine
-from tim_plugin.proxy.limits import Limits
-from tim_plugin.remote.client import Client
+from tim_plugin.proxy.limits import TIMEOUT_SECONDS, Limits
 from tim_plugin.remote.protocol import Query
 
 KEY, ENGINE_KEY = "TIM_PROXY_KEY", "TIM_ENGINE_KEY"
@@ -32,11 +33,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--url", help=f"a vLLM or SGLang server that serves it, with any key in {ENGINE_KEY} (default: built-in)")
     add("--host", default="127.0.0.1", help=f"any but loopback needs a key in {KEY} (default: %(default)s)")
     add("--port", type=int, default=8100, help="0 picks a free one (default: %(default)s)")
-    add("--capture", metavar="FOLDER", type=Path, help="write each session there when it ends")
+    add("--capture", metavar="FOLDER", type=Path, help="write each turn there, and go on with the sessions left open")
     add("--routing-replay", action="store_true", help="insist on routes (default: record them if they come)")
     add("--keep-reasoning", action="store_true", help="keep reasoning in context, even if agent or template drops it")
     add("--chat-template", metavar="FILE", type=Path, help="a Jinja template to use instead of the model's")
-    add("--timeout", type=_positive, default=600.0, help="seconds for one completion (default: %(default)g)")
+    add("--timeout", type=_positive, default=TIMEOUT_SECONDS, help="seconds for one completion (default: %(default)g)")
     add("--idle-timeout", type=_positive, default=Limits.idle_seconds, help="seconds (default: %(default)g)")
     add("--max-sessions", type=_count, default=Limits.sessions, help="open at once (default: %(default)s)")
     add("--max-body-bytes", type=_count, default=Limits.body_bytes, help="of a request (default: %(default)s)")
@@ -45,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    require_packages("tim proxy")
+    require_packages("tim proxy", *["aiohttp"] * bool(args.url))
     from tim_plugin.proxy import server
 
     key = os.environ.get(KEY) or None
@@ -59,17 +60,27 @@ def run(args: argparse.Namespace) -> int:
         raise TimError(f"--capture or --chat-template cannot be used: {error}") from None
     if args.capture and not os.access(args.capture, os.W_OK):
         raise TimError(f"cannot write to --capture {args.capture}")
-    with server.listen(args.host, args.port) as listener:
-        asyncio.run(_serve(args, listener, key, source))
+
+    async def serve() -> int | None:
+        async with AsyncExitStack() as stack:
+            return await _serve(args, stack.enter_context(server.listen(args.host, args.port)), key, source, stack)
+
+    stopped_by = asyncio.run(serve())
+    if stopped_by:
+        signal.raise_signal(stopped_by)
     return 0
 
 
-async def _serve(args: argparse.Namespace, listener: socket.socket, key: str | None, source: str | None) -> None:
+async def _serve(
+    args: argparse.Namespace, listener: socket.socket, key: str | None, source: str | None, stack: AsyncExitStack
+) -> int | None:
+    """The signal that ended it."""
     from tim_plugin.proxy import server
     from tim_plugin.proxy.app import create_app
-    from tim_plugin.proxy.chat.template import Template
+    from tim_plugin.proxy.chat.rehearsal import load_template
     from tim_plugin.proxy.session import Session, Settings
     from tim_plugin.proxy.sessions import Sessions
+    from tim_plugin.proxy.store import Store
 
     load = functools.partial(load_pretrained, name=args.model, trust_remote_code=args.trust_remote_code)
     tokenizer, config = load("AutoTokenizer"), load("AutoConfig")
@@ -78,11 +89,15 @@ async def _serve(args: argparse.Namespace, listener: socket.socket, key: str | N
         generation = load("GenerationConfig")
     except TimError:  # it is optional
         generation = None
-    template = Template(tokenizer, stop_ids(config.get_text_config(), generation))
+    template, notes = load_template(tokenizer, stop_ids(config.get_text_config(), generation))
     layout = _layout(config, args)
     engine: BuiltinEngine | HttpEngine
     if args.url:
-        client = await Client(args.url, os.environ.get(ENGINE_KEY)).connect()
+        from tim_plugin.proxy.engine_client import EngineClient
+
+        client = EngineClient(args.url, os.environ.get(ENGINE_KEY))
+        stack.push_async_callback(client.close)
+        await client.connect()
         engine, context = HttpEngine(client, layout), client.protocol.context_length
         where = f"{client.protocol.engine} at {client.url}"
         if args.routing_replay and (await engine.generate(Query([1, 2], 1))).routes is None:
@@ -96,16 +111,25 @@ async def _serve(args: argparse.Namespace, listener: socket.socket, key: str | N
     )
     settings = Settings(context, keep_reasoning=args.keep_reasoning, timeout=args.timeout)
     limits = Limits(args.max_body_bytes, args.max_sessions, args.idle_timeout)
-    sessions = Sessions(lambda: Session(template, engine, settings), limits, args.capture)
+    store = args.capture and Store(args.capture, args.model)
+    sessions = Sessions(lambda: Session(template, engine, settings), limits, store)
+    kept = f"in memory only, and lost after {args.idle_timeout:g} s idle or at exit. --capture FOLDER keeps them"
+    if store:
+        kept = f"each turn is written to {args.capture}; {sessions.recover()} left open there go on"
     routes = "recorded" if layout else "none"
     if layout and args.url and not args.routing_replay:
         routes += " if they come"
-    print(
-        f"Serving {args.model} from {where} at {server.url_of(listener)}/sessions/ID/v1\n"
-        f"  context: {context} tokens; routes: {routes}; tools: {'yes' if template.tool_format else 'refused'}",
-        flush=True,
-    )
-    await server.WebServer(create_app(sessions, args.model, key)).serve([listener])
+    lines = [
+        f"Serving {args.model} from {where} at {server.url_of(listener)}/sessions/ID/v1",
+        f"  context: {context} tokens; routes: {routes}; tools: {template.tool_support}",
+        f"  sessions: {kept}",
+        *(f"  chat template: {note}" for note in notes),
+    ]
+    web = server.WebServer(create_app(sessions, args.model, key))
+    with web.signals(), closing(sessions):
+        print("\n".join(lines), flush=True)
+        await web.serve([listener])
+    return web.signal
 
 
 def _layout(config: ModelConfig, args: argparse.Namespace) -> RouteLayout | None:

@@ -1,5 +1,6 @@
 """The engine calls made for one rollout, with the routes and sampling sets that came back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -52,12 +53,34 @@ class EngineCall:
                 # Short of that, it may be a discarded attempt that only began alike.
                 if length == len(call.prompt_ids) + len(call.sampled_ids):
                     break
-        parts: list[Tensor] = []
-        for part in source._route_parts:
-            parts.append(part[:shared])
-            shared -= len(parts[-1])
+        parts = _head(source._route_parts, shared)
+        # After an edit, as when reasoning is dropped, it still starts like the last call.
+        if last := next((call for call in reversed(earlier) if call._route_parts), None):
+            parts = _extended(parts, _head(last._route_parts, last.common_length(self.prompt_ids)), routes)
         self._route_parts = (*parts, routes[sum(map(len, parts)) : tokens - 1].clone())
 
     def routes(self) -> Tensor | None:
         """A row for each token but the last, which was never fed back."""
         return torch.cat(self._route_parts) if self._route_parts else None
+
+
+def _head(parts: Sequence[Tensor], rows: int) -> list[Tensor]:
+    head = []
+    for part in parts:
+        if rows > 0:
+            head.append(part[:rows])
+        rows -= len(part)
+    return head
+
+
+def _extended(parts: list[Tensor], other: list[Tensor], routes: Tensor) -> list[Tensor]:
+    """`parts`, and after their end the rows of `other` for as long as they are the same as those of `routes`."""
+    done, start, parts = sum(map(len, parts)), 0, list(parts)
+    for part in other:
+        rest, start = part[max(done - start, 0) :], start + len(part)
+        if len(rest):
+            if not rest.equal(routes[done:start]):
+                break
+            parts.append(rest)
+            done = start
+    return parts

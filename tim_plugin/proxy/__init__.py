@@ -1,10 +1,10 @@
-"""An OpenAI endpoint that sends an engine token ids, and records exactly what it sampled."""
+"""An endpoint for OpenAI's and Anthropic's clients that sends an engine token ids, and records what it sampled."""
 
 from importlib.util import find_spec
 
 from tim_plugin.errors import TimError
 
-_PACKAGES = ("fastapi", "uvicorn", "jsonschema", "transformers", "jinja2")
+_PACKAGES = ("starlette", "uvicorn", "jsonschema", "transformers", "jinja2")
 
 
 def require_packages(feature: str, *further: str) -> None:

@@ -1,16 +1,34 @@
 """What the proxy answers when it cannot serve a request."""
 
+from tim_plugin.log import logger
+
+# Past this many names, a client is making them up.
+_MOST_WARNINGS = 256
+_warned: set[str] = set()
+CONTEXT_FULL, UNSUPPORTED = "context_length_exceeded", "unsupported_parameter"
+
 
 class ApiError(Exception):
-    def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
-        super().__init__(message)
-        self.status, self.code, self.param = status, code, param
+    """`may_pass` tells that the same request may succeed later."""
 
-    def body(self) -> dict[str, object]:
-        kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-        kind = kinds.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+    def __init__(
+        self, status: int, message: str, code: str | None = None, param: str | None = None, may_pass: bool = False
+    ) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param, self.may_pass = status, code, param, may_pass
 
 
 def unsupported(param: str, reason: str) -> ApiError:
-    return ApiError(400, f"{param} cannot be honoured. {reason}.", "unsupported_parameter", param)
+    return ApiError(400, f"{param} cannot be honoured. {reason}.", UNSUPPORTED, param)
+
+
+def context_full(limit: int, taken: int | str) -> ApiError:
+    # Agents that compact their history look for OpenAI's words, or for Anthropic's.
+    message = f"This model's maximum context length is {limit} tokens, and the prompt is too long: it takes {taken}."
+    return ApiError(400, message, CONTEXT_FULL, "messages")
+
+
+def warn_once(name: str, message: str) -> None:
+    if name not in _warned and len(_warned) < _MOST_WARNINGS:
+        _warned.add(name)
+        logger.warning(message)

@@ -1,10 +1,15 @@
-"""How much the proxy takes on. docs/agents.md states the same."""
+"""How much the proxy takes on. docs/proxy.md states the same."""
 
 from dataclasses import dataclass
 
 MAX_CHOICES = 128
+MAX_MESSAGES = 16384
 MAX_STOPS = 16
+MAX_TOOLS = 1024
+MAX_TOP = 20
 MAX_TURNS = 4096
+# Below the 600 s of OpenAI's and Anthropic's clients, which retry what they time out on themselves.
+TIMEOUT_SECONDS = 570.0
 
 
 @dataclass(frozen=True)

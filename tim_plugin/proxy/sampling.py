@@ -1,19 +1,23 @@
-"""Samples one reply to its end: through aborts, and up to the first stop."""
+"""Samples one reply in parts: through aborts, around forced tokens, and up to the first stop."""
 
 import asyncio
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from tim_plugin.errors import TimError
 from tim_plugin.proxy.chat.template import Template
+from tim_plugin.proxy.errors import unsupported
 from tim_plugin.remote.protocol import Answer, Query
 
 # The pause before asking again an engine that aborted with nothing sampled.
 _PAUSE_SECONDS = 0.25
+# All that a sample holds for each token beside its id, with the value for a token that was not sampled.
+COLUMNS: dict[str, Any] = {"mask": 0, "log_probs": 0.0, "versions": None, "top": ()}
 
 
 class Engine(Protocol):
@@ -23,68 +27,111 @@ class Engine(Protocol):
 
 @dataclass
 class Sample:
-    """Sampled tokens and all that belongs to them. `routes` are as an `Answer`'s."""
+    """A reply's tokens and all that belongs to them. `mask` is 0 for one that was forced.
+
+    `routes` run from the query's `routes_from`, at most to the last token but one.
+    """
 
     ids: list[int] = field(default_factory=list)
+    mask: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     versions: list[int | None] = field(default_factory=list)
+    top: list[Sequence[tuple[float, int]]] = field(default_factory=list)
     routes: Tensor | None = None
     finish: str = "length"
 
-    def extend(self, answer: Answer) -> None:
-        if not self.ids:
-            self.routes = answer.routes
-        elif self.routes is not None and answer.routes is not None:
-            self.routes = torch.cat([self.routes, answer.routes])
-        elif self.routes is not None or answer.routes is not None:
-            raise TimError("the engine returned routes for only a part of a resumed reply")
-        self.ids += answer.token_ids
-        self.log_probs += answer.log_probs
-        self.versions += [answer.weight_version] * len(answer.token_ids)
-
-    def stop_at(self, length: int) -> None:
-        if self.routes is not None:
-            self.routes = self.routes[: len(self.routes) - (len(self.ids) - length)]
-        del self.ids[length:], self.log_probs[length:], self.versions[length:]
-        self.finish = "stop"
+    def append(self, ids: Sequence[int], **columns: Sequence[Any]) -> None:
+        self.ids += ids
+        for name, filler in COLUMNS.items():
+            getattr(self, name).extend(columns.get(name) or [filler] * len(ids))
 
 
-async def sample(engine: Engine, query: Query, template: Template) -> Sample:
-    """An engine that aborts for a weight update is asked to go on from what it had sampled."""
-    result, part = Sample(), query
-    while True:
-        answer = await engine.generate(part)
-        if answer.token_ids:
-            result.extend(answer)
-        elif answer.finish == "abort":
-            await asyncio.sleep(_PAUSE_SECONDS)
-            continue
-        elif not result.ids:
-            raise TimError("the engine finished without sampling a token")
-        if length := _length_at_stop(result.ids, query, template):
-            result.stop_at(length)
-            return result
-        if answer.finish != "abort" or len(result.ids) >= query.max_new_tokens:
-            result.finish = "stop" if answer.finish == "stop" else "length"
-            return result
-        prompt = query.prompt_ids + result.ids
-        part = replace(
+class Draw:
+    """The sampling of one reply. Each part is drawn from the model's own distribution, given all before it."""
+
+    def __init__(self, engine: Engine, query: Query, template: Template) -> None:
+        self._engine, self.query, self._template = engine, query, template
+        self.sample, self._parts = Sample(), 0
+
+    @property
+    def room(self) -> int:
+        return self.query.max_new_tokens - len(self.sample.ids)
+
+    def force(self, ids: Sequence[int]) -> None:
+        """As many of them as there is room for."""
+        sample = self.sample
+        sample.append(ids[: self.room])
+        sample.finish = "stop" if sample.ids and sample.ids[-1] in self.query.stop_ids else "length"
+
+    def cut(self, length: int, finish: str = "length") -> None:
+        sample = self.sample
+        for name in ("ids", *COLUMNS):
+            del getattr(sample, name)[length:]
+        if sample.routes is not None:
+            sample.routes = sample.routes[: len(self.query.prompt_ids) + length - 1 - self.query.routes_from]
+        sample.finish = finish
+
+    async def more(self, limit: int | None = None, top: int = 0) -> None:
+        """Up to `limit` tokens. An engine that aborts for a weight update is asked to go on from what it had."""
+        sample, query = self.sample, self.query
+        start = len(sample.ids)
+        end = min(query.max_new_tokens, start + (query.max_new_tokens if limit is None else limit))
+        while len(sample.ids) < end:
+            answer = await self._engine.generate(self._next_query(end, top))
+            if answer.token_ids:
+                self._take(answer)
+            elif answer.finish == "abort":
+                await asyncio.sleep(_PAUSE_SECONDS)
+                continue
+            elif len(sample.ids) == start:
+                raise TimError("the engine finished without sampling a token")
+            if length := self._length_at_stop(start):
+                self.cut(length, "stop")
+                return
+            if answer.finish != "abort":
+                sample.finish = "stop" if answer.finish == "stop" else "length"
+                return
+
+    def _next_query(self, end: int, top: int) -> Query:
+        query, sample = self.query, self.sample
+        if not (sample.ids or self._parts or top) and end == query.max_new_tokens:
+            return query
+        return replace(
             query,
-            prompt_ids=prompt,
-            max_new_tokens=query.max_new_tokens - len(result.ids),
+            prompt_ids=query.prompt_ids + sample.ids,
+            max_new_tokens=end - len(sample.ids),
             # The same seed would repeat the first part's random numbers.
-            seed=None if query.seed is None else hash((query.seed, len(result.ids))) % 2**62,
-            routes_from=len(prompt) - 1,
+            seed=None if query.seed is None else hash((query.seed, self._parts)) % 2**62,
+            routes_from=query.routes_from + (0 if sample.routes is None else len(sample.routes)),
+            top=max(query.top, top),
         )
 
+    def _take(self, answer: Answer) -> None:
+        sample, count = self.sample, len(answer.token_ids)
+        if self._parts and (sample.routes is None) != (answer.routes is None):
+            raise TimError("the engine returned routes for only a part of a resumed reply")
+        if answer.routes is not None:  # as a copy, since a slice would hold on to the whole prompt's
+            sample.routes = torch.cat([answer.routes] if sample.routes is None else [sample.routes, answer.routes])
+        if self.query.top and not answer.top:
+            raise unsupported("top_logprobs", "The engine reports only the sampled token's log-prob")
+        if answer.top and len(answer.top) != count:
+            raise TimError(f"the engine returned the likeliest tokens for {len(answer.top)} of {count} positions")
+        versions = [answer.weight_version] * count
+        sample.append(answer.token_ids, mask=[1] * count, log_probs=answer.log_probs, versions=versions, top=answer.top)
+        self._parts += 1
 
-def _length_at_stop(ids: list[int], query: Query, template: Template) -> int | None:
-    """The fewest tokens that hold a stop id or a whole stop string."""
-    length = next((index + 1 for index, token in enumerate(ids) if token in query.stop_ids), None)
+    def _length_at_stop(self, start: int) -> int | None:
+        """The fewest tokens that hold a stop id or a whole stop string, from `start` on."""
+        ids, query = self.sample.ids, self.query
+        length = next((index + 1 for index in range(start, len(ids)) if ids[index] in query.stop_ids), None)
+        if not query.stop:
+            return length
+        while start and self.sample.mask[start - 1]:  # the string may have begun in the part before
+            start -= 1
 
-    def stopped(count: int) -> bool:
-        text = template.decode(ids[:count])
-        return any(stop in text for stop in query.stop)
+        def stopped(count: int) -> bool:
+            text = self._template.decode(ids[start:count])
+            return any(stop in text for stop in query.stop)
 
-    last = length or len(ids)
-    return bisect_left(range(last), True, key=stopped) if query.stop and stopped(last) else length
+        last = length or len(ids)
+        return bisect_left(range(last), True, key=stopped) if stopped(last) else length

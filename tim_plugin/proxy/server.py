@@ -1,11 +1,12 @@
 """Serves the app with uvicorn."""
 
+import signal
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from tim_plugin.errors import TimError
 
@@ -32,10 +33,10 @@ def url_of(listener: socket.socket) -> str:
 
 
 class WebServer(uvicorn.Server):
-    """An `embedded` one leaves signals and logging to the process that it runs in."""
+    """It leaves signals and logging to the process that it runs in."""
 
-    def __init__(self, app: FastAPI, embedded: bool = False) -> None:
-        self._embedded = embedded
+    def __init__(self, app: ASGIApp) -> None:
+        self.signal: int | None = None  # the one that stopped it
         config = uvicorn.Config(
             app,
             log_config=None,
@@ -49,8 +50,20 @@ class WebServer(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        if self._embedded:
+        """uvicorn's own raises the signal again as serving ends, which is before the sessions are saved."""
+        yield
+
+    @contextmanager
+    def signals(self) -> Iterator[None]:
+        """Meanwhile a signal only ends the serving. A second one waits no longer for the requests in progress."""
+
+        def stop(number: int, _: object) -> None:
+            self.force_exit, self.should_exit, self.signal = self.should_exit, True, number
+
+        hang_up = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # not under nohup
+        before = {each: signal.signal(each, stop) for each in (signal.SIGINT, signal.SIGTERM, *hang_up)}
+        try:
             yield
-        else:
-            with super().capture_signals():
-                yield
+        finally:
+            for each, handler in before.items():
+                signal.signal(each, handler)

@@ -1,28 +1,47 @@
 """One agent's conversation with the engine."""
 
 import asyncio
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
-from tim_plugin.data.capture import capture_record
+import anyio
+
 from tim_plugin.data.trajectory import Trajectory
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.errors import TimError
-from tim_plugin.proxy.api.openai_chat import ChatRequest
-from tim_plugin.proxy.chat.history import History, Prompt
-from tim_plugin.proxy.chat.reply import Reply
+from tim_plugin.proxy.ask import Ask, Stored
+from tim_plugin.proxy.chat.codec import shared_items
+from tim_plugin.proxy.chat.echoes import Source
+from tim_plugin.proxy.chat.history import History
+from tim_plugin.proxy.chat.messages import Message
+from tim_plugin.proxy.chat.prompt import Prompt
+from tim_plugin.proxy.chat.reply import Reply, read_text
 from tim_plugin.proxy.chat.template import Template
 from tim_plugin.proxy.chat.tools import Tools
-from tim_plugin.proxy.errors import ApiError
+from tim_plugin.proxy.errors import ApiError, context_full, warn_once
 from tim_plugin.proxy.limits import MAX_TURNS
-from tim_plugin.proxy.sampling import Engine, Sample, sample
-from tim_plugin.proxy.turns import Turn, trajectories
+from tim_plugin.proxy.raw import raw_prompt
+from tim_plugin.proxy.sampling import Draw, Engine, Sample
+from tim_plugin.proxy.steering import Steering
+from tim_plugin.proxy.turns import Turn, branches, shared_tokens
 from tim_plugin.remote.protocol import Query
 
-CONTEXT_FULL = "context_length_exceeded"
-# A longer conversation is encoded on a thread, so that other sessions go on meanwhile.
-_INLINE_CHARACTERS = 20_000
+_T = TypeVar("_T")
+# A larger request is read and encoded on a thread, so that other sessions go on meanwhile.
+_INLINE_BYTES = 32_000
+# Not the default pool, where the built-in engine's steps would wait behind them.
+_THREADS = ThreadPoolExecutor(4, "tim-proxy")
+_THINKING_OPTIONS = ("enable_thinking", "thinking")
+
+
+async def aside(size: int, work: Callable[..., _T], *arguments: object) -> _T:
+    """Work whose time grows with a request of `size` bytes."""
+    if size <= _INLINE_BYTES:
+        return work(*arguments)
+    return await asyncio.get_running_loop().run_in_executor(_THREADS, work, *arguments)
 
 
 @dataclass(frozen=True)
@@ -37,79 +56,130 @@ class Settings:
 
 
 class Session:
+    """`write` is given a request's turns before they count. If it raises, they do not."""
+
     def __init__(self, template: Template, engine: Engine, settings: Settings) -> None:
         self.template, self._engine, self._settings = template, engine, settings
-        self._history = History(template, settings.keep_reasoning)
-        self.turns: dict[Reply, Turn] = {}
+        self.history = History(template, settings.keep_reasoning)
+        self.turns: list[Turn] = []
+        self.write: Callable[[Sequence[Turn]], None] = lambda turns: None
         self.last_refusal: ApiError | None = None  # of the latest request
+        self._by_reply: dict[Reply, Turn] = {}
+        self._stored: dict[str, Turn] = {}
 
-    async def complete(self, request: ChatRequest) -> list[tuple[Reply, Turn]]:
+    async def complete(self, ask: Ask, size: int = 0) -> list[Turn]:
         """The request's `n` choices. They are recorded together once all have finished, or not at all."""
-        if len(self.turns) + request.n > MAX_TURNS:
+        if len(self.turns) + ask.n > MAX_TURNS:
             raise ApiError(400, f"A session holds at most {MAX_TURNS} replies. Start another.", "session_full")
-        self.template.check_options(request.chat_template_kwargs)
-        tools = Tools(request.tools, self.template.tool_format)
-        arguments = (request.messages, request.tools, request.chat_template_kwargs)
-        if sum(len(message.content) for message in request.messages) > _INLINE_CHARACTERS:
-            prompt = await asyncio.to_thread(self._history.prompt, *arguments)
-        else:
-            prompt = self._history.prompt(*arguments)
+        tools = Tools(ask.tools, self.template)
+        tools.check_shown(ask.messages)
+        prompt = await aside(size, self.prompt, ask, self._settings.context_length)
         parent = self._parent(prompt)
-        query = self._query(request, prompt, parent)
-        choices = [
-            (Reply(self.template, sampled.ids, prompt.opening, request.stop, tools), sampled)
-            for sampled in await self._sample(query, request.n)
-        ]
-        for reply, sampled in reversed(choices):  # so that the first choice counts as the latest
-            self._history.add(prompt, reply)
-            self.turns[reply] = Turn(parent, [*prompt.pieces, reply.ids], sampled, query.sampling)
-        return [(reply, self.turns[reply]) for reply, _ in choices]
+        base, routes_from = self._base(prompt, parent)
+        query = self._query(ask, prompt, parent, routes_from)
+        turns = []
+        for reply, sample in await self._sample(ask, query, tools, prompt.opening):
+            self.history.echoes.name_calls(reply)
+            source, pieces = Source(reply, prompt.digest, prompt.echoes), [*prompt.pieces, reply.ids]
+            is_raw, stored = ask.raw is not None, self._shared(ask.stored)
+            turns.append(Turn(source, pieces, sample, query.sampling, parent, base, routes_from, is_raw, stored))
+        self.write(turns[::-1])  # so that the first choice counts as the latest
+        self.add(turns[::-1])
+        self.history.remember(prompt)
+        return turns
+
+    def add(self, turns: Sequence[Turn]) -> None:
+        for turn in turns:
+            self.turns.append(turn)
+            self._by_reply[turn.reply] = turn
+            if not turn.is_raw:
+                self.history.echoes.add(turn.source)
+            if turn.stored:
+                self._stored[turn.stored.name] = turn
+
+    def stored(self, name: str) -> Stored | None:
+        """With its reply as the last message."""
+        if not (turn := self._stored.get(name)) or not turn.stored:
+            return None
+        return turn.stored._replace(messages=[*turn.stored.messages, Message.model_validate(turn.reply.message())])
+
+    def prompt(self, ask: Ask, limit: int) -> Prompt:
+        if ask.raw is not None:
+            return raw_prompt(self.template, ask.raw, [turn for turn in self.turns if turn.is_raw], limit)
+        return self.history.prompt(ask.messages, ask.tools, self._options(ask), limit)
+
+    async def count_tokens(self, ask: Ask, size: int) -> int:
+        Tools(ask.tools, self.template)
+        return (await aside(size, self.prompt, ask, 2 * self._settings.context_length)).length
 
     def trajectories(self) -> list[Trajectory]:
-        return [trajectory for trajectory, _ in trajectories(list(self.turns.values()))]
+        return [branch.trajectory() for branch in branches(self.turns)]
 
-    def records(self, name: str) -> list[dict[str, object]]:
-        """The trajectories as lines of a capture file."""
-        return [
-            capture_record(trajectory, id=f"{name}/{index}", **(asdict(sampling) if sampling else {}))
-            for index, (trajectory, sampling) in enumerate(trajectories(list(self.turns.values())))
-        ]
+    def _options(self, ask: Ask) -> dict[str, Any]:
+        template, options = self.template, dict[str, Any]()
+        template.check_options(ask.options)
+        thinking = ask.thinking if ask.effort is None else ask.effort != "none"
+        if thinking is not None:
+            options |= dict.fromkeys([name for name in _THINKING_OPTIONS if template.has_option(name)][:1], thinking)
+        if ask.effort is not None and template.has_option("reasoning_effort") and (thinking or not options):
+            options["reasoning_effort"] = ask.effort
+        elif ask.effort is not None and (thinking or not options):
+            warn_once(
+                "reasoning_effort", "The chat template knows no levels of reasoning_effort, so they are all alike."
+            )
+        return options | dict(ask.options)
+
+    def _shared(self, stored: Stored | None) -> Stored | None:
+        """With what the last stored conversation has too held only once."""
+        if not stored or not self._stored or not (last := next(reversed(self._stored.values())).stored):
+            return stored
+        count = shared_items(last.messages, stored.messages)
+        tools = last.tools if last.tools == stored.tools else stored.tools
+        return Stored(stored.name, last.messages[:count] + stored.messages[count:], tools)
 
     def _parent(self, prompt: Prompt) -> Turn | None:
-        turns = (self.turns[reply] for reply in reversed(prompt.replies))
+        turns = (self._by_reply[reply] for reply in reversed(prompt.replies))
         return next((turn for turn in turns if prompt.pieces[: len(turn.pieces)] == turn.pieces), None)
 
-    def _query(self, request: ChatRequest, prompt: Prompt, parent: Turn | None) -> Query:
-        ids, settings = list(chain.from_iterable(prompt.pieces)), self._settings
-        if not ids:
-            raise ApiError(400, "The messages come to no token at all.", param="messages")
+    def _base(self, prompt: Prompt, parent: Turn | None) -> tuple[Turn | None, int]:
+        """The earlier turn that starts most like the prompt, and for how many of its tokens that one has routes."""
+        echoed = next((self._by_reply[echo.source.reply] for echo in reversed(prompt.echoes) if echo), None)
+        base, shared = parent, parent.length if parent else 0
+        for turn in dict.fromkeys([echoed, *self.turns[-1:]]):
+            # The parent's tokens are trained with the routes that they were sampled with.
+            if turn and turn is not parent and (parent is None or parent in turn.lineage()):
+                count = shared_tokens(turn.pieces, prompt.pieces)
+                base, shared = (turn, count) if count > shared else (base, shared)
+        return base, max(min(shared, base.routed, prompt.length - 1), 0) if base else 0
+
+    def _query(self, ask: Ask, prompt: Prompt, parent: Turn | None, routes_from: int) -> Query:
+        settings = self._settings
+        if not prompt.length:
+            raise ApiError(400, "The prompt comes to no token at all.", param="messages")
         limit = settings.context_length
         if settings.response_length and parent:
             limit = min(limit, parent.first_start + settings.response_length)
-        if len(ids) >= limit:
-            message = f"This model's maximum context length is {limit} tokens, and the messages take {len(ids)}."
-            raise ApiError(400, message, CONTEXT_FULL, "messages")
-        bounds = (limit - len(ids), settings.response_length, request.max_tokens, request.max_completion_tokens)
-        given: dict[str, Any] = {"temperature": request.temperature, "top_p": request.top_p}
-        given["top_k"] = request.top_k and max(request.top_k, 0)
-        sampling = replace(settings.sampling, **{key: value for key, value in given.items() if value is not None})
-        routes_from = parent.length - 1 if parent else 0
-        return Query(
-            ids, min(filter(None, bounds)), sampling, request.seed, request.stop, self.template.stop_ids, routes_from
-        )
+        if prompt.length >= limit:
+            raise context_full(limit, prompt.length)
+        room = min(filter(None, (limit - prompt.length, settings.response_length, ask.max_tokens)))
+        ids, sampling = list(chain.from_iterable(prompt.pieces)), replace(settings.sampling, **ask.sampling)
+        return Query(ids, room, sampling, ask.seed, ask.stop, self.template.stop_ids, routes_from, ask.top)
 
-    async def _sample(self, query: Query, count: int) -> list[Sample]:
-        seeds = [None if query.seed is None else query.seed + index for index in range(count)]
-        tasks = [asyncio.create_task(sample(self._engine, replace(query, seed=seed), self.template)) for seed in seeds]
+    async def _sample(self, ask: Ask, query: Query, tools: Tools, opening: str) -> list[tuple[Reply, Sample]]:
+        async def choice(index: int) -> tuple[Reply, Sample]:
+            own = replace(query, seed=query.seed + index) if index and query.seed is not None else query
+            draw = Draw(self._engine, own, self.template)
+            if ask.raw is None:
+                return await Steering(draw, self.template, ask.demand, tools, opening).run()
+            await draw.more()
+            return read_text(self.template, draw.sample.ids, ask.stop), draw.sample
+
+        # Each task costs a turn of the event loop at either end, so a single choice gets none.
+        tasks = [asyncio.create_task(choice(index)) for index in range(ask.n)] if ask.n > 1 else []
         try:
-            done, pending = await asyncio.wait(
-                tasks, timeout=self._settings.timeout, return_when=asyncio.FIRST_EXCEPTION
-            )
-            if errors := [error for task in done if (error := task.exception())]:
-                raise errors[0]
-            if pending:
-                raise ApiError(504, f"The engine took over {self._settings.timeout:g} s.", "engine_timeout")
-            return [task.result() for task in tasks]
+            with anyio.move_on_after(self._settings.timeout):
+                return await asyncio.gather(*tasks) if tasks else [await choice(0)]
+            raise ApiError(504, f"The engine took over {self._settings.timeout:g} s.", "engine_timeout")
         except TimError as error:
             raise ApiError(502, f"Nothing was recorded: {error}", "engine_error") from None
         finally:

@@ -1,36 +1,64 @@
-"""The open sessions, their limits, and their capture files."""
+"""The open sessions, their limits, and their end."""
 
 import asyncio
 import re
-import secrets
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from tim_plugin.data.capture import write_capture
+from tim_plugin.errors import TimError
 from tim_plugin.log import logger
 from tim_plugin.proxy.errors import ApiError
+from tim_plugin.proxy.journal import Journal
 from tim_plugin.proxy.limits import Limits
 from tim_plugin.proxy.session import Session
+from tim_plugin.proxy.store import Store
+from tim_plugin.proxy.turns import Turn
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:-]{0,127}")
+# A reply may be lost on its way, so a DELETE can be repeated: for this long, and for this many of the latest.
+_REPEAT_SECONDS, _REPEATABLE = 60.0, 64
 
 
 @dataclass
 class _Entry:
     session: Session
+    journal: Journal | None = None
     users: int = 0
     used: float = field(default_factory=time.monotonic)
+    ending: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class Sessions:
     """`start` makes the session for a new name. Without it, only those given to `held` exist."""
 
-    def __init__(self, start: Callable[[], Session] | None, limits: Limits, capture: Path | None = None) -> None:
-        self._start, self.limits, self._capture = start, limits, capture
+    def __init__(self, start: Callable[[], Session] | None, limits: Limits, store: Store | None = None) -> None:
+        self._start, self.limits, self._store = start, limits, store
         self._entries: dict[str, _Entry] = {}
+        self._ended: dict[str, tuple[float, list[Turn]]] = {}
+
+    def recover(self) -> int:
+        """Goes on with the sessions that an earlier proxy left open, and says how many there are."""
+        store = self._store
+        if not store or not self._start:
+            return 0
+        try:
+            for journal, turns, idle in store.recover():
+                name = journal.header.session
+                if is_foreign := journal.header.model != store.model or name in self._entries:
+                    logger.warning(f"Session {name} was left open by another model or proxy. It is saved, and ended.")
+                if is_foreign or idle > self.limits.idle_seconds:
+                    store.save(journal, turns)
+                    journal.path.unlink()
+                    continue
+                session = self._start()
+                session.history.started = journal.header.started
+                session.add(turns)
+                self._open(name, session, journal)
+        except OSError as error:
+            raise TimError(f"the open sessions in --capture {store.folder} cannot be taken over: {error}") from None
+        return len(self._entries)
 
     def get(self, name: str) -> Session:
         if (entry := self._entries.get(name)) is None:
@@ -55,8 +83,9 @@ class Sessions:
                 raise ApiError(400, "A session's ID is 1 to 128 letters, digits and _ . : - signs.", "invalid_session")
             if len(self._entries) >= self.limits.sessions:
                 message = f"{self.limits.sessions} sessions are open. DELETE finished ones, or raise --max-sessions."
-                raise ApiError(429, message, "too_many_sessions")
-            self._entries[name] = _Entry(self._start())
+                raise ApiError(429, message, "too_many_sessions", may_pass=True)
+            session = self._start()
+            self._open(name, session, self._store.start(name, session.history.started) if self._store else None)
         session, entry = self.get(name), self._entries[name]
         entry.users += 1
         try:
@@ -66,44 +95,81 @@ class Sessions:
             if not entry.users and not session.turns:
                 self._entries.pop(name, None)
 
-    async def end(self, name: str) -> Session:
-        """Write the session's capture and forget it. If that fails, it stays."""
-        session, entry = self.get(name), self._entries[name]
-        if entry.users:
-            raise ApiError(409, "The session has a request in progress.", "session_busy")
-        turns = len(session.turns)
-        with self.use(name):
-            await self._write(name, session)
-        if entry.users or len(session.turns) != turns:
-            raise ApiError(409, "The session got another request while it was ending.", "session_busy")
-        del self._entries[name]
-        return session
+    @asynccontextmanager
+    async def ending(self, name: str) -> AsyncIterator[list[Turn]]:
+        """The session's turns, once its capture is written. It is forgotten only if the block ends with no error."""
+        if entry := self._entries.get(name):
+            async with entry.ending:
+                if self._entries.get(name) is entry:
+                    turns = await self._save_idle(name, entry)
+                    yield turns
+                    # With a request that came meanwhile it stays, and its capture is written again later.
+                    if not entry.users and entry.session.turns == turns:
+                        self._forget(name, entry)
+                    return
+        if name not in self._ended:
+            self.get(name)
+        yield self._ended[name][1]
 
     async def expire(self) -> None:
         """Ends idle sessions, for as long as it runs."""
         while True:
-            await asyncio.sleep(min(self.limits.idle_seconds / 4, 60))
+            await asyncio.sleep(min(self.limits.idle_seconds / 4, _REPEAT_SECONDS / 4))
+            now = time.monotonic()
+            self._ended = {name: ended for name, ended in self._ended.items() if now - ended[0] < _REPEAT_SECONDS}
             for name, entry in list(self._entries.items()):
                 if time.monotonic() - entry.used > self.limits.idle_seconds:
                     with suppress(ApiError):
-                        await self.end(name)
-                        if not self._capture:
-                            logger.warning(
-                                f"Session {name} was idle and is gone. --capture FOLDER would have saved it."
-                            )
+                        async with self.ending(name):
+                            if not self._store:
+                                logger.warning(f"Session {name} was idle and is gone. --capture would have saved it.")
 
-    async def close(self) -> None:
-        for name, entry in list(self._entries.items()):
-            with suppress(ApiError):
-                await self._write(name, entry.session)
+    def close(self) -> None:
+        """Writes the capture of each open session. Their journals stay, for the next proxy to go on with."""
+        if self._store:
+            for entry in self._entries.values():
+                with suppress(ApiError):
+                    self._save(entry, entry.session.turns)
+            self._store.close()
+        elif self._start and self._entries:
+            logger.warning(f"{len(self._entries)} open sessions are gone. --capture would have saved them.")
 
-    async def _write(self, name: str, session: Session) -> None:
-        if not self._capture or not session.turns:
-            return
-        # An ID may be used again, so it does not name a file alone.
-        path = self._capture / f"session-{name}-{time.strftime('%Y%m%dT%H%M%S')}-{secrets.token_hex(3)}.jsonl"
+    def _open(self, name: str, session: Session, journal: Journal | None) -> None:
+        def write(turns: Sequence[Turn]) -> None:
+            assert journal
+            try:
+                journal.append(turns)
+            except OSError as error:
+                logger.warning(f"A turn of session {name} was not written to {journal.path}: {error.strerror}.")
+                raise ApiError(507, f"The turn was not written: {error.strerror}. Earlier ones are kept.") from None
+
+        session.write = write if journal else session.write
+        self._entries[name] = _Entry(session, journal)
+        self._ended.pop(name, None)
+
+    async def _save_idle(self, name: str, entry: _Entry) -> list[Turn]:
+        turns = list(entry.session.turns)
+        if not entry.users and self._store:
+            await asyncio.to_thread(self._save, entry, turns)
+        if entry.users or entry.session.turns != turns:
+            raise ApiError(409, "The session has a request in progress.", "session_busy", may_pass=True)
+        return turns
+
+    def _save(self, entry: _Entry, turns: list[Turn]) -> None:
+        assert self._store and entry.journal
         try:
-            await asyncio.to_thread(lambda: write_capture(path, session.records(name)))
+            if turns:
+                self._store.save(entry.journal, turns)
         except OSError as error:
-            logger.warning(f"Session {name} was not written to {self._capture}: {error.strerror}.")
+            name = entry.journal.header.session
+            logger.warning(f"Session {name} was not written to {self._store.folder}: {error.strerror}.")
             raise ApiError(507, f"The capture was not written: {error.strerror}. The session is kept.") from None
+
+    def _forget(self, name: str, entry: _Entry) -> None:
+        del self._entries[name]
+        self._ended[name] = (time.monotonic(), entry.session.turns)
+        if len(self._ended) > _REPEATABLE:
+            del self._ended[next(iter(self._ended))]
+        if entry.journal:
+            with suppress(OSError):  # the next proxy would only write the same capture again
+                entry.journal.path.unlink()

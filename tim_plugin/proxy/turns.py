@@ -1,34 +1,53 @@
 """A session's finished turns, as a tree, and the training sequences that it holds."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
 from itertools import chain
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
+from tim_plugin.data.capture import capture_record
 from tim_plugin.data.routes import pad_routes
 from tim_plugin.data.trajectory import Trajectory
 from tim_plugin.engine.sampler import Sampling
-from tim_plugin.proxy.sampling import Sample
+from tim_plugin.proxy.ask import Stored
+from tim_plugin.proxy.chat.codec import shared_items
+from tim_plugin.proxy.chat.echoes import Ids, Source
+from tim_plugin.proxy.chat.reply import Reply
+from tim_plugin.proxy.sampling import COLUMNS, Sample
 
 
 @dataclass(eq=False)
 class Turn:
-    """`pieces` joined are the prompt and, as the last piece, the reply. Turns share their pieces.
-
-    `parent` is the latest turn that this one goes on from, token for token. The sample's routes start at the
-    parent's last token.
+    """Attributes:
+    source: the reply, and the conversation that it answers.
+    pieces: joined, they are the prompt and, as the last piece, the reply. Turns share their pieces.
+    parent: the latest turn that this one goes on from, token for token.
+    base: an earlier turn that starts alike. It holds the routes before `routes_from`, and the sample the rest.
+    is_raw: whether the prompt came as it is, and not as messages.
     """
 
-    parent: "Turn | None"
-    pieces: list[tuple[int, ...]]
+    source: Source
+    pieces: list[Ids]
     sample: Sample
     sampling: Sampling
+    parent: "Turn | None" = None
+    base: "Turn | None" = None
+    routes_from: int = 0
+    is_raw: bool = False
+    stored: Stored | None = None
 
     def __post_init__(self) -> None:
         self.length = sum(map(len, self.pieces))
         self.start = self.length - len(self.sample.ids)
         self.first_start: int = self.parent.first_start if self.parent else self.start
+        self.routed = 0 if self.sample.routes is None else self.routes_from + len(self.sample.routes)
+
+    @property
+    def reply(self) -> Reply:
+        return self.source.reply
 
     def lineage(self) -> list["Turn"]:
         turns = [self]
@@ -36,31 +55,65 @@ class Turn:
             turns.append(parent)
         return turns[::-1]
 
+    def routes(self) -> Tensor | None:
+        parts: list[Tensor] = []
+        turn: Turn | None = self
+        end = self.length
+        while turn and end:
+            if end > turn.routes_from:
+                if turn.sample.routes is not None:
+                    parts.append(turn.sample.routes[: end - turn.routes_from])
+                elif any(turn.sample.mask):
+                    return None
+                end = turn.routes_from
+            turn = turn.base
+        return pad_routes(torch.cat(parts[::-1]), self.length) if parts else None
 
-def trajectories(turns: Sequence[Turn]) -> list[tuple[Trajectory, Sampling | None]]:
-    """One for each branch, oldest first, with the sampling settings that its turns share.
+
+class Branch(NamedTuple):
+    """The turns that lead to a leaf, and those of them that are trained in it."""
+
+    leaf: Turn
+    trained: list[Turn]
+
+    def trajectory(self) -> Trajectory:
+        ids = list(chain.from_iterable(self.leaf.pieces))
+        columns = {name: [filler] * len(ids) for name, filler in COLUMNS.items()}
+        for turn in self.trained:
+            for name, values in columns.items():
+                values[turn.start : turn.length] = getattr(turn.sample, name)
+        versions = columns["versions"] if set(columns["versions"]) != {None} else None
+        return Trajectory(ids, columns["mask"], columns["log_probs"], versions, self.leaf.routes())
+
+    def record(self, identity: str) -> dict[str, object]:
+        """As a line of a capture file, with the sampling settings if its turns share them."""
+        settings = {turn.sampling for turn in self.trained}
+        forced = [turn.start + at for turn in self.trained for at, drawn in enumerate(turn.sample.mask) if not drawn]
+        facts = asdict(settings.pop()) if len(settings) == 1 else {}
+        return capture_record(self.trajectory(), id=identity, forced=forced or None, **facts)
+
+
+def branches(turns: Sequence[Turn]) -> list[Branch]:
+    """Oldest first, and none in which every token was forced.
 
     A turn that several branches go on from is trained in the latest of them, and is context in the others.
     """
     results, claimed = [], set[Turn]()
     for turn in reversed(turns):  # children come after their parents
         if turn not in claimed:
-            lineage = turn.lineage()
-            trained = [member for member in lineage if member not in claimed]
+            trained = [member for member in turn.lineage() if member not in claimed]
             claimed.update(trained)
-            settings = {member.sampling for member in trained}
-            results.append((_join(lineage, trained), settings.pop() if len(settings) == 1 else None))
+            if any(any(member.sample.mask) for member in trained):
+                results.append(Branch(turn, trained))
     return results[::-1]
 
 
-def _join(lineage: list[Turn], trained: list[Turn]) -> Trajectory:
-    ids = list(chain.from_iterable(lineage[-1].pieces))
-    mask, log_probs = [0] * len(ids), [0.0] * len(ids)
-    versions: list[int | None] = [None] * len(ids)
-    for turn in trained:
-        span = slice(turn.start, turn.length)
-        mask[span], log_probs[span] = [1] * len(turn.sample.ids), turn.sample.log_probs
-        versions[span] = turn.sample.versions
-    parts = [turn.sample.routes for turn in lineage if turn.sample.routes is not None]
-    routes = pad_routes(torch.cat(parts), len(ids)) if len(parts) == len(lineage) else None
-    return Trajectory(ids, mask, log_probs, versions if set(versions) != {None} else None, routes)
+def records(turns: Sequence[Turn], name: str) -> Iterator[dict[str, object]]:
+    """One at a time: together they repeat what the turns share, and can be a hundred times their size."""
+    return (branch.record(f"{name}/{index}") for index, branch in enumerate(branches(turns)))
+
+
+def shared_tokens(left: Sequence[Ids], right: Sequence[Ids]) -> int:
+    count = shared_items(left, right)
+    rest = shared_items(left[count], right[count]) if count < min(len(left), len(right)) else 0
+    return sum(map(len, left[:count])) + rest

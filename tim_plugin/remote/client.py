@@ -11,14 +11,18 @@ from tim_plugin.data.routes import RouteLayout
 from tim_plugin.errors import TimError
 from tim_plugin.remote.protocol import Answer, Protocol, Query, base_url
 
-_CONNECT_SECONDS = 30.0
+CONNECT_SECONDS = 30.0
 # Below the five seconds after which both engines close an idle connection.
-_KEEP_ALIVE_SECONDS = 3.0
+KEEP_ALIVE_SECONDS = 3.0
 _parsed = functools.cache(httpx.URL)
 
 
 class Refused(TimError):
     """The server found fault with the request itself."""
+
+
+class Unavailable(TimError):
+    """The server is down or busy, which may pass."""
 
 
 class Client:
@@ -49,29 +53,35 @@ class Client:
             await self._idle.pop().aclose()
 
     async def _call(self, path: str, body: object) -> Any:
-        limits = httpx.Limits(keepalive_expiry=_KEEP_ALIVE_SECONDS)
+        try:
+            status, content = await self._exchange(path, to_json(body) if body else b"")
+        except ConnectionError as error:
+            raise Unavailable(f"no answer from {self.url}{path}: {error}. Is the server up at that address?") from None
+        if status != 200:
+            kind = Refused if status == 400 else Unavailable if status in (429, 502, 503) else TimError
+            raise kind(f"{self.url}{path} answered {status}: {content[:500].decode(errors='replace')}")
+        try:
+            return from_json(content)
+        except ValueError as error:
+            raise TimError(f"no JSON from {self.url}{path}: {error}") from None
+
+    async def _exchange(self, path: str, data: bytes) -> tuple[int, bytes]:
+        """A POST if there is `data`. Raises ConnectionError."""
+        limits = httpx.Limits(keepalive_expiry=KEEP_ALIVE_SECONDS)
         transport = self._idle.pop() if self._idle else httpx.AsyncHTTPTransport(verify=self._tls, limits=limits)
-        timeout = {"connect": _CONNECT_SECONDS, "read": None if body else _CONNECT_SECONDS}
-        data = to_json(body) if body else b""
+        timeout = {"connect": CONNECT_SECONDS, "read": None if data else CONNECT_SECONDS}
         try:
             # Given as a stream, the body spares httpx a third of its work on a request.
             request = httpx.Request(
-                "POST" if body else "GET",
+                "POST" if data else "GET",
                 _parsed(self.url + path),
                 headers=[*self._headers, ("content-length", str(len(data)))],
                 stream=httpx.ByteStream(data),
                 extensions={"timeout": timeout},
             )
             response = await transport.handle_async_request(request)
-            content = await response.aread()
+            return response.status_code, await response.aread()
         except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise TimError(f"no answer from {self.url}{path}: {error!r}. Is the server up at that address?") from None
+            raise ConnectionError(repr(error)) from None
         finally:
             self._idle.append(transport)
-        if response.status_code != 200:
-            problem = f"{self.url}{path} answered {response.status_code}: {content[:500].decode(errors='replace')}"
-            raise Refused(problem) if response.status_code == 400 else TimError(problem)
-        try:
-            return from_json(content)
-        except ValueError as error:
-            raise TimError(f"no JSON from {self.url}{path}: {error}") from None

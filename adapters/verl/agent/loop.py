@@ -27,10 +27,12 @@ from tim_plugin.log import logger
 from tim_plugin.proxy import server
 from tim_plugin.proxy.access import session_key
 from tim_plugin.proxy.app import create_app
-from tim_plugin.proxy.chat.template import Template
+from tim_plugin.proxy.chat.rehearsal import load_template
+from tim_plugin.proxy.errors import CONTEXT_FULL, UNSUPPORTED
 from tim_plugin.proxy.limits import Limits
-from tim_plugin.proxy.session import CONTEXT_FULL, Session, Settings
+from tim_plugin.proxy.session import Session, Settings
 from tim_plugin.proxy.sessions import Sessions
+from tim_plugin.proxy.turns import Branch
 from tim_plugin.remote.protocol import usable_context
 
 
@@ -41,7 +43,13 @@ class _Host:
         model, rollout = worker.model_config, worker.rollout_config
         self.config, self.agent = config, load_agent(config.function)
         options = worker.config.data.get("apply_chat_template_kwargs")
-        self.template = Template(worker.tokenizer, stop_ids(model.hf_config, model.generation_config), options)
+        stops = stop_ids(model.hf_config, model.generation_config)
+        self.template, notes = load_template(worker.tokenizer, stops, options)
+        logger.info(
+            "; ".join(
+                [f"The agent's tools: {self.template.tool_support}", *(f"chat template: {note}" for note in notes)]
+            )
+        )
         model_context = getattr(model.hf_config.get_text_config(), "max_position_embeddings", None)
         engine_context = usable_context(rollout.name, rollout.max_model_len or model_context)
         bounds = (rollout.prompt_length + rollout.response_length, engine_context)
@@ -50,7 +58,7 @@ class _Host:
         )
         self.sessions, self._key = Sessions(None, Limits()), secrets.token_hex(32)
         self._listener = server.listen("127.0.0.1", 0)
-        self._server = server.WebServer(create_app(self.sessions, model.path, self._key), embedded=True)
+        self._server = server.WebServer(create_app(self.sessions, model.path, self._key))
         self._serving: asyncio.Task[None] | None = None
 
     def client(self, name: str) -> openai.AsyncOpenAI:
@@ -83,7 +91,8 @@ class OpenAIAgentLoop(AgentLoopBase):
         session = Session(host.template, engine, host.settings)
         try:
             reward, details = await self._episode(session, row)
-            trajectories = session.trajectories()
+            # If every token was forced, the reward still counts in its group.
+            trajectories = session.trajectories() or [Branch(turn, []).trajectory() for turn in session.turns[-1:]]
             self._check(trajectories)
         except Exception as error:
             if host.config.on_error == "skip" and not isinstance(error, TimError):
@@ -113,7 +122,7 @@ class OpenAIAgentLoop(AgentLoopBase):
                     refusal = session.last_refusal
                     if refusal and refusal.code == CONTEXT_FULL and session.turns:
                         return host.config.overflow_reward, {}
-                    if refusal and refusal.code == "unsupported_parameter":
+                    if refusal and refusal.code == UNSUPPORTED:
                         raise TimError(str(refusal)) from error
                     raise
 
@@ -129,7 +138,7 @@ class OpenAIAgentLoop(AgentLoopBase):
     def _output(self, trajectory: Trajectory, extra: Mapping[str, object], seconds: float) -> AgentLoopOutput:
         ids, mask = list(trajectory.token_ids), list(trajectory.mask)
         # A later fork has a long context. What exceeds prompt_length counts as response, with mask 0.
-        split = min(mask.index(1), self.rollout_config.prompt_length)
+        split = min(mask.index(1) if any(mask) else len(mask) - 1, self.rollout_config.prompt_length)
         return AgentLoopOutput(
             prompt_ids=ids[:split],
             response_ids=ids[split:],

@@ -162,6 +162,8 @@ def _attach(output: AgentLoopOutput, rollout: _Rollout, wanted: Wanted, differs:
     if layout := wanted.layout:
         try:
             given = result.routes() if result.sources else output.routed_experts
+            if given is None and not any(mask):  # the proxy forced every token, so none is replayed
+                given = torch.empty(0, len(layout.moe_layers), layout.top_k, dtype=layout.dtype)
             routes = signed(validate_routes(given, layout, mask, f"the agent loop {rollout.loop!r}"), layout)
         except TimError as error:
             # veRL has to be able to batch this trajectory, or the fault would never arrive.

@@ -37,6 +37,13 @@ async def endless(client, sample):
 async def seeded(client, sample):
     await talk(client, sample, seed=1)
 
+async def curious(client, sample):
+    await talk(client, sample, top_logprobs=2)
+
+async def formal(client, sample):
+    form = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"enum": ["5", "6"]}}}
+    return await talk(client, sample, 1, response_format=form)
+
 async def broken(client, sample):
     raise KeyError("tool")
 
@@ -116,6 +123,11 @@ def test_forks_fit_verl_s_lengths_and_the_older_trainer_refuses_them(config, age
     assert "trainer.use_v1=true" in episode(config, f"{agents}:forks")[1]
 
 
+def test_an_episode_whose_every_token_was_forced_keeps_its_reward_and_trains_nothing(config, agents):
+    output, fault = episode(config, f"{agents}:formal")
+    assert (output.reward_score, fault, set(output.response_mask)) == (1, None, {0})
+
+
 def test_an_agent_that_runs_out_of_room_is_trained_with_the_overflow_reward(config, agents):
     output, fault = episode(config, f"{agents}:endless", overflow_reward=-1)
     assert (output.reward_score, fault) == (-1, None) and 50 < len(output.response_ids) <= 100
@@ -123,7 +135,12 @@ def test_an_agent_that_runs_out_of_room_is_trained_with_the_overflow_reward(conf
 
 @pytest.mark.parametrize(
     "name, message",
-    [("seeded", "seed cannot be honoured"), ("silent", "nothing to train on"), ("undefined", "It returned nan")],
+    [
+        ("seeded", "seed cannot be honoured"),
+        ("curious", "top_logprobs cannot be honoured"),
+        ("silent", "nothing to train on"),
+        ("undefined", "It returned nan"),
+    ],
 )
 def test_a_misuse_ends_the_run_even_when_errors_are_skipped(config, agents, name, message):
     assert message in episode(config, f"{agents}:{name}", on_error="skip")[1]

@@ -9,7 +9,8 @@ async def agent(client, sample):
     if sample["global_steps"] == LAST_STEP:
         await client.chat.completions.create(model="any", messages=sample["messages"], temperature=0.1)
     messages, options = sample["messages"], {"model": "any", "tools": TOOLS, "stop": ["6"]}
-    await client.chat.completions.create(messages=messages, max_tokens=3, **options)  # a draft that is thrown away
+    # A draft that is thrown away, and whose first tokens are forced.
+    await client.chat.completions.create(messages=messages, max_tokens=16, tool_choice="required", **options)
     for _ in range(2):
         async with client.chat.completions.stream(messages=messages, **options) as stream:
             choice = (await stream.until_done()).current_completion_snapshot.choices[0]

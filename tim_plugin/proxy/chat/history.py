@@ -1,69 +1,31 @@
 """Turns a conversation into token ids, reusing every token that the engine sampled.
 
-Each message that the model wrote is handed to the chat template as a placeholder. The rendered text then falls into
-pieces: placeholders, which become the sampled ids, and the text between them, which is encoded once and remembered.
-So the template decides what the model sees, whatever the agent has done to its history.
+Each message that the model wrote is handed to the chat template with marks for its reasoning, its text and its calls'
+arguments. The rendered text then falls into pieces: the marked turns, which become the sampled ids, and the text
+between them, which is encoded once and remembered. So the template decides what the model sees, whatever the agent
+has done to its history.
 """
 
-import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, NamedTuple
+from itertools import groupby
+from typing import Any
 
-from pydantic_core import from_json
-
+from tim_plugin.proxy.chat.echoes import Echo, Echoes, Ids, Said, parsed
 from tim_plugin.proxy.chat.messages import Message
-from tim_plugin.proxy.chat.reasoning import END_THINK, THINK, split_opening, split_reasoning
-from tim_plugin.proxy.chat.reply import Reply
+from tim_plugin.proxy.chat.prompt import Prompt
+from tim_plugin.proxy.chat.reply import Reply, cut
 from tim_plugin.proxy.chat.template import Template
+from tim_plugin.proxy.chat.tool_style import ARGUMENTS, NAME, PLAIN
+from tim_plugin.proxy.errors import ApiError, context_full
 
 _MARK = f"@{secrets.token_hex(8)}"
-# A reply's reasoning through to its answer, or the answer alone.
-_PLACEHOLDER = re.compile(rf"{_MARK}(?:r(\d+)@.*?{_MARK}a\1@|a(\d+)@)", re.S)
-
-Ids = tuple[int, ...]
-_Calls = tuple[tuple[str, str], ...]
-
-
-class _Said(NamedTuple):
-    """A message in the form in which messages are compared."""
-
-    message: Message
-    content: str
-    reasoning: str | None
-    calls: _Calls
-
-    @property
-    def key(self) -> tuple[str, _Calls]:
-        return self.content.strip(), self.calls
-
-
-class _Echo(NamedTuple):
-    """An assistant message traced to a reply. `part` holds its tokens if the agent cut the reply down."""
-
-    source: "_Source"
-    part: Ids | None = None
-
-
-class _Source(NamedTuple):
-    reply: Reply
-    digest: int
-    echoes: list[_Echo | None]
-
-
-@dataclass
-class Prompt:
-    """`pieces` joined are the ids. `replies` lists those that it holds whole, in order."""
-
-    digest: int
-    echoes: list[_Echo | None]
-    pieces: list[Ids] = field(default_factory=list)
-    replies: list[Reply] = field(default_factory=list)
-    opening: str = ""
-    encoded: dict[tuple[str, bool, bool], Ids] = field(default_factory=dict)
+# The reasoning, the answer or a call of the message with that index.
+_MARKED = re.compile(rf"{_MARK}([rac])(\d+)@")
+# No template writes more than this many characters between the start of a turn and its first argument.
+_LEAD = 1024
 
 
 class History:
@@ -71,138 +33,136 @@ class History:
 
     def __init__(self, template: Template, keep_reasoning: bool) -> None:
         self._template, self._keep_reasoning = template, keep_reasoning
-        self._sources: list[_Source] = []
-        self._by_key: dict[tuple[str, _Calls], list[_Source]] = {}
-        self._encoded: dict[tuple[str, bool, bool], Ids] = {}
+        self.echoes = Echoes(template)
+        self._encoded: dict[tuple[object, ...], Ids] = {}
         # Some templates write the date, which would change the prompt at midnight.
-        self._now = datetime.now().strftime
+        self.started = datetime.now()
 
     def prompt(
-        self, messages: Sequence[Message], tools: Sequence[Mapping[str, object]], options: Mapping[str, Any]
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, object]],
+        options: Mapping[str, Any],
+        limit: int,
     ) -> Prompt:
-        """Changes nothing, so that a request which fails leaves no trace."""
-        said = list(map(self._read, messages))
-        prompt = self._trace(said)
-        written = [self._write(*pair, index) for index, pair in enumerate(zip(said, prompt.echoes, strict=True))]
-        text = self._template.render(written, tools, strftime_now=self._now, **options)
-        if (form := self._template.tool_format) and form.stand_in:
-            text = text.replace(form.stand_in, "")
+        """Changes nothing, so that a request which fails leaves no trace. Gives up early on one far over `limit`."""
+        template, said = self._template, list(map(self.echoes.read, messages))
+        prompt, call_ids = Prompt(*self.echoes.trace(said)), dict[str, str]()
+        pairs = enumerate(zip(said, prompt.echoes, strict=True))
+        written = [self._write(one, echo, index, call_ids) for index, (one, echo) in pairs]
+        text = template.render(written, tools, strftime_now=self.started.strftime, **options)
         position = 0
-        for match in _PLACEHOLDER.finditer(text):
-            echo, before, position = (
-                prompt.echoes[int(match[1] or match[2])],
-                text[position : match.start()],
-                match.end(),
-            )
+        for index, group in groupby(_MARKED.finditer(text), lambda mark: int(mark[2])):
+            marks, echo = list(group), prompt.echoes[index]
             assert echo
-            reply = echo.source.reply
-            if echo.part is not None:
-                ids = echo.part
-            elif match[1] or reply.reasoning is None or self._keep_reasoning:
-                # A template may open a past reply with other think tags than the one to be generated.
-                ids, before = reply.ids, split_opening(before)[0] + reply.opening
-                prompt.replies.append(reply)
-            else:
-                ids = reply.answer_ids
-            prompt.pieces += [self._encode(before, prompt), ids]
-        prompt.pieces.append(self._encode(text[position:], prompt))
-        prompt.opening = split_opening(text[position:])[1]
+            before, ids = self._splice(text[position : marks[0].start()], marks[0][1], echo, prompt)
+            self._append_text(before, prompt, limit)
+            prompt.append(ids)
+            position = self._end_of_turn(text, marks[-1], ids)
+        self._append_text(text[position:], prompt, limit)
+        prompt.opening = template.think.split_opening(text[position:])[1]
         return prompt
 
-    def add(self, prompt: Prompt, reply: Reply) -> None:
-        source = _Source(reply, prompt.digest, prompt.echoes)
-        self._sources.append(source)
-        self._by_key.setdefault((reply.content.strip(), _comparable(reply.calls)), []).append(source)
+    def remember(self, prompt: Prompt) -> None:
         self._encoded |= prompt.encoded
 
-    def _read(self, message: Message) -> _Said:
-        calls = [(call.function.name, _parsed(call.function.arguments)) for call in message.tool_calls or ()]
-        said = _Said(message, message.content, message.reasoning_content or message.reasoning, _comparable(calls))
-        inline = message.role == "assistant" and self._template.reasons and END_THINK in said.content
-        if inline and said.key not in self._by_key:
-            reasoning, content = split_reasoning(said.content)
-            return said._replace(content=content, reasoning=reasoning)
-        return said
-
-    def _trace(self, said: list[_Said]) -> Prompt:
-        digests = [0]
-        for one in said:
-            digests.append(hash((digests[-1], one.message.role, one.key)))
-        echoes: list[_Echo | None] = [None] * len(said)
-        for index in reversed(range(len(said))):
-            if said[index].message.role == "assistant" and (echo := self._find(said[index], digests[index])):
-                echoes[index] = echo
-                # The same text may have been sampled twice, as other tokens. This reply knows which came before it.
-                if echo.source.digest == digests[index]:
-                    echoes[:index] = echo.source.echoes
-                    break
-        return Prompt(digests[-1], echoes)
-
-    def _find(self, said: _Said, digest: int) -> _Echo | None:
-        call_ids = [call.id for call in said.message.tool_calls or ()]
-
-        def likeness(source: _Source) -> tuple[bool, ...]:
-            return source.reply.call_ids == call_ids, source.digest == digest, _same_reasoning(said, source.reply)
-
-        if sources := self._by_key.get(said.key):
-            return _Echo(max(reversed(sources), key=likeness))
-        content = said.content.strip()
-        for source in sorted(reversed(self._sources), key=likeness, reverse=True):
-            reply = source.reply
-            if said.calls and said.calls == _comparable(reply.calls) and reply.content.endswith(content):
-                start = reply.text.rindex(content, 0, reply.calls_start)
-                return _Echo(source, reply.cut(start, len(reply.text)))
-            if content and not said.calls and (start := reply.text.rfind(content)) >= 0:
-                return _Echo(source, reply.cut(start, start + len(content)))
-        return None
-
-    def _write(self, said: _Said, echo: _Echo | None, index: int) -> dict[str, object]:
-        """The message as the template gets it."""
-        template, message = self._template, said.message
+    def _write(self, said: Said, echo: Echo | None, index: int, call_ids: dict[str, str]) -> dict[str, object]:
+        """The message as the template gets it. `call_ids` maps the client's ids to those that the model wrote."""
+        template, message, style = self._template, said.message, self._template.tool_style
         reasoning = template.escape(said.reasoning) if said.reasoning else None
+        calls: list[tuple[str, str, object]] = []
         if echo is None:
             content = said.content if message.role == "system" else template.escape(said.content)
+            calls = [
+                (call.id, call.function.name, parsed(call.function.arguments)) for call in message.tool_calls or ()
+            ]
+            calls = template.escape(calls)
+            for call in message.tool_calls or ():
+                call_ids.pop(call.id, None)
         else:
             content, reply = f"{_MARK}a{index}@", echo.source.reply
+            if message.tool_calls and style:
+                content, calls = "", self._marked_calls(message, reply, index, call_ids)
             if echo.part is None and (reply.reasoning is None or self._keep_reasoning):
                 reasoning = None
-            elif echo.part is None and _same_reasoning(said, reply):
+            elif echo.part is None and said.has_reasoning_of(reply):
                 reasoning = f"{_MARK}r{index}@"
-        if reasoning and template.reasons and not template.has_reasoning_field:
-            content = f"{THINK}\n{reasoning}\n{END_THINK}\n\n{content}"
+        if reasoning and template.reasons and not template.reasoning_field:
+            content = f"{template.think.open}\n{reasoning}\n{template.think.close}\n\n{content}"
         written: dict[str, object] = {"role": message.role, "content": content}
-        if message.tool_calls and template.tool_format and echo:
-            written = template.tool_format.placeholder(content)
-        elif message.tool_calls and template.tool_format:
-            calls = [(call.id, call.function.name, _parsed(call.function.arguments)) for call in message.tool_calls]
-            written = template.tool_format.message(content, template.escape(calls))
-        if reasoning and template.has_reasoning_field:
-            written["reasoning_content"] = reasoning
-        labels = {"name": message.name, "tool_call_id": message.tool_call_id}
+        if calls and style:
+            written = style.writer.message(content, calls)
+        if reasoning and template.reasoning_field:
+            written[template.reasoning_field] = reasoning
+        labels = {"name": message.name, "tool_call_id": call_ids.get(message.tool_call_id or "", message.tool_call_id)}
         return written | {key: template.escape(label) for key, label in labels.items() if label}
 
-    def _encode(self, text: str, prompt: Prompt) -> Ids:
-        stop_ids = self._template.stop_ids
-        ended = bool(prompt.pieces and prompt.pieces[-1] and prompt.pieces[-1][-1] in stop_ids)
-        key = (text, not prompt.pieces, ended)
+    def _marked_calls(
+        self, message: Message, reply: Reply, index: int, call_ids: dict[str, str]
+    ) -> list[tuple[str, str, object]]:
+        """With their own names and ids, by which templates label the results."""
+        style, calls = self._template.tool_style, list[tuple[str, str, object]]()
+        assert style
+        for sent, call, given in zip(message.tool_calls or (), reply.calls, reply.call_ids, strict=True):
+            name = call.name if PLAIN.fullmatch(call.name) and ":" not in call.name else NAME
+            identity = call.id if call.id and PLAIN.fullmatch(call.id) else given
+            if not PLAIN.fullmatch(identity) or not (style.takes_any_id or re.fullmatch("[a-zA-Z0-9]{9}", identity)):
+                identity = style.writer.trial_id(name, len(calls) % 10)
+            call_ids[sent.id] = identity
+            calls.append((identity, name, dict.fromkeys(ARGUMENTS, f"{_MARK}c{index}@")))
+        return calls if style.is_parallel else calls[:1]
+
+    def _splice(self, before: str, kind: str, echo: Echo, prompt: Prompt) -> tuple[str, Ids]:
+        """The text before a reply, less what the model wrote itself, and the reply's tokens."""
+        template, reply = self._template, echo.source.reply
+        if kind == "c":
+            lead = template.tool_style and template.tool_style.lead.search(before, max(len(before) - _LEAD, 0))
+            if not lead:
+                raise _unexpected(before[-200:])
+            before = before[: lead.start()]
+        if echo.part is not None:
+            return before, echo.part
+        if kind == "a":
+            before = before.removesuffix(template.lead)
+        if kind == "r" or reply.reasoning is None or self._keep_reasoning:
+            # A template may open a past reply with other think tags than the one to be generated.
+            prompt.replies.append(reply)
+            return template.think.split_opening(before)[0] + reply.opening, reply.ids
+        # A space belongs to the token after it.
+        space = before.endswith(" ") and reply.text[: reply.answer_start].endswith(" ")
+        key = (reply, space)
         if (ids := self._encoded.get(key)) is None:
-            ids = self._template.encode(text, starts_prompt=not prompt.pieces)
-            # The model ended its turn itself, so the template's end token is not added as well.
-            prompt.encoded[key] = ids = ids[1:] if ended and ids and ids[0] in stop_ids else ids
-        return ids
+            ids = prompt.encoded[key] = cut(template, reply, reply.answer_start - space, len(reply.text))
+        return before[: len(before) - space], ids
+
+    def _end_of_turn(self, text: str, mark: re.Match[str], ids: Ids) -> int:
+        """Where the template's text goes on from these tokens."""
+        template, at = self._template, mark.end()
+        if mark[1] == "c":
+            if not (trail := template.tool_style and template.tool_style.trail.match(text, at)):
+                raise _unexpected(text[at : at + 200])
+            return trail.end()
+        ended = ids and ids[-1] in template.stop_ids
+        return at + len(template.trail) if ended and text.startswith(template.trail, at) else at
+
+    def _append_text(self, text: str, prompt: Prompt, limit: int) -> None:
+        template, is_first = self._template, not prompt.pieces
+        last = prompt.pieces[-1][-1] if prompt.pieces and prompt.pieces[-1] else None
+        if last in template.stop_ids and (found := template.codec.marker.match(text)):
+            own = template.codec.added[found[0]]
+            is_role, is_past_end = own in template.role_ids, own == template.past_end_id
+            if own != last and (last in template.role_ids if is_role else is_past_end and not self._keep_reasoning):
+                prompt.append(prompt.pop()[:-1])  # the template has another token in that place
+            elif own == last or is_past_end or (own in template.stop_ids and not is_role):
+                text = text[found.end() :]  # the model ended its turn itself
+        key = (text, is_first)
+        if (ids := self._encoded.get(key)) is None:
+            if prompt.length > limit or template.codec.exceeds(text, limit - prompt.length):
+                raise context_full(limit, "more")
+            ids = prompt.encoded[key] = template.encode(text, starts_prompt=is_first)
+        prompt.append(ids)
 
 
-def _same_reasoning(said: _Said, reply: Reply) -> bool:
-    return (said.reasoning or "").strip() == (reply.reasoning or "")
-
-
-def _parsed(arguments: object) -> object:
-    try:
-        return from_json(arguments) if isinstance(arguments, str) else arguments
-    except ValueError:
-        return arguments
-
-
-def _comparable(calls: Sequence[tuple[str, object]]) -> _Calls:
-    """Frameworks parse arguments and write them again, with other spacing or order."""
-    return tuple((name, json.dumps(arguments, sort_keys=True)) for name, arguments in calls)
+def _unexpected(text: str) -> ApiError:
+    message = f"The chat template writes a tool call otherwise than it did at start-up: {text!r}."
+    return ApiError(400, message, param="messages")

@@ -1,5 +1,6 @@
 """The messages of a conversation."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from pydantic import BaseModel, field_validator
@@ -39,6 +40,11 @@ class Message(BaseModel):
     def _read_content(cls, content: object) -> object:
         if not isinstance(content, list):
             return "" if content is None else content
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise unsupported("messages", "Only text parts are served, not images, audio or files")
-        return "\n".join(part["text"] for part in content)
+        return join_text(content, "messages")
+
+
+def join_text(parts: Sequence[object], param: str) -> str:
+    texts = [part.get("text") if isinstance(part, dict) else None for part in parts]
+    if not all(isinstance(text, str) for text in texts):
+        raise unsupported(param, "Only text parts are served, not images, audio or files")
+    return "\n".join(map(str, texts))

@@ -3,40 +3,36 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jsonschema
-import referencing
-
-from tim_plugin.proxy.chat.tool_format import Call, ToolFormat
+from tim_plugin.proxy.chat.messages import Message
+from tim_plugin.proxy.chat.schemas import fits
+from tim_plugin.proxy.chat.template import Template
+from tim_plugin.proxy.chat.tool_format import Call, Section, read_sections
 from tim_plugin.proxy.errors import unsupported
 
 
 class Tools:
-    def __init__(self, tools: Sequence[Mapping[str, Any]], form: ToolFormat | None) -> None:
-        if tools and form is None:
-            raise unsupported(
-                "tools",
-                "The model's chat template does not list tools, or writes calls in a form that cannot be read back. "
-                "Use a template that does",
-            )
-        self._form = form if tools else None
+    def __init__(self, tools: Sequence[Mapping[str, Any]], template: Template) -> None:
+        if tools and template.tool_style is None:
+            fix = "Pass another with --chat-template"
+            raise unsupported("tools", f"The model's chat template cannot serve them: {template.no_tools}. {fix}")
+        self._style = template.tool_style if tools else None
         functions = [tool["function"] for tool in tools]
-        self._schemas = {function["name"]: function.get("parameters") or {} for function in functions}
+        self.schemas = {function["name"]: function.get("parameters") or {} for function in functions}
         self._strict = {function["name"] for function in functions if function.get("strict")}
 
-    def read(self, text: str) -> tuple[int, list[Call]]:
-        """Where the calls in `text` start, and the calls. A call that breaks a `strict` schema stays text."""
-        if self._form:
-            start, calls = self._form.read(text, self._schemas)
-            if all(map(self._fits, calls)):
-                return start, calls
-        return len(text), []
+    def check_shown(self, messages: Sequence[Message]) -> None:
+        """That the model will learn of them, from the template or else from the agent's own words."""
+        if self._style and not self._style.lists_tools:
+            told = "\n".join(message.content for message in messages if message.role == "system")
+            if missing := [name for name in self.schemas if name not in told]:
+                fix = f"Describe {missing[0][:100]!r} in a system message, or pass another with --chat-template"
+                raise unsupported("tools", f"The model's chat template does not list them. {fix}")
 
-    def _fits(self, call: Call) -> bool:
-        if call.name not in self._strict:
-            return True
-        # The empty registry keeps a remote $ref from being fetched.
-        validator = jsonschema.Draft202012Validator(self._schemas[call.name], registry=referencing.Registry())
-        try:
-            return validator.is_valid(call.arguments)
-        except Exception as error:  # a malformed schema fails in many ways
-            raise unsupported("tools", f"The strict schema of {call.name!r} cannot be checked: {error}") from None
+    def read(self, text: str) -> list[Section]:
+        """The calls in `text`. If one breaks a `strict` schema, all stay text."""
+        sections = read_sections(self._style.reader, text, self.schemas) if self._style else []
+        strict = [call for section in sections for call in section.calls if call.name in self._strict]
+        return sections if all(map(self.fit, strict)) else []
+
+    def fit(self, call: Call) -> bool:
+        return call.name in self.schemas and fits(call.arguments, self.schemas[call.name], "tools")

@@ -1,57 +1,23 @@
-"""The proxy's cost: time added to a request, 256 sessions at once, and turn 100 of a long conversation.
+"""Time added to a request, 256 sessions at once, turn 100 of a long conversation, and a message that is too long."""
 
-The engine is a stand-in that speaks SGLang's protocol and answers at once, so that only the proxy is timed.
-"""
-
-import argparse
 import asyncio
 import json
-import multiprocessing
-import random
 import re
 import statistics
-import subprocess
-import sys
 import time
-import zlib
+from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
-from pathlib import Path
 from typing import Any
 
 import httpx
-from fastapi import FastAPI, Request, Response
+import psutil
 from pydantic_core import from_json, to_json
-from transformers import AutoTokenizer
 
-from benchmarks.hardware import describe
-from tim_plugin.proxy import server
-from tim_plugin.proxy.api import openai_chat
-from tim_plugin.proxy.api.openai_chat import parse_request
+from benchmarks.proxy.stand_in import MODEL, REPLY_TOKENS, reply_to
+from tim_plugin.proxy.api.openai_chat import ChatRequest
 from tim_plugin.proxy.chat.template import Template
 from tim_plugin.proxy.session import Session, Settings
 from tim_plugin.remote.protocol import Answer, Query
-
-MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-REPLY_TOKENS = 64
-
-
-def reply_to(prompt: list[int], length: int = REPLY_TOKENS) -> list[int]:
-    """Tokens that depend on the whole prompt, so that a mixed-up session shows."""
-    return [*random.Random(zlib.crc32(to_json(prompt))).choices(range(300, 40_000), k=length - 1), 0]
-
-
-def serve_engine(listener: Any) -> None:
-    async def models(_: Request) -> Response:
-        return Response(to_json({"data": [{"id": MODEL, "owned_by": "sglang"}]}))
-
-    async def generate(request: Request) -> Response:
-        ids = reply_to(from_json(await request.body())["input_ids"])
-        return Response(to_json({"meta_info": {"output_token_logprobs": [[-0.5, token, None] for token in ids]}}))
-
-    app = FastAPI()
-    app.add_route("/v1/models", models)
-    app.add_route("/generate", generate, ["POST"])
-    server.WebServer(app).run([listener])
 
 
 def added_time(proxy: str, engine: str, tokenizer: Any) -> None:
@@ -130,10 +96,10 @@ async def long_conversation(tokenizer: Any, repeats: int = 9) -> None:
         body = to_json({"messages": [*messages, {"role": "user", "content": text}]})
         encoded.clear()
         started = time.perf_counter()
-        request = parse_request(body)
-        choices = await session.complete(request)
-        to_json([token for piece in choices[0][1].pieces for token in piece])
-        to_json(whole := openai_chat.completion(request, MODEL, choices, template))
+        request, asked = ChatRequest.read(body, session)
+        turns = await session.complete(asked)
+        to_json([token for piece in turns[0].pieces for token in piece])
+        to_json(whole := request.answer(MODEL, turns, template))
         return time.perf_counter() - started, whole | {"asked": from_json(body)["messages"]}
 
     for turn in range(1, 100):
@@ -150,24 +116,27 @@ async def long_conversation(tokenizer: Any, repeats: int = 9) -> None:
     print(f"  {fast:.1f} ms against {slow:.0f} ms to re-encode: {fast / slow:.3f} (target 0.1)")
 
 
-def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
-    print(describe())
-    listener = server.listen("127.0.0.1", 0)
-    engine, url = multiprocessing.Process(target=serve_engine, args=(listener,), daemon=True), server.url_of(listener)
-    engine.start()
-    tokenizer = AutoTokenizer.from_pretrained(MODEL, clean_up_tokenization_spaces=False)
-    command = [str(Path(sys.executable).with_name("tim")), "proxy", "--model", MODEL, "--url", url, "--port=0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            assert process.stdout
-            proxy = process.stdout.readline().split()[-1].partition("/sessions")[0]
-            added_time(proxy, url, tokenizer)
-            asyncio.run(concurrent(proxy, tokenizer))
-        finally:
-            process.terminate()
-    asyncio.run(long_conversation(tokenizer))
+def too_long(proxy: str, process: int, tokenizer: Any) -> None:
+    """A 4 MB message, while another session asks over and over."""
+    text, watched = "The quick brown fox jumps over 17 lazy dogs. " * 93_207, psutil.Process(process)
 
+    def ask(client: httpx.Client, name: str, content: str) -> tuple[float, int]:
+        body, started = to_json({"messages": [{"role": "user", "content": content}]}), time.perf_counter()
+        status = client.post(f"{proxy}/sessions/{name}/v1/chat/completions", content=body).status_code
+        return time.perf_counter() - started, status
 
-if __name__ == "__main__":
-    main()
+    with httpx.Client(timeout=60) as client, ThreadPoolExecutor(1) as pool:
+        before = peak = watched.memory_info().rss
+        refusal, waits = pool.submit(ask, client, "large", text), list[float]()
+        while not refusal.done():
+            waits.append(ask(client, f"small{len(waits)}", "2+2")[0])
+            peak = max(peak, watched.memory_info().rss)
+    took, status = refusal.result()
+    started = time.perf_counter()
+    tokenizer.encode(text, verbose=False)
+    whole = time.perf_counter() - started
+    print(f"a {len(text) >> 20} MiB message: {status} after {took:.2f} s and {(peak - before) >> 20} MiB more,")
+    print(
+        f"  against {whole:.1f} s to encode it: {took / whole:.2f}."
+        f" Another session waited {max(waits) * 1000:.0f} ms at most"
+    )

@@ -1,0 +1,33 @@
+"""The proxy's cost in time and memory, and what it keeps through a crash. Each turn is written to --capture."""
+
+import argparse
+import asyncio
+import functools
+import tempfile
+from pathlib import Path
+
+from transformers import AutoTokenizer
+
+from benchmarks.hardware import describe
+from benchmarks.proxy import crashes, memory, speed, stand_in
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.proxy", description=__doc__)
+    parser.add_argument("--kills", type=int, default=20, help="default: %(default)s")
+    kills = parser.parse_args().kills
+    print(describe())
+    with stand_in.engine() as engine, tempfile.TemporaryDirectory() as folder:
+        tokenizer = AutoTokenizer.from_pretrained(stand_in.MODEL, clean_up_tokenization_spaces=False)
+        with stand_in.proxy(engine, Path(folder, "speed")) as (proxy, process):
+            speed.added_time(proxy, engine, tokenizer)
+            speed.too_long(proxy, process.pid, tokenizer)
+            asyncio.run(speed.concurrent(proxy, tokenizer))
+        result = crashes.crash(functools.partial(stand_in.proxy, engine, Path(folder, "crashes")), kills)
+        print(f"{kills} times kill -9: {result.found} of {result.answered} answered turns are there")
+    asyncio.run(speed.long_conversation(tokenizer))
+    asyncio.run(memory.held(tokenizer))
+
+
+if __name__ == "__main__":
+    main()

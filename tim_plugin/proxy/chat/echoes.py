@@ -1,0 +1,129 @@
+"""Recognises the session's own replies among the messages that an agent sends back."""
+
+import json
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+from typing import NamedTuple
+
+from pydantic_core import from_json
+
+from tim_plugin.proxy.chat.messages import Message
+from tim_plugin.proxy.chat.reply import Reply, cut
+from tim_plugin.proxy.chat.template import Template
+
+Ids = tuple[int, ...]
+_Calls = tuple[tuple[str, str], ...]
+
+
+class Said(NamedTuple):
+    """A message in the form in which messages are compared."""
+
+    message: Message
+    content: str
+    reasoning: str | None
+    calls: _Calls
+
+    @property
+    def key(self) -> tuple[str, _Calls]:
+        return self.content.strip(), self.calls
+
+    def has_reasoning_of(self, reply: Reply) -> bool:
+        return (self.reasoning or "").strip() == (reply.reasoning or "")
+
+
+class Echo(NamedTuple):
+    """An assistant message traced to a reply. `part` holds its tokens if the agent cut the reply down."""
+
+    source: "Source"
+    part: Ids | None = None
+
+
+@dataclass(eq=False)
+class Source:
+    """A reply, the digest of the messages before it, and what each of those was traced to."""
+
+    reply: Reply
+    digest: str
+    echoes: list[Echo | None]
+
+
+class Echoes:
+    def __init__(self, template: Template) -> None:
+        self._template = template
+        self._sources: list[Source] = []
+        self._by_key: dict[tuple[str, _Calls], list[Source]] = {}
+        self._call_ids: set[str] = set()
+
+    def name_calls(self, reply: Reply) -> None:
+        """With the ids that the model wrote, unless it repeats one: agents take that for a repeated call."""
+        for call in reply.calls:
+            # Nine letters and digits, as some templates demand.
+            identity = call.id if call.id and call.id not in self._call_ids else secrets.token_hex(5)[:9]
+            reply.call_ids.append(identity)
+            self._call_ids.add(identity)
+
+    def add(self, source: Source) -> None:
+        reply = source.reply
+        self._sources.append(source)
+        self._by_key.setdefault((reply.content.strip(), _comparable(reply.calls)), []).append(source)
+        self._call_ids.update(reply.call_ids)
+
+    def read(self, message: Message) -> Said:
+        calls = [(call.function.name, parsed(call.function.arguments)) for call in message.tool_calls or ()]
+        said = Said(message, message.content, message.reasoning_content or message.reasoning, _comparable(calls))
+        think = self._template.think
+        inline = message.role == "assistant" and self._template.reasons and think.close in said.content
+        if inline and said.key not in self._by_key:
+            reasoning, content = think.split(said.content)
+            return said._replace(content=content, reasoning=reasoning)
+        return said
+
+    def trace(self, said: Sequence[Said]) -> tuple[str, list[Echo | None]]:
+        """The digest of the messages, and each one's echo."""
+        running, digests = blake2b(digest_size=12), [""]
+        for one in said:
+            running.update(f"\0{one.message.role}\0{one.content.strip()}\0{one.calls}".encode())
+            digests.append(running.hexdigest())
+        echoes: list[Echo | None] = [None] * len(said)
+        for index in reversed(range(len(said))):
+            if said[index].message.role == "assistant" and (echo := self._find(said[index], digests[index])):
+                echoes[index] = echo
+                # The same text may have been sampled twice, as other tokens. This reply knows which came before it.
+                if echo.source.digest == digests[index] and len(echo.source.echoes) == index:
+                    echoes[:index] = echo.source.echoes
+                    break
+        return digests[-1], echoes
+
+    def _find(self, said: Said, digest: str) -> Echo | None:
+        call_ids = [call.id for call in said.message.tool_calls or ()]
+
+        def likeness(source: Source) -> tuple[bool, ...]:
+            return source.reply.call_ids == call_ids, source.digest == digest, said.has_reasoning_of(source.reply)
+
+        if sources := self._by_key.get(said.key):
+            return Echo(max(reversed(sources), key=likeness))
+        content = said.content.strip()
+        for source in sorted(reversed(self._sources), key=likeness, reverse=True):
+            reply = source.reply
+            if said.calls and said.calls == _comparable(reply.calls):
+                before = reply.text[: reply.calls_start].rstrip()
+                if before.endswith(content):
+                    start = len(before) - len(content) if content else reply.calls_start
+                    return Echo(source, cut(self._template, reply, start, len(reply.text)))
+            if content and not said.calls and (start := reply.text.rfind(content)) >= 0:
+                return Echo(source, cut(self._template, reply, start, start + len(content)))
+        return None
+
+
+def parsed(arguments: object) -> object:
+    try:
+        return from_json(arguments) if isinstance(arguments, str) else arguments
+    except ValueError:
+        return arguments
+
+
+def _comparable(calls: Sequence[Sequence[object]]) -> _Calls:
+    """Frameworks parse arguments and write them again, with other spacing or order."""
+    return tuple((str(call[0]), json.dumps(call[1], sort_keys=True)) for call in calls)

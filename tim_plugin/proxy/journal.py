@@ -1,0 +1,180 @@
+"""A session's turns on disk, one line for each request, so that they outlive the process.
+
+The first line names the session. Each further one lists the turns of a request. What a turn shares with an earlier one
+is written as that one's index and a count, so the file grows as the conversation does.
+"""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic_core import to_json
+
+from tim_plugin.data.route_codec import decode_routes, encode_routes
+from tim_plugin.engine.sampler import Sampling
+from tim_plugin.errors import TimError
+from tim_plugin.proxy.ask import Stored
+from tim_plugin.proxy.chat.codec import shared_items
+from tim_plugin.proxy.chat.echoes import Echo, Ids, Source
+from tim_plugin.proxy.chat.messages import Message
+from tim_plugin.proxy.chat.reply import Reply
+from tim_plugin.proxy.sampling import COLUMNS, Sample
+from tim_plugin.proxy.turns import Turn
+
+FORMAT = 1
+_Index = Annotated[int, Field(ge=0)]
+
+
+class Header(BaseModel):
+    format: Annotated[int, Field(ge=FORMAT, le=FORMAT)] = FORMAT
+    session: str
+    model: str
+    started: datetime
+
+
+class _Entry(BaseModel):
+    """A turn. `like` is the one whose first `kept` pieces and echoes it shares.
+
+    `stored` has the name, how many messages it shares with the last such, the others, and the tools if they changed.
+    """
+
+    model_config = ConfigDict(extra="forbid")
+
+    reply: Reply
+    digest: str
+    like: _Index | None
+    kept: tuple[_Index, _Index]
+    pieces: list[Ids]
+    echoes: list[tuple[_Index, Ids | None] | None]
+    mask: list[int]
+    log_probs: list[float]
+    versions: list[int | None]
+    top: list[list[tuple[float, int]]]
+    routes: str | None
+    finish: str
+    sampling: Sampling
+    parent: _Index | None
+    base: _Index | None
+    routes_from: _Index
+    is_raw: bool
+    stored: tuple[str, _Index, list[Message], list[dict[str, Any]] | None] | None
+
+
+_LINE = TypeAdapter(list[_Entry])
+
+
+@dataclass
+class Journal:
+    """`size` is that of the lines that are known to be whole."""
+
+    path: Path
+    header: Header
+    size: int = 0
+    _lacks_newline: bool = False
+    _index: dict[Source, int] = field(default_factory=dict)
+    _stored: Stored = field(default_factory=lambda: Stored("", [], []))
+
+    def append(self, turns: Sequence[Turn]) -> None:
+        """Hands them to the operating system, whole or not at all. Raises OSError."""
+        likes = [turns[0].base, *turns[:-1]]
+        index = {turn.source: at for at, turn in enumerate(turns, len(self._index))}
+        data = to_json([self._entry(turn, like, index) for turn, like in zip(turns, likes, strict=True)]) + b"\n"
+        data = b"\n" * self._lacks_newline + data if self.size else to_json(self.header) + b"\n" + data
+        file = os.open(self.path, os.O_WRONLY | (0 if self.size else os.O_CREAT), 0o666)
+        try:
+            written = 0
+            while written < len(data):
+                written += os.pwrite(file, memoryview(data)[written:], self.size + written)
+        except OSError:
+            os.ftruncate(file, self.size)
+            raise
+        finally:
+            os.close(file)
+        self.size, self._lacks_newline = self.size + len(data), False
+        self._note(turns)
+
+    def _note(self, turns: Sequence[Turn]) -> None:
+        for turn in turns:
+            self._index[turn.source] = len(self._index)
+            self._stored = turn.stored or self._stored
+
+    def _entry(self, turn: Turn, like: Turn | None, new: dict[Source, int]) -> dict[str, Any]:
+        def index(other: Turn | None) -> int | None:
+            return None if other is None else self._index.get(other.source, new.get(other.source))
+
+        sample, echoes, stored = turn.sample, turn.source.echoes, None
+        kept = (
+            (shared_items(like.pieces, turn.pieces[:-1]), shared_items(like.source.echoes, echoes)) if like else (0, 0)
+        )
+        if turn.stored:
+            name, messages, tools = turn.stored
+            count = shared_items(self._stored.messages, messages)
+            stored = (name, count, messages[count:], None if tools == self._stored.tools else tools)
+        return {
+            "reply": vars(turn.reply),
+            "digest": turn.source.digest,
+            "like": index(like),
+            "kept": kept,
+            "pieces": turn.pieces[kept[0] : -1],
+            "echoes": [echo and (self._index[echo.source], echo.part) for echo in echoes[kept[1] :]],
+            **{name: getattr(sample, name) for name in COLUMNS},
+            "routes": None if sample.routes is None else encode_routes(sample.routes),
+            "finish": sample.finish,
+            "sampling": vars(turn.sampling),
+            "parent": index(turn.parent),
+            "base": index(turn.base),
+            "routes_from": turn.routes_from,
+            "is_raw": turn.is_raw,
+            "stored": stored,
+        }
+
+    def _turn(self, entry: _Entry, turns: list[Turn]) -> Turn:
+        like, parent, base = (None if at is None else turns[at] for at in (entry.like, entry.parent, entry.base))
+        pieces, echoes = (like.pieces[: entry.kept[0]], like.source.echoes[: entry.kept[1]]) if like else ([], [])
+        pieces += [*entry.pieces, entry.reply.ids]
+        echoes += [echo and Echo(turns[echo[0]].source, echo[1]) for echo in entry.echoes]
+        columns = {name: getattr(entry, name) for name in COLUMNS}
+        if {len(values) for values in columns.values()} != {len(entry.reply.ids)}:
+            raise TimError("its lists differ in length")
+        routes = None if entry.routes is None else decode_routes(entry.routes)
+        sample = Sample(list(entry.reply.ids), **columns, routes=routes, finish=entry.finish)
+        stored = None
+        if entry.stored:
+            name, count, messages, tools = entry.stored
+            stored = Stored(
+                name, self._stored.messages[:count] + messages, self._stored.tools if tools is None else tools
+            )
+        source = Source(entry.reply, entry.digest, echoes)
+        return Turn(source, pieces, sample, entry.sampling, parent, base, entry.routes_from, entry.is_raw, stored)
+
+
+def read_journal(path: Path) -> tuple[Journal | None, list[Turn], str | None]:
+    """The journal, its turns, and what is wrong with the line at which they end, if anything.
+
+    A last line that is cut short was never answered, and is no fault. Raises OSError.
+    """
+    journal, turns, size = None, list[Turn](), 0
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            size, known = size + len(line), len(turns)
+            try:
+                if not line.strip():
+                    continue
+                if journal is None:
+                    journal = Journal(path, Header.model_validate_json(line.removeprefix(b"\xef\xbb\xbf")))
+                else:
+                    for entry in _LINE.validate_python(json.loads(line)):
+                        turns.append(journal._turn(entry, turns))
+            except (ValueError, IndexError, RecursionError) as error:
+                reason = str(error)
+                if isinstance(error, ValidationError):
+                    reason = f"{'.'.join(map(str, error.errors()[0]['loc']))} {error.errors()[0]['msg']}".strip()
+                return journal, turns[:known], f"line {number}: {reason}" if b"\n" in line or b"\r" in line else None
+            journal._note(turns[known:])
+            journal.size, journal._lacks_newline = size, not line.endswith(b"\n")
+    return journal, turns, None
