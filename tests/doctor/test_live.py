@@ -199,3 +199,14 @@ def test_the_summary_shows_the_split_and_the_layers(tmp_path, capsys):
     output = capsys.readouterr().out
     assert output.startswith("Mismatch. Likeliest cause: module.") and "comes from:" in output
     assert "layer 0    ########|#" in output and "model.layers.0.self_attn" in output
+
+
+def test_routes_that_older_weights_chose_are_no_fault(tmp_path):
+    routed = {"model": "deepseek_v3", "records_routes": True, "replays_routes": True}
+    lagging = system(engine=Side(version=0), declares_versions=True, **routed)
+    oldest = copy.deepcopy(lagging.checkpoints.versions[0])
+    for layer in oldest.model.layers:
+        layer.mlp.gate.weight.data.neg_()
+    lagging.checkpoints = replace(lagging.checkpoints, versions=[oldest, *lagging.checkpoints.versions[1:]])
+    found = live.diagnose(lagging, tmp_path)
+    assert not found.findings and found.split[0].source == "weight lag"

@@ -103,8 +103,10 @@ class Causes:
                 f"rounding gives {self._noise:.2g}. Rows see their neighbours or padding, or are numbered on from them."
             )
             yield Finding(packing_leak.CAUSE, "trainer", self._share(size), evidence, packing_leak.FIX, tested=True)
-        if self._differ("replayed", "alone") and not self._differ("prefill", "alone") and "prefill" in self._columns:
-            size = distance(self._columns["replayed"], self._columns["alone"])
+        # Older weights have routed otherwise by right.
+        if "prefill" not in self._columns or any(row.lag is not None and row.lag.any() for row in self._table.rows):
+            return
+        if (size := self._differ("replayed", "alone")) and not self._differ("prefill", "alone"):
             evidence = (
                 f"With its own routes the trainer matches the engine. With the recorded ones it is off by a mean |d| "
                 f"of {size:.2g}, so those are not the routes of these tokens."
