@@ -35,7 +35,7 @@ def test_the_module_is_found_across_ranks_and_only_at_its_step(tmp_path, layout)
     healthy, faulty = diagnoses(tmp_path / "checkpoints")
     assert not healthy["findings"] and healthy["location"]["module"] is None and healthy["split"]
     assert [each for each in healthy["untested"] if "in decode" not in each] == []
-    assert faulty["location"]["module"].endswith("layers.1.mlp") and faulty["findings"][0]["cause"] == "module"
+    assert faulty["location"]["module"].endswith("layers.1.mlp") and "layers.1.mlp" in faulty["findings"][0]["evidence"]
 
 
 def test_sequence_parallelism_without_flash_attention_is_found(tmp_path):
