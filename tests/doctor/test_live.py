@@ -210,3 +210,10 @@ def test_routes_that_older_weights_chose_are_no_fault(tmp_path):
     lagging.checkpoints = replace(lagging.checkpoints, versions=[oldest, *lagging.checkpoints.versions[1:]])
     found = live.diagnose(lagging, tmp_path)
     assert not found.findings and found.split[0].source == "weight lag"
+
+
+def test_another_anomaly_right_after_one_is_diagnosed_anew(tmp_path):
+    job = Job(tmp_path, system("backend skips the logit scale"))
+    job.step(1)
+    job.step(2, replace(job.batch, rollout_log_probs=job.batch.old_log_probs.roll(1, 1)))
+    assert [each["step"] for each in diagnoses(tmp_path)] == [1, 2]

@@ -52,7 +52,7 @@ def test_a_pretrained_model_with_a_fault_on_each_side(tmp_path, capsys):
     demo_task.write_pretrained("HuggingFaceTB/SmolLM2-135M", tmp_path / "model")
     demo_task.write_dataset(tmp_path / "data.parquet", 64, filler=8)
     settings = (
-        demo.verl_settings(tmp_path, 3, pretrained=True) | SMALL | {f"{ROLLOUT}.n": 8, "data.max_response_length": 16}
+        demo.verl_settings(tmp_path, 3, pretrained=True) | SMALL | {f"{ROLLOUT}.n": 8, "data.max_response_length": 12}
     )
     run = main_ppo(
         tmp_path,

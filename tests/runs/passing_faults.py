@@ -6,6 +6,7 @@ None of them shows in a config or in the weights.
 import os
 import re
 from pathlib import Path
+from unittest import mock
 
 import torch
 import wrapt
@@ -29,12 +30,14 @@ def _tell_step(module):
 def _break_engine(module):
     @wrapt.patch_function_wrapper(module.LlamaAttention, "forward")
     def with_the_default_theta(forward, attention, args, kwargs):
+        if not _is_on("default_theta"):
+            return forward(*args, **kwargs)
         rope = attention.rotary_emb
-        theta = 1e4 if _is_on("default_theta") else vars(rope).setdefault("own_base", rope.base)
-        if rope.base != theta:
-            rope.base = theta
-            rope.cos_sin_cache.copy_(rope._compute_cos_sin_cache())
-        return forward(*args, **kwargs)
+        if "wrong_cache" not in vars(rope):
+            with mock.patch.object(rope, "base", 1e4):
+                rope.wrong_cache = rope._compute_cos_sin_cache().to(rope.cos_sin_cache)
+        with mock.patch.dict(rope._buffers, cos_sin_cache=rope.wrong_cache):
+            return forward(*args, **kwargs)
 
 
 def _doubled(_, args, output):

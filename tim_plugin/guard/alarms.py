@@ -79,7 +79,12 @@ class Guard:
             self._examined = rollouts, trainer, examined
         patterns = [each for each in findings if each.cause not in _DEFECTS]
         if self.diagnoser and (faults or patterns):
-            self._ask_live(self.diagnoser, rollouts, faults, verified)
+            # Under bypass, the trainer's log-probs come from an update, which has changed its weights by now.
+            kind, is_too_late = (faults or patterns)[0].cause, rollouts.old_log_probs is None
+            if self.diagnoser.wants_anomaly(self.step, kind, is_too_late):
+                self.diagnoser.diagnose(
+                    rollouts, self.step, sync_verified=verified, sync_fault=next(iter(faults), None)
+                )
         if faults:  # wrong weights explain whatever shape the gap has
             self._alarm(faults[0].cause, _describe(faults), sync_fault=asdict(faults[0]))
         elif findings:
@@ -89,13 +94,6 @@ class Guard:
     def known_of_sync(self) -> dict[str, object]:
         """Of the latest one, for a live diagnosis."""
         return {"sync_verified": self.sync_verified, "sync_fault": next(iter(self._sync_findings), None)}
-
-    def _ask_live(
-        self, diagnoser: Diagnoser, rollouts: Rollouts, faults: list[Finding], verified: float | None
-    ) -> None:
-        # Under bypass, the trainer's log-probs come from an update, which has changed its weights by now.
-        if diagnoser.wants_anomaly(self.step, is_too_late=rollouts.old_log_probs is None):
-            diagnoser.diagnose(rollouts, self.step, sync_verified=verified, sync_fault=next(iter(faults), None))
 
     def _tested(self, patterns: list[Finding]) -> list[Finding]:
         """What a recent live diagnosis has shown outranks what the gap looks like."""

@@ -52,7 +52,7 @@ class Diagnoser:
     def __init__(self, config: DiagnoseConfig, facts: Facts, folder: Path, open_job: Callable[[int], LiveJob]) -> None:
         self._config, self._facts, self._open_job = config, facts, open_job
         self.request, self._results = folder.expanduser().absolute() / REQUEST, folder / "anomalies"
-        self._is_pending = False
+        self._is_pending, self._last_kind = False, ""
         self._anomaly_step, self._last_alarm, self._throttle = 0, -_PAUSE, Throttle()
         self._tried: int | None = None
         self._latest: LiveDiagnosis | None = None
@@ -66,13 +66,14 @@ class Diagnoser:
             return is_due
         return True
 
-    def wants_anomaly(self, step: int, is_too_late: bool) -> bool:
+    def wants_anomaly(self, step: int, kind: str, is_too_late: bool) -> bool:
         """Whether to diagnose an anomaly now. If the weights have already moved, that is left to the next step."""
-        lasts, self._last_alarm = self._last_alarm == step - 1, step
+        lasts = (self._last_alarm, self._last_kind) == (step - 1, kind)
+        self._last_alarm, self._last_kind = step, kind
         if not self._config.on_anomaly or (lasts and step < self._anomaly_step + _PAUSE):
             return False
         self._anomaly_step = step
-        if not lasts and not self._throttle.is_due("anomaly"):  # one that comes and goes
+        if not lasts and not self._throttle.is_due("anomaly"):  # one that comes and goes, or changes its looks
             return False
         self._is_pending = is_too_late
         return not is_too_late
