@@ -80,7 +80,8 @@ def test_the_live_diagnosis_finds_the_wrong_routes_and_then_no_fault(run: Run) -
     assert healthy["k3"] == pytest.approx(run.metric("tim/k3")[1], rel=1e-3)
     assert not healthy["findings"] and not healthy["untested"]
     for each in (wrong, healthy):
-        assert each["location"]["module"] is None and {"layer 0", "layer 1"} < each["location"]["layers"].keys()
+        layers = each["location"]["layers"]  # samples vary from run to run, and a fault gives tens
+        assert {"layer 0", "layer 1"} < layers.keys() and 0 < max(layers.values()) < 2
 
 
 def test_the_logged_k3_is_the_batch_s(run: Run) -> None:

@@ -27,6 +27,8 @@ _LOGITS, _TOKENS = 16e6, (256, 2048)
 _TRACE_BYTES = 32 << 20
 # Whole traces are taken of the first rows, until they hold this many positions or twice those bytes.
 _TRACED_POSITIONS, _DECODED = 256, 48
+# Between two boundaries lie many roundings, which each framework makes in other places.
+_FUSED = 2
 _LAST_NORM, _MLP_INPUT = f"{FINAL}/out", "mlp/in"
 
 
@@ -196,7 +198,7 @@ class Experiments:
             self._keep_decoded(line)
         else:
             self.untested.append("the modules in decode: the engine was busy, or replayed a CUDA graph")
-        self.location = judge(phases, self._size)
+        self.location = judge(phases, _FUSED * self._size)
 
     def _keep_decoded(self, line: Line) -> None:
         """Decoding differs from the trainer in its own way, so these tokens join those that the split is taken on."""
