@@ -35,9 +35,8 @@ SETTINGS = {
 }
 # The last two record sets by themselves.
 VERSIONS = [
-    "vllm",
     "sglang",
-    *(pytest.param(name, marks=pytest.mark.sweep) for name in ("vllm-0.36.0", "sglang-0.5.19")),
+    *(pytest.param(name, marks=pytest.mark.sweep) for name in ("vllm", "vllm-0.36.0", "sglang-0.5.19")),
 ]
 
 

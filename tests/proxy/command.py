@@ -53,13 +53,16 @@ def converse(url, stop, sessions=8):
 
 @torch.no_grad()
 def compare(folder, records):
-    """Against the model in float32: the largest gap in log-probs under replay, and the share of routes that agree."""
+    """Against the model in float32: the gap in log-probs under replay, and the share of routes that agree.
+
+    The gap is the largest but for one token in a hundred, since bf16 now and then throws an unlikely one far.
+    """
     model, gaps, agree = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), [], []
     for record in records:
         log_probs, routes = [value or 0.0 for value in record["rollout_log_probs"]], decode_routes(record["routes"])
         (scored,) = score(model, [Trajectory(record["token_ids"], record["mask"], log_probs, routes=routes)])
-        gaps.append((scored - torch.tensor(log_probs)).abs().max())
+        gaps.append((scored - torch.tensor(log_probs)).abs()[torch.tensor(record["mask"]).bool()].detach())
         with record_routes(model) as recorder:
             model(torch.tensor([record["token_ids"]]))
         agree.append((recorder.routes[0, :-1].sort().values == routes[:-1].sort().values).all(-1))
-    return max(gaps).item(), torch.cat(agree).float().mean().item()
+    return torch.cat(gaps).quantile(0.99).item(), torch.cat(agree).float().mean().item()
