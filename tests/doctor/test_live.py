@@ -47,7 +47,7 @@ def system(name=None, model="llama", **settings):
 @pytest.mark.parametrize("name", QUICK)
 def test_a_reported_fault_is_named_with_its_side(tmp_path, name):
     found = live.diagnose(system(name), tmp_path, hides=True)
-    assert live.grade(CASES[name], found) == "right" and not found.untested
+    assert live.grade(CASES[name], found) == "right" and len(found.causes) == 1
     assert found.split[0].source in ("the fault", "sampling settings")
 
 

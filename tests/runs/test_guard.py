@@ -43,7 +43,7 @@ def test_the_guard_says_so_at_the_sync_and_stops_before_the_next_update(run):
 def test_the_live_diagnosis_adds_the_first_module(run):
     [live] = diagnoses(run.folder / "checkpoints")
     assert (live["step"], live["findings"][0]["cause"], live["findings"][0]["side"]) == (4, "stale_weights", "engine")
-    assert "layers.0" in live["location"]["module"] and not live["untested"]
+    assert "layers.0" in live["location"]["module"] and len(live["findings"]) == 1
 
 
 def test_the_doctor_confirms_it_from_the_saved_capture(run, tmp_path, capsys):

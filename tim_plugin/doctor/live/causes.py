@@ -53,6 +53,7 @@ class Causes:
         # Errors in the logits grow as the temperature falls.
         self._run_noise = self._noise * max(experiments.temperature / self._row.divisor, 1)
         self._gap = max(float(self._table.gap.mean()), TINY)
+        self._differs_inside = experiments.location is not None and experiments.location.phase == "prefill"
         self._fits: dict[Side, Fit] = {}
         self.sampler_shift = np.zeros(len(self._table))
 
@@ -62,8 +63,12 @@ class Causes:
             return findings
         findings += self._of_batching()
         after_head: list[Finding] = []
-        with self._experiments.attempt("the settings of the head and the sampler"):
-            after_head = self._after_head()
+        # The trainer's hidden states say nothing of an engine that has others, and some penalty would half fit.
+        if self._differs_inside and self._differ("prefill", "alone"):
+            self._experiments.untested.append("the settings of the head and the sampler: a module before them differs")
+        else:
+            with self._experiments.attempt("the settings of the head and the sampler"):
+                after_head = self._after_head()
         findings += after_head
         with self._experiments.attempt("the settings of the model"):
             findings += self._of_model(any(each.cause in ("logit_scale", "soft_cap") for each in after_head))
@@ -130,8 +135,7 @@ class Causes:
         return findings
 
     def _of_model(self, head_differs: bool) -> Iterator[Finding]:
-        location = self._experiments.location
-        in_prefill = location is not None and location.phase == "prefill"
+        location, in_prefill = self._experiments.location, self._differs_inside
         size = self._differ("prefill", "alone", _WITH_MODULE if in_prefill else _TOLERANCE)
         if "prefill" not in self._columns or (head_differs and not in_prefill):
             return
