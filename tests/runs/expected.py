@@ -42,6 +42,8 @@ def check_step(
     old_model, model = (_model(run, updates[0]["before"]) for _ in range(2))
     measured, seen, final = [], [], []
     for update in updates:
+        # From the run's own weights: beside an update with no advantage, the last one's rounding would look large.
+        model.load_state_dict(update["before"])
         rows = update["rows"]
         assert all(row["response_mask"].all() for row in rows)
         recomputed = [_log_probs(old_model, row).detach() for row in rows]
