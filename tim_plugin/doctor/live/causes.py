@@ -33,6 +33,7 @@ from tim_plugin.doctor.table import TINY
 # Two columns differ beyond this many times the mean |d| that rounding noise gives, or less if a module differs too.
 _TOLERANCE, _WITH_MODULE = 2.5, 1.3
 _NEGLIGIBLE = 2e-3  # a mean |d| whose k3 is a hundredth of a healthy run's
+_WILD_TOKENS, _WILD_ONE_IN, _WILD_AT_MOST = 3, 100, 10  # 3 tokens or 1 in 100, but at most 1 in 10
 _FIX_DECODE = (
     "Look at what only decoding uses: the KV cache and its type, CUDA graphs (actor_rollout_ref.rollout.enforce_eager="
     "true turns them off), speculative decoding and the attention backend's decode kernel."
@@ -40,7 +41,10 @@ _FIX_DECODE = (
 
 
 def distance(left: Array, right: Array) -> float:
-    return float(np.nan_to_num(np.abs(left - right), nan=1e3, posinf=1e3).mean())
+    """Mean |d|, without the few tokens that one flipped expert can throw far."""
+    gaps = np.sort(np.nan_to_num(np.abs(left - right), nan=1e3, posinf=1e3))
+    wild = min(max(_WILD_TOKENS, len(gaps) // _WILD_ONE_IN), len(gaps) // _WILD_AT_MOST)
+    return float(gaps[: len(gaps) - wild].mean())
 
 
 class Causes:
@@ -52,7 +56,7 @@ class Causes:
         self._noise = max(distance(self._columns["shaken"], self._columns["alone"]), _NEGLIGIBLE)
         # Errors in the logits grow as the temperature falls.
         self._run_noise = self._noise * max(experiments.temperature / self._row.divisor, 1)
-        self._gap = max(float(self._table.gap.mean()), TINY)
+        self._gap = max(distance(self._table.rollout, self._table.trainer), TINY)
         self._differs_inside = experiments.location is not None and experiments.location.phase == "prefill"
         self._fits: dict[Side, Fit] = {}
         self.sampler_shift = np.zeros(len(self._table))
@@ -160,7 +164,10 @@ class Causes:
         for side, fit in self._fits.items():
             location = self._experiments.location
             decodes = side == "engine" and location is not None and location.phase == "decode"
-            if min(fit.distance(), self._gap) <= (_WITH_MODULE if decodes else _TOLERANCE) * self._run_noise:
+            if (
+                min(distance(fit.target, fit.scores()), self._gap)
+                <= (_WITH_MODULE if decodes else _TOLERANCE) * self._run_noise
+            ):
                 continue
             if side == "engine":
                 yield self._of_rollout(fit, decodes)
