@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks.doctor import live
+from benchmarks.doctor import live, models
 from benchmarks.doctor.faults import HEALTHY
 from benchmarks.doctor.reported import EARLY, LATE
 from benchmarks.doctor.system import Side, System
@@ -152,12 +152,12 @@ def test_a_run_without_the_recompute(tmp_path, tim):
 def test_weights_modes_and_the_random_state_stay_as_they_were(tmp_path):
     job = Job(tmp_path, system("dropout while scoring"), steps=1)
     job.trainer.model.train()
-    models, batch = (job.engine.model, job.trainer.model), job.batch
-    weights, state = [copy.deepcopy(each.state_dict()) for each in models], torch.get_rng_state()
+    held, batch = (job.engine.model, job.trainer.model), job.batch
+    weights, state = [copy.deepcopy(each.state_dict()) for each in held], torch.get_rng_state()
     job.step(1, batch)
     assert diagnoses(tmp_path)[0]["findings"][0]["cause"] == "dropout"
     assert torch.get_rng_state().equal(state) and all(each.training for each in job.trainer.model.modules())
-    torch.testing.assert_close([each.state_dict() for each in models], weights, rtol=0, atol=0)
+    torch.testing.assert_close([each.state_dict() for each in held], weights, rtol=0, atol=0)
     assert not any(each._forward_hooks or "forward" in vars(each) for each in job.engine.model.modules())
 
 
@@ -217,3 +217,20 @@ def test_another_anomaly_right_after_one_is_diagnosed_anew(tmp_path):
     job.step(1)
     job.step(2, replace(job.batch, rollout_log_probs=job.batch.old_log_probs.roll(1, 1)))
     assert [each["step"] for each in diagnoses(tmp_path)] == [1, 2]
+
+
+def test_updates_that_the_engine_s_rounding_loses(tmp_path):
+    def rounded(model):
+        for weight in model.parameters():
+            weight.data = weight.data.bfloat16().float()
+
+    def updated(model):
+        ids = torch.tensor([[1, *models.passage(random.Random(seed), 63)] for seed in range(16)])
+        with torch.enable_grad():
+            model.requires_grad_(True)(ids, labels=ids).loss.backward()
+        for weight in model.parameters():
+            weight.data -= weight.data.abs() * weight.grad.sign() / 2**9
+
+    run = system(engine=Side(edits=[rounded]), trainer=Side(torch.float32, edits=[rounded, updated]))
+    [finding] = live.diagnose(run, tmp_path).findings
+    assert (finding.cause, finding.side, finding.tested) == ("precision", "engine", False)

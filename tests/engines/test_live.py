@@ -60,6 +60,7 @@ def test_a_pretrained_model_with_a_fault_on_each_side(tmp_path, capsys):
         "+tim=dense",
         "++tim.capture.dir=captures",
         "++tim.diagnose.steps=2",
+        f"{ACTOR}.optim.lr=1e-12",  # a float32 trainer's first update would be a mismatch of its own
         f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes=128",
         f"++{ROLLOUT}.engine_kwargs.vllm.kv_cache_memory_bytes={256 << 20}",
         stacks=[VLLM],

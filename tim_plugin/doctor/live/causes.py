@@ -34,6 +34,7 @@ from tim_plugin.doctor.table import TINY
 _TOLERANCE, _WITH_MODULE = 2.5, 1.3
 _NEGLIGIBLE = 2e-3  # a mean |d| whose k3 is a hundredth of a healthy run's
 _WILD_TOKENS, _WILD_ONE_IN, _WILD_AT_MOST = 3, 100, 10  # 3 tokens or 1 in 100, but at most 1 in 10
+_SLIGHT = 3  # times what precision explains. One update of SmolLM2-135M in float32 comes to 1.6
 _FIX_DECODE = (
     "Look at what only decoding uses: the KV cache and its type, CUDA graphs (actor_rollout_ref.rollout.enforce_eager="
     "true turns them off), speculative decoding and the attention backend's decode kernel."
@@ -153,11 +154,20 @@ class Causes:
             yield replace(found, share=found.share * share, evidence=found.evidence + where)
         elif size and self._row.quantization:
             yield replace(precision.from_quantization(self._row.quantization, evidence), tested=True)
+        elif size and self._may_lose_updates():
+            evidence += " The trainer computes in more bits than the engine, whose rounding loses small updates."
+            yield Finding(precision.CAUSE, "engine", share, evidence, precision.FIX_ROUNDING)
         elif size and in_prefill:
             yield judge_sides(self._experiments, evidence, share)
         elif size:
             evidence += " No setting that was tried reproduces it."
             yield Finding("unknown", "unknown", share, evidence, shapes.next_steps(True), tested=True)
+
+    def _may_lose_updates(self) -> bool:
+        """Lost updates all pull one way, so they add up to a large gap though no module is far off."""
+        (engine, trainer), location = self._experiments.case.dtypes, self._experiments.location
+        is_slight = location is not None and max(location.layers.values()) < _SLIGHT
+        return engine.itemsize < trainer.itemsize and is_slight
 
     def _of_history(self) -> Iterator[Finding]:
         """Both sides agree now. One of them may have given other numbers during the step."""
