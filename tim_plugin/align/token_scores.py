@@ -14,7 +14,7 @@ from tim_plugin.align.head_log_probs import head_log_probs
 from tim_plugin.align.logit_blocks import in_blocks, whole_scores
 from tim_plugin.align.shadow import shadowed
 from tim_plugin.data.sampling_sets import SamplingSets
-from tim_plugin.hf.structure import find_head
+from tim_plugin.hf.structure import find_head, inside_fsdp
 
 # Logits that show what a model does after its head: one small enough to be linear, two between, and one past any cap.
 _PROBE = (1e-3, 1.001, -20.01, 1e6)
@@ -89,14 +89,10 @@ def token_scores(
             stack.enter_context(shadowed(layer, "forward", from_hidden_states))
             stack.enter_context(find_head(model).register_forward_hook(take))
         # Ahead of FSDP's hook, which has to see the tensors that the backward pass starts from.
-        stack.enter_context(_inside_fsdp(model).register_forward_hook(finish, prepend=True))
+        stack.enter_context(inside_fsdp(model).register_forward_hook(finish, prepend=True))
         yield
 
 
 def _plain_head(model: nn.Module) -> nn.Linear | None:
-    head = _inside_fsdp(find_head(model))
+    head = inside_fsdp(find_head(model))
     return head if isinstance(head, nn.Linear) and type(head).forward is nn.Linear.forward else None
-
-
-def _inside_fsdp(module: nn.Module) -> nn.Module:
-    return module._modules.get("_fsdp_wrapped_module") or module

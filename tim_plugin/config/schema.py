@@ -10,6 +10,13 @@ from tim_plugin.corrections.registry import CORRECTIONS, LOSSES, Method, Options
 from tim_plugin.errors import TimError, suggest
 
 
+def _as_list(given: object, item: type) -> object:
+    """null is an empty list, and one `item` needs no brackets."""
+    if given is None:
+        return []
+    return [given] if isinstance(given, item) else given
+
+
 class _Block(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
@@ -43,9 +50,7 @@ class DiagnoseConfig(_Block):
     @field_validator("steps", mode="before")
     @classmethod
     def _read_steps(cls, given: object) -> object:
-        if given is None:
-            return []
-        return [given] if isinstance(given, int) else given
+        return _as_list(given, int)
 
 
 class AgentConfig(_Block):
@@ -115,9 +120,7 @@ class TimConfig(_Block):
     @field_validator("plugins", mode="before")
     @classmethod
     def _read_plugins(cls, given: object) -> object:
-        if given is None:
-            return []
-        return [given] if isinstance(given, str) else given
+        return _as_list(given, str)
 
     @field_validator("capture", "diagnose", mode="before")
     @classmethod

@@ -272,8 +272,12 @@ def _select(rows: Sequence[Row], model: Model) -> Table:
     rows = rows[: max(_LEAST_ROWS, int(np.searchsorted(np.cumsum([len(row.mask) for row in rows]), room)))]
     require_vocabulary(model, rows)
     table = _scorable(rows, model)
-    each = int(np.clip(_LOGITS / vocabulary(model), *_SCORED_TOKENS)) // len(rows)
-    return around_onsets(table, each)
+    return around_onsets(table, token_budget(vocabulary(model)) // len(rows))
+
+
+def token_budget(vocab_size: int | None) -> int:
+    """How many tokens' logits may be held at a time. The fewest, if the vocabulary's size is not known."""
+    return int(np.clip(_LOGITS / (vocab_size or _LOGITS), *_SCORED_TOKENS))
 
 
 def around_onsets(table: Table, each: int) -> Table:

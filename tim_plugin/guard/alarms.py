@@ -72,6 +72,7 @@ class Guard:
 
     def check_batch(self, rollouts: Rollouts, trainer: Tensor, rows: list[int]) -> None:
         """Once a step, with the old policy's log-probs of `rows`."""
+        known = self.known_of_sync()
         verified, faults, self._sync_findings = self.sync_verified, self._sync_findings, []
         findings: list[Finding] = []
         with self.checking("this batch"):
@@ -82,9 +83,7 @@ class Guard:
             # Under bypass, the trainer's log-probs come from an update, which has changed its weights by now.
             kind, is_too_late = (faults or patterns)[0].cause, rollouts.old_log_probs is None
             if self.diagnoser.wants_anomaly(self.step, kind, is_too_late):
-                self.diagnoser.diagnose(
-                    rollouts, self.step, sync_verified=verified, sync_fault=next(iter(faults), None)
-                )
+                self.diagnoser.diagnose(rollouts, self.step, **known)
         if faults:  # wrong weights explain whatever shape the gap has
             self._alarm(faults[0].cause, _describe(faults), sync_fault=asdict(faults[0]))
         elif findings:

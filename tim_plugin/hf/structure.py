@@ -15,6 +15,10 @@ def plain_modules(model: nn.Module) -> dict[str, nn.Module]:
     return {_WRAPPER.sub("", name).lstrip("."): module for name, module in model.named_modules()}
 
 
+def inside_fsdp(module: nn.Module) -> nn.Module:
+    return module._modules.get("_fsdp_wrapped_module") or module
+
+
 def is_whole_model(cls: type) -> bool:
     return hasattr(cls, "config_class") and hasattr(cls, "get_input_embeddings")
 

@@ -24,7 +24,7 @@ def biases(model: nn.Module) -> list[Tensor]:
 
 
 def is_rounded(values: Tensor) -> bool:
-    return values.bfloat16().to(values.dtype).equal(values)
+    return rounded(values).equal(values)
 
 
 def rounded(values: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tim_plugin.data.diagnoses import Location, Phase
-from tim_plugin.doctor.experiment import around_onsets
+from tim_plugin.doctor.experiment import around_onsets, token_budget
 from tim_plugin.doctor.live.sides import Answer, EngineSide, Job, Line, Scores, TrainerSide, Watch
 from tim_plugin.doctor.locate.compare import Errors, judge, rounding
 from tim_plugin.doctor.locate.sites import FINAL
@@ -21,8 +21,6 @@ from tim_plugin.doctor.table import Table, is_finite
 from tim_plugin.errors import TimError
 from tim_plugin.hf.settings import Settings
 
-# How many logits are fetched from the trainer at a time, with a floor and a ceiling in tokens.
-_LOGITS, _TOKENS = 16e6, (256, 2048)
 # What one row's trace may hold, beyond the tokens that are examined.
 _TRACE_BYTES = 32 << 20
 # Whole traces are taken of the first rows, until they hold this many positions or twice those bytes.
@@ -240,5 +238,5 @@ def _examined(case: Case) -> Table:
         raise TimError(f"no row has a finite log-prob within tim.diagnose.max_length={case.max_length} tokens")
     present, index = np.unique(table.row[usable], return_inverse=True)
     table = replace(table.where(usable), rows=[case.rows[each] for each in present], row=index)
-    tokens = int(np.clip(_LOGITS / case.declared.get("vocab_size", _LOGITS), *_TOKENS))
+    tokens = token_budget(case.declared.get("vocab_size"))
     return around_onsets(table, max(tokens // len(present), 1))

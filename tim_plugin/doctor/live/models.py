@@ -21,7 +21,7 @@ from tim_plugin.errors import TimError
 from tim_plugin.hf.dropout import without_dropout
 from tim_plugin.hf.precision import fast_matmul
 from tim_plugin.hf.settings import Settings
-from tim_plugin.hf.structure import find_head
+from tim_plugin.hf.structure import find_head, inside_fsdp
 from tim_plugin.hf.types import Model
 
 
@@ -32,8 +32,7 @@ def project(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def plain_head(model: Model) -> nn.Linear:
-    head = find_head(model)
-    head = head._modules.get("_fsdp_wrapped_module") or head
+    head = inside_fsdp(find_head(model))
     if not isinstance(head, nn.Linear):
         raise TimError(f"the head is a {type(head).__name__}, and no plain matrix")
     return head

@@ -5,7 +5,7 @@ transformers' plain code is what a checkpoint means. A trainer that is shown to 
 
 import numpy as np
 
-from tim_plugin.data.findings import Finding
+from tim_plugin.data.findings import Finding, Side
 from tim_plugin.doctor.live.experiments import Experiments
 from tim_plugin.doctor.live.sides import FOREIGN_CODE, RESTORED
 
@@ -25,10 +25,10 @@ _FIXES = {
 
 def judge_sides(experiments: Experiments, evidence: str, share: float) -> Finding:
     side, reason = _side(experiments)
-    return Finding(CAUSE, side, share, f"{evidence} {reason}", _FIXES[side], tested=True)  # type: ignore[arg-type]
+    return Finding(CAUSE, side, share, f"{evidence} {reason}", _FIXES[side], tested=True)
 
 
-def _side(experiments: Experiments) -> tuple[str, str]:
+def _side(experiments: Experiments) -> tuple[Side, str]:
     trainer, declared = experiments.settings["trainer"], experiments.case.declared
     if FOREIGN_CODE not in trainer:
         return "unknown", "No setting that could be tried explains it."
