@@ -1,0 +1,69 @@
+"""The training steps that are costed, the card that they are scaled to, and what each part reports."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from benchmarks.gpu.shapes import Shape
+from benchmarks.traffic import Traffic
+
+# An H100 SXM's data sheet, of which kernels are taken to reach this share.
+_BYTES_PER_SECOND, _FLOPS_16_BIT, _FLOPS_32_BIT, _EFFICIENCY = 3.35e12, 989e12, 67e12, 0.7
+# What an eager torch call costs the host, however small it is.
+_CALL_SECONDS = 8e-6
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One step. `sampled` tokens are spread over `rows`, each after a `prompt`. Engines share the trainer's GPUs."""
+
+    name: str
+    shape: Shape
+    gpus: int
+    engine_ranks: int  # of one engine
+    rows: int = 4096
+    prompt: int = 256
+    longest: int = 32_768
+    sampled: int = 20_000_000
+
+    @property
+    def tokens(self) -> int:
+        return self.sampled + self.rows * self.prompt
+
+    @property
+    def engines(self) -> int:
+        return self.gpus // self.engine_ranks
+
+
+WORKLOADS = (
+    Workload("Qwen3-30B-A3B", Shape(151_936, 2048, 768, 48, 32, 4, 128, experts=128, top_k=8), 64, 4),
+    Workload("Qwen3-235B-A22B", Shape(151_936, 4096, 1536, 94, 64, 4, 128, experts=128, top_k=8), 256, 16),
+)
+
+
+class Cost(NamedTuple):
+    """What one part adds to a step, in the process that takes longest. `basis` starts "measured" or "scaled"."""
+
+    part: str
+    seconds: float
+    peak_bytes: float
+    moved_bytes: float
+    basis: str
+
+
+class Growth(NamedTuple):
+    """A part's cost in `unit`, at its usual size and with ten times as much of `what`."""
+
+    part: str
+    what: str
+    unit: str
+    usual: float
+    tenfold: float
+
+
+def gpu_seconds(traffic: Traffic) -> float:
+    """Counts as time on an H100. The host's calls overlap with the card's work, so the slower of the two counts."""
+    rates = {torch.float32: _FLOPS_32_BIT, torch.float64: _FLOPS_32_BIT}
+    arithmetic = sum(flops / rates.get(dtype, _FLOPS_16_BIT) for dtype, flops in traffic.flops.items())
+    return max((arithmetic + traffic.moved / _BYTES_PER_SECOND) / _EFFICIENCY, traffic.calls.total() * _CALL_SECONDS)
