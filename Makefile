@@ -39,7 +39,7 @@ benchmark: install
 	$(BIN)/python -m benchmarks.corrections
 	$(BIN)/python -m benchmarks.step_overhead --model distilbert/distilgpt2 --steps 12
 	$(BIN)/python -m benchmarks.routing
-	$(BIN)/python -m benchmarks.head_memory
+	$(BIN)/python -m benchmarks.head
 	$(BIN)/python -m benchmarks.precision
 	$(BIN)/python -m benchmarks.proxy
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.exact

@@ -6,7 +6,7 @@ from peft import LoraConfig, get_peft_model
 
 from tests.align.models import assert_identical, step, tiny, token_ids
 from tim_plugin import TimError, use_fp32_lm_head
-from tim_plugin.align import head
+from tim_plugin.align import head, products
 from tim_plugin.align.head_check import log_probs_are_float32, watch_lm_head
 from tim_plugin.align.head_log_probs import head_log_probs
 from tim_plugin.data.sampling_sets import SamplingSets
@@ -107,7 +107,7 @@ def assert_gradients_round_to(low, wide):
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16])
 def test_the_projection_and_its_gradients_across_blocks(dtype, monkeypatch):
-    monkeypatch.setattr(head, "_BLOCK_ELEMENTS", 16 * 70)
+    monkeypatch.setattr(products, "_BLOCK_ELEMENTS", 16 * 70)
     low, wide = operands(dtype)
     ours, exact = head.fp32_linear(*low).div_(2), torch.nn.functional.linear(*wide) / 2
     assert_float32_accurate(ours, exact)

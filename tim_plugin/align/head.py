@@ -1,20 +1,26 @@
 """The float32 output head: the same low-precision operands as before, multiplied into float32 logits."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from tim_plugin.align.products import (
+    LOW_PRECISION,
+    add_product,
+    as_factor,
+    has_mixed_mm,
+    matmul32,
+    require_tensor_cores,
+    vocabulary_blocks,
+    without_autocast,
+)
 from tim_plugin.errors import TimError
 from tim_plugin.hf.structure import find_head
 
-# Where the weight has to be widened, this many of its elements are at a time.
-_BLOCK_ELEMENTS = 2**21
 # The backward pass takes this many rows of the vocabulary at a time, to bound the float32 gradient that it holds.
 _BACKWARD_ROWS = 2**14
-_LOW_PRECISION = (torch.bfloat16, torch.float16)
 
 
 def use_fp32_lm_head(model: nn.Module) -> None:
@@ -61,8 +67,8 @@ def fp32_linear(hidden_states: Tensor, weight: Tensor, bias: Tensor | None = Non
     if torch.overrides.has_torch_function((hidden_states, weight)):  # so that exact mode can take the call
         return torch.overrides.handle_torch_function(fp32_linear, (hidden_states, weight), hidden_states, weight, bias)
     hidden_states, weight, bias = operands(hidden_states, weight, bias)
-    with torch.autocast(weight.device.type, enabled=False):
-        if weight.dtype not in _LOW_PRECISION:
+    with without_autocast(weight.device):
+        if weight.dtype not in LOW_PRECISION:
             return nn.functional.linear(hidden_states, weight, bias)
         logits = _Project.apply(hidden_states, weight)
         return logits if bias is None else logits.add_(bias)
@@ -72,37 +78,9 @@ def operands(hidden_states: Tensor, weight: Tensor, bias: Tensor | None) -> tupl
     """The values that a stock head multiplies. Under autocast, a float32 master weight is rounded: the engine
     holds only that rounded copy, and using more of its bits would be a new mismatch."""
     device = weight.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    autocasts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    dtype = torch.get_autocast_dtype(device) if autocasts else weight.dtype
     return hidden_states.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-
-
-@functools.cache
-def has_mixed_mm(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether `torch.mm` can give float32 from `dtype` operands here."""
-    if device.type != "cuda" or dtype not in _LOW_PRECISION:
-        return False
-    probe = torch.ones(8, 8, device=device, dtype=dtype)
-    try:
-        torch.mm(probe, probe, out_dtype=torch.float32)
-    except (TypeError, RuntimeError):
-        return False
-    return True
-
-
-def matmul32(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` in float32. Tensor cores need a float32 `left`, a gradient, rounded to the type of `right`;
-    a stock head's backward pass rounds it too."""
-    if has_mixed_mm(right.device, right.dtype):
-        return torch.mm(left.to(right.dtype), right, out_dtype=torch.float32)
-    return torch.mm(left.float(), right.float())
-
-
-def vocabulary_blocks(weight: Tensor, rows: int | None = None) -> Iterator[slice]:
-    """Slices of at most `rows` rows of `weight`, and small enough to widen where that is needed."""
-    rows = rows or len(weight)
-    if not has_mixed_mm(weight.device, weight.dtype):
-        rows = min(rows, max(1, _BLOCK_ELEMENTS // weight.shape[1]))
-    return (slice(start, min(start + rows, len(weight))) for start in range(0, len(weight), rows))
 
 
 class _Project(torch.autograd.Function):
@@ -119,19 +97,21 @@ class _Project(torch.autograd.Function):
         else:
             flat = flat.float()
             for block in vocabulary_blocks(weight):
-                rows[:, block] = matmul32(flat, weight[block].T)
+                rows[:, block] = flat @ weight[block].float().T
         return logits
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         hidden_states, weight = ctx.saved_tensors
-        flat, grad = hidden_states.reshape(-1, weight.shape[1]), grad.reshape(-1, len(weight))
+        require_tensor_cores(weight)
+        flat, grad = as_factor(hidden_states.reshape(-1, weight.shape[1]), weight), grad.reshape(-1, len(weight))
         grad_hidden = torch.zeros_like(flat, dtype=torch.float32) if ctx.needs_input_grad[0] else None
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        with torch.autocast(weight.device.type, enabled=False):
+        with without_autocast(weight.device):
             for block in vocabulary_blocks(weight, _BACKWARD_ROWS):
+                columns = as_factor(grad[:, block], weight)
                 if grad_hidden is not None:
-                    grad_hidden += matmul32(grad[:, block], weight[block])
+                    add_product(grad_hidden, columns, as_factor(weight[block], weight))
                 if grad_weight is not None:
-                    grad_weight[block] = matmul32(grad[:, block].T, flat)
-        return None if grad_hidden is None else grad_hidden.to(flat.dtype).view(hidden_states.shape), grad_weight
+                    grad_weight[block] = matmul32(columns.T, flat)
+        return None if grad_hidden is None else grad_hidden.to(weight.dtype).view(hidden_states.shape), grad_weight

@@ -30,11 +30,13 @@ def in_blocks(
 
 
 def whole_scores(
-    logits: Tensor, tokens: Tensor, temperature: Tensor, sets: SamplingSets | None
+    logits: Tensor, tokens: Tensor, temperature: Tensor, sets: SamplingSets | None, entropy: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """The log-probs of `tokens`, [rows, n] with the sampled one first, and the entropy."""
+    """The log-probs of `tokens`, [rows, n] with the sampled one first, and the entropy, or NaN without `entropy`."""
     logits = logits.float() / temperature[:, None]
     log_probs = restricted(logits, tokens[:, 0], sets) if sets else logits.log_softmax(-1)
+    if not entropy:
+        return log_probs.gather(-1, tokens), torch.full_like(temperature, torch.nan)
     return log_probs.gather(-1, tokens), logits.logsumexp(-1) - (logits.softmax(-1) * logits).sum(-1)
 
 

@@ -3,6 +3,7 @@
 The work happens inside the model's own modules, where FSDP has the head's weight gathered.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -55,33 +56,34 @@ def token_scores(
     scaling: LogitScaling | None,
     from_logits: Callable[..., list[Tensor]] | None = None,
     others: Tensor | None = None,
+    entropy: bool = True,
 ) -> Iterator[None]:
     """Inside, `model(...)` returns {"log_probs", "entropy"}, each float32 and shaped like `tokens`, the next tokens.
 
     With `scaling`, the head runs in float32 a block at a time. Without, the model's own logits go to `from_logits`.
     With `others`, [..., k] more ids for each token, it also returns their log-probs, as "others".
+    Without `entropy`, that is NaN.
     """
     more = tokens.new_empty((*tokens.shape, 0)) if others is None else others
     scores: list[Tensor] = []
 
-    def from_hidden_states(hidden_states: Tensor) -> Tensor:
+    def from_hidden_states(hidden_states: Tensor) -> tuple[Tensor, ...]:
+        """Apart, or a gradient of one would bring zeros for the other. Not views, which can lose FSDP's hooks."""
         assert layer is not None and scaling is not None
-        options = {"bias": layer.bias, "sets": sets, "others": more, **scaling._asdict()}
-        log_probs, entropy = head_log_probs(hidden_states, layer.weight, tokens, temperature, **options)
-        return torch.cat([log_probs, entropy[..., None]], -1)
+        options = {"bias": layer.bias, "sets": sets, "others": more, "entropy": entropy, **scaling._asdict()}
+        return tuple(map(torch.clone, head_log_probs(hidden_states, layer.weight, tokens, temperature, **options)))
 
-    def take(_: nn.Module, args: object, output: Tensor) -> Tensor:
-        scores.extend((output[..., :-1], output[..., -1]))
-        return torch.zeros_like(output)  # for the model to scale and cap, unused
+    def take(_: nn.Module, args: object, output: tuple[Tensor, Tensor]) -> Tensor:
+        scores.extend(output)
+        return torch.zeros_like(output[0])  # for the model to scale and cap, unused
 
     def finish(_: nn.Module, args: object, output: Any) -> dict[str, Tensor]:
         if from_logits and not scores:
-            return dict(
-                zip(("log_probs", "entropy"), from_logits(output.logits, tokens, temperature, sets), strict=True)
-            )
-        scored = torch.cat([tokens[..., None], more], -1)
-        log_probs, entropy = scores or in_blocks(whole_scores, output.logits, scored, temperature, sets)
-        found = {"log_probs": log_probs[..., 0], "entropy": entropy}
+            whole = from_logits(output.logits, tokens, temperature, sets, entropy)
+            return dict(zip(("log_probs", "entropy"), whole, strict=True))
+        scored, score = torch.cat([tokens[..., None], more], -1), functools.partial(whole_scores, entropy=entropy)
+        log_probs, entropies = scores or in_blocks(score, output.logits, scored, temperature, sets)
+        found = {"log_probs": log_probs[..., 0], "entropy": entropies}
         return found if others is None else found | {"others": log_probs[..., 1:]}
 
     with ExitStack() as stack:

@@ -1,6 +1,5 @@
 """Patches one of veRL's FSDP backends to replay routes and sets, and use the float32 head and exact kernels."""
 
-import functools
 import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -92,9 +91,9 @@ class AlignedFsdp:
             self._laid = laid = self._reader.read(micro_batch, lay_out(next_places(ids), 0))
             tokens = lay_out(ids.values().roll(-1), 0)
             entropy = tu.get_non_tensor_data(micro_batch, "calculate_entropy", False)
-            from_logits = functools.partial(exact_scores, entropy=entropy) if self._exact else None
+            from_logits = exact_scores if self._exact else None
             self._contexts.enter_context(
-                token_scores(model, tokens, temperature, laid.sets, scaling, from_logits, laid.top_ids)
+                token_scores(model, tokens, temperature, laid.sets, scaling, from_logits, laid.top_ids, entropy)
             )
         if self._replays_routes:
             routes = micro_batch["routed_experts"].values()

@@ -15,6 +15,7 @@ from verl.workers.config import ActorConfig
 from verl.workers.utils.padding import no_padding_2_padding
 
 from tim_adapters.patch import Original, patch
+from tim_adapters.verl.actor.entropy import detach_if_only_logged
 from tim_adapters.verl.compat import actor_worker
 from tim_adapters.verl.fields import CENTERED_LOSS, CENTRE_FIELDS, ROW_FIELD, WEIGHTS_FIELD
 from tim_adapters.verl.settings.conflicts import loss_options
@@ -41,6 +42,7 @@ class CorrectedLoss:
     ) -> None:
         self._inner, self._distills = inner, distills
         self._bypass = tim.bypass
+        self._changes_head = tim.fp32_lm_head or tim.exact
         self._may_skip_recompute = tim.bypass or tim.exact
         low, high = (actor_config.get(f"clip_ratio_{side}") for side in ("low", "high"))
         low, high = (actor_config.clip_ratio if clip is None else clip for clip in (low, high))
@@ -100,6 +102,8 @@ class CorrectedLoss:
             }
         )
         model_output = {**model_output, "log_probs": _like(model_output["log_probs"], clean(packed)[0])}
+        if self._changes_head:
+            model_output = detach_if_only_logged(self._inner, model_output)
         self._seconds += time.perf_counter() - started
         try:
             return self._weighted(weights, model_output=model_output, data=data, **kwargs)

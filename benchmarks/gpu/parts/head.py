@@ -9,8 +9,9 @@ from torch import Tensor
 from benchmarks.gpu.accuracy import BF16_GRADIENT, FLOAT32, error, errors, randoms
 from benchmarks.gpu.shapes import SIZES
 from benchmarks.gpu.sheet import Sheet, named
-from tim_plugin.align.head import fp32_linear, has_mixed_mm
+from tim_plugin.align.head import fp32_linear
 from tim_plugin.align.head_log_probs import head_log_probs
+from tim_plugin.align.products import has_mixed_mm
 
 _TEMPERATURE = 0.7
 _REPEATS = 5

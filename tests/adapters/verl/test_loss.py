@@ -200,3 +200,26 @@ def test_score_centering_takes_the_place_of_the_loss_and_applies_tis_once(nested
     torch.testing.assert_close(gradient, -kept * batch["advantages"] * (f - 1 / 4) / batch["mask"].sum())
     dropped = (f * kept == 0)[batch["mask"]].float().mean().item()
     assert 0 < dropped == pytest.approx(metrics.report(report.sums)["tim/dropped_token_ratio"])
+
+
+@pytest.mark.parametrize(
+    ("coefficient", "wrap", "is_reached"),
+    [(0.0, functools.partial, False), (0.01, functools.partial, True), (0.0, lambda f: lambda **x: f(**x), True)],
+    ids=["only logged", "a bonus", "another loss"],
+)
+def test_no_gradient_reaches_an_entropy_that_is_only_logged(coefficient, wrap, is_reached):
+    batch = random_batch(0)
+    batch[WEIGHTS_FIELD] = batch["mask"].float()
+    theta = batch["log_probs"].clone().requires_grad_()
+    output, data = micro_batch(batch, slice(None), True, theta)
+    entropy = torch.full_like(output["log_probs"].values(), 2.0, requires_grad=True)
+    output["entropy"] = torch.nested.nested_tensor_from_jagged(entropy, output["log_probs"].offsets())
+    config = ActorConfig(strategy="fsdp2", rollout_n=1, use_dynamic_bsz=True, entropy_coeff=coefficient)
+    actor = OmegaConf.create({"clip_ratio": 0.2, "policy_loss": {}})
+    loss_fn = CorrectedLoss(
+        wrap(functools.partial(ppo_loss, config=config)), parse_config({"fp32_lm_head": True}), actor
+    )
+    loss, logged = loss_fn(model_output=output, data=data, dp_group=None)
+    loss.backward()
+    assert (entropy.grad is not None) is is_reached and theta.grad.any()
+    assert logged["actor/entropy_loss"].aggregate() == pytest.approx(2.0)
