@@ -15,6 +15,7 @@ from tim_plugin.config.recipes import Recipe, load_recipes
 from tim_plugin.data.batch import clean
 from tim_plugin.data.calls import EngineCall
 from tim_plugin.data.facts import Facts
+from tim_plugin.data.rollouts import padded
 from tim_plugin.log import logger
 from tim_plugin.run import Run
 from tim_plugin.step.apply import MeanOver
@@ -40,7 +41,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         with head.fp32_head_in_vllm() if in_vllm else nullcontext():
             super().__init__(*args, **kwargs)
         for model in filter(None, (self.model, self.ref_model)) if config.fp32_lm_head else ():
-            head.use_fp32_head(self.accelerator.unwrap_model(model), self.temperature)
+            head.use_fp32_head(self.accelerator.unwrap_model(model))
 
         notes = [f"{name}({options})" for name, options in config.corrections.items()] or ["no correction"]
         if config.fp32_lm_head:
@@ -93,7 +94,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         whole = rollouts.join(gather_object(own), self.state.global_step, bypass)
         weights, ids = self._run.before_update(whole, self.state.global_step + 1), batch["completion_ids"]
         rows = torch.arange(len(own)) + len(own) * self.accelerator.process_index
-        return batch | {_WEIGHTS: weights[rows, : ids.shape[1]].to(ids.device), _ROW: rows}
+        return batch | {_WEIGHTS: padded([weights[row] for row in rows], ids.shape[1]).to(ids.device), _ROW: rows}
 
     @torch.no_grad()
     def _old_log_probs(self, batch: dict[str, Tensor]) -> Tensor:

@@ -1,14 +1,18 @@
 """tests/engines/test_trl.py runs these, with TRL on the path."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 from trl import GRPOConfig
+from trl.trainer.utils import add_fused_lm_head
 
+from benchmarks.traffic import count
 from tests.adapters.trl.expected import ROWS, check_step, reward
 from tests.adapters.trl.grpo import train
+from tests.align.models import tiny
 from tests.training import captures
 from tim_adapters.trl import GRPOTrainer
 from tim_adapters.trl.head import use_fp32_head
@@ -48,7 +52,8 @@ def test_the_float32_head_multiplies_the_rounded_weight(tiny_moe):
     model = AutoModelForCausalLM.from_pretrained(tiny_moe)
     model.lm_head.weight.data *= 8
     plain, ids = copy.deepcopy(model), torch.tensor([[4, 5, 6, 7, 8, 9, 10, 4]])
-    use_fp32_head(model, temperature=0.5), use_fp32_lm_head(plain)
+    add_fused_lm_head(model, temperature=0.5)
+    use_fp32_head(model), use_fp32_lm_head(plain)
     with torch.autocast("cpu", torch.bfloat16):
         got = model(input_ids=ids, labels=ids, fused_lm_head=True).log_probs[0]
         logits = plain(ids).logits[0, :-1]
@@ -56,6 +61,51 @@ def test_the_float32_head_multiplies_the_rounded_weight(tiny_moe):
     torch.testing.assert_close(got, expected, atol=1e-4, rtol=0)
     (got.sum() + expected.sum()).backward()
     torch.testing.assert_close(model.lm_head.weight.grad, plain.lm_head.weight.grad, atol=0.05, rtol=0.02)
+
+
+@pytest.mark.parametrize("truncated", [False, True])
+def test_in_float32_the_head_gives_what_trl_s_own_does(truncated):
+    ours, ids = tiny("gemma2", final_logit_softcapping=3.0), torch.tensor([[4, 5, 6, 7, 8], [9, 10, 4, 5, 6]])
+    theirs, inputs = copy.deepcopy(ours), {"input_ids": ids, "labels": ids.masked_fill(ids == 5, -100)}
+    if truncated:  # the set of token 7 lacks it, where only TRL's value is meaningful and not its gradient
+        inputs["support_ids"] = torch.stack([ids.masked_fill(ids == 7, 30), ids + 11, torch.full_like(ids, -1)], -1)
+    found = []
+    for model in (ours, theirs):
+        add_fused_lm_head(model, temperature=0.7, outputs=("log_probs", "entropy"))
+        if model is ours:
+            use_fp32_head(model)
+        output = model(**inputs, fused_lm_head=True)
+        (output.log_probs[ids[:, 1:] != 7].sum() + 0.3 * output.entropy.sum()).backward()
+        found.append((output.log_probs, output.entropy, [each.grad for each in model.parameters()]))
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+def test_off_the_cpu_the_head_multiplies_bf16_alone():
+    model = tiny("qwen3", torch.bfloat16, vocab_size=151_936, num_hidden_layers=0).to("meta")
+    ids = torch.zeros(1, 513, dtype=torch.long, device="meta")
+    states = torch.empty(1, 513, model.config.hidden_size, dtype=torch.bfloat16, device="meta", requires_grad=True)
+    model.model.forward = lambda **_: SimpleNamespace(last_hidden_state=states)
+    add_fused_lm_head(model, outputs=("log_probs", "entropy"))
+    use_fp32_head(model)
+    traffic = count(lambda: model(input_ids=ids, labels=ids, fused_lm_head=True).log_probs.sum().backward())
+    assert traffic.flops == {torch.bfloat16: pytest.approx(4 * 2 * 512 * model.lm_head.weight.numel(), rel=1e-4)}
+
+
+def test_a_head_that_is_bypassed_or_asked_for_more_ends_the_run():
+    model, ids = tiny("qwen3"), torch.tensor([[4, 5, 6]])
+    add_fused_lm_head(model, outputs=("log_probs", "is_top1"))
+    use_fp32_head(model)
+    with pytest.raises(TimError, match="is_top1"):
+        model(input_ids=ids, labels=ids, fused_lm_head=True)
+    use_fp32_head(plain := tiny("qwen3"))
+    with pytest.raises(TimError, match="did not come from TRL's fused head"):
+        plain(input_ids=ids, labels=ids, fused_lm_head=True)
+
+
+def test_a_step_with_the_float32_head_and_a_reference_policy(tmp_path, tiny_moe):
+    stock, ours = (train(tmp_path, tiny_moe, {"fp32_lm_head": on}, beta=0.1) for on in (False, True))
+    torch.testing.assert_close(ours.model.state_dict(), stock.model.state_dict(), atol=1e-5, rtol=0)
+    assert ours.state.log_history[0]["entropy"] == pytest.approx(stock.state.log_history[0]["entropy"], rel=1e-5)
 
 
 @pytest.mark.parametrize(
