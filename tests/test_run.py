@@ -129,5 +129,5 @@ def test_one_batch_may_skip_the_recompute_and_the_config_stays_as_read():
     before = run.config.model_dump()
     assert run.before_update(rollouts(old_log_probs=None), 6)[0].tolist() == [1, 1, 1]
     run.end_step()
-    assert run.before_update(rollouts(), 7)[0, 0] == pytest.approx(math.exp(-0.5))
+    assert run.before_update(rollouts(), 7)[0][0] == pytest.approx(math.exp(-0.5))
     assert run.config.model_dump() == before

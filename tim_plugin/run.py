@@ -4,21 +4,21 @@ import random
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
-import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tim_plugin.config import TimConfig
-from tim_plugin.data.batch import Batch
 from tim_plugin.data.capture import CaptureWriter
 from tim_plugin.data.facts import Facts
-from tim_plugin.data.rollouts import Rollouts
+from tim_plugin.data.rollouts import Rollouts, Rows
 from tim_plugin.data.tally import Sums, merge
 from tim_plugin.errors import TimError
 from tim_plugin.guard.alarms import Guard
 from tim_plugin.guard.live import Diagnoser, LiveJob
 from tim_plugin.log import Throttle, logger
 from tim_plugin.step import health, metrics
-from tim_plugin.step.apply import MeanOver, correct_batch
+from tim_plugin.step.apply import MeanOver
+from tim_plugin.step.packed import correct_rows, measure_rows
 
 # The run stops after this many steps in a row with nothing left to train on.
 EMPTY_STEP_LIMIT = 5
@@ -37,10 +37,14 @@ class Run:
         self, config: TimConfig, facts: Facts, mean_over: MeanOver, output_dir: str | Path, writes: bool = True
     ) -> None:
         self.config, self._facts, self._mean_over = config, facts, mean_over
-        self.capture = CaptureWriter(config.capture.dir) if config.capture.dir and writes else None
+        wanted, self.capture = config.capture, None
+        if wanted.dir and writes:
+            self.capture = CaptureWriter(wanted.dir, "step", wanted.step_bytes, wanted.total_bytes)
         self._folder = Path(config.capture.dir or output_dir)
         anomalies = self._folder / "anomalies" if writes else None
-        self.guard = Guard(config.guard == "stop", facts, anomalies) if config.guard != "none" else None
+        self.guard = (
+            Guard(config.guard == "stop", facts, anomalies, wanted.step_bytes) if config.guard != "none" else None
+        )
         self._updates: list[Sums] = []
         self._rollouts: Rollouts | None = None
         self._step = self._empty_steps = 0
@@ -49,29 +53,29 @@ class Run:
 
     def allow_diagnosis(self, open_job: Callable[[int], LiveJob]) -> Diagnoser:
         """For a framework whose engine and trainer can be asked during the run."""
-        self._diagnoser = Diagnoser(self.config.diagnose, self._facts, self._folder, open_job)
+        self._diagnoser = Diagnoser(
+            self.config.diagnose, self._facts, self._folder, open_job, self.config.capture.step_bytes
+        )
         if self.guard:
             self.guard.diagnoser = self._diagnoser
         return self._diagnoser
 
-    def before_update(self, rollouts: Rollouts, step: int) -> Tensor:
-        """Check and measure a whole batch. Returns the weights that need no θ, with the denominator's scale in them."""
+    def before_update(self, rollouts: Rollouts, step: int) -> list[Tensor]:
+        """Check and measure a whole batch. Returns each row's weights that need no θ, times the denominator's scale."""
         self._rollouts, self._step = rollouts, step
         traced = self._check_tokens(rollouts)
         old = rollouts.old_log_probs
-        result = correct_batch(
-            self.config, rollouts.rollout_log_probs, old, rollouts.mask, on_policy=rollouts.on_policy()
-        )
+        weights, sums = correct_rows(self.config, rollouts, self._mean_over)
         if self.guard:
             self.guard.step = step
         if self._diagnoser and not self._updates and self._diagnoser.is_due(step):
             self._diagnoser.diagnose(rollouts, step, **(self.guard.known_of_sync() if self.guard else {}))
         if old is not None and not self._updates:
-            self._observe(rollouts, old, rollouts.real_rows())
+            self._observe(rollouts, old, rollouts.real_rows)
         if self.guard:
-            self.guard.check_filter("A correction", result.sums["dropped_sequences"], result.sums["offered_sequences"])
-        self._updates.append(result.sums | traced)
-        return result.weights.mul_(result.loss_scale(self._mean_over))
+            self.guard.check_filter("A correction", sums["dropped_sequences"], sums["offered_sequences"])
+        self._updates.append(sums | traced)
+        return weights
 
     def after_update(self, policy_sums: Iterable[Sums], first_log_probs: Mapping[int, Tensor]) -> None:
         """Take each rank's `PolicyStage` totals and, under bypass, θ of each row of the first mini-batch."""
@@ -106,7 +110,7 @@ class Run:
             logger.warning("Gave up waiting for the last capture in %s.", self.capture.directory)
 
     def _check_tokens(self, rollouts: Rollouts) -> Sums:
-        rows = rollouts.real_rows()
+        rows = rollouts.real_rows
         audits = {row: audit for row in rows if (audit := rollouts.audits[row])}
         sums = metrics.version_sums(a.versions[-1][2] - a.versions[0][2] for a in audits.values() if a.versions)
         for row, audit in audits.items():
@@ -125,24 +129,21 @@ class Run:
 
     def _measure(self, log_probs: Mapping[int, Tensor]) -> Sums:
         assert self._rollouts
-        rollouts, rows = self._rollouts, sorted(log_probs)
-        trainer = torch.zeros(rollouts.mask.shape)
-        for row in rows:
-            trainer[row, : len(log_probs[row])] = log_probs[row]
-        batch = Batch(
-            rollout_log_probs=rollouts.rollout_log_probs[rows], old_log_probs=trainer[rows], mask=rollouts.mask[rows]
-        )
-        metrics.tally_mismatch(batch, rollouts.on_policy()[rows])
-        self._observe(rollouts, trainer, [row for row in rollouts.real_rows() if row in log_probs])
-        return batch.tally.read()
+        rollouts = self._rollouts
+        trainer = list(rollouts.rollout_log_probs)  # stands in for the rows that are not looked at
+        for row, values in log_probs.items():
+            trainer[row] = pad(values.float(), (0, rollouts.lengths[row] - len(values)))
+        self._observe(rollouts, trainer, [row for row in rollouts.real_rows if row in log_probs])
+        return measure_rows(rollouts, trainer, sorted(log_probs))
 
-    def _observe(self, rollouts: Rollouts, trainer: Tensor, rows: list[int]) -> None:
+    def _observe(self, rollouts: Rollouts, trainer: Rows, rows: list[int]) -> None:
         """Once a step, with the old policy's log-probs of `rows`."""
         step, wanted = self._step, self.config.capture
         if self.capture and step % wanted.every == 0:
             # A uniform sample, so that statistics of a capture estimate the batch's.
-            sample = sorted(random.Random(step).sample(rows, min(wanted.sequences, len(rows))))
+            sample = random.Random(step).sample(rows, min(wanted.sequences, len(rows)))
             verified = self.guard.sync_verified if self.guard else None
-            self.capture.write_rows(step, rollouts, trainer, sample, **vars(self._facts), sync_verified=verified)
+            facts = vars(self._facts) | {"sync_verified": verified}
+            self.capture.write_rows(step, rollouts, trainer, sample, in_batch_order=True, **facts)
         if self.guard:
             self.guard.check_batch(rollouts, trainer, rows)

@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 
 from tests import reference
 from tests.batches import quietly, random_batch, reference_rows
+from tim_plugin.data import chunks
 from tim_plugin.data.tally import merge
-from tim_plugin.step import apply, metrics
+from tim_plugin.step import metrics
 
 
 def options(**choices):
@@ -64,7 +65,7 @@ def test_clip_ratio_counts_every_token_of_an_offending_sequence(tis, seed):
 
 @pytest.mark.parametrize("corrections", [{"tis": {}, "opsm": {}}, {"m2po": {"threshold": 0.01}}])
 def test_working_in_chunks_changes_nothing(monkeypatch, corrections):
-    monkeypatch.setattr(apply, "_CHUNK_TOKENS", 30)
+    monkeypatch.setattr(chunks, "CHUNK_TOKENS", 30)
     check(random_batch(1, rows=9), corrections)
 
 

@@ -7,7 +7,7 @@ import torch
 from tests.batches import from_ratios, quietly, random_batch
 from tim_plugin import Batch, TimError, register_correction
 from tim_plugin.config import parse_config, plugins
-from tim_plugin.step import apply
+from tim_plugin.data import chunks
 
 pytestmark = pytest.mark.usefixtures("clean_registries")
 
@@ -27,7 +27,7 @@ def test_options_are_validated_from_annotations_and_the_result_is_broadcast():
 
 
 def test_a_correction_sees_the_whole_batch_finite_unless_it_says_otherwise(monkeypatch):
-    monkeypatch.setattr(apply, "_CHUNK_TOKENS", 12)
+    monkeypatch.setattr(chunks, "CHUNK_TOKENS", 12)
     seen = []
 
     @register_correction("look", needs_policy=True)

@@ -134,3 +134,17 @@ def test_sglang_routes_take_their_shape_from_the_model():
     assert validate_routes(decode_sglang_routes(text, LAYOUT, 4), LAYOUT, MASK).tolist() == EXPECTED
     with pytest.raises(TimError, match="128 bytes"):
         decode_sglang_routes(text, LAYOUT, 5)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.int32])
+def test_one_repeated_expert_is_found_wherever_it_is_in_a_long_row(dtype):
+    layout, tokens = RouteLayout(tuple(range(6)), 6, experts=256, top_k=8), 6000
+    # Neighbouring sites share experts, which is no repeat.
+    routes = ((np.arange(tokens * 6)[:, None] + np.arange(8)) % 256).astype(dtype).reshape(tokens, 6, 8)
+    mask, generator = [0] + [1] * tokens, np.random.default_rng(0)
+    assert (validate_routes(routes, layout, mask)[:-1].numpy() == routes).all()
+    for token in (0, 2730, 2731, tokens - 1, *generator.integers(tokens, size=20)):
+        layer, (first, second), broken = generator.integers(6), generator.choice(8, 2, replace=False), routes.copy()
+        broken[token, layer, first] = broken[token, layer, second]
+        with pytest.raises(TimError, match=rf"at \[{token}, {layer}\]"):
+            validate_routes(broken, layout, mask)

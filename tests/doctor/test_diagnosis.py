@@ -103,6 +103,24 @@ def test_permuted_experts_are_wrong_weights_and_a_router_that_differs_is_routing
     assert found(examine(run(moe, "router noise 1.0"), alone)) == [("routing", "trainer")]
 
 
+def without_routes(records, but=0):
+    """As a capture is thinned out to fit its budget."""
+    return records[:but] + [record | {"routes": None, "routes_omitted": True} for record in records[but:]]
+
+
+def test_a_thinned_capture_is_rescored_on_the_rows_that_have_routes(moe):
+    records = without_routes(run(moe, "routes one token late"), but=6)
+    [finding] = examine(records, Checkpoints(moe.architecture, moe.versions[-1:])).findings
+    assert finding.cause == "routing" and "moved by +1 token" in finding.evidence
+
+
+def test_a_healthy_capture_with_no_room_for_routes_names_no_cause_and_says_what_it_lacks(moe):
+    records = without_routes(run(moe, records_routes=True, replays_routes=True))
+    diagnosis = examine(records, Checkpoints(moe.architecture, moe.versions[-1:]))
+    assert not diagnosis.findings
+    assert any("no room" in each for each in diagnosis.untested)
+
+
 def test_routes_that_are_replayed_a_token_late(moe):
     [finding] = examine(run(moe, "routes one token late"), Checkpoints(moe.architecture, moe.versions[-1:])).findings
     assert (finding.cause, finding.side) == ("routing", "trainer") and "moved by +1 token" in finding.evidence

@@ -3,7 +3,17 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from tim_plugin.config.plugins import load_plugins
 from tim_plugin.corrections.registry import CORRECTIONS, LOSSES, Method, Options
@@ -31,11 +41,27 @@ class _Block(BaseModel):
 
 
 class CaptureConfig(_Block):
-    """Write `sequences` trajectories to a file in `dir` at every step that is a multiple of `every`."""
+    """Write `sequences` trajectories to a file in `dir` at every step that is a multiple of `every`.
+
+    Less is written where a file would pass `step_bytes`, or the folder `total_bytes`.
+    """
 
     dir: str | None = Field(None, min_length=1)
     every: PositiveInt = 1
     sequences: PositiveInt = 16
+    step_bytes: PositiveInt | None = 128 * 10**6
+    total_bytes: PositiveInt | None = 20 * 10**9
+
+    @field_validator("step_bytes", "total_bytes", mode="before")
+    @classmethod
+    def _read_size(cls, given: object) -> object:
+        """A number of bytes, or text such as 64MB or 1GiB."""
+        if given is None:
+            return None
+        try:
+            return int(TypeAdapter(ByteSize).validate_python(str(given) if isinstance(given, bool) else given))
+        except (ValidationError, OverflowError):
+            raise ValueError("Give a number of bytes, a size such as 64MB or 20GB, or null for no limit") from None
 
 
 class DiagnoseConfig(_Block):

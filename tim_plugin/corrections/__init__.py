@@ -11,3 +11,5 @@ BUILT_IN = (
     sequence_rejection.sequence_rejection,
     tis.tis,
 )
+# These judge a token by the whole batch, and can still take it a few rows at a time.
+IN_CHUNKS = {"m2po": m2po.in_chunks}

@@ -31,8 +31,8 @@ def ratio_gate(
     log_ratio = batch.sequence_mean(batch.log_ratio) if level == "geometric" else batch.log_ratio
     low = below(log_ratio, math.log(lower) - ROUNDING if lower else -math.inf)
     high = above(log_ratio, math.log(upper) + ROUNDING if upper else math.inf)
-    batch.log_mean("ratio_gate/below_ratio", low)
-    batch.log_mean("ratio_gate/above_ratio", high)
+    batch.log_mean("ratio_gate/below_ratio", low, is_finite=True)
+    batch.log_mean("ratio_gate/above_ratio", high, is_finite=True)
     outside = low + high
     if level == "veto":
         outside = (outside * batch.float_mask).amax(-1, keepdim=True)

@@ -24,11 +24,11 @@ def sequence_rejection(
     """
     log_q = batch.clamped_log_ratio if ratio == "corr" else clamp(batch.ppo_log_ratio)
     if estimator == "k3":
-        estimate = batch.k3 if ratio == "corr" else k3(log_q)
+        estimate = batch.k3 if ratio == "corr" else k3(log_q.exp())
     else:
         estimate = -log_q if estimator == "k1" else log_q.square() / 2
 
     if reduce == "max":
         return estimate.abs().amax(-1, keepdim=True) <= threshold
-    total = estimate.sum(-1, keepdim=True).abs()
+    total = (batch.k3_sums if (estimator, ratio) == ("k3", "corr") else estimate.sum(-1, keepdim=True)).abs()
     return (total if reduce == "sum" else total / batch.lengths.clamp(min=1)) <= threshold

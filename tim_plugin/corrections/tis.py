@@ -32,19 +32,19 @@ def tis(
     With `action="mask"` at token level this is IcePop.
     """
     if level == "token":
-        ratio = batch.clamped_log_ratio.exp()
+        ratio = batch.ratio
     else:
         total = batch.log_ratio.sum(-1, keepdim=True)
         ratio = clamp(total if level == "sequence" else total / batch.lengths.clamp(min=1)).exp()
 
     weights, outside = bound(ratio, action, lower, upper)
-    batch.log_mean("is_clip_ratio", outside)
+    batch.log_mean("is_clip_ratio", outside, is_finite=True)
     return weights
 
 
 def bound(ratio: Tensor, action: str, lower: float | None, upper: float | None) -> tuple[Tensor, Tensor]:
-    """`ratio` clipped or masked in place, and 1.0 where it was outside the bounds."""
+    """`ratio` clipped or masked, and 1.0 where it was outside the bounds."""
     outside = above(ratio, (upper or math.inf) * (1 + ROUNDING))
     if lower:
         outside += below(ratio, lower * (1 - ROUNDING))
-    return ratio.clamp_(lower or 0.0, upper) if action == "clip" else ratio.mul_(1 - outside), outside
+    return ratio.clamp(lower or 0.0, upper) if action == "clip" else ratio * (1 - outside), outside

@@ -1,5 +1,6 @@
 """What a correction or a loss sees: log-probs with every unusable value taken out."""
 
+import math
 from functools import cached_property
 
 import torch
@@ -37,6 +38,12 @@ def clean(log_probs: Tensor) -> tuple[Tensor, Tensor]:
     return torch.threshold(floored, FLOOR, 0.0), above(floored.detach(), FLOOR)
 
 
+def is_clean(log_probs: Tensor) -> bool:
+    """Whether `clean` would change nothing. Waits for the device."""
+    lowest, highest = log_probs.aminmax()
+    return bool(lowest > FLOOR and highest < math.inf)
+
+
 def fill_unusable(log_probs: Tensor, fallback: Tensor) -> Tensor:
     """`log_probs`, with `fallback` in place of NaN, ±inf and an engine's floor."""
     values, usable = clean(log_probs)
@@ -47,9 +54,9 @@ def clamp(log_ratio: Tensor) -> Tensor:
     return log_ratio.clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
 
 
-def k3(log_ratio: Tensor) -> Tensor:
-    """q - 1 - log q from a clamped log q, through expm1 so that a small one does not cancel to 0."""
-    return log_ratio.expm1().sub_(log_ratio)
+def k3(ratio: Tensor) -> Tensor:
+    """q - 1 - log q. With the log of the rounded q, and not the log that q came from, this is as precise as expm1."""
+    return (ratio - 1).sub_(ratio.log())
 
 
 class Batch:
@@ -62,6 +69,7 @@ class Batch:
         mask: bool, the sampled tokens whose log-probs are finite.
         float_mask: the same as 0.0 and 1.0.
         lengths: [batch, 1], the count of tokens in each row's mask.
+        highest: no log-prob is above this, padding included. It is infinite where they were not looked at.
     """
 
     def __init__(
@@ -78,6 +86,7 @@ class Batch:
         sampled = as_float(mask.bool())
         self.sampled_lengths = sampled.sum(-1, keepdim=True)
         self.float_mask = sampled
+        self.highest = -math.inf
         self.rollout_log_probs, _ = self._admit(rollout_log_probs.detach())
         self.old_log_probs, no_old = self._admit(old_log_probs.detach())
 
@@ -98,10 +107,12 @@ class Batch:
     def _admit(self, log_probs: Tensor) -> tuple[Tensor, Tensor | float]:
         """The log-probs with 0 for each unusable value, and 1.0 at those tokens, which leave the mask."""
         log_probs = as_float(log_probs)
-        if log_probs.device.type == "cpu":  # where looking first costs no transfer
-            lowest, highest = log_probs.detach().aminmax()
-            if lowest > FLOOR and highest < torch.inf:
+        if log_probs.is_cpu:  # where looking first costs no transfer
+            lowest, highest = map(float, log_probs.detach().aminmax())
+            if lowest > FLOOR and highest < math.inf:
+                self.highest = max(self.highest, highest)
                 return log_probs, 0.0
+        self.highest = math.inf
         log_probs, usable = clean(log_probs)
         self.tally.add("unusable_max", unusable := 1 - usable)
         self.float_mask = self.float_mask * usable
@@ -127,26 +138,52 @@ class Batch:
         return (self.log_probs.detach() - self.old_log_probs) * self.float_mask
 
     @cached_property
+    def gap(self) -> Tensor:
+        """|d|."""
+        return self.log_ratio.abs()
+
+    @cached_property
+    def widest_gaps(self) -> Tensor:
+        """[batch, 1]: each row's largest |d|."""
+        return self.gap.amax(-1, keepdim=True)
+
+    @cached_property
     def clamped_log_ratio(self) -> Tensor:
+        """`log_ratio` itself, where it is known to be within the limit."""
+        if self.log_ratio.is_cpu and self.widest_gaps.max() <= LOG_RATIO_LIMIT:
+            return self.log_ratio
         return clamp(self.log_ratio)
+
+    @cached_property
+    def ratio(self) -> Tensor:
+        """exp(d), clamped."""
+        return self.clamped_log_ratio.exp()
 
     @cached_property
     def k3(self) -> Tensor:
         """The k3 estimate of each token's mismatch."""
-        return k3(self.clamped_log_ratio)
+        return k3(self.ratio)
+
+    @cached_property
+    def k3_sums(self) -> Tensor:
+        """[batch, 1]"""
+        return self.k3.sum(-1, keepdim=True)
 
     def sequence_mean(self, values: Tensor) -> Tensor:
         """[batch, 1]: the mean of `values` over each row's mask, and 0 for an empty row."""
         return (values * self.float_mask).sum(-1, keepdim=True) / self.lengths.clamp(min=1)
 
-    def log_mean(self, name: str, values: Tensor) -> None:
-        """Log the mean of the finite `values` in the mask as `tim/NAME`. A value for a row counts for each token."""
+    def log_mean(self, name: str, values: Tensor, is_finite: bool = False) -> None:
+        """Log the mean of the finite `values` in the mask as `tim/NAME`. A value for a row counts for each token.
+
+        `is_finite` promises that all are, which saves looking.
+        """
         values, counts = as_float(values.detach()), self.lengths
         tokens = self.lengths if values.shape[-1] == 1 else self.float_mask
-        if not (values.is_cpu and values.sum().isfinite()):
+        if not is_finite and not (values.is_cpu and values.sum().isfinite()):
             tokens = counts = tokens * values.isfinite()
             values = values.nan_to_num(0.0, 0.0, 0.0)
-        self.tally.add(f"mean/{name}", values * tokens)
+        self.tally.add_product(f"mean/{name}", values, tokens)
         self.tally.add(f"count/{name}", counts)
 
 

@@ -12,10 +12,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from torch import Tensor
+from pydantic import ByteSize
 
+from tim_plugin.data.capture_budget import Share, fit, thinning
 from tim_plugin.data.passthrough import turn_starts
-from tim_plugin.data.rollouts import Rollouts
+from tim_plugin.data.rollouts import Rollouts, Rows
 from tim_plugin.data.route_codec import encode_routes
 from tim_plugin.data.trajectory import Trajectory
 from tim_plugin.errors import TimError
@@ -67,12 +68,23 @@ def write_capture(path: Path, records: Iterable[dict[str, object]]) -> None:
 
 
 class CaptureWriter:
-    """One file a step, written on a thread, so that no failure and no stalled disk reaches training."""
+    """One file a step, written on a thread, so that no failure and no stalled disk reaches training.
 
-    def __init__(self, directory: str | Path, prefix: str = "step") -> None:
+    `write_rows` thins out what it writes to keep within `step_bytes` and `total_bytes`. Nothing is ever deleted.
+    """
+
+    def __init__(
+        self,
+        directory: str | Path,
+        prefix: str = "step",
+        step_bytes: int | None = None,
+        total_bytes: int | None = None,
+    ) -> None:
         self.directory = Path(directory).expanduser().absolute()
         self.failures = 0
-        self._prefix = prefix
+        self._prefix, self._step_bytes, self._total_bytes = prefix, step_bytes, total_bytes
+        self._held = self._passed_over = 0
+        self._said: set[object] = set()
         # In every name, so that a resumed run, or another one in the same folder, overwrites nothing.
         self._run = f"{time.strftime('%Y%m%dT%H%M%S')}-{secrets.token_hex(3)}"
         self._thread: threading.Thread | None = None
@@ -88,6 +100,7 @@ class CaptureWriter:
                     "Choose another folder, or set ++tim.capture.dir=null"
                 ) from None
             logger.warning("%s is full. Captures are skipped until there is room.", self.directory)
+        self._measure_folder()
 
     def path(self, step: int) -> Path:
         return self.directory / f"{self._prefix}-{step:07d}-{self._run}.jsonl"
@@ -104,21 +117,28 @@ class CaptureWriter:
         self,
         step: int,
         rollouts: Rollouts,
-        trainer: Tensor | None,
+        trainer: Rows | None,
         rows: list[int],
         extras: Mapping[int, Mapping[str, object]] | None = None,
         /,
+        in_batch_order: bool = False,
         **facts: object,
     ) -> None:
-        """Some rows of a batch, with the `trainer`'s log-probs. `extras` has further keys for single rows."""
+        """Some rows of a batch, with the `trainer`'s log-probs. `extras` has further keys for single rows.
+
+        The last of `rows` are the first to be left out.
+        """
+        if not (share := self._share(step, rollouts, rows)):
+            return
         try:
-            routes = dict(zip(rows, rollouts.load_routes(rows), strict=True)) if rollouts.load_routes else {}
+            loaded = rollouts.load_routes(share.routed) if rollouts.load_routes and share.routed else ()
+            routes = dict(zip(share.routed, loaded, strict=True))
         except Exception as error:
             self.fail(step, f"{type(error).__name__}: {error}")
             return
 
         def records() -> Iterator[dict[str, object]]:
-            for row in rows:
+            for row in sorted(share.rows) if in_batch_order else share.rows:
                 advantage = rollouts.advantages[row][rollouts.mask[row].bool()].float().mean()
                 yield capture_record(
                     rollouts.trajectory(row, routes.get(row)),
@@ -127,6 +147,7 @@ class CaptureWriter:
                     step=step,
                     trainer_version=rollouts.trainer_version,
                     advantage=advantage.item() if advantage.isfinite() else None,
+                    routes_omitted=True if rollouts.load_routes and row not in routes else None,
                     **facts,
                     **(extras or {}).get(row, {}),
                 )
@@ -139,15 +160,55 @@ class CaptureWriter:
             self._thread.join(seconds)
         return not (self._thread and self._thread.is_alive())
 
+    def _share(self, step: int, rollouts: Rollouts, rows: list[int]) -> Share | None:
+        with_routes, every = thinning(self._held, self._total_bytes)
+        if every > 1 or (rollouts.load_routes and not with_routes):
+            self._say_once(
+                every,
+                f"{self.directory} holds {_size(self._held)} of captures, and tim.capture.total_bytes is "
+                f"{_size(self._total_bytes)}. From step {step}, "
+                + (f"one capture in {every} is written, with no routes" if every > 1 else "they are without routes")
+                + ". Nothing is deleted: move some away, or raise the budget.",
+            )
+        self._passed_over = self._passed_over + 1 if self._passed_over + 1 < every else 0
+        if self._passed_over:
+            return None
+        share = fit(rollouts, rows, self._step_bytes, with_routes)
+        lacks_routes = bool(rollouts.load_routes) and with_routes and len(share.routed) < len(share.rows)
+        if (lacks_rows := len(share.rows) < len(rows)) or lacks_routes:
+            routes = f", and routes for {len(share.routed)}" if lacks_routes else ""
+            self._say_once(
+                "rows" if lacks_rows else "routes",
+                f"The capture of step {step} has {len(share.rows)} of {len(rows)} rows{routes}, to fit "
+                f"tim.capture.step_bytes, which is {_size(self._step_bytes)}. Later ones are thinned out likewise.",
+            )
+        return share
+
+    def _say_once(self, kind: object, message: str) -> None:
+        if kind not in self._said:
+            self._said.add(kind)
+            logger.warning("%s", message)
+
+    def _measure_folder(self) -> None:
+        """Afresh, since other runs may add captures and the user may move some away."""
+        if self._total_bytes is not None:
+            with suppress(OSError):
+                self._held = sum(path.stat().st_size for path in self.directory.glob(f"{self._prefix}-*.jsonl*"))
+
     def _write(self, step: int, records: Iterable[dict[str, object]]) -> None:
         try:
             self.directory.mkdir(parents=True, exist_ok=True)
             write_capture(self.path(step), records)
         except Exception as error:
             self.fail(step, f"{type(error).__name__}: {error}")
+        self._measure_folder()
 
     def fail(self, step: int, reason: str) -> None:
         self.failures += 1
         logger.warning(
             "The capture of step %d was not written to %s: %s. Training goes on.", step, self.directory, reason
         )
+
+
+def _size(size: int | None) -> str:
+    return ByteSize(size or 0).human_readable(decimal=True)

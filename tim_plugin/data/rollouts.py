@@ -2,45 +2,64 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
+from tim_plugin.data.batch import FLOOR, as_float
 from tim_plugin.data.passthrough import Audit
 from tim_plugin.data.trajectory import Trajectory
+
+# A tensor for each row, or one padded tensor for all.
+Rows = Sequence[Tensor] | Tensor
 
 
 @dataclass
 class Rollouts:
-    """Rows of whole `token_ids`, and [rows, response tokens] tensors, padded on the right.
+    """Rows of whole `token_ids`, and the response's part of the rest, on the CPU. A response need not be padded.
 
     `audits` is None for a row whose engine calls were not seen. `trainer_version` is the version of the weights
-    behind `old_log_probs`, which is None under bypass. `load_routes` fetches the routes of some rows.
+    behind `old_log_probs`, which is None under bypass. `load_routes` fetches the routes of some rows, which take
+    `route_bytes` for each token. `width` is what the framework pads responses to, if that is more than the longest.
     """
 
     ids: Sequence[str]
     token_ids: Sequence[Tensor]
     prompt_lengths: Sequence[int]
-    mask: Tensor
-    rollout_log_probs: Tensor
-    old_log_probs: Tensor | None
-    advantages: Tensor
+    mask: Rows
+    rollout_log_probs: Rows
+    old_log_probs: Rows | None
+    advantages: Rows
     audits: Sequence[Audit | None]
     trainer_version: int
     load_routes: Callable[[list[int]], Sequence[Tensor]] | None = None
+    route_bytes: int = 0
+    width: int = 0
 
+    @cached_property
     def real_rows(self) -> list[int]:
         """The rows that are not padding."""
-        return self.mask.any(-1).nonzero()[:, 0].tolist()
+        return [row for row, mask in enumerate(self.mask) if mask.numpy().any()]
 
-    def on_policy(self) -> Tensor:
+    @cached_property
+    def lengths(self) -> list[int]:
+        return [mask.shape[0] for mask in self.mask]
+
+    def on_policy(self, row: int) -> NDArray[np.bool_]:
         """The tokens known to have been sampled with the trainer's version of the weights."""
-        current = torch.zeros_like(self.mask, dtype=torch.bool)
-        flags = current.numpy()  # a slice of a tensor costs twenty times as much
-        for row, (audit, offset) in enumerate(zip(self.audits, self.prompt_lengths, strict=True)):
-            for start, end, version in audit.versions if audit else ():
-                flags[row, max(start - offset, 0) : max(end - offset, 0)] = version == self.trainer_version
+        current, audit, offset = np.zeros(self.lengths[row], bool), self.audits[row], self.prompt_lengths[row]
+        for start, end, version in audit.versions if audit else ():
+            current[max(start - offset, 0) : max(end - offset, 0)] = version == self.trainer_version
         return current
+
+    def compared(self, row: int, trainer: Rows) -> tuple[NDArray[np.bool_], NDArray[np.floating]]:
+        """A row's sampled tokens that have a real log-prob on both sides, and d, which is 0 at the others."""
+        rollout, old = as_float(self.rollout_log_probs[row]).numpy(), as_float(trainer[row]).numpy()
+        usable = self.mask[row].numpy().astype(bool) & (np.minimum(rollout, old) > FLOOR)
+        usable &= np.maximum(rollout, old) < np.inf
+        return usable, np.subtract(old, rollout, where=usable, out=np.zeros_like(old))
 
     def spread(self, row: int, values: Tensor) -> list[float]:
         """One row of a response tensor, lined up with `token_ids`; 0 where nothing was sampled."""
@@ -61,3 +80,11 @@ class Rollouts:
             weight_versions=versions if audit and audit.versions else None,
             routes=routes,
         )
+
+
+def padded(rows: Sequence[Tensor], width: int) -> Tensor:
+    """[rows, width] on the CPU, with 0 after each row's end."""
+    values = rows[0].new_zeros(len(rows), width)
+    for place, row in zip(values, rows, strict=True):
+        place[: row.shape[0]] = row[:width]
+    return values

@@ -2,9 +2,11 @@
 
 import warnings
 from dataclasses import dataclass
+from typing import NoReturn
 
+import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from tim_plugin.errors import TimError, TimWarning
@@ -13,6 +15,8 @@ from tim_plugin.errors import TimError, TimWarning
 REPEAT_LIMIT = 64
 # With top-1 routing a row of zeros is valid, so it takes this many sites, all zero, to call them filler.
 _TOP_1_FILLER_SITES = 32
+# Checked at a time, which stays in a core's own cache.
+_BLOCK_SITES = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,10 @@ class RouteLayout:
         if self.experts <= (256 if self.top_k > 1 else 255):
             return torch.uint8
         return torch.int16 if self.experts <= 2**15 else torch.int32
+
+    @property
+    def token_bytes(self) -> int:
+        return len(self.moe_layers) * self.top_k * self.dtype.itemsize
 
 
 def validate_routes(routes: object, layout: RouteLayout, mask: ArrayLike, source: str = "the trajectory") -> Tensor:
@@ -65,19 +73,13 @@ def validate_routes(routes: object, layout: RouteLayout, mask: ArrayLike, source
     if routes.shape[1] != moe_layers:
         routes = routes[:, list(layout.moe_layers)]
 
-    routes = signed(routes, layout).clone()
-    zero = (routes == 0).flatten(1).all(1)
-    routes[needed:][zero[needed:]] = -1
-    if needed and zero[:needed].all() and (layout.top_k > 1 or needed * moe_layers >= _TOP_1_FILLER_SITES):
-        raise TimError(
-            f"{name} are all zero, but a token's experts are distinct and vary. The engine's MoE kernel probably "
-            "skips the router, where routes are captured: choose another MoE backend"
-        )
-    check_experts(routes, layout, name)
-    missing = (routes[:needed, :, 0] < 0).any(1).nonzero()
-    if len(missing):
-        raise TimError(f"{name} are missing for {len(missing)} tokens, first at position {int(missing[0])}")
-    start, length = longest_repeat(routes[:needed])
+    head = routes[:needed].cpu().contiguous()
+    if not _are_all_routed(head.numpy(), layout):
+        _refuse(signed(head, layout), layout, name)
+    tail = signed(routes[needed:], layout).clone()
+    tail[(tail == 0).flatten(1).all(1)] = -1
+    check_experts(tail, layout, name, needed)
+    start, length = longest_repeat(head)
     if length >= REPEAT_LIMIT:
         warnings.warn(
             f"{name} repeat one row over {length} positions from {start}. Unless the text repeats one token there, "
@@ -85,23 +87,66 @@ def validate_routes(routes: object, layout: RouteLayout, mask: ArrayLike, source
             TimWarning,
             stacklevel=2,
         )
-    return pad_routes(routes.to(layout.dtype), len(mask))
+    result = routes.new_empty(len(mask), *routes.shape[1:], dtype=layout.dtype)
+    result[:needed], result[needed:] = routes[:needed], pad_routes(tail, len(mask) - needed)
+    return result
+
+
+def _are_all_routed(routes: NDArray[np.integer], layout: RouteLayout) -> bool:
+    """Whether every site holds distinct experts that the model has. A step has billions, so this only says yes or no.
+
+    Flat blocks that fit the cache, in the narrowest type, are compared with themselves at each distance.
+    """
+    flat, k = routes.reshape(-1), layout.top_k
+    if not len(flat):
+        return True
+    if k == 1 and len(flat) >= _TOP_1_FILLER_SITES and not flat.any():
+        return False
+    size, narrow = min(_BLOCK_SITES * k, len(flat)), np.min_scalar_type(layout.experts - 1)
+    in_one_site = {shift: np.tile(np.arange(k) < k - shift, size // k) for shift in range(1, k)}
+    for start in range(0, len(flat), size):
+        block = flat[start : start + size]
+        if block.min() < 0 or int(block.max()) >= layout.experts:
+            return False
+        block = block.astype(narrow, copy=False)
+        for shift, counts in in_one_site.items():
+            same = block[shift:] == block[:-shift]
+            if np.logical_and(same, counts[: len(same)], out=same).any():
+                return False
+    return True
+
+
+def _refuse(routes: Tensor, layout: RouteLayout, name: str) -> NoReturn:
+    """Say why the signed `routes` are not all routed."""
+    if not routes.any():
+        raise TimError(
+            f"{name} are all zero, but a token's experts are distinct and vary. The engine's MoE kernel probably "
+            "skips the router, where routes are captured: choose another MoE backend"
+        )
+    check_experts(routes, layout, name)
+    missing = (routes[:, :, 0] < 0).any(1).nonzero()
+    raise TimError(f"{name} are missing for {len(missing)} tokens, first at position {int(missing[0])}")
 
 
 def longest_repeat(routes: Tensor) -> tuple[int, int]:
     """The start and length of the longest run of identical rows in [tokens, layers, top-k]."""
     if not len(routes):
         return 0, 0
-    changes = (routes[1:] != routes[:-1]).flatten(1).any(1).nonzero()[:, 0] + 1
-    edges = torch.cat([changes.new_zeros(1), changes, changes.new_tensor([len(routes)])])
-    length, run = edges.diff().max(0)
-    return int(edges[run]), int(length)
+    rows = routes.cpu().flatten(1).numpy()
+    edges = np.flatnonzero(np.concatenate([[True], (rows[1:] != rows[:-1]).any(1), [True]]))
+    run = np.diff(edges).argmax()
+    return int(edges[run]), int(edges[run + 1] - edges[run])
 
 
 def pad_routes(routes: Tensor, tokens: int) -> Tensor:
     """[rows, layers, top-k] lengthened to `tokens` rows with "no route"."""
     filler = torch.full((tokens - len(routes), *routes.shape[1:]), -1, dtype=torch.int8, device=routes.device)
     return torch.cat([routes, filler.to(routes.dtype)])
+
+
+def no_route(routes: Tensor) -> int:
+    """The id that fills a row with no route, in the type of `routes`."""
+    return 255 if routes.dtype == torch.uint8 else -1
 
 
 def merge_routes(earlier: Tensor, later: Tensor) -> Tensor:
@@ -116,7 +161,7 @@ def merge_routes(earlier: Tensor, later: Tensor) -> Tensor:
             f"{earlier.dtype}: pass both through validate_routes, each from the first token of the prompt"
         )
     earlier = pad_routes(earlier, len(later))
-    absent = (earlier == (255 if earlier.dtype == torch.uint8 else -1)).all(-1, keepdim=True)
+    absent = (earlier == no_route(earlier)).all(-1, keepdim=True)
     return torch.where(absent, later, earlier)
 
 
@@ -141,8 +186,8 @@ def signed(routes: Tensor, layout: RouteLayout) -> Tensor:
     return routes if routes.dtype.is_signed else routes.long()
 
 
-def check_experts(routes: Tensor, layout: RouteLayout, name: str) -> None:
-    """Every row of signed [..., top-k] is all -1, or distinct experts that the model has."""
+def check_experts(routes: Tensor, layout: RouteLayout, name: str, first: int = 0) -> None:
+    """Every row of signed [..., top-k] is all -1, or distinct experts that the model has. They count from `first`."""
     columns = routes.movedim(-1, 0).contiguous()
     lowest, highest = columns.amin(0), columns.amax(0)
     bad = (lowest < 0) | (highest > min(layout.experts - 1, torch.iinfo(routes.dtype).max))
@@ -152,6 +197,7 @@ def check_experts(routes: Tensor, layout: RouteLayout, name: str) -> None:
     if bad.any():
         site = bad.nonzero()[0].tolist()
         raise TimError(
-            f"{name} hold {routes[tuple(site)].tolist()} at {site}, the last index being the MoE layer; expected "
-            f"{layout.top_k} distinct experts from 0 to {layout.experts - 1}, or all -1 for no route"
+            f"{name} hold {routes[tuple(site)].tolist()} at {[first + site[0], *site[1:]]}, the last index being "
+            f"the MoE layer; expected {layout.top_k} distinct experts from 0 to {layout.experts - 1}, "
+            "or all -1 for no route"
         )

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 Sums = dict[str, float]
+# A float32 dot product of this many terms is good to about six digits, and exact for counts.
+_DOT_TOKENS = 1 << 20
 
 
 def _is_peak(name: str) -> bool:
@@ -20,9 +22,17 @@ class Tally:
         self._parts: dict[str, list[Tensor]] = defaultdict(list)
 
     def add(self, name: str, values: Tensor) -> None:
-        """Fold in `values`, shaped [rows, tokens] or [rows, 1]."""
+        """Fold in `values`, shaped [rows, tokens] or [rows, 1]. The latter are held, and must not change."""
         reduce = torch.amax if _is_peak(name) else torch.sum
-        self._parts[name].append(reduce(values, -1, keepdim=True))  # never `values` itself, which callers reuse
+        self._parts[name].append(values if values.shape[1:] == (1,) else reduce(values, -1, keepdim=True))
+
+    def add_product(self, name: str, left: Tensor, right: Tensor, scale: float = 1.0) -> None:
+        """`add` of `scale * left * right`."""
+        if left.is_cpu and left.numel() <= _DOT_TOKENS and (left.shape, left.dtype) == (right.shape, right.dtype):
+            totals = left.flatten().dot(right.flatten()).view(1, 1)  # a third of the work
+        else:
+            totals = (left * right).sum(-1, keepdim=True)
+        self._parts[name].append(totals if scale == 1 else totals * scale)
 
     def read(self) -> Sums:
         """All totals, in one transfer from the device. Rows are combined in float64."""

@@ -13,7 +13,7 @@ def settings(diagnosis: Diagnosis) -> dict[str, str]:
     """A setting that changes within the run has each of its values."""
     rows = diagnosis.survey.sample
     columns = {name: [getattr(row, name) for row in rows] for name in _FACTS}
-    columns["routing replay"] = [bool(row.routes) for row in rows]
+    columns["routing replay"] = [row.is_replayed for row in rows]
     columns["sync verified"] = [row.is_verified for row in rows]
     found = {name: " or ".join(sorted(set(map(str, values)))) for name, values in columns.items()}
     for key, (_, engine, trainer) in diagnosis.live.settings.items() if diagnosis.live else ():

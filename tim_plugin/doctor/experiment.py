@@ -59,6 +59,7 @@ class Outcome:
     gap: float = 0.0
     rounding_k3: float = 0.0
     lost_updates: Finding | None = None
+    lacks_routes: bool = False
 
 
 def with_trainer(survey: Survey, model: Model) -> list[Row]:
@@ -80,6 +81,9 @@ def experiment(survey: Survey, model: Model, earlier: Mapping[str, Model]) -> Ou
     if not rows:
         unfit = "Each token is from older weights, lacks a real log-prob or is outside the model's context"
         return Outcome(None, [f"{unfit}, so --model was not used."])
+    # In a capture that was thinned out, the rows with routes are rescored best. A broken row needs none to show it.
+    if not any(row.routes_omitted for row in rows if row in survey.broken):
+        rows = [row for row in rows if not row.routes_omitted] or rows
     lab = Lab(model, earlier, _select(rows, model))
     table, rounding = lab.table, Rounding(lab)
     gap, noise = float(table.gap.mean()), rounding.noise
@@ -122,7 +126,8 @@ def experiment(survey: Survey, model: Model, earlier: Mapping[str, Model]) -> Ou
     }
     if not findings and (beyond := _beyond_rounding(fits, usual)):
         findings.append(beyond)
-    return Outcome(findings, notes, gap, sum(each.k3 for each in usual.values()), _lost_updates(lab, fits))
+    rounding_k3, lacks_routes = sum(each.k3 for each in usual.values()), any(row.routes_omitted for row in lab.rows)
+    return Outcome(findings, notes, gap, rounding_k3, _lost_updates(lab, fits), lacks_routes)
 
 
 def _level(fit: Fit) -> Level:

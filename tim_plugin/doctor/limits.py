@@ -26,7 +26,7 @@ class Limit:
 
 def healthy_limit(rows: Sequence[Row], rounding_k3: float = 0.0) -> Limit:
     """`rounding_k3` is what 16-bit arithmetic gives with this model, if that was measured."""
-    if all(row.routes for row in rows):
+    if all(row.is_replayed for row in rows):
         k3, basis = _REPLAYED, "a MoE in 16 bits with routing replay"
     else:
         k3, basis = ANY_MODEL, "a dense model or MoE in 16 bits"

@@ -51,6 +51,7 @@ class Row:
     fp32_lm_head: bool = False
     advantage: float = math.nan
     routes: str | Callable[[], str] | None = None
+    routes_omitted: bool = False
     pack: str | None = None
     sync_fault: Finding | None = None
     sync_verified: float | None = None
@@ -61,6 +62,11 @@ class Row:
         if not self.routes:
             return None
         return decode_routes(self.routes() if callable(self.routes) else self.routes)
+
+    @property
+    def is_replayed(self) -> bool:
+        """Whether the trainer took the engine's routes, which a capture may have had no room for."""
+        return bool(self.routes) or self.routes_omitted
 
     @property
     def is_verified(self) -> bool:
@@ -125,6 +131,7 @@ def _parse(record: Mapping[str, object], where: str) -> Row:
             row.lag = np.fmax(row.trainer_version - versions, 0)  # an unknown version counts as current
     routes = record.get("routes")
     row.routes = routes if callable(routes) else _text(record, "routes")
+    row.routes_omitted = record.get("routes_omitted") is True
     row.quantization, row.sync_verified = _text(record, "quantization"), _number(record, "sync_verified", 0, 1)
     row.fp32_lm_head = record.get("fp32_lm_head") is True
     row.pack = None if record.get("pack") is None else str(record["pack"])

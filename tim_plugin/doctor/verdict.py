@@ -66,6 +66,8 @@ def untested(
         gaps.append(f"weights, positions, routes and precision, and this model's own rounding: they need {lacking}")
     elif not has_earlier:
         gaps.append("whether a side or its prefix cache holds an older checkpoint: that needs --earlier")
+    if outcome and outcome.lacks_routes:
+        gaps.append("the routes: the capture had no room for those of the rescored rows (tim.capture.step_bytes)")
     if sum(step >= 0 for step in survey.by_step.means()) <= 1:
         gaps.append("jumps: they need two steps with tokens of the current weights")
     if not any(row.is_verified for row in survey.sample):

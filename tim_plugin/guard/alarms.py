@@ -8,18 +8,17 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from torch import Tensor
-
 from tim_plugin.data.capture import CaptureWriter
 from tim_plugin.data.facts import Facts
 from tim_plugin.data.findings import Finding, ranked
-from tim_plugin.data.rollouts import Rollouts
+from tim_plugin.data.rollouts import Rollouts, Rows
 from tim_plugin.doctor.hypotheses import DEFECTS
 from tim_plugin.errors import TimError
 from tim_plugin.guard.batches import BatchCheck
 from tim_plugin.guard.live import Diagnoser
 from tim_plugin.guard.weights.fingerprints import Fingerprint
-from tim_plugin.guard.weights.sync import SyncCheck, Unchecked
+from tim_plugin.guard.weights.replicas import ReplicaChecks
+from tim_plugin.guard.weights.sync import Unchecked
 from tim_plugin.guard.weights.wording import listed
 from tim_plugin.log import Throttle, logger
 
@@ -34,16 +33,16 @@ _DEFECTS = [each.CAUSE for each in DEFECTS]
 class Guard:
     """An anomaly ends the run if it `stops`. The batch that shows one is saved in `folder`, if there is one."""
 
-    def __init__(self, stops: bool, facts: Facts, folder: Path | None) -> None:
+    def __init__(self, stops: bool, facts: Facts, folder: Path | None, capture_bytes: int | None = None) -> None:
         self.stops, self.seconds = stops, 0.0
-        self._facts, self._folder = facts, folder
+        self._facts, self._folder, self._capture_bytes = facts, folder, capture_bytes
         self._rounds_weights = bool(facts.quantization) and not str(facts.quantization).endswith("KV cache")
         self._batches, self._throttle = BatchCheck(facts), Throttle()
-        self._engines: dict[str, SyncCheck] = {}
+        self._engines = ReplicaChecks(self._rounds_weights)
         self._verified: dict[str, float] = {}
         self._named_unchecked: set[str] = set()
         self._sync_findings: list[Finding] = []
-        self._examined: tuple[Rollouts, Tensor, list[int]] | None = None
+        self._examined: tuple[Rollouts, Rows, list[int]] | None = None
         self.diagnoser: Diagnoser | None = None
         self.step = self._anomalies = self._errors = 0
 
@@ -70,7 +69,7 @@ class Guard:
         finally:
             self.seconds += time.perf_counter() - started
 
-    def check_batch(self, rollouts: Rollouts, trainer: Tensor, rows: list[int]) -> None:
+    def check_batch(self, rollouts: Rollouts, trainer: Rows, rows: list[int]) -> None:
         """Once a step, with the old policy's log-probs of `rows`."""
         known = self.known_of_sync()
         verified, faults, self._sync_findings = self.sync_verified, self._sync_findings, []
@@ -107,9 +106,7 @@ class Guard:
     def check_sync(self, sent: Fingerprint, held: Mapping[str, Sequence[Fingerprint]], version: int | None) -> None:
         """Compare each engine's ranks with what was sent. A fault is told at once, and acted on with the next batch."""
         found: dict[str, Finding] = {}
-        for name, ranks in held.items():
-            check = self._engines.setdefault(name, SyncCheck(name, self._rounds_weights))
-            result = check(sent, ranks, version)
+        for name, result in self._engines(sent, held, version).items():
             self._verified[name] = result.verified
             self._name_unchecked(name, result.unchecked)
             for finding in result.findings:
@@ -169,7 +166,7 @@ class Guard:
         if not examined or not self._folder:
             return ""
         try:
-            writer = CaptureWriter(self._folder, "anomaly")
+            writer = CaptureWriter(self._folder, "anomaly", self._capture_bytes)
         except TimError as error:
             return f"No capture was saved: {error}."
         live = self.diagnoser.recent(self.step) if self.diagnoser else None

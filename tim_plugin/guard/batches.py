@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
-from torch import Tensor
 
 from tim_plugin.data.facts import Facts
 from tim_plugin.data.findings import Finding, ranked
-from tim_plugin.data.rollouts import Rollouts
+from tim_plugin.data.rollouts import Rollouts, Rows
 from tim_plugin.doctor import shapes
 from tim_plugin.doctor.rows import Row
 from tim_plugin.doctor.survey import Survey
@@ -30,12 +29,12 @@ class BatchCheck:
         self._first_step: dict[int, tuple[int, float, float]] = {}
 
     def examine(
-        self, rollouts: Rollouts, trainer: Tensor, rows: Sequence[int], step: int, sync_verified: float | None
+        self, rollouts: Rollouts, trainer: Rows, rows: Sequence[int], step: int, sync_verified: float | None
     ) -> tuple[list[Finding], list[int]]:
         """The findings, and the rows that show them. `trainer` is shaped like the batch, and filled in at `rows`."""
         if not rows:
             return [], []
-        count = min(_ROWS, max(_FEWEST_ROWS, _TOKENS // rollouts.mask.shape[1]))
+        count = min(_ROWS, max(_FEWEST_ROWS, _TOKENS // max(rollouts.lengths)))
         chosen = list(rows)
         if len(rows) > count:
             worst = worst_rows(rollouts, trainer, list(rows))
@@ -55,15 +54,14 @@ class BatchCheck:
         return ranked(findings), chosen
 
 
-def rows_of(rollouts: Rollouts, trainer: Tensor | None, rows: Sequence[int], step: int, facts: Facts) -> Iterator[Row]:
+def rows_of(rollouts: Rollouts, trainer: Rows | None, rows: Sequence[int], step: int, facts: Facts) -> Iterator[Row]:
     """Some rows of a batch, as the doctor holds them."""
-    sampled, rollout = rollouts.mask.bool().numpy(), rollouts.rollout_log_probs.float().numpy()
-    scores = rollout if trainer is None else trainer.float().numpy()
+    columns = rollouts.mask, rollouts.rollout_log_probs, rollouts.rollout_log_probs if trainer is None else trainer
     for index in rows:
         ids, prompt, audit = rollouts.token_ids[index].numpy(), rollouts.prompt_lengths[index], rollouts.audits[index]
         mask, (engine, old, lag) = np.zeros(len(ids), bool), np.zeros((3, len(ids)))
         mask[prompt:], engine[prompt:], old[prompt:] = (
-            each[index, : len(ids) - prompt] for each in (sampled, rollout, scores)
+            each[index].float().numpy()[: len(ids) - prompt] for each in columns
         )
         versions = audit.versions if audit else []
         for start, end, version in versions:
@@ -77,11 +75,10 @@ def rows_of(rollouts: Rollouts, trainer: Tensor | None, rows: Sequence[int], ste
         yield row
 
 
-def worst_rows(rollouts: Rollouts, trainer: Tensor, rows: list[int]) -> list[int]:
+def worst_rows(rollouts: Rollouts, trainer: Rows, rows: list[int]) -> list[int]:
     """The worst of `rows`, worst first."""
-    differences = trainer.float() - rollouts.rollout_log_probs.float()
-    sums = differences.abs_().nan_to_num_(0, 0, 0).mul_(rollouts.mask).sum(-1).numpy()[rows]
-    lengths = rollouts.mask.bool().sum(-1).numpy()[rows].clip(min=1)
+    compared = (rollouts.compared(row, trainer) for row in rows)
+    sums, lengths = np.array([(np.abs(d).sum(), max(np.count_nonzero(usable), 1)) for usable, d in compared]).T
     means = sums / lengths
     usual = np.median(means)
     # As a standard score, so that neither the longest rows nor the shortest always lead.

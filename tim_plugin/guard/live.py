@@ -7,19 +7,19 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from tim_plugin.config.schema import DiagnoseConfig
 from tim_plugin.data.capture import CaptureWriter
 from tim_plugin.data.diagnoses import LiveDiagnosis
 from tim_plugin.data.facts import Facts
-from tim_plugin.data.rollouts import Rollouts
+from tim_plugin.data.rollouts import Rollouts, Rows
 from tim_plugin.doctor.live.experiments import Case
 from tim_plugin.doctor.live.inquiry import inquire
 from tim_plugin.doctor.live.sides import EngineSide, TrainerSide
 from tim_plugin.doctor.report.terminal import live_summary
-from tim_plugin.doctor.table import is_finite, k3_of
+from tim_plugin.doctor.table import k3_of
 from tim_plugin.errors import TimError
 from tim_plugin.guard.batches import rows_of, worst_rows
 from tim_plugin.hf.settings import Settings
@@ -49,8 +49,15 @@ class LiveJob:
 class Diagnoser:
     """`open_job` is given the version of the trainer's weights. A file named `REQUEST` in `folder` asks for a turn."""
 
-    def __init__(self, config: DiagnoseConfig, facts: Facts, folder: Path, open_job: Callable[[int], LiveJob]) -> None:
-        self._config, self._facts, self._open_job = config, facts, open_job
+    def __init__(
+        self,
+        config: DiagnoseConfig,
+        facts: Facts,
+        folder: Path,
+        open_job: Callable[[int], LiveJob],
+        capture_bytes: int | None = None,
+    ) -> None:
+        self._config, self._facts, self._open_job, self._capture_bytes = config, facts, open_job, capture_bytes
         self.request, self._results = folder.expanduser().absolute() / REQUEST, folder / "anomalies"
         self._is_pending, self._last_kind = False, ""
         self._anomaly_step, self._last_alarm, self._throttle = 0, -_PAUSE, Throttle()
@@ -111,7 +118,7 @@ class Diagnoser:
         extras[chosen[0]]["diagnosis"] = asdict(self._latest)
         message = live_summary(self._latest)
         try:
-            writer = CaptureWriter(self._results, "diagnosis")
+            writer = CaptureWriter(self._results, "diagnosis", self._capture_bytes)
             writer.write_rows(
                 step, rollouts, old, chosen, extras, **vars(self._facts), sync_verified=sync.get("sync_verified")
             )
@@ -124,26 +131,27 @@ class Diagnoser:
     def _choose(self, rollouts: Rollouts, step: int, unscorable: frozenset[int]) -> list[int]:
         """The worst, and as many at random. Rows from the trainer's weights come before those from older ones."""
         barred = torch.tensor(sorted(unscorable), dtype=torch.long)
-        rows = [row for row in rollouts.real_rows() if rollouts.prompt_lengths[row] < self._config.max_length]
+        rows = [row for row in rollouts.real_rows if rollouts.prompt_lengths[row] < self._config.max_length]
         rows = [row for row in rows if not torch.isin(rollouts.token_ids[row], barred).any()]
         if not rows:
             raise TimError(
                 f"no row is text alone, with a prompt within tim.diagnose.max_length={self._config.max_length}"
             )
-        is_current = (rollouts.on_policy() & rollouts.mask.bool()).any(-1)
-        rows = [row for row in rows if is_current[row]] or rows
+        rows = [row for row in rows if rollouts.mask[row].numpy()[rollouts.on_policy(row)].any()] or rows
         worst: Sequence[int] = []
         if rollouts.old_log_probs is not None:
             worst = worst_rows(rollouts, rollouts.old_log_probs, rows)[: (self._config.rows + 1) // 2]
         return list(dict.fromkeys([*worst, *random.Random(step).sample(rows, len(rows))]))[: self._config.rows]
 
 
-def _batch_k3(rollouts: Rollouts, trainer: Tensor, is_synchronous: bool) -> tuple[float | None, ...]:
+def _batch_k3(rollouts: Rollouts, trainer: Rows, is_synchronous: bool) -> tuple[float | None, ...]:
     """Of all tokens; and of those from the trainer's weights, with their mean |d|."""
-    sampled = rollouts.mask.bool()
-    rollout, old = (each[sampled].double().numpy() for each in (rollouts.rollout_log_probs, trainer))
-    finite = is_finite(rollout) & is_finite(old)
-    d, current = old[finite] - rollout[finite], rollouts.on_policy()[sampled].numpy()[finite] | is_synchronous
-    if not current.any():
-        return float(k3_of(d).mean()), None, None
-    return float(k3_of(d).mean()), float(k3_of(d[current]).mean()), float(abs(d[current]).mean())
+    totals = np.zeros(5)
+    for row in rollouts.real_rows:
+        usable, d = rollouts.compared(row, trainer)
+        k3, current = k3_of(d.astype(float)), usable & (rollouts.on_policy(row) | is_synchronous)
+        totals += usable.sum(), k3.sum(), current.sum(), k3[current].sum(), np.abs(d[current]).sum()
+    tokens, k3_sum, current_tokens, current_k3, current_gap = totals.tolist()
+    if not current_tokens:
+        return k3_sum / tokens if tokens else None, None, None
+    return k3_sum / tokens, current_k3 / current_tokens, current_gap / current_tokens

@@ -1,23 +1,25 @@
-"""Runs the configured corrections over a batch: first those that need only d, then those that need θ."""
+"""`correct`: the corrections and metrics of one padded batch."""
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tim_plugin.config import TimConfig
-from tim_plugin.corrections import BUILT_IN
-from tim_plugin.corrections.registry import Method, Options
-from tim_plugin.data.batch import Batch, as_float, below, clean
-from tim_plugin.data.tally import Sums, Tally
+from tim_plugin.data.batch import FLOOR, as_float, is_clean
+from tim_plugin.data.chunks import Chunk, by_length, in_order
+from tim_plugin.data.tally import Sums
 from tim_plugin.errors import TimError, TimWarning
 from tim_plugin.step import health, metrics
+from tim_plugin.step.weighing import Columns, Weighing, loss_scale
 
 MeanOver = Literal["tokens", "sequences"]
-# On a CPU, this many tokens at a time keep the temporaries in the cache, and the calls few.
-_CHUNK_TOKENS = 1 << 19
+# Gathering rows by length pays where they are this wide, and it leaves less than this share of the padded batch.
+_TRIMMED_WIDTH, _TRIMMED_SHARE = 1024, 0.7
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,7 @@ class Result:
 
     def loss_scale(self, mean_over: MeanOver = "tokens") -> float:
         """The factor on a policy loss that is a mean over tokens or sequences. 1 unless `denominator: kept`."""
-        kept = self.sums[f"{mean_over}_before_policy"]
-        return self.sums[f"offered_{mean_over}"] / kept if self.denominator == "kept" and kept else 1.0
+        return loss_scale(self.sums, self.denominator, mean_over)
 
 
 def correct(
@@ -85,73 +86,54 @@ def correct_batch(
     mask: Tensor,
     advantages: Tensor | None = None,
     log_probs: Tensor | None = None,
-    on_policy: Tensor | None = None,
 ) -> Result:
     """`correct` without its warnings. With no `log_probs`, the corrections that need θ are left to the caller.
 
     With no `old`, this batch is under bypass.
-    `on_policy` marks the tokens that the trainer's current weights sampled; by default, all.
     """
     if isinstance(advantages, Tensor) and isinstance(mask, Tensor) and advantages.shape == (*mask.shape[:1], 1):
         advantages = advantages.expand(mask.shape)
     _check_shapes(mask=mask, rollout_log_probs=rollout, old_log_probs=old, advantages=advantages, log_probs=log_probs)
-    before = config.active_corrections(needs_policy=False)
-    during = config.active_corrections(needs_policy=True) if log_probs is not None else []
-    trainer = log_probs if old is None else old
-    source = rollout if config.bypass or old is None else old
+    weighing, (count, width), sampled = Weighing(config, log_probs is not None), mask.shape, mask.bool()
+    chunks = [Chunk(range(count), width)]
+    if mask.is_cpu and not weighing.needs_whole_batch:
+        chunks = in_order(count, width)
+        if len(chunks) > 1 and not weighing.needs_full_width and width >= _TRIMMED_WIDTH:
+            trimmed = by_length([row.tobytes().rfind(1) + 1 for row in sampled.numpy()])
+            if sum(len(rows) * longest for rows, longest in trimmed) < _TRIMMED_SHARE * mask.numel():
+                chunks = trimmed
 
-    tally = Tally()
-    weights = torch.empty(mask.shape, dtype=torch.float32, device=mask.device)
-    keep = torch.empty_like(weights, dtype=torch.bool)
-    chunked = mask.device.type == "cpu" and all(method.rowwise for method, _ in before + during)
-    step = max(1, _CHUNK_TOKENS // mask.shape[1]) if chunked else len(mask)
+    def cut(values: Tensor, chunk: Chunk) -> Tensor:
+        rows, values = chunk.rows, values[:, : chunk.width]
+        return values[rows.start : rows.stop] if isinstance(rows, range) else values.index_select(0, torch.tensor(rows))
 
-    for start in range(0, len(mask), step):
-        rows = slice(start, start + step)
+    columns = Columns(sampled, rollout, old, advantages, log_probs)
+    parts = weighing.run(chunks, lambda chunk: columns.each(lambda values: cut(values, chunk)))
+    is_trimmed = any(chunk.width < width for chunk in chunks)
+    if len(chunks) > 1 or is_trimmed:
+        weights, keep = _joined(mask.shape, zip(chunks, parts, strict=True), is_trimmed)
+    else:
+        weights = next(parts).float().contiguous()
+        keep = weights.bool()
 
-        def view(old: Tensor, rows: slice = rows, **policy: Tensor | None) -> Batch:
-            given = {name: values[rows] for name, values in policy.items() if values is not None}
-            return Batch(
-                rollout_log_probs=rollout[rows], old_log_probs=old[rows], mask=mask[rows], tally=tally, **given
-            )
-
-        batch = view(rollout if trainer is None else trainer)
-        metrics.tally_inputs(batch, trainer_side=trainer is not None)
-        if trainer is not None:
-            metrics.tally_mismatch(batch, None if on_policy is None else on_policy[rows])
-        if source is not trainer and trainer is not None:
-            batch = view(source)
-
-        factor = weigh(before, batch, batch.float_mask)
-        kept: Tensor | None = metrics.tally_kept_before_policy(batch, factor)
-        if log_probs is not None:
-            batch = view(source, advantages=advantages, log_probs=log_probs)
-            factor, kept = weigh(during, batch, factor * batch.float_mask), None
-            metrics.tally_policy(batch, with_advantages=advantages is not None)
-        metrics.tally_weights(batch, factor, kept)
-        weights[rows] = factor
-        keep[rows] = weights[rows]
-
-    sums = tally.read()
-    health.refuse_bad_input(sums)
+    sums = weighing.read()
+    anchor = as_float((rollout if config.bypass or old is None else old).detach())
     # Fresh memory is the dearest part of a large batch, so a clean input is not copied.
-    anchor = clean(source)[0] if sums.get("unusable_max") else as_float(source.detach())
+    if sums.get("unusable_max") or (is_trimmed and not is_clean(anchor)):
+        anchor = torch.threshold_(anchor.nan_to_num(FLOOR, FLOOR, FLOOR), FLOOR, 0.0)
     return Result(weights, keep, anchor, sums, config.denominator)
 
 
-@torch.no_grad()
-def weigh(corrections: list[tuple[Method, Options]], batch: Batch, weights: Tensor) -> Tensor:
-    """`weights` times every correction's. Each correction sees the original mask."""
-    for method, options in corrections:
-        factor = as_float(method(batch, options))
-        if method.function not in BUILT_IN:
-            # A user's function may divide by an empty row's length; that is harmless outside the mask.
-            usable = factor.nan_to_num(0.0, 0.0, 0.0).clamp_(min=0)
-            batch.tally.add(f"{health.BAD_WEIGHTS}{method.name}", (usable != factor) * batch.float_mask)
-            factor = usable
-        batch.log_mean(f"{method.name}/dropped_token_ratio", below(factor, torch.finfo(torch.float32).tiny))
-        weights = weights * factor
-    return weights
+def _joined(shape: torch.Size, parts: Iterable[tuple[Chunk, Tensor]], has_gaps: bool) -> tuple[Tensor, Tensor]:
+    """In numpy's memory, whose huge pages take few page faults, and whose zeros cost nothing until they are written."""
+    allocate = np.zeros if has_gaps else np.empty
+    weights, keep = (torch.from_numpy(allocate(shape, dtype)) for dtype in (np.float32, np.bool_))
+    for (rows, width), part in parts:
+        if isinstance(rows, range):
+            weights[rows.start : rows.stop, :width] = keep[rows.start : rows.stop, :width] = part.float()
+        else:
+            weights.numpy()[rows, :width] = keep.numpy()[rows, :width] = part.float().numpy()
+    return weights, keep
 
 
 def _check_shapes(mask: Tensor, **others: Tensor | None) -> None:

@@ -45,9 +45,9 @@ def tally_inputs(batch: Batch, trainer_side: bool) -> None:
     if trainer_side:
         sides["old_log_probs"] = batch.old_log_probs
     for name, values in sides.items():
-        values = values * batch.float_mask
-        batch.tally.add(f"{name}_max", values)
-        batch.tally.add(f"{name}_total", values)
+        may_be_positive = batch.highest > 0
+        batch.tally.add(f"{name}_max", values * batch.float_mask if may_be_positive else values.new_zeros(1, 1))
+        batch.tally.add_product(f"{name}_total", values, batch.float_mask)
 
 
 def tally_mismatch(batch: Batch, on_policy: Tensor | None = None) -> None:
@@ -57,19 +57,20 @@ def tally_mismatch(batch: Batch, on_policy: Tensor | None = None) -> None:
     add("sequences", batch.lengths.sign())
     add("non_finite", non_finite)
 
-    magnitude = batch.log_ratio.abs()
-    add("abs_diff", magnitude)
-    add("abs_diff_max", magnitude)
-    add("extreme", above(magnitude, LOG_RATIO_LIMIT).sum(-1, keepdim=True) + non_finite)
-    add("differing", magnitude.sign_())
+    clamped, extreme = batch.clamped_log_ratio, non_finite
+    if clamped is not batch.log_ratio:
+        extreme = extreme + above(batch.gap, LOG_RATIO_LIMIT).sum(-1, keepdim=True)
+    add("abs_diff", batch.gap)
+    add("abs_diff_max", batch.widest_gaps)
+    add("extreme", extreme)
+    add("differing", batch.gap.sign())
 
-    clamped, row_k3 = batch.clamped_log_ratio, batch.k3.sum(-1, keepdim=True)
     add("k1", -clamped.sum(-1, keepdim=True))
-    add("k2", clamped.square().sum(-1, keepdim=True) / 2)
-    add("k3", row_k3)
+    batch.tally.add_product("k2", clamped, clamped, scale=0.5)
+    add("k3", batch.k3_sums)
     if on_policy is None:
         add("on_policy_tokens", batch.lengths)
-        add("on_policy_k3", row_k3)
+        add("on_policy_k3", batch.k3_sums)
     else:
         current = as_float(on_policy) * batch.float_mask
         add("on_policy_tokens", current)
@@ -102,9 +103,10 @@ def tally_policy(batch: Batch, with_advantages: bool = True, clip_range: tuple[f
     """Statistics of r_ppo, and of the loss contribution C(r) = -(r - 1)·A for each sign of the advantage."""
     add = batch.tally.add
     log_ratio = clamp(batch.ppo_log_ratio)
+    ratio = log_ratio.exp()
     add("ppo_tokens", batch.lengths)
     add("ppo_k1", -log_ratio)
-    add("ppo_k3", k3(log_ratio))
+    add("ppo_k3", k3(ratio))
     if not with_advantages:
         return
     advantages = batch.advantages * batch.float_mask
@@ -118,7 +120,6 @@ def tally_policy(batch: Batch, with_advantages: bool = True, clip_range: tuple[f
         add(f"contribution_ppo_{sign}", ppo * tokens)
         add(f"contribution_total_{sign}", total * tokens)
     if clip_range:
-        ratio = log_ratio.exp()
         add("clipped_ratio_negative", below(ratio, clip_range[0]) * signs["negative"])
         add("clipped_ratio_positive", above(ratio, clip_range[1]) * signs["positive"])
 

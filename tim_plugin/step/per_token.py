@@ -6,7 +6,7 @@ from torch import Tensor
 from tim_plugin.config import TimConfig
 from tim_plugin.data.batch import Batch
 from tim_plugin.step import health, metrics
-from tim_plugin.step.apply import weigh
+from tim_plugin.step.weighing import weigh
 
 
 @torch.no_grad()

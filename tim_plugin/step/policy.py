@@ -7,7 +7,7 @@ from tim_plugin.corrections.registry import CORRECTIONS
 from tim_plugin.data.batch import Batch
 from tim_plugin.data.tally import Sums, Tally
 from tim_plugin.step import metrics
-from tim_plugin.step.apply import weigh
+from tim_plugin.step.weighing import weigh
 
 
 class PolicyStage:

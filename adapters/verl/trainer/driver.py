@@ -155,7 +155,7 @@ class Driver:
         yield
         self._seconds += time.perf_counter() - started
 
-    def before_update(self, rollouts: Rollouts, step: int) -> Tensor:
+    def before_update(self, rollouts: Rollouts, step: int) -> list[Tensor]:
         self._counts = []
         weights = self._run.before_update(rollouts, step)
         if self._counts:

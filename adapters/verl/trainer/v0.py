@@ -14,7 +14,7 @@ from tim_adapters.verl.compat import UNPAD_BATCH, V0_TRAINER
 from tim_adapters.verl.fields import ROW_FIELD, TRACE_FIELD, WEIGHTS_FIELD
 from tim_adapters.verl.trainer.driver import Driver, require_log_probs
 from tim_plugin.data.batch import fill_unusable
-from tim_plugin.data.rollouts import Rollouts
+from tim_plugin.data.rollouts import Rollouts, padded
 from tim_plugin.data.routes import RouteLayout, signed
 
 _SAMPLED_FIELD = "tim_sampled"
@@ -100,7 +100,7 @@ def _keep_routes_signed(layout: RouteLayout, original: Original, data: TensorDic
     """`routing_replay`: restores "no route", which veRL before 0.9.1 turns into expert 255."""
     data = original(data)
     routes = data.get("routed_experts", None)
-    if routes is not None and routes.dtype == torch.uint8:
+    if routes is not None and routes.dtype == torch.uint8 != layout.dtype:
         values = signed(routes.values(), layout).to(layout.dtype)
         data["routed_experts"] = torch.nested.nested_tensor_from_jagged(values, routes.offsets())
     return data
@@ -110,8 +110,11 @@ def _weigh(driver: Driver, batch: DataProto, step: int, version: int) -> torch.T
     with driver.timed():
         data = batch.batch
         require_log_probs(data)
-        attended = data["attention_mask"].bool()
-        token_ids = data["input_ids"][attended].split(attended.sum(-1).tolist())
+        # Prompts are padded on the left, and responses on the right. Rows are views, so padding is never copied.
+        attended, start, width = data["attention_mask"], data["prompts"].shape[1], data["responses"].shape[1]
+        prompts, lengths = attended[:, :start].sum(-1).tolist(), attended[:, start:].sum(-1).tolist()
+        spans = [slice(start - prompt, start + length) for prompt, length in zip(prompts, lengths, strict=True)]
+        token_ids = [ids[span] for ids, span in zip(data["input_ids"], spans, strict=True)]
         traces = batch.non_tensor_batch.get(TRACE_FIELD, [None] * len(batch))
         audits, layout = list(map(read_trace, traces, token_ids)), driver.layout
         for audit, ids in zip(audits, token_ids, strict=True):
@@ -120,18 +123,23 @@ def _weigh(driver: Driver, batch: DataProto, step: int, version: int) -> torch.T
 
         def load_routes(rows: list[int]) -> list[torch.Tensor]:
             assert layout
-            return [data["routed_experts"][row][attended[row]].to(layout.dtype) for row in rows]
+            return [data["routed_experts"][row, spans[row]].to(layout.dtype) for row in rows]
+
+        def responses(column: torch.Tensor) -> list[torch.Tensor]:
+            return [values[:length] for values, length in zip(column, lengths, strict=True)]
 
         rollouts = Rollouts(
             ids=[f"{uid}_{row}" for row, uid in enumerate(batch.non_tensor_batch["uid"])],
             token_ids=token_ids,
-            prompt_lengths=attended[:, : data["prompts"].shape[1]].sum(-1).tolist(),
-            mask=data.pop(_SAMPLED_FIELD, data["response_mask"]),
-            rollout_log_probs=data["rollout_log_probs"],
-            old_log_probs=None if driver.bypass else data["old_log_probs"],
-            advantages=data["advantages"],
+            prompt_lengths=prompts,
+            mask=responses(data.pop(_SAMPLED_FIELD, data["response_mask"])),
+            rollout_log_probs=responses(data["rollout_log_probs"]),
+            old_log_probs=None if driver.bypass else responses(data["old_log_probs"]),
+            advantages=responses(data["advantages"]),
             audits=audits,
             trainer_version=version,
             load_routes=load_routes if layout else None,
+            route_bytes=layout.token_bytes if layout else 0,
+            width=width,
         )
-        return driver.before_update(rollouts, step)
+        return padded(driver.before_update(rollouts, step), width)

@@ -7,7 +7,6 @@ import torch
 import transfer_queue as tq
 from tensordict import TensorDict
 from transfer_queue import KVBatchMeta
-from verl.workers.utils.padding import response_to_nested
 
 from tim_adapters.patch import Original, patch
 from tim_adapters.verl.agent.trace import read_trace
@@ -74,7 +73,7 @@ class Hooks:
             tensors = ("loss_mask", "rollout_log_probs", "old_log_probs", "advantages")
             data = _get(batch, *tensors, "input_ids", "extra_fields")
             require_log_probs(data)
-            mask, rollout, old, advantages = (data[name].to_padded_tensor(0) for name in tensors)
+            mask, rollout, old, advantages = (_rows(data[name]) for name in tensors)
             token_ids, audits = _read_traces(data)
             rollouts = Rollouts(
                 ids=list(batch.keys),
@@ -87,8 +86,11 @@ class Hooks:
                 audits=audits,
                 trainer_version=step - 1,
                 load_routes=functools.partial(_routes, batch, driver.layout.dtype) if driver.layout else None,
+                route_bytes=driver.layout.token_bytes if driver.layout else 0,
             )
-            fields = {WEIGHTS_FIELD: response_to_nested(driver.before_update(rollouts, step), data["loss_mask"])}
+            fields = {
+                WEIGHTS_FIELD: torch.nested.as_nested_tensor(driver.before_update(rollouts, step), layout=torch.jagged)
+            }
             if driver.bypass:
                 fields[ROW_FIELD] = torch.arange(len(batch))
             return _put(batch, **fields)
@@ -105,9 +107,13 @@ def _get(batch: KVBatchMeta, *fields: str) -> TensorDict:
     return tq.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=list(fields))
 
 
+def _rows(nested: Any) -> list[torch.Tensor]:
+    return nested.values().split(nested.offsets().diff().tolist())
+
+
 def _read_traces(data: TensorDict) -> tuple[list[torch.Tensor], list[Audit | None]]:
     """Each row's ids, and their audit."""
-    token_ids = data["input_ids"].values().split(data["input_ids"].offsets().diff().tolist())
+    token_ids = _rows(data["input_ids"])
     traces = (fields.get(TRACE_FIELD) for fields in data["extra_fields"])
     return token_ids, list(map(read_trace, traces, token_ids))
 

@@ -37,7 +37,8 @@ class StepSample:
 
     def watch(self, rows: Iterable[Row]) -> Iterator[Row]:
         for row in rows:
-            if self._wanted in (None, row.step) and math.isfinite(row.advantage) and _compared(row).any():
+            is_usable = math.isfinite(row.advantage) and not row.routes_omitted
+            if self._wanted in (None, row.step) and is_usable and _compared(row).any():
                 if self.rows and (row.step or 0) > (self.rows[0].step or 0):
                     self.rows = []
                 if len(self.rows) < MAX_ROWS and (not self.rows or row.step == self.rows[0].step):
@@ -48,8 +49,8 @@ class StepSample:
         if len(self.rows) < 2:
             where = "the capture" if self._wanted is None else f"step {self._wanted}"
             raise TimError(
-                "--model needs at least two trajectories with an advantage and the trainer's log-probs; "
-                f"{where} has {len(self.rows)}"
+                "--model needs at least two trajectories with an advantage and the trainer's log-probs, "
+                f"and under routing replay their routes (tim.capture.step_bytes); {where} has {len(self.rows)}"
             )
         trajectories, temperature = list(map(_trajectory, self.rows)), self.rows[0].divisor
         self._require_same_weights(model, trajectories, temperature)

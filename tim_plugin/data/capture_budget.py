@@ -1,0 +1,49 @@
+"""How much of a step is captured, within so many bytes for the step and for the folder."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tim_plugin.data.rollouts import Rollouts
+
+# The most text that a token takes: an id, a mask, two log-probs, a version and half a turn. Then a row's other keys.
+_SAMPLED_BYTES, _PROMPT_BYTES, _ROW_BYTES = 72, 24, 1024
+# Routes are nearly all of a capture, so they go first: once the folder has taken this share of its budget.
+_ROUTES_SHARE = 0.5
+# Past the folder's budget, the time between captures doubles with each further such share of it, up to a limit.
+_DOUBLING_SHARE, _MOST_DOUBLINGS = 0.01, 10
+
+
+class Share(NamedTuple):
+    """The rows to write, and those of them that get their routes."""
+
+    rows: list[int]
+    routed: list[int]
+
+
+def fit(rollouts: Rollouts, rows: Sequence[int], budget: int | None, with_routes: bool = True) -> Share:
+    """As many of the first `rows` as fit, but at least one, and routes for as many of the first as then fit.
+
+    No row is passed over for a shorter one, which would bias a sample.
+    """
+    tokens = [len(rollouts.token_ids[row]) for row in rows]
+    prompts = [rollouts.prompt_lengths[row] for row in rows]
+    sizes = [_ROW_BYTES + _SAMPLED_BYTES * (n - p) + _PROMPT_BYTES * p for n, p in zip(tokens, prompts, strict=True)]
+    count = len(rows) if budget is None else max(_fitting(sizes, budget), 1)
+    routed = count if with_routes and rollouts.load_routes else 0
+    if budget is not None:
+        as_base64 = [(n * rollouts.route_bytes + 2) // 3 * 4 for n in tokens[:routed]]
+        routed = _fitting(as_base64, budget - sum(sizes[:count]))
+    return Share(list(rows[:count]), list(rows[:routed]))
+
+
+def thinning(held: int, budget: int | None) -> tuple[bool, int]:
+    """For a folder that holds so many bytes: whether captures still have routes, and one in how many is written."""
+    if budget is None or held < budget:
+        return budget is None or held < _ROUTES_SHARE * budget, 1
+    return False, 2 ** min(1 + int((held / budget - 1) / _DOUBLING_SHARE), _MOST_DOUBLINGS)
+
+
+def _fitting(sizes: Sequence[int], budget: int) -> int:
+    return bisect.bisect_right(list(itertools.accumulate(sizes)), budget)

@@ -1,0 +1,55 @@
+"""The corrections and metrics of a batch whose rows each have their own length."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tim_plugin.config import TimConfig
+from tim_plugin.data.chunks import Chunk, by_length, in_order
+from tim_plugin.data.rollouts import Rollouts, Rows, padded
+from tim_plugin.data.tally import Sums, Tally
+from tim_plugin.step import metrics
+from tim_plugin.step.weighing import Columns, Weighing, loss_scale
+
+
+def correct_rows(config: TimConfig, rollouts: Rollouts, mean_over: str) -> tuple[list[Tensor], Sums]:
+    """Each row's weights that need no θ, with the denominator's scale in them, and the totals."""
+    weighing, lengths = Weighing(config), rollouts.lengths
+    width = max(rollouts.width, *lengths, 1)
+    if weighing.needs_whole_batch:
+        chunks = [Chunk(range(len(lengths)), width)]
+    else:
+        chunks = in_order(len(lengths), width) if weighing.needs_full_width else by_length(lengths)
+    parts = weighing.run(chunks, functools.partial(_load, rollouts, rollouts.old_log_probs))
+    packed = torch.empty(sum(lengths), dtype=torch.float32)
+    weights = list(packed.split(lengths))
+    for chunk, part in zip(chunks, parts, strict=True):
+        for row, values in zip(chunk.rows, part.numpy(), strict=True):
+            weights[row].numpy()[:] = values[: lengths[row]]
+    sums = weighing.read()
+    packed.mul_(loss_scale(sums, config.denominator, mean_over))
+    return weights, sums
+
+
+def measure_rows(rollouts: Rollouts, trainer: Rows, rows: Sequence[int]) -> Sums:
+    """The totals of the mismatch on `rows` alone."""
+    tally = Tally()
+    for places, width in by_length([rollouts.lengths[row] for row in rows]):
+        columns = _load(rollouts, trainer, Chunk([rows[place] for place in places], width))
+        assert columns.old is not None
+        metrics.tally_mismatch(columns.batch(columns.old, tally), columns.on_policy)
+    return tally.read()
+
+
+def _load(rollouts: Rollouts, trainer: Rows | None, chunk: Chunk) -> Columns:
+    def column(values: Rows) -> Tensor:
+        return padded([values[row] for row in chunk.rows], chunk.width)
+
+    return Columns(
+        column(rollouts.mask),
+        column(rollouts.rollout_log_probs),
+        None if trainer is None else column(trainer),
+        on_policy=padded([torch.from_numpy(rollouts.on_policy(row)) for row in chunk.rows], chunk.width),
+    )

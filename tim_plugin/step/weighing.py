@@ -1,0 +1,127 @@
+"""Runs the configured corrections over a batch, a chunk at a time: those that need only d, then those that need θ."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tim_plugin.config import TimConfig
+from tim_plugin.corrections import BUILT_IN, IN_CHUNKS
+from tim_plugin.corrections.registry import Method, Options
+from tim_plugin.data.batch import Batch, as_float, below
+from tim_plugin.data.chunks import Chunk
+from tim_plugin.data.tally import Sums, Tally
+from tim_plugin.step import health, metrics
+
+_LEAST_WEIGHT = torch.finfo(torch.float32).tiny
+
+
+class Columns(NamedTuple):
+    """Tensors of one shape, [rows, tokens]. With no `old`, they are under bypass.
+
+    `on_policy` marks the tokens that the trainer's current weights sampled; by default, all.
+    """
+
+    mask: Tensor
+    rollout: Tensor
+    old: Tensor | None = None
+    advantages: Tensor | None = None
+    log_probs: Tensor | None = None
+    on_policy: Tensor | None = None
+
+    def each(self, function: Callable[[Tensor], Tensor]) -> "Columns":
+        return self._make(None if values is None else function(values) for values in self)
+
+    def batch(self, old: Tensor, tally: Tally | None = None, with_policy: bool = False) -> Batch:
+        policy = {"advantages": self.advantages, "log_probs": self.log_probs} if with_policy else {}
+        return Batch(rollout_log_probs=self.rollout, old_log_probs=old, mask=self.mask, tally=tally, **policy)
+
+
+class Weighing:
+    """Of one batch. Without `with_policy`, the corrections that need θ are left to the caller.
+
+    Attributes:
+        needs_whole_batch: a user's correction has to see all rows at once.
+        needs_full_width: a user's correction may count on the width that the framework pads to.
+    """
+
+    def __init__(self, config: TimConfig, with_policy: bool = False) -> None:
+        self._bypass, self._tally = config.bypass, Tally()
+        self._before = config.active_corrections(needs_policy=False)
+        self._during = config.active_corrections(needs_policy=True) if with_policy else []
+        users = [method for method, _ in self._before + self._during if method.function not in BUILT_IN]
+        self.needs_whole_batch = not all(method.rowwise for method in users)
+        self.needs_full_width = bool(users)
+
+    @torch.no_grad()
+    def run(self, chunks: Sequence[Chunk], load: Callable[[Chunk], Columns]) -> Iterator[Tensor]:
+        """Each chunk's weights."""
+
+        def batches(with_policy: bool) -> Iterator[tuple[Sequence[int], Batch]]:
+            for chunk in chunks:
+                columns = load(chunk)
+                yield chunk.rows, columns.batch(self._anchor(columns), with_policy=with_policy)
+
+        decided = {
+            method.name: IN_CHUNKS[method.name](batches(method.uses_policy(options)), **options)
+            for method, options in self._before + self._during
+            if method.name in IN_CHUNKS and len(chunks) > 1
+        }
+        for index, chunk in enumerate(chunks):
+            yield self._weigh(load(chunk), {name: factors[index] for name, factors in decided.items()})
+
+    def read(self) -> Sums:
+        """The totals so far. Raises if they show that the inputs are not what they are given as."""
+        sums = self._tally.read()
+        health.refuse_bad_input(sums)
+        return sums
+
+    def _anchor(self, columns: Columns) -> Tensor:
+        return columns.rollout if self._bypass or columns.old is None else columns.old
+
+    def _weigh(self, columns: Columns, decided: Mapping[str, Tensor]) -> Tensor:
+        trainer, anchor = columns.log_probs if columns.old is None else columns.old, self._anchor(columns)
+        batch = columns.batch(columns.rollout if trainer is None else trainer, self._tally)
+        metrics.tally_inputs(batch, trainer_side=trainer is not None)
+        if trainer is not None:
+            metrics.tally_mismatch(batch, columns.on_policy)
+            if anchor is not trainer:
+                batch = columns.batch(anchor, self._tally)
+
+        weights = weigh(self._before, batch, batch.float_mask, decided)
+        kept: Tensor | None = metrics.tally_kept_before_policy(batch, weights)
+        if columns.log_probs is not None:
+            batch = columns.batch(anchor, self._tally, with_policy=True)
+            weights, kept = weigh(self._during, batch, weights * batch.float_mask, decided), None
+            metrics.tally_policy(batch, with_advantages=columns.advantages is not None)
+        metrics.tally_weights(batch, weights, kept)
+        return weights
+
+
+@torch.no_grad()
+def weigh(
+    corrections: list[tuple[Method, Options]],
+    batch: Batch,
+    weights: Tensor,
+    decided: Mapping[str, Tensor] | None = None,
+) -> Tensor:
+    """`weights` times every correction's, of which some may be `decided` already. Each sees the original mask."""
+    for method, options in corrections:
+        factor = as_float(decided[method.name] if decided and method.name in decided else method(batch, options))
+        if method.function not in BUILT_IN:
+            # A user's function may divide by an empty row's length; that is harmless outside the mask.
+            usable = factor.nan_to_num(0.0, 0.0, 0.0).clamp_(min=0)
+            batch.tally.add(f"{health.BAD_WEIGHTS}{method.name}", (usable != factor) * batch.float_mask)
+            factor = usable
+        drops_none = factor.is_cpu and factor.amin() >= _LEAST_WEIGHT
+        dropped = torch.zeros_like(batch.lengths) if drops_none else below(factor, _LEAST_WEIGHT)
+        batch.log_mean(f"{method.name}/dropped_token_ratio", dropped, is_finite=True)
+        weights = weights * factor
+    return weights
+
+
+def loss_scale(sums: Sums, denominator: str, mean_over: str) -> float:
+    """The factor on a policy loss that is a mean over tokens or sequences. 1 unless the `denominator` is "kept"."""
+    kept = sums[f"{mean_over}_before_policy"]
+    return sums[f"offered_{mean_over}"] / kept if denominator == "kept" and kept else 1.0
