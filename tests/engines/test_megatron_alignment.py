@@ -172,7 +172,7 @@ def test_each_site_with_a_route_is_counted_once(run: dict, case: str, stage: str
     assert 0 < total(run[case], stage, "rerouted_sites") == overruled < sites
 
 
-@pytest.mark.parametrize("stage", ["reference", "no routes"])
+@pytest.mark.parametrize("stage", ["reference", "no routes", "no routes in uint8"])
 @pytest.mark.parametrize("case", REPLAYING)
 def test_routers_choose_with_the_adapter_off_or_rows_of_no_route(run: dict, case: str, stage: str) -> None:
     assert [rank[stage]["overruled"] for rank in run[case]] == [0, 0]

@@ -58,6 +58,8 @@ def _watch_v1(module):
             row["segment"] = torch.tensor(int(key.split("_")[-1]))
         for row, fields in zip(rows, get(args[0], ["extra_fields"])["extra_fields"], strict=True):
             row |= {name: fields[name] for name in DRAWS if name in fields}
+        if os.environ.get("SPY_ROUTES"):
+            rows[0]["routes"] = get(args[0], ["routed_experts"])["routed_experts"].values()
         return _record(trainer, rows, lambda: original(*args, **kwargs))
 
 
@@ -98,4 +100,6 @@ def _watch_older(module):
         for index, attended in enumerate(data["attention_mask"].bool()):
             prompt, response = attended.split([data["prompts"].shape[1], data["responses"].shape[1]])
             rows.append({n: data[n][index][prompt if n == "prompts" else response] for n in [*FIELDS, "rm_scores"]})
+        if os.environ.get("SPY_ROUTES"):
+            rows[0]["routes"] = data["routed_experts"]
         return _record(trainer, rows, lambda: original(*args, **kwargs))

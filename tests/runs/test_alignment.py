@@ -1,8 +1,11 @@
 """The alignment switches in real runs on the built-in engine."""
 
 import re
+import shutil
 
 import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.training import ACTOR, ROLLOUT, captures, train
 from tim_plugin.data.route_codec import decode_routes
@@ -66,3 +69,18 @@ def test_the_older_trainer_from_compose_packed_with_a_reference_model(tmp_path, 
     check(run, [1, 2])
     assert run.metric("tim/score_centering/top_mass") == pytest.approx([1, 1])
     assert max(run.metric("tim/score_centering/norm")) < 0.02
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("v1", [True, False])
+def test_256_experts_take_one_byte_each_in_verls_batch(tmp_path, tiny_moe, v1):
+    model = shutil.copytree(tiny_moe, tmp_path / "model")
+    torch.manual_seed(0)
+    config = AutoConfig.from_pretrained(model, num_local_experts=256, moe_intermediate_size=8)
+    AutoModelForCausalLM.from_config(config).save_pretrained(model)
+    run = train(tmp_path, model, "+tim=moe", CAPTURE, f"trainer.use_v1={v1}", env={"SPY_ROUTES": "1"})
+    for update in run.updates:
+        routes = update["rows"][0]["routes"]
+        assert routes.dtype == torch.uint8 and (routes[(routes != 255).any(-1)] > 127).any()
+    assert len(run.updates) == 2 and max(run.metric("tim/k3")) < 1e-3
+    assert max(run.metric("tim/rerouted_ratio")) < 0.3

@@ -57,7 +57,7 @@ CASES = {
     "bf16": {"dtype": "bf16", "size": 1, "sets": False},
     "LoRA on the head": {"model": "granitemoe", "lora": {"lora_rank": 2, "target_modules": ["q_proj", "lm_head"]}},
     "LoRA's reference": {"lora": {"lora_rank": 2, "target_modules": ["q_proj"]}, "reference": True},
-    "FSDP1": {"strategy": "fsdp"},
+    "FSDP1, routes as for 256 experts": {"strategy": "fsdp", "routes": "uint8"},
     "FSDP1, packed, scaled and tied": {"strategy": "fsdp", "packed": True, "model": "granitemoe"},
     "activation offload": {"offload": True},
     "activation offload on FSDP1": {"offload": True, "strategy": "fsdp", "packed": True},
@@ -69,6 +69,7 @@ CASES = {
         "packed": True,
         "sp": 2,
         "top": True,
+        "routes": "uint8",
     },  # late, since veRL patches attention for the whole process
     "VeOmni": ON_VEOMNI,
     "VeOmni, sequence parallel": ON_VEOMNI | {"packed": True, "sp": 2},
@@ -93,7 +94,8 @@ def results(tmp_path_factory):
     sets, top = draws.invented(ids, [torch.arange(len(row)) > 0 for row in ids], VOCABULARY)
     cases = {name: BASE | changes for name, changes in CASES.items()}
     for case in cases.values():
-        case |= {"ids": ids, "routes": routes if case["routes"] else None, "sets": sets if case["sets"] else None}
+        typed = [rows.to(torch.uint8) for rows in routes] if case["routes"] == "uint8" else routes
+        case |= {"ids": ids, "routes": typed if case["routes"] else None, "sets": sets if case["sets"] else None}
         case["top"] = top if case["top"] else None
         case["images"] = images if "_vl_" in case["model"] else None
     torch.save(cases, folder / "input.pt")

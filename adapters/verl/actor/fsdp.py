@@ -18,6 +18,7 @@ from tim_adapters.verl.compat import FSDP_BACKEND, as_fused_output, packed_paddi
 from tim_plugin import TimError, make_exact, replay_routes, use_fp32_lm_head
 from tim_plugin.align.head_check import watch_lm_head
 from tim_plugin.align.token_scores import LogitScaling, find_logit_scaling, token_scores
+from tim_plugin.data.routes import no_route
 from tim_plugin.data.tally import Sums
 from tim_plugin.exact.scores import exact_scores
 from tim_plugin.hf.structure import find_head
@@ -98,8 +99,8 @@ class AlignedFsdp:
         if self._replays_routes:
             routes = micro_batch["routed_experts"].values()
             if routes.shape[-1] > 1:  # the rows that veRL pads a batch with
-                routes = routes.masked_fill((routes == 0).all(-1, keepdim=True), -1)
-            replay = self._contexts.enter_context(replay_routes(model, lay_out(routes, -1)))
+                routes = routes.masked_fill((routes == 0).all(-1, keepdim=True), no_route(routes))
+            replay = self._contexts.enter_context(replay_routes(model, lay_out(routes, no_route(routes))))
             self._contexts.callback(lambda: self._counts.append(replay.counts))
         return inputs, output_args
 

@@ -25,7 +25,7 @@ from verl.utils.tensordict_utils import assign_non_tensor, get_non_tensor_data
 from tim_adapters.patch import Original, install_methods, patch
 from tim_adapters.verl.compat import MEGATRON_BACKEND, MEGATRON_REPLAY
 from tim_plugin import TimError
-from tim_plugin.data.routes import RouteLayout
+from tim_plugin.data.routes import RouteLayout, signed
 
 _MEGATRON = "actor_rollout_ref.actor.megatron"
 
@@ -37,6 +37,7 @@ class Replay:
         _require_settings(backend.engine_config, backend.tf_config)
         _require_layout(backend.tf_config, layout)
         self._routers = {chunk: _routers(chunk, layout) for chunk in unwrap_model(backend.module)}
+        self._layout = layout
         self._is_reference = self._forward_only = False
         self._is_packed, self._config = backend.engine_config.use_remove_padding, backend.tf_config
         install_methods(self, on=backend)
@@ -71,7 +72,12 @@ class Replay:
 
     @patch(f"{MEGATRON_BACKEND}.prepare_model_inputs", expects=("batch",))
     def _inputs(self, original: Original, batch: TensorDict) -> object:
-        """`routing_replay`: pads the routes where the tokens are padded. veRL always packs them."""
+        """`routing_replay`: widens uint8 routes, and pads them where the tokens are padded, as veRL does not."""
+        if not self._is_reference and (given := batch["routed_experts"]).dtype == torch.uint8:
+            batch = batch.copy()
+            batch["routed_experts"] = torch.nested.nested_tensor_from_jagged(
+                signed(given.values(), self._layout), given.offsets()
+            )
         if not self._is_packed and not self._is_reference:
             routes = _padded_routes(batch, self._config)
             for router in itertools.chain(*self._routers.values()):

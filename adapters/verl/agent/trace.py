@@ -20,7 +20,7 @@ from tim_adapters.verl.fields import SETS_FIELD, TOP_FIELD, TRACE_FIELD
 from tim_plugin import TimError
 from tim_plugin.data.calls import EngineCall
 from tim_plugin.data.passthrough import Audit, audit, reencoding_differs
-from tim_plugin.data.routes import RouteLayout, signed, validate_routes
+from tim_plugin.data.routes import RouteLayout, pad_routes, validate_routes
 from tim_plugin.data.set_codec import decode_sets, decode_top, encode_sets, encode_top
 
 
@@ -112,19 +112,19 @@ async def _generate(
 
 
 @patch(f"{compat.AGENT_OUTPUT}.as_dict", expects=())
-def _narrow_routes(original: Original, output: AgentLoopOutput) -> dict[str, torch.Tensor]:
-    """`routing_replay`: queues routes as int8 where they fit. veRL's int16 doubles the largest field of a batch."""
+def _narrow_routes(dtype: torch.dtype, original: Original, output: AgentLoopOutput) -> dict[str, torch.Tensor]:
+    """`routing_replay`: queues an id in one byte up to 256 experts. veRL's int16 doubles the largest field of a batch."""
     fields = original(output)
     if "routed_experts" in fields:
-        fields["routed_experts"] = fields["routed_experts"].to(torch.int8)
+        fields["routed_experts"] = fields["routed_experts"].to(dtype)
     return fields
 
 
 def install(worker: object, wanted: Wanted) -> None:
     install_methods(tracer := _Tracer(worker, wanted), on=worker)
     _generate.install(tracer)
-    if wanted.layout and wanted.layout.dtype == torch.int8:
-        _narrow_routes.install()
+    if wanted.layout and wanted.layout.dtype.itemsize == 1:
+        _narrow_routes.install(wanted.layout.dtype)
 
 
 def fail(reason: str) -> None:
@@ -160,14 +160,15 @@ def _attach(output: AgentLoopOutput, rollout: _Rollout, wanted: Wanted, differs:
             fault = fault or str(error)
             _attach_draws(fields, Audit(None, []), len(token_ids), wanted)  # so that veRL can batch it
     if layout := wanted.layout:
+        none = torch.empty(0, len(layout.moe_layers), layout.top_k, dtype=layout.dtype)
         try:
             given = result.routes() if result.sources else output.routed_experts
             if given is None and not any(mask):  # the proxy forced every token, so none is replayed
-                given = torch.empty(0, len(layout.moe_layers), layout.top_k, dtype=layout.dtype)
-            routes = signed(validate_routes(given, layout, mask, f"the agent loop {rollout.loop!r}"), layout)
+                given = none
+            routes = validate_routes(given, layout, mask, f"the agent loop {rollout.loop!r}")
         except TimError as error:
             # veRL has to be able to batch this trajectory, or the fault would never arrive.
-            fault, routes = fault or str(error), torch.full((len(token_ids), len(layout.moe_layers), layout.top_k), -1)
+            fault, routes = fault or str(error), pad_routes(none, len(token_ids))
         output.routed_experts = routes.numpy()
     trace = [None if rollout.fault else result.problem, result.versions, fault, _checksum(token_ids), differs]
     fields[TRACE_FIELD] = json.dumps(trace) if rollout.calls or fault else None

@@ -140,6 +140,8 @@ def train(model, layout, inputs, dynamic=False, **settings):
         with engine.disable_adapter():
             record("reference")
         record("no routes", routed_experts=[torch.full_like(rows, -1) for rows in inputs["routed_experts"]])
+        as_bytes = [torch.full(rows.shape, 255, dtype=torch.uint8) for rows in inputs["routed_experts"]]
+        record("no routes in uint8", routed_experts=as_bytes)
         record("scored")
         with engine.train_mode():
             output = engine.forward_backward_batch(batch(inputs, dynamic=dynamic), summed_log_probs)
