@@ -17,7 +17,7 @@ def install() -> None:
 
 
 def ranks_in(message: str) -> list[str]:
-    """Each rank's JSON, from the answer to either action."""
+    """Each rank's part of the answer to either action."""
     return message.split(_SEPARATOR)
 
 
@@ -44,7 +44,7 @@ def _read(runner: Any) -> tuple[bool, str]:
     from tim_plugin.guard.weights.fingerprints import of_engine
 
     try:
-        return True, of_engine(runner.model, _adapter(runner)).to_json()
+        return True, of_engine(runner.model, _adapter(runner)).to_text()
     except Exception as error:  # it would end the server, and leave the other ranks waiting
         return False, repr(error)
 

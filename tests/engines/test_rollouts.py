@@ -193,7 +193,7 @@ def test_the_guard_reads_the_whole_model(served):
     if has_adapter:
         weights |= load_file(folder / "adapter" / "adapter_model.safetensors")
     for server in held:
-        result = SyncCheck()(fingerprint(weights), [Fingerprint.from_json(rank) for rank in server])
+        result = SyncCheck()(fingerprint(weights), [Fingerprint.from_text(rank) for rank in server])
         assert result.findings == []
         assert result.verified + sum(each.share for each in result.unchecked if "lora_" in each.name) > 0.99
         assert len(server) == (2 if "sharded" in folder.name else 1)

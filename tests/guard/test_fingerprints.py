@@ -1,18 +1,25 @@
+import gzip
+import itertools
+import math
 import pickle
 import struct
+from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.overrides import TorchFunctionMode
 
+from benchmarks import synced
+from benchmarks.gpu.shapes import Shape
 from tests.align.models import tiny
 from tim_plugin import SyncCheck, TimError, fingerprint
-from tim_plugin.guard.weights import sums
+from tim_plugin.guard.weights import collector, device_sums, host_library, host_sums, sums
 from tim_plugin.guard.weights.fingerprints import Fingerprint
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+MANY = Shape(32, 16, 16, 1, 2, 1, 16, experts=32)
 
 
 def hash_of(value):
@@ -21,16 +28,109 @@ def hash_of(value):
     return 2 * bits**2 + bits
 
 
-@given(st.integers(0, 2**32), st.integers(2, 20), st.integers(2, 20), st.sampled_from(DTYPES), st.integers(1, 500))
-def test_the_sums_equal_those_of_python_s_whole_numbers(seed, height, width, dtype, chunk):
-    values = torch.randn(width, height, generator=torch.Generator().manual_seed(seed)).T
+@contextmanager
+def in_torch(chunk=1 << 17):
+    """As on a GPU, or with no compiler."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sums, "_CPU_CHUNK", chunk)
-        found = fingerprint({"w": values}).entries["w"].sums[str(dtype).removeprefix("torch.")]
-    rows = values.to(dtype).tolist()
-    cells = [(row, column, hash_of(value)) for row in range(height) for column, value in enumerate(rows[row])]
-    assert found.total == sum(each for *_, each in cells) % 2**32
-    assert found.moments.tolist() == [[sum(cell[axis] * cell[2] for cell in cells) % 2**32 for axis in (0, 1)]]
+        patch.setattr(host_sums, "_kernel", lambda: None)
+        patch.setattr(device_sums, "_CPU_CHUNK", chunk)
+        patch.setattr(device_sums, "_WAITING", chunk)
+        yield
+
+
+@contextmanager
+def in_c(_=None):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(collector, "DeviceSums", None)
+        yield
+
+
+def reference(matrix, blocks, segments):
+    """The fields of `Sums`, in Python's whole numbers."""
+    cells = [
+        (row, column, hash_of(each)) for row, line in enumerate(matrix.tolist()) for column, each in enumerate(line)
+    ]
+    runs = [[size // math.gcd(size, blocks)] * math.gcd(size, blocks) for size in matrix.shape]
+    fields = [[sum(cell[axis] * cell[2] for cell in cells) for axis in (0, 1)]]
+    for axis, sizes in ((0, runs[0]), (1, runs[1]), (0, segments)):
+        edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        fields.append([sum(cell[2] for cell in cells if start <= cell[axis] < end) for start, end in edges])
+    return [[each % 2**32 for each in field] for field in fields]
+
+
+@pytest.mark.parametrize("path", [in_c, in_torch])
+@settings(deadline=None, max_examples=40)
+@given(
+    st.integers(0, 2**32),
+    st.tuples(st.integers(1, 3), st.integers(1, 8), st.integers(2, 40)),
+    st.sampled_from(DTYPES),
+    st.lists(st.sampled_from(DTYPES[:2]), unique=True),
+    st.integers(1, 2000),
+)
+def test_the_sums_equal_those_of_python_s_whole_numbers(path, seed, size, own, dtypes, chunk):
+    (count, half, width), generator = size, torch.Generator().manual_seed(seed)
+    stack = torch.randn(count, 2 * half + 1, width + 3, generator=generator).to(own)[:, 1:, 3:]
+    with path(chunk):
+        found = fingerprint({"experts.gate_up_proj": stack}, dtypes).entries["experts.gate_up_proj"]
+    for dtype in (own, *dtypes):
+        fields = found.sums[str(dtype).removeprefix("torch.")]
+        for index, matrix in enumerate(stack.to(dtype)):
+            assert [field[index].tolist() for field in fields] == reference(matrix, 16 if dtypes else 1, [half, half])
+    places = [(place * 2 * half // 16, place * 7919 % width) for place in range(1, 16, 2)]
+    assert found.sample.tolist() == [[matrix[place].item() for place in places] for matrix in stack.bfloat16()]
+
+
+def every_value(dtype):
+    """Each of 16 bits. In float32, each of those two types, the ties between them, and their neighbours."""
+    if dtype != torch.float32:
+        return torch.arange(1 << 16).to(torch.int16).view(dtype)
+    words = torch.cat([every_value(each).float() for each in DTYPES[:2]]).view(torch.int32)
+    ties = torch.cat(
+        [words + (1 << 15), words + (1 << 12), ((torch.arange(-1024, 1024) + 0.5) / 2**24).view(torch.int32)]
+    )
+    return torch.cat([words, ties - 1, ties, ties + 1]).view(dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_the_kernel_rounds_as_torch_does_and_leaves_it_nans_and_overflows(dtype):
+    values = every_value(dtype)
+    usual = {"w": values[values.abs() < 2**15].repeat(6, 1).T.contiguous()}  # enough for several threads
+    with in_c():
+        taken = fingerprint(usual).to_bytes()
+    odd = [{"w": torch.tensor([1, each]).to(dtype)} for each in (torch.nan, torch.inf, -65520, 3e38)]
+    others = [fingerprint(each).to_bytes() for each in odd]
+    with in_torch():
+        assert [fingerprint(each).to_bytes() for each in (usual, *odd)] == [taken, *others]
+
+
+def test_turned_tensors_and_experts_sent_one_by_one_get_the_same_sums_in_torch():
+    weights = synced.packed(MANY, torch.randn)
+    with in_c():
+        expected = fingerprint(synced.one_by_one(weights)).to_bytes()
+    turned = {name: each.mT.contiguous().mT if each.dim() > 1 else each for name, each in weights.items()}
+    assert fingerprint(synced.one_by_one(turned)).to_bytes() == expected
+    with in_torch(300):
+        assert fingerprint(synced.one_by_one(weights)).to_bytes() == expected
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
+def test_a_machine_with_no_working_compiler_has_no_kernel_and_no_error(compiler, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CC", compiler)
+    assert host_library.load() is None
+
+
+def test_a_damaged_library_is_built_again_and_a_sound_one_is_not(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert host_library.load()
+    [built] = (tmp_path / "tim-plugin").iterdir()
+    with monkeypatch.context() as patch:
+        patch.setenv("CC", "false")
+        assert host_library.load()
+        built.unlink()  # it is mapped, so it must not be written to
+        built.write_bytes(b"damaged")
+        assert host_library.load() is None
+    assert host_library.load() and built.read_bytes() != b"damaged"
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int8])
@@ -49,29 +149,30 @@ def test_any_single_wrong_bit_shows(dtype):
         assert SyncCheck()(fingerprint({"w": sent}), fingerprint({"w": held})).findings, bit
 
 
-def test_it_is_small_survives_pickle_and_json_and_leaves_the_weights_alone():
+def test_it_is_small_survives_pickle_and_text_and_leaves_the_weights_alone():
     model = tiny(hidden_size=256, moe_intermediate_size=256)
     before = {name: values.clone() for name, values in model.state_dict().items()}
     taken = fingerprint(model)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert len(pickle.dumps(taken)) < sum(values.nbytes for values in before.values()) / 100
-    for copy in (pickle.loads(pickle.dumps(taken)), Fingerprint.from_json(taken.to_json())):
+    for copy in (pickle.loads(pickle.dumps(taken)), Fingerprint.from_text(taken.to_text())):
         assert SyncCheck()(copy, taken).verified == SyncCheck()(taken, copy).verified == 1
 
 
-def test_each_element_is_hashed_once_and_the_sums_leave_the_device_together(monkeypatch):
-    model, hashed, calls, hashes = tiny(dtype=torch.bfloat16), [], [], sums.hashes
-    monkeypatch.setattr(sums, "hashes", lambda values: hashed.append(values.numel()) or hashes(values))
+def test_a_fingerprint_that_was_pickled_as_objects_is_still_compared():
+    """The file is `fingerprint(stored_weights())`, from when a pickle held each entry and each expert's blocks."""
+    stored = pickle.loads(gzip.decompress(Path(__file__).with_name("fingerprint.pickle.gz").read_bytes()))
+    weights = stored_weights()
+    ranks = [{name: each.chunk(2, -1)[rank].bfloat16() for name, each in weights.items()} for rank in (0, 1)]
+    for sent in (stored, pickle.loads(pickle.dumps(stored))):
+        assert SyncCheck()(sent, [*map(fingerprint, ranks)]).verified == 1
+        assert len(SyncCheck()(sent, [*map(fingerprint, ranks[::-1])]).findings) == 1
+    assert SyncCheck()(fingerprint(weights), stored).verified == 1
 
-    class Watch(TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            calls.append(function.__name__)
-            return function(*args, **kwargs or {})
 
-    with Watch():
-        fingerprint(model.named_parameters(), dtypes=())
-    assert sum(hashed) == sum(weight.numel() for weight in model.parameters())
-    assert [name for name in calls if name in ("cpu", "item", "tolist", "__bool__", "__int__")] == ["cpu"]
+def stored_weights():
+    values = (torch.arange(32 * 8) ** 2 % 1009 / 1009).reshape(32, 2, 4)
+    return {"o_proj.weight": values.flatten(1), "experts.down_proj": values}
 
 
 @pytest.mark.parametrize(
@@ -79,6 +180,7 @@ def test_each_element_is_hashed_once_and_the_sums_leave_the_device_together(monk
     [
         (lambda: fingerprint(tiny().parameters()), "pairs of a name and a tensor"),
         (lambda: fingerprint({"w": torch.empty(2, device="meta")}), "w is on the meta device"),
+        (lambda: Fingerprint.from_bytes(b"{}"), "another format"),
         (lambda: SyncCheck()(fingerprint({}), []), "one for each of the ranks"),
         (lambda: SyncCheck()(tiny(), [fingerprint({})]), "a fingerprint of what was sent"),
     ],

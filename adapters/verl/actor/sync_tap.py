@@ -9,15 +9,27 @@ from torch import Tensor
 
 from tim_adapters.patch import Original, patch
 from tim_adapters.verl import compat
-from tim_plugin.guard.weights.fingerprints import Collector, Fingerprint
+from tim_plugin.guard.weights.collector import Collector
+from tim_plugin.guard.weights.fingerprints import Fingerprint
 
 
 class _Tap:
     """One sync's tensors. They are read as they pass, and never gathered twice."""
 
     def __init__(self, dtype: str) -> None:
-        self.sent, self.seconds = Collector([getattr(torch, dtype, torch.bfloat16)], spares=True), 0.0
-        self.error: Exception | None = None
+        self._dtypes = [getattr(torch, dtype, torch.bfloat16)]
+        self._reset()
+
+    def _reset(self) -> None:
+        self._sent, self._seconds = Collector(self._dtypes, spares=True), 0.0
+        self._error: Exception | None = None
+
+    def take(self) -> tuple[Fingerprint, float]:
+        sent, seconds, error = self._sent, self._seconds, self._error
+        self._reset()
+        if error:
+            raise error
+        return Fingerprint(sent.read()), seconds
 
     @patch(f"{compat.BACKEND}.get_per_tensor_param", expects=())
     def export(self, original: Original, *args: object, **kwargs: object) -> object:
@@ -29,10 +41,10 @@ class _Tap:
         for name, values in weights:
             started = time.perf_counter()
             try:
-                self.sent.add(name, values)
+                self._sent.add(name, values)
             except Exception as error:  # raised here, it would break the sync
-                self.error = error
-            self.seconds += time.perf_counter() - started
+                self._error = error
+            self._seconds += time.perf_counter() - started
             yield name, values
 
 
@@ -42,7 +54,5 @@ def start(process: Any, dtype: str) -> None:
 
 
 def take_sent(process: Any) -> tuple[Fingerprint, float]:
-    """What was sent since `start`, and the time that its fingerprint took."""
-    if process.tim_tap.error:
-        raise process.tim_tap.error
-    return process.tim_tap.sent.read(), process.tim_tap.seconds
+    """What was sent since `start` or the last call, and the time that its fingerprint took."""
+    return process.tim_tap.take()

@@ -1,13 +1,12 @@
 """What the plugin needs to know of a rollout engine."""
 
-import functools
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from ray.actor import ActorHandle
 
-from tim_adapters.verl import workers
 from tim_adapters.verl.engines.disaggregation import with_decoders
+from tim_adapters.verl.engines.held import read_servers
 from tim_adapters.verl.engines.live import Access, ServerSide
 from tim_adapters.verl.settings import ROOT, SWITCHES, Launch
 from tim_plugin.doctor.live.sides import EngineSide
@@ -79,12 +78,10 @@ def is_readable(engine: Engine, launch: Launch) -> bool:
 
 
 def read_ranks(servers: NamedServers, ask: Callable[[Any], Awaitable[list[str]]]) -> Held:
-    """`ask(server)` gives each rank's fingerprint as JSON. A prefill server's decoders are read too."""
+    """`ask(server)` gives each rank's fingerprint as text. A prefill server's decoders are read too."""
     every = {
         f"{name}'s decoder {index - 1}" if index else name: server
         for name, replica in zip(servers, with_decoders(list(servers.values())), strict=True)
         for index, server in enumerate(replica)
     }
-    parse = functools.cache(Fingerprint.from_json)  # healthy replicas all give the same answer
-    answers = workers.call_each(list(every.values()), workers.in_server_loop, ask)
-    return {name: [parse(rank) for rank in ranks] for name, ranks in zip(every, answers, strict=True)}
+    return dict(zip(every, read_servers(list(every.values()), ask), strict=True))

@@ -13,8 +13,8 @@ from tim_plugin.guard.weights.fingerprints import of_engine
 
 class WorkerExtension(vLLMColocateWorkerExtension):
     def tim_fingerprint(self) -> str:
-        """As JSON, which vLLM's transport passes on unchanged."""
-        return of_engine(self.model_runner.get_model(), _adapter(self.model_runner)).to_json()
+        """As text, which vLLM's transport passes on unchanged."""
+        return of_engine(self.model_runner.get_model(), _adapter(self.model_runner)).to_text()
 
     def tim_live(self, request: str) -> str:
         return in_engine.answer(self.model_runner.get_model(), request, get_tp_group().cpu_group)

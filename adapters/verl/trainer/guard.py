@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -27,6 +28,8 @@ class GuardHooks:
         self._tim, self._guard, self._obstacle = launch.tim, guard, sync_obstacle(launch)
         self._engine, self._dtype = engine_named(launch.get("rollout.name")), launch.get("rollout.dtype")
         self._is_syncing = False
+        # The worker whose tap is known to be empty, and so needs no call before the next sync.
+        self._emptied: object = None
         self._filtered = 0, 0
         self._around_sync.install(self)
         self._around_filter.install(self)
@@ -45,7 +48,7 @@ class GuardHooks:
     @contextmanager
     def unwatched(self) -> Iterator[None]:
         """Syncs inside are not checked."""
-        self._is_syncing = True
+        self._is_syncing, self._emptied = True, None
         try:
             yield
         finally:
@@ -84,28 +87,32 @@ class GuardHooks:
 
     @contextmanager
     def _checked(self, manager: Any, version: int | None) -> Iterator[None]:
+        emptied, self._emptied = self._emptied, None
         if self._obstacle or self._is_syncing or not manager.replicas:
             yield
             return
         is_tapped = False
         with self._guard.checking("a weight sync"):
             self._guard.expect_sync(_servers(manager))
-            workers.call_each(compat.sync_senders(manager)[:1], sync_tap.start, self._dtype)
+            if (sender := compat.sync_senders(manager)[0]) is not emptied:
+                workers.call_each([sender], sync_tap.start, self._dtype)
             is_tapped = True
         with self.unwatched():
             yield
         if is_tapped:
             with self._guard.checking("a weight sync"):
-                self._check(manager, version)
+                self._check(manager, sender, version)
 
-    def _check(self, manager: Any, version: int | None) -> None:
-        [(sent, seconds)] = workers.call_each(compat.sync_senders(manager)[:1], sync_tap.take_sent)
-        self._guard.seconds += seconds
+    def _check(self, manager: Any, sender: Any, version: int | None) -> None:
         try:
-            held = self._engine.read_weights(_servers(manager))
+            with ThreadPoolExecutor(1) as beside:  # the trainer's fingerprint arrives while the engines take theirs
+                taking = beside.submit(workers.call_each, [sender], sync_tap.take_sent)
+                held = self._engine.read_weights(_servers(manager))
         except (TimError, ray.exceptions.RayTaskError) as error:
             self._give_up(f"reading the engine's weights failed: {str(error).strip().splitlines()[-1]}")
             return
+        [(sent, seconds)], self._emptied = taking.result(), sender
+        self._guard.seconds += seconds
         if sent.entries:
             self._guard.check_sync(sent, held, version)
         else:

@@ -1,5 +1,7 @@
 """The fingerprints by which the guard compares the two sides of a weight sync."""
 
+from unittest import mock
+
 import numpy
 import torch
 from torch import Tensor, nn
@@ -7,11 +9,14 @@ from torch import Tensor, nn
 from benchmarks.gpu.models import build
 from benchmarks.gpu.shapes import SIZES
 from benchmarks.gpu.sheet import Sheet, named
+from tim_plugin.guard.weights import host_sums
 from tim_plugin.guard.weights.fingerprints import Fingerprint, fingerprint, of_engine
 from tim_plugin.guard.weights.sync import SyncCheck
 
 _DTYPES = (torch.bfloat16,)
 _REPEATS = 5
+# On a CPU too, the kit is about the code that a GPU runs.
+_in_torch = mock.patch.object(host_sums, "take_words", lambda *_: None)
 
 
 def _reference(values: Tensor) -> int:
@@ -29,6 +34,7 @@ def _evidence(sent: Fingerprint, model: nn.Module) -> str:
     return " ".join(finding.evidence for finding in SyncCheck()(sent, of_engine(model)).findings)
 
 
+@_in_torch
 @torch.no_grad()
 def dense(sheet: Sheet) -> None:
     model = build(SIZES[sheet.device].dense, sheet.device)
@@ -44,6 +50,7 @@ def dense(sheet: Sheet) -> None:
     _time(sheet, "the dense model", model)
 
 
+@_in_torch
 @torch.no_grad()
 def experts(sheet: Sheet) -> None:
     model = build(SIZES[sheet.device].moe, sheet.device)

@@ -114,7 +114,7 @@ def main():
         torch.save(*workers.call_each([server], count_drafts), "drafts.pt")
     held = {} if engine.sync_obstacle(launch) else engine.read_weights({"engine": server})
     assert len(held) in (0, len(roles))
-    torch.save((rows, [[rank.to_json() for rank in ranks] for ranks in held.values()]), "output.pt")
+    torch.save((rows, [[rank.to_text() for rank in ranks] for ranks in held.values()]), "output.pt")
 
 
 if __name__ == "__main__":

@@ -34,6 +34,11 @@ class History:
     def __init__(self) -> None:
         self._states: dict[object, dict[int, _State]] = defaultdict(dict)
 
+    def copy(self) -> "History":
+        other = History()
+        other._states.update((key, dict(states)) for key, states in self._states.items())
+        return other
+
     def note(self, holding: Holding, version: int) -> list[Stale]:
         sums = (part.sums.get(holding.first.dtype) or next(iter(part.sums.values())) for part in holding.parts)
         sent = hash(tuple(each.total.tobytes() for each in sums))
@@ -54,7 +59,7 @@ def _movement(holding: Holding, then: NDArray[np.float32], now: NDArray[np.float
     At 4 bits that spacing is under the values' root mean square. A tensor with 1 added to it has bfloat16's as well.
     """
     spacing = np.sqrt(np.square([then, now], dtype=np.float64).mean())
-    if holding.first.dtype in ("bfloat16", "float16", "float32"):
+    if holding.first.dtype in ("bfloat16", "float16", "float32") and holding.first.sample.size:
         spacing += _BF16_STEP * np.abs(holding.first.sample).mean()
     chance = np.minimum(np.abs(now - then) / (spacing or 1), 1).mean()
     size = sum(part.size for part in holding.parts) / len(holding.shards)

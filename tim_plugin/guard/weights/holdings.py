@@ -1,5 +1,6 @@
 """Pairs each tensor that an engine holds, over its ranks, with what was sent for it."""
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,10 +9,13 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 
-from tim_plugin.guard.weights.fingerprints import Entry, Fingerprint
+from tim_plugin.guard.weights.entries import Entry
+from tim_plugin.guard.weights.fingerprints import Fingerprint
 from tim_plugin.guard.weights.layouts import Comparison, Matrix, Outcome, compare
 from tim_plugin.guard.weights.modules import ROTARY
 from tim_plugin.guard.weights.names import Source, match, plain
+from tim_plugin.guard.weights.pools import by_pools
+from tim_plugin.guard.weights.sums import Sums
 
 # Engines pad a vocabulary with zeros, and keep the bias of experts that are split by columns on the first rank only.
 _PADDED = re.compile(r"embed|head\.|\bwte\.|\bexperts\.down_proj\.bias")
@@ -27,7 +31,7 @@ class Holding:
     parts: list[Entry] = field(default_factory=list)
     is_sure: bool = False
     outcome: Outcome = Outcome.UNKNOWN
-    # The ranks, and the places among its experts, at which it is not as sent.
+    # The ranks, and the places among its experts, at which it is known not to be as sent.
     wrong_ranks: list[int] = field(default_factory=list)
     wrong_places: list[int] = field(default_factory=list)
 
@@ -35,19 +39,24 @@ class Holding:
     def first(self) -> Entry:
         return next(iter(self.shards.values()))
 
-    @property
+    @functools.cached_property
     def bytes(self) -> int:
         """An empty tensor stands for one that the engine keeps out of sight."""
         return sum(shard.bytes for shard in self.shards.values()) or sum(part.bytes for part in self.parts)
 
     def compare(self, parts: Sequence[Entry], dtype: str | None = None) -> Comparison | None:
         """With `parts` rounded to `dtype`, by default the engine's. None if their fingerprint lacks that rounding."""
-        sums = [part.sums.get(_rounding(part, dtype or self.first.dtype)) for part in parts]
-        if not all(sums) or not self.first.size:
+        rounded = [(part, _rounding(part.dtype, dtype or self.first.dtype)) for part in parts]
+        if not all(rounding in part.sums for part, rounding in rounded) or not self.first.size:
             return None
-        sent = [Matrix(part.shape, each, part.segments) for part, each in zip(parts, sums, strict=True) if each]
+        sent = [Matrix(part.shape, part.sums[rounding], part.segments) for part, rounding in rounded]
         held = [Matrix(shard.shape, shard.sums[shard.dtype], shard.segments) for shard in self.shards.values()]
-        return compare(sent, held, bool(_PADDED.search(plain(self.name))) or len(sent) == len(held) == 1)
+        is_padded = len(sent) == len(held) == 1 or bool(_PADDED.search(plain(self.name)))
+        result = compare(sent, held, is_padded)
+        pools = [part.pools[rounding] for part, rounding in rounded if part.pools]
+        if result.outcome == Outcome.EQUAL or len(pools) < len(parts):
+            return result
+        return by_pools(result, sent, pools, held, is_padded)
 
 
 def holdings(sent: Mapping[str, Entry], ranks: Sequence[Fingerprint]) -> list[Holding]:
@@ -79,7 +88,7 @@ def _judged(name: str, shards: dict[int, Entry], source: Source | None, sent: Ma
                     holding.outcome = result.outcome if result else Outcome.UNKNOWN
         if best:
             holding.wrong_ranks = [rank for rank, wrong in zip(cohort, best.wrong, strict=True) if wrong.any()]
-            holding.wrong_places = np.flatnonzero(best.wrong.any(0)).tolist()
+            holding.wrong_places = [] if best.is_by_pool else np.flatnonzero(best.wrong.any(0)).tolist()
         yield holding
 
 
@@ -109,11 +118,12 @@ def _for_experts(part: Entry, experts: tuple[int, ...] | None) -> Entry | None:
     return part.select([places[each] for each in experts]) if experts and places.keys() >= set(experts) else None
 
 
-def _rounding(part: Entry, held: str) -> str:
+@functools.cache
+def _rounding(sent: str, held: str) -> str:
     """A 16-bit value stays as it is in a wider type, and a whole number in any type that holds it."""
-    ours, theirs = getattr(torch, part.dtype), getattr(torch, held)
+    ours, theirs = getattr(torch, sent), getattr(torch, held)
     widens = ours.is_floating_point == theirs.is_floating_point and 1 < ours.itemsize < theirs.itemsize
-    return part.dtype if widens else held
+    return sent if widens else held
 
 
 def _with_experts_upright(sent: Mapping[str, Entry]) -> dict[str, Entry]:
@@ -123,7 +133,10 @@ def _with_experts_upright(sent: Mapping[str, Entry]) -> dict[str, Entry]:
         partner = name.replace("down_proj", "gate_up_proj")
         if down.experts and partner in sent and sent[partner].shape == (down.shape[1], 2 * down.shape[0]):
             for each in (name, partner):
-                entry = sent[each]
-                turned = {dtype: Matrix(entry.shape, sums, ()).turned().sums for dtype, sums in entry.sums.items()}
-                entries[each] = replace(entry, shape=entry.shape[::-1], sums=turned, segments=entry.shape[1:])
+                shape, sums, pools = sent[each].shape, _turned(sent[each].sums), _turned(sent[each].pools or {})
+                entries[each] = replace(sent[each], shape=shape[::-1], sums=sums, pools=pools, segments=shape[1:])
     return entries
+
+
+def _turned(by_dtype: dict[str, Sums]) -> dict[str, Sums]:
+    return {dtype: sums.turned() for dtype, sums in by_dtype.items()}

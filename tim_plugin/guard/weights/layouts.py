@@ -21,8 +21,7 @@ class Matrix(NamedTuple):
     segments: tuple[int, ...]
 
     def turned(self) -> "Matrix":
-        moments, rows, columns, _ = self.sums
-        return Matrix(self.shape[::-1], Sums(moments[:, ::-1], columns, rows, self.sums.total[:, None]), self.shape[1:])
+        return Matrix(self.shape[::-1], self.sums.turned(), self.shape[1:])
 
 
 class Outcome(enum.IntEnum):
@@ -38,16 +37,36 @@ class Comparison(NamedTuple):
     outcome: Outcome
     # For each shard and each matrix of the stack, whether it is not as this layout would have it.
     wrong: np.ndarray
+    # Whether that is known only of runs of matrices.
+    is_by_pool: bool = False
 
 
 def compare(parts: Sequence[Matrix], shards: Sequence[Matrix], is_padded: bool) -> Comparison:
     """Under the layout that fits best. If it `is_padded`, other values are an error even where sizes differ."""
+    if len(parts) == 1 and all(_is_copy(shard, parts[0]) for shard in shards):  # most tensors, at a tenth of the cost
+        return Comparison(Outcome.EQUAL, np.zeros((len(shards), len(parts[0].sums.rows)), bool))
     best = Comparison(Outcome.UNKNOWN, np.ones((len(shards), len(shards[0].sums.rows)), bool))
     for each in _comparisons(parts, shards, is_padded):
         if each.outcome == Outcome.EQUAL:
             return each
         best = max(best, each, key=lambda it: (it.outcome, -it.wrong.sum()))
     return best
+
+
+def misplaced(parts: Sequence[Matrix], shards: Sequence[Matrix]) -> np.ndarray | None:
+    """`Comparison.wrong` under an even split that fits some matrices of the stack, other than zeros, and not all."""
+    held, found = np.stack([shard.sums.total for shard in shards]), []
+    for split in _splits(parts, shards):
+        wrong = held != _expected(parts, len(shards), *split)[0]
+        if wrong.any() and (held.any(0) & ~wrong.any(0)).any():
+            found.append(wrong)
+    return min(found, key=np.sum, default=None)
+
+
+def _is_copy(shard: Matrix, part: Matrix) -> bool:
+    ours, theirs = part.sums, shard.sums
+    is_alike = shard.shape == part.shape and theirs.moments.tolist() == ours.moments.tolist()
+    return is_alike and theirs.total.tolist() == ours.total.tolist()
 
 
 def _comparisons(parts: Sequence[Matrix], shards: Sequence[Matrix], is_padded: bool) -> Iterator[Comparison]:

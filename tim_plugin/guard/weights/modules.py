@@ -19,34 +19,37 @@ class Traits(NamedTuple):
     is_buffer: bool = False
     # The heights of the projections that are fused in it.
     segments: tuple[int, ...] = ()
-    # Under expert parallelism, the ids of the experts on this rank.
-    experts: Sequence[int] = ()
+    # Under expert parallelism, the ids of the experts on this rank, or a tensor with each expert's place here or -1.
+    experts: Sequence[int] | Tensor = ()
 
 
 def tensors_of(model: nn.Module) -> Iterator[tuple[str, Tensor, Traits]]:
     """A tensor that has several names comes under each. A buffer that is a view of a parameter is left out."""
-    memory = {_memory(weight) for weight in model.parameters()} - {None}
-    for path, module in model.named_modules(remove_duplicate=False):
+    every = list(model.named_modules(remove_duplicate=False))
+    # Read directly: for a small model, `named_parameters` on each module would be most of a fingerprint's time.
+    weights = [{name: each for name, each in module._parameters.items() if each is not None} for _, module in every]
+    memory = {_memory(weight) for own in weights for weight in own.values()} - {None}
+    for (path, module), own in zip(every, weights, strict=True):
         prefix = f"{path}." if path else ""
-        traits = Traits(False, tuple(getattr(module, "output_partition_sizes", None) or ()), _local_experts(module))
-        for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
-            if not weight.is_meta:
-                yield prefix + name, weight, traits
-        copies = {name: each for name in LATENT_COPIES if isinstance(each := vars(module).get(name), Tensor)}
-        moves = _MOVING_ROPE.search(str(getattr(module, "rope_type", "")))
-        for name, values in (*module.named_buffers(recurse=False), *copies.items()):
-            if not (moves or values.is_meta or _SCRATCH.search(prefix + name) or _memory(values) in memory):
-                yield prefix + name, values, Traits(is_buffer=True)
+        if own:
+            traits = Traits(False, tuple(getattr(module, "output_partition_sizes", None) or ()), _local_experts(module))
+            yield from ((prefix + name, weight, traits) for name, weight in own.items() if not weight.is_meta)
+        buffers = [*module.named_buffers(recurse=False)] if module._buffers else []
+        buffers += [(name, each) for name in LATENT_COPIES if isinstance(each := vars(module).get(name), Tensor)]
+        if buffers and not _MOVING_ROPE.search(str(getattr(module, "rope_type", ""))):
+            for name, values in buffers:
+                if not (values.is_meta or _SCRATCH.search(prefix + name) or _memory(values) in memory):
+                    yield prefix + name, values, Traits(is_buffer=True)
 
 
 def _memory(values: Tensor) -> int | None:
     return None if hasattr(values, "full_tensor") else values.untyped_storage().data_ptr() or None
 
 
-def _local_experts(module: Any) -> Sequence[int]:
+def _local_experts(module: Any) -> Sequence[int] | Tensor:
     """By vLLM's map, or SGLang's even split."""
     if isinstance(places := getattr(module, "_expert_map", None), Tensor):
-        return [index for _, index in sorted((place, i) for i, place in enumerate(places.tolist()) if place >= 0)]
+        return places
     if getattr(module, "moe_ep_size", 1) > 1 and hasattr(module, "num_local_experts"):
         count = getattr(module, "_num_local_routed", module.num_local_experts)
         return range(module.moe_ep_rank * count, (module.moe_ep_rank + 1) * count)

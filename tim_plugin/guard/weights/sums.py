@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 MODULUS = 1 << 32
-# A chunk stays in a processor's cache while it is hashed, and keeps a GPU busy.
-_CPU_CHUNK, _GPU_CHUNK = 1 << 17, 1 << 25
+# Each rank's shard is a run of these blocks, for any tensor-parallel size that divides their number.
+BLOCKS = 16
+# Values of each matrix that are kept, a prime number of columns apart. sums.c has the same two numbers.
+SAMPLES, SAMPLE_STRIDE = 8, 7919
 
 Array = NDArray[np.int64]
 
@@ -28,7 +30,33 @@ class Sums(NamedTuple):
 
     @property
     def total(self) -> Array:
-        return self.rows.sum(1) % MODULUS
+        return self.rows[:, 0] if self.rows.shape[1] == 1 else self.rows.sum(1) % MODULUS
+
+    def turned(self) -> "Sums":
+        return Sums(self.moments[:, ::-1], self.columns, self.rows, self.total[:, None])
+
+    def select(self, matrices: list[int]) -> "Sums":
+        return Sums(self.moments[matrices], self.rows[matrices], self.columns[matrices], self.segments[matrices])
+
+
+class Cut(NamedTuple):
+    """Which sums are taken of a matrix. They come as 32-bit words: `Sums` for each of `dtypes`, then the sample."""
+
+    height: int
+    width: int
+    own: torch.dtype
+    dtypes: tuple[torch.dtype, ...]
+    blocks: int
+    segments: tuple[int, ...]
+
+    @property
+    def spans(self) -> tuple[int, int, int, int]:
+        """The words in each field of `Sums`."""
+        return 2, math.gcd(self.height, self.blocks), math.gcd(self.width, self.blocks), len(self.segments)
+
+    @property
+    def words(self) -> int:
+        return len(self.dtypes) * sum(self.spans) + SAMPLES
 
 
 def hashes(values: Tensor) -> Tensor:
@@ -37,35 +65,7 @@ def hashes(values: Tensor) -> Tensor:
         bits = values.view(torch.int16).int()
     elif values.is_floating_point():
         word = values.float().view(torch.int32)
-        bits = (word >> 16).add_(word << 16)
+        bits = (word >> 16).add_(word, alpha=1 << 16)
     else:
         bits = values.to(torch.int32, copy=True)
     return bits.addcmul_(bits, bits, value=2)
-
-
-def take_sums(stack: Tensor, dtypes: list[torch.dtype], blocks: int, segments: tuple[int, ...]) -> list[list[Tensor]]:
-    """The fields of `Sums` for `stack` rounded to each of `dtypes`, from one pass. They stay on the device."""
-    count, height, width = stack.shape
-    by_row, by_column = (stack.new_zeros(len(dtypes), count, size, dtype=torch.int32) for size in (height, width))
-    chunk = _CPU_CHUNK if stack.is_cpu else _GPU_CHUNK
-    matrices, rows = max(chunk // (height * width), 1), max(chunk // width, 1)
-    for first in range(0, count, matrices):
-        for top in range(0, height, rows):
-            part = stack[first : first + matrices, top : top + rows]
-            for index, dtype in enumerate(dtypes):
-                hashed = hashes(part.to(dtype))
-                by_row[index, first : first + matrices, top : top + rows] = _add_up(hashed)
-                by_column[index, first : first + matrices] += _add_up(hashed, 1)
-
-    lines = by_row, by_column
-    places = (torch.arange(line.size(-1), dtype=torch.int32, device=stack.device) for line in lines)
-    fields = [
-        torch.stack([_add_up(line * place) for line, place in zip(lines, places, strict=True)], -1),
-        *(_add_up(line.unflatten(-1, (math.gcd(line.size(-1), blocks), -1))) for line in lines),
-        torch.stack([_add_up(run) for run in by_row.split(list(segments), -1)], -1),
-    ]
-    return [[field[index] for field in fields] for index in range(len(dtypes))]
-
-
-def _add_up(values: Tensor, dim: int = -1) -> Tensor:
-    return values.sum(dim, dtype=torch.int32)

@@ -10,7 +10,8 @@ import torch
 
 from tim_plugin.data.findings import Finding
 from tim_plugin.errors import TimError
-from tim_plugin.guard.weights.fingerprints import Entry, Fingerprint
+from tim_plugin.guard.weights.entries import Entry
+from tim_plugin.guard.weights.fingerprints import Fingerprint
 from tim_plugin.guard.weights.history import History, Stale
 from tim_plugin.guard.weights.holdings import Holding, holdings
 from tim_plugin.guard.weights.layouts import Outcome
@@ -86,6 +87,17 @@ class SyncCheck:
             [Unchecked(name, size / total, reason) for (name, reason), size in unchecked.most_common()],
         )
 
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def fork(self, name: str) -> "SyncCheck":
+        """For another engine, which has held the same as this one so far."""
+        other = SyncCheck(name, self._quantized)
+        other._syncs, other._history, other._base = self._syncs, self._history.copy(), self._base
+        other._proved, other._buffers = set(self._proved), dict(self._buffers)
+        return other
+
     def _judge(self, weights: list[Holding], version: int, has_adapter: bool) -> list[Fault]:
         faults, still = [], []
         for each in weights:
@@ -95,7 +107,8 @@ class SyncCheck:
                 continue
             stale = self._history.note(each, version)
             if each.outcome == Outcome.EQUAL:
-                if any(part.sample.min() < part.sample.max() for part in each.parts):  # constants fit any layout
+                # Constants fit any layout.
+                if each.name not in self._proved and any(part.sample.min() < part.sample.max() for part in each.parts):
                     self._proved.add(each.name)
             elif each.name in self._proved or (each.outcome == Outcome.DIFFERS and self._has_to_be_equal(each)):
                 wrong = each.wrong_ranks or list(each.shards)

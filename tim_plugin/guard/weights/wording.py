@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tim_plugin.data.findings import Finding
 from tim_plugin.doctor.hypotheses import stale_weights
-from tim_plugin.guard.weights.fingerprints import Entry
+from tim_plugin.guard.weights.entries import Entry
 from tim_plugin.guard.weights.holdings import Holding
 from tim_plugin.guard.weights.layouts import Outcome
 from tim_plugin.guard.weights.sums import MODULUS
@@ -70,7 +70,8 @@ def listed(names: Sequence[str], most: int = 3) -> str:
 
 def _name(holding: Holding) -> str:
     """With the first expert that is wrong."""
-    if not (experts := holding.first.experts):
+    experts = holding.first.experts
+    if not experts or (holding.wrong_ranks and not holding.wrong_places):
         return holding.name
     return holding.name.replace("experts.", f"experts.{experts[min(holding.wrong_places, default=0)]}.", 1)
 
