@@ -26,4 +26,4 @@ def test_in_the_interpreter_the_kernels_are_accurate_and_invariant(tmp_path):
 
 
 def test_every_kernel_compiles_for_sm_80_and_sm_90(tmp_path):
-    assert "compiled attention matmul norm pointwise row_sum softmax" in run("compile", tmp_path)
+    assert "compiled attention keys matmul norm outer pointwise queries row_sum softmax" in run("compile", tmp_path)

@@ -15,6 +15,7 @@ from tim_plugin.exact.backends import cuda
 from tim_plugin.exact.spans import Spans
 
 TYPES = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.int64: "*i64", int: "i32", float: "fp32"}
+PRODUCTS = ("matmul", "attention", "outer", "queries", "keys")
 # What a block may use, in KiB.
 SHARED_MEMORY = {80: 163, 90: 227}
 
@@ -58,15 +59,15 @@ def compile_all():
             binary = triton.compile(source, GPUTarget("cuda", capability, 32), options)
             assert binary.asm["cubin"] and binary.metadata.shared <= limit * 1024
             assert "atom." not in binary.asm["ptx"] and "tf32" not in binary.asm["ptx"]
-            if kernel.__name__ in ("matmul", "attention") and arguments[0].dtype == torch.bfloat16:
+            if kernel.__name__ in PRODUCTS and arguments[0].dtype == torch.bfloat16:
                 assert "mma" in binary.asm["ptx"]  # tensor cores
         built.add(kernel.__name__)
 
     cuda.launch = build
     x, weight, q, k = randoms(torch.bfloat16, "cpu", (3, 256), (4, 256, 256), (3, 8, 128), (3, 2, 128))
     kernels.linear(x, weight[0].T, x[0], dtype=torch.float32)
-    kernels.linear(x, weight, offsets=torch.tensor([0, 1, 1, 2, 3]))
-    kernels.attention(q, k, k, Spans(*[torch.arange(3)] * 4), 0.1)
+    kernels.linear(x, weight.requires_grad_(), offsets=torch.tensor([0, 1, 1, 2, 3])).sum().backward()
+    kernels.attention(q.requires_grad_(), k, k, Spans(*[torch.arange(3)] * 4), 0.1).sum().backward()
     kernels.norm(x, x[0], x[0], 1e-6, True)
     kernels.norm(x, x[0], None, 1e-6, False)
     kernels.row_sum(x)
@@ -74,7 +75,7 @@ def compile_all():
     for name in ("silu", "gelu"):
         kernels.pointwise(x, name)
     kernels.linear(x.float(), weight[0].float())
-    kernels.attention(q.float(), k.float(), k.float(), Spans(*[torch.arange(3)] * 4), 0.1)
+    kernels.attention(q.float(), k.float(), k.float(), Spans(*[torch.arange(3)] * 4), 0.1).sum().backward()
     print("compiled", *sorted(built))
 
 

@@ -1,12 +1,12 @@
 """Batch-invariant operations with gradients, on the backend of the tensor's device.
 
-Only the forward pass decides a log-prob, so the backward pass is free to use torch's own kernels.
+Only the forward pass decides a log-prob, so the backward pass uses torch's own kernels where one call will do.
+Experts and attention, for which torch would need a call for each expert or length, have theirs in the backends.
 """
 
 import functools
 import importlib
 from collections.abc import Callable
-from itertools import pairwise
 from types import ModuleType
 from typing import Any
 
@@ -111,8 +111,12 @@ def linear(
     return function(x, weight, bias, offsets, dtype or x.dtype)
 
 
+def _is_transposed(weight: Tensor) -> bool:
+    return not weight.is_contiguous() and weight.mT.is_contiguous()
+
+
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None, dtype: torch.dtype) -> Tensor:
-    transposed, features = not weight.is_contiguous() and weight.mT.is_contiguous(), weight.shape[-2]
+    transposed, features = _is_transposed(weight), weight.shape[-2]
     kernels, x, weight, bias = _operands(x, weight.mT if transposed else weight, bias)
     out = x.new_empty((*x.shape[:-1], features), dtype=dtype if dtype in kernels.DTYPES else torch.float32)
     if out.numel():
@@ -131,18 +135,28 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, offsets = ctx.saved_tensors
-        dtype = torch.float32 if is_emulated(x.device, x.dtype) else x.dtype
+        dtype = torch.float32 if offsets is None and is_emulated(x.device, x.dtype) else x.dtype
         rows, grad = x.reshape(-1, x.shape[-1]).to(dtype), grad.reshape(-1, grad.shape[-1]).to(dtype)
-        grad_x = torch.empty_like(rows) if ctx.needs_input_grad[0] else None
-        grad_weight = torch.empty_like(weight, dtype=dtype) if ctx.needs_input_grad[1] else None
-        for group, (first, end) in enumerate(pairwise([0, len(rows)] if offsets is None else offsets.tolist())):
-            index = ... if offsets is None else group
-            if grad_x is not None:
-                torch.mm(grad[first:end], weight[index].to(dtype), out=grad_x[first:end])
-            if grad_weight is not None:
-                torch.mm(grad[first:end].T, rows[first:end], out=grad_weight[index])
+        grad_x = grad_weight = None
+        if ctx.needs_input_grad[0]:
+            grad_x = grad @ weight.to(dtype) if offsets is None else _linear(grad, weight.mT, None, offsets, dtype)
+        if ctx.needs_input_grad[1]:
+            # In the layout of the weight, or autograd would copy it into that.
+            factors = (rows, grad) if _is_transposed(weight) else (grad, rows)
+            grad_weight = _outer(*factors, offsets)
+            grad_weight = grad_weight.mT if _is_transposed(weight) else grad_weight
         grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
         return None if grad_x is None else grad_x.view(x.shape), grad_weight, grad_bias, None, None
+
+
+def _outer(left: Tensor, right: Tensor, offsets: Tensor | None) -> Tensor:
+    """leftᵀ @ right, or with `offsets` that of each group of rows."""
+    if offsets is None:
+        return left.T @ right
+    kernels, left, right = _operands(left, right)
+    out = left.new_empty(len(offsets) - 1, left.shape[1], right.shape[1])
+    kernels.outer(left, right, offsets, out)
+    return out
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float) -> Tensor:
@@ -151,39 +165,37 @@ def attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float) -> Te
     if not fits_mask or q.shape[1] % k.shape[1] or q.shape[2] != k.shape[2] or k.shape[:2] != v.shape[:2]:
         shapes = ", ".join(str(list(each.shape)) for each in (q, k, v))
         raise TimError(f"queries, keys and values shaped {shapes} on {q.device} do not fit their mask")
-    return (_Attention.apply if _needs_gradient(q, k, v) else _attention)(q, k, v, spans, float(scale))
+    if _needs_gradient(q, k, v):
+        return _Attention.apply(q, k, v, spans, float(scale))
+    return _attention(q, k, v, spans, float(scale))[0]
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float) -> Tensor:
+def _attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float) -> tuple[Tensor, Tensor]:
+    """The output, and the log of each softmax's denominator."""
     kernels, *operands = _operands(q, k, v)
-    out = operands[0].new_empty((*q.shape[:2], v.shape[2]))
-    kernels.attention(*operands, spans, scale, out)
-    return out.to(q.dtype)
+    out, log_mass = operands[0].new_empty((*q.shape[:2], v.shape[2])), q.new_empty(q.shape[:2], dtype=torch.float32)
+    kernels.attention(*operands, spans, scale, out, log_mass)
+    return out.to(q.dtype), log_mass
 
 
 class _Attention(torch.autograd.Function):
-    """Keeps only its inputs, and differentiates stock attention a piece at a time."""
+    """Keeps no score: the backward pass computes them again, a tile at a time."""
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float) -> Tensor:
-        ctx.save_for_backward(q, k, v)
+        out, log_mass = _attention(q, k, v, spans, scale)
+        ctx.save_for_backward(q, k, v, out, log_mass)
         ctx.spans, ctx.scale = spans, scale
-        return _attention(q, k, v, spans, scale)
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v = ctx.saved_tensors
-        dtype = torch.float32 if q.is_cpu else q.dtype
-        grad_q = torch.zeros_like(q)
-        grad_k, grad_v = (torch.zeros_like(each, dtype=torch.float32) for each in (k, v))
-        for piece in ctx.spans.pieces:
-            rows = ctx.spans.slots[piece.keys]
-            inputs = [each.detach().to(dtype).requires_grad_() for each in (q[piece.queries], k[rows], v[rows])]
-            with torch.enable_grad():
-                out = ctx.spans.attend(piece, *inputs, ctx.scale)
-            grad_q[piece.queries], for_k, for_v = torch.autograd.grad(out, inputs, grad[piece.queries].to(dtype))
-            grad_k.index_add_(0, rows, for_k.float())
-            grad_v.index_add_(0, rows, for_v.float())
+        (q, k, v, out, log_mass), slots = ctx.saved_tensors, ctx.spans.slots
+        kernels, *tensors = _operands(q, k, v, out, grad)
+        grad_q = torch.empty_like(tensors[0])
+        by_slot = [each.new_zeros((len(slots), *each.shape[1:]), dtype=torch.float32) for each in (k, v)]
+        kernels.attention_gradient(tensors, log_mass, ctx.spans, ctx.scale, [grad_q, *by_slot])
+        grad_k, grad_v = (each.new_zeros((len(k), *each.shape[1:])).index_add_(0, slots, each) for each in by_slot)
         return grad_q, grad_k, grad_v, None, None
 
 

@@ -31,6 +31,17 @@ class Spans:
         self.slots, self.origin, self.start, self.stop = slots, origin, start, stop
 
     @functools.cached_property
+    def envelope(self) -> tuple[Tensor, Tensor]:
+        """For each query: the lowest start from it on, and the highest stop up to it. Both only rise."""
+        return self.start.flip(0).cummin(0).values.flip(0), self.stop.cummax(0).values
+
+    @functools.cached_property
+    def readers(self) -> tuple[Tensor, Tensor]:
+        """For each of `slots`: the start and the stop of a range of queries that holds all that see it."""
+        (lowest, highest), places = self.envelope, torch.arange(len(self.slots), device=self.slots.device)
+        return torch.searchsorted(highest, places, right=True), torch.searchsorted(lowest, places, right=True)
+
+    @functools.cached_property
     def pieces(self) -> list[Piece]:
         """The queries, divided for stock attention kernels. Waits for the device."""
         start, stop = self.start.tolist(), self.stop.tolist()

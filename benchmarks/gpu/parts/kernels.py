@@ -31,6 +31,17 @@ def _speed(sheet: Sheet, name: str, ours: Function, stock: Function, *inputs: Te
     sheet.time(name, {"torch": lambda: stock(*inputs), "exact": lambda: ours(*inputs)}, _REPEATS, _CALLS)
 
 
+def _backward_speed(sheet: Sheet, name: str, ours: Function, stock: Function, *inputs: Tensor) -> None:
+    """For the operations whose backward pass has kernels of its own."""
+    leaves = [each.detach().requires_grad_() for each in inputs]
+
+    def backward_of(function: Function) -> Callable[[], object]:
+        out = function(*leaves)
+        return functools.partial(torch.autograd.grad, out, leaves, torch.ones_like(out), retain_graph=True)
+
+    sheet.time(f"{name}, backward", {"torch": backward_of(stock), "exact": backward_of(ours)}, _REPEATS, _CALLS)
+
+
 def _by_row(sheet: Sheet, name: str, ours: Function, stock: Function, *inputs: Tensor, limit: float = BF16) -> None:
     """For an operation whose first input has a row for each token, and which torch also has in float64."""
     (x, *others), decoding = inputs, SIZES[sheet.device].decoding
@@ -74,7 +85,8 @@ def _experts(sheet: Sheet, name: str, x: Tensor, weight: Tensor, offsets: Tensor
     _accuracy(sheet, name, ours, reference, (x, weight))
     later = kernels.linear(x[cut:], weight, offsets=(offsets - cut).clamp(min=0))
     sheet.at_most(f"{name}: values that change with the batch", differing(later, ours(x, weight)[cut:]), 0)
-    _speed(sheet, name, ours, lambda x, weight: functional.grouped_mm(x, weight.mT, offs=ends), x, weight)
+    for speed in (_speed, _backward_speed):
+        speed(sheet, name, ours, lambda x, weight: functional.grouped_mm(x, weight.mT, offs=ends), x, weight)
 
 
 def attention(sheet: Sheet) -> None:
@@ -112,7 +124,8 @@ def _causal(sheet: Sheet, name: str, q: Tensor, k: Tensor, v: Tensor) -> None:
     _accuracy(sheet, name, whole, reference, (q, k, v))
     changed = differing(single(q[last], k, v), whole(q, k, v)[last])
     sheet.at_most(f"{name}: values that differ between decoding and prefill", changed, 0)
-    _speed(sheet, f"{name}, prefill of {len(last)} x {length}", whole, stock, q, k, v)
+    for speed in (_speed, _backward_speed):
+        speed(sheet, f"{name}, prefill of {len(last)} x {length}", whole, stock, q, k, v)
     _speed(sheet, f"{name}, decoding of {len(last)}", single, functools.partial(stock, causal=False), q[last], k, v)
 
 

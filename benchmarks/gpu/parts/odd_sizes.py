@@ -11,7 +11,7 @@ from torch.nn import functional
 from benchmarks.gpu.accuracy import errors, randoms
 from benchmarks.gpu.sheet import Sheet
 from tim_plugin.exact import kernels
-from tim_plugin.exact.spans import Spans
+from tim_plugin.exact.spans import Spans, spans_from_mask
 
 Function = Callable[..., Tensor]
 # What float32 sums of a few hundred terms reach. A GPU's exponential is approximate; tf32 would give 3e-4.
@@ -84,6 +84,26 @@ def check_attention(
             assert torch.equal(ours(q, k, v, rows), whole[rows])
 
 
+def check_padded_attention(dtype: torch.dtype, device: str) -> None:
+    """Padding before, inside and after the rows, where the queries are NaN and must reach no gradient."""
+    real = torch.ones(3, 70, dtype=torch.bool, device=device)
+    real[0, :9] = real[1, 20:23] = real[2, 5:] = False
+    spans = spans_from_mask(3, 70, 70, lambda row, head, query, key: key <= query, attention_mask=real, device=device)
+    row, padding = torch.arange(3, device=device).repeat_interleave(70), ~real.flatten()
+    hidden = ((row[:, None] != row) | padding | ~torch.ones(210, 210, dtype=torch.bool, device=device).tril())[~padding]
+
+    def ours(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return kernels.attention(q + torch.where(padding, torch.nan, 0).to(q)[:, None, None], k, v, spans, 0.2)[
+            ~padding
+        ]
+
+    def reference(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        weights = (torch.einsum("qhd,kd->hqk", q[~padding], k[:, 0]) * 0.2).masked_fill(hidden, -torch.inf).softmax(-1)
+        return torch.einsum("hqk,kd->qhd", weights, v[:, 0])
+
+    assert_matches_float64(ours, reference, randoms(dtype, device, (210, 2, 16), (210, 1, 16), (210, 1, 16)))
+
+
 def check_rows(dtype: torch.dtype, device: str) -> None:
     for width in (5, 2100):
         x, weight, bias = randoms(dtype, device, (21, width), (width,), (width,))
@@ -119,6 +139,7 @@ CHECKS: list[Callable[[torch.dtype, str], None]] = [
     check_linear,
     check_grouped_linear,
     check_attention,
+    check_padded_attention,
     check_rows,
     check_pointwise,
 ]

@@ -35,6 +35,7 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL(a, b) (((a) + (b) - 1) / (b))
 /* Less work than this does not pay for waking a thread. */
 #define WORTH_THREADS 32768
@@ -272,11 +273,38 @@ int tim_matmul(const char *x, const char *w, const char *bias, char *out, const 
     return failed;
 }
 
+/* out[g] = left[rows of group g]^T @ right[those rows]: the gradient of each expert's weight, [groups, n, k]. */
+int tim_outer(const char *left, const char *right, char *out, const i64 *offsets, i64 groups, i64 n, i64 k, i64 type,
+              i64 threads) {
+    i64 most = 0;
+    for (i64 group = 0; group < groups; group++) most = MAX(most, offsets[group + 1] - offsets[group]);
+    char *columns = allocate(n * most * type);
+    int failed = !columns;
+    for (i64 group = 0; group < groups && !failed; group++, out += n * k * type) {
+        const i64 first = offsets[group], rows = offsets[group + 1] - first;
+        const char *source = left + first * n * type;
+        for (i64 row = 0; row < rows; row += LANES)
+            for (i64 column = 0; column < n; column += LANES) {
+                vec square[LANES] = {0};
+                for (i64 i = 0; i < MIN(LANES, rows - row); i++)
+                    square[i] = load(source, (row + i) * n + column, n - column, type);
+                transpose(square);
+                for (i64 i = 0; i < MIN(LANES, n - column); i++)
+                    store(columns, (column + i) * rows + row, rows - row, type, square[i]);
+            }
+        if (!rows) memset(out, 0, n * k * type);
+        else failed = tim_matmul(columns, right + first * k * type, 0, out, 0, 1, n, k, rows, 1, type, type, threads);
+    }
+    free(columns);
+    return failed;
+}
+
 /* ---- Attention ----
  * One query and head at a time, over that query's own list of keys, with the softmax in two passes. */
 
-INLINE void attend(const char *q, const char *k, const char *v, char *out, const i64 *slots, i64 keys, i64 kv_heads,
-                   i64 width, i64 v_width, float scale, int type, float *scores) {
+/* Returns the log of the softmax's denominator, for the backward pass. */
+INLINE float attend(const char *q, const char *k, const char *v, char *out, const i64 *slots, i64 keys, i64 kv_heads,
+                    i64 width, i64 v_width, float scale, int type, float *scores) {
     vec peaks = splat(-INFINITY), masses = {0};
     for (i64 first = 0; first < keys; first += LANES) {
         vec dots[LANES] = {0};
@@ -306,12 +334,13 @@ INLINE void attend(const char *q, const char *k, const char *v, char *out, const
         UNROLL for (i64 i = 0; i < 4; i++)
             if (at + i * LANES < v_width) store(out, at + i * LANES, v_width - at - i * LANES, type, sum[i] / mass);
     }
+    return peak + logf(mass);
 }
 
 /* Query t attends to the rows slots[start[t]:stop[t]] of k and v, which are [rows, kv_heads, width]. */
-int tim_attention(const char *q, const char *k, const char *v, char *out, const i64 *slots, const i64 *start,
-                  const i64 *stop, i64 queries, i64 heads, i64 kv_heads, i64 width, i64 v_width, double scale,
-                  i64 type, i64 threads) {
+int tim_attention(const char *q, const char *k, const char *v, char *out, float *log_mass, const i64 *slots,
+                  const i64 *start, const i64 *stop, i64 queries, i64 heads, i64 kv_heads, i64 width, i64 v_width,
+                  double scale, i64 type, i64 threads) {
     i64 longest = 0, work = 0, runs = CEIL(queries, 16);
     for (i64 t = 0; t < queries; t++) {
         work += stop[t] - start[t];
@@ -327,7 +356,7 @@ int tim_attention(const char *q, const char *k, const char *v, char *out, const 
             i64 shared = task / runs, first = task % runs * 16, group = heads / kv_heads;
             for (i64 t = first; scores && t < MIN(first + 16, queries); t++)
                 for (i64 row = t * heads + shared * group, end = row + group; row < end; row++) {
-#define ATTEND(w, vw, type) attend(q + row * w * type, k + shared * w * type, v + shared * vw * type, \
+#define ATTEND(w, vw, type) log_mass[row] = attend(q + row * w * type, k + shared * w * type, v + shared * vw * type, \
     out + row * vw * type, slots + start[t], stop[t] - start[t], kv_heads, w, vw, scale, type, scores)
                     /* The common sizes, as constants that the compiler unrolls. */
                     if (type == BF16 && width == 64 && v_width == 64) ATTEND(64, 64, BF16);
@@ -338,6 +367,153 @@ int tim_attention(const char *q, const char *k, const char *v, char *out, const 
         }
         free(scores);
     }
+    return failed;
+}
+
+/* ---- Attention's gradient ----
+ * No log-prob depends on it, so it may take tiles of queries and keys as they come. With P the softmax of the scores S
+ * and G the output's gradient: dV = P^T G, dS = P * (G V^T - sum(G * out)), dQ = dS K and dK = dS^T Q. */
+
+#define PAIR (2 * LANES) /* the columns that `add_product` holds in registers, for 4 rows */
+#define QUERY_TILE 48    /* with KEY_TILE, as much as leaves a tile's factors in the first two caches */
+#define KEY_TILE 64
+
+/* c[m, n] += a[m, k] @ b[k, n], where a's strides are given, 4 divides m and PAIR divides n. */
+static void add_product(float *c, i64 c_pitch, const float *a, i64 by_row, i64 by_depth, const float *b, i64 b_pitch,
+                        i64 m, i64 n, i64 k) {
+    for (i64 column = 0; column < n; column += PAIR)
+        for (i64 row = 0; row < m; row += 4) {
+            vec sum[4][2] = {0};
+            for (i64 at = 0; at < k; at++) {
+                const vec *right = (const vec *)(b + at * b_pitch + column);
+                UNROLL for (int r = 0; r < 4; r++) {
+                    vec left = splat(a[(row + r) * by_row + at * by_depth]);
+                    UNROLL for (int i = 0; i < 2; i++) sum[r][i] = FMA(left, right[i], sum[r][i]);
+                }
+            }
+            UNROLL for (int r = 0; r < 4; r++)
+                UNROLL for (int i = 0; i < 2; i++) ((vec *)(c + (row + r) * c_pitch + column))[i] += sum[r][i];
+        }
+}
+
+static void widen(float *to, const char *from, i64 width, int type) {
+    for (i64 at = 0; at < width; at += LANES) *(vec *)(to + at) = load(from, at, width - at, type);
+}
+
+/* Consecutive queries that share their keys, slots[low:high], with no other. */
+typedef struct { i64 first, end, low, high; } Sequence;
+
+typedef struct {
+    const char *q, *k, *v, *out, *grad;
+    const float *log_mass;
+    const i64 *slots, *start, *stop;
+    char *grad_q;
+    float *grad_k, *grad_v;
+    i64 heads, kv_heads, width, v_width, pitch; /* pitch: either width, padded */
+    float scale;
+    int type;
+} Attention;
+
+/* One sequence's keys in float32, each [keys, pitch]. The transposes are [tiles, pitch, KEY_TILE]. */
+typedef struct { float *k, *k_transposed, *v_transposed, *grad_k, *grad_v; } Keys;
+
+/* For the rows from `first` of a sequence's queries times the heads that share the key head `shared`. */
+static void differentiate_tile(const Attention *a, Sequence s, i64 shared, i64 first, Keys keys, float *scratch) {
+    const i64 group = a->heads / a->kv_heads, pitch = a->pitch, count = MIN(QUERY_TILE, s.end * group - first);
+    const i64 rows = CEIL(count, 4) * 4;
+    float *q = scratch, *grad = q + rows * pitch, *grad_q = grad + rows * pitch;
+    float weights[QUERY_TILE * KEY_TILE], slopes[QUERY_TILE * KEY_TILE], means[QUERY_TILE], log_mass[QUERY_TILE];
+    i64 places[QUERY_TILE], starts[QUERY_TILE] = {0}, stops[QUERY_TILE] = {0}, low = s.high - s.low, high = 0;
+    memset(scratch, 0, 3 * rows * pitch * F32);
+    for (i64 r = 0; r < count; r++) {
+        const i64 t = (first + r) / group, place = places[r] = t * a->heads + shared * group + (first + r) % group;
+        if (a->start[t] >= a->stop[t]) continue;
+        starts[r] = a->start[t] - s.low, stops[r] = a->stop[t] - s.low, log_mass[r] = a->log_mass[place];
+        low = MIN(low, starts[r]), high = MAX(high, stops[r]);
+        widen(q + r * pitch, a->q + place * a->width * a->type, a->width, a->type);
+        widen(grad + r * pitch, a->grad + place * a->v_width * a->type, a->v_width, a->type);
+        const char *out = a->out + place * a->v_width * a->type;
+        vec sum = {0};
+        for (i64 at = 0; at < a->v_width; at += LANES)
+            sum = FMA(*(vec *)(grad + r * pitch + at), load(out, at, a->v_width - at, a->type), sum);
+        means[r] = total(sum);
+    }
+    for (i64 key = low / KEY_TILE * KEY_TILE; key < high; key += KEY_TILE) {
+        const i64 columns = MIN(KEY_TILE, CEIL(high - key, PAIR) * PAIR), at = key * pitch;
+        memset(weights, 0, rows * KEY_TILE * F32);
+        memset(slopes, 0, rows * KEY_TILE * F32);
+        add_product(weights, KEY_TILE, q, pitch, 1, keys.k_transposed + at, KEY_TILE, rows, columns, a->width);
+        add_product(slopes, KEY_TILE, grad, pitch, 1, keys.v_transposed + at, KEY_TILE, rows, columns, a->v_width);
+        for (i64 r = 0; r < count; r++)
+            for (i64 column = 0; column < columns && starts[r] < stops[r]; column += LANES) {
+                vec *weight = (vec *)(weights + r * KEY_TILE + column);
+                vec *slope = (vec *)(slopes + r * KEY_TILE + column);
+                ints seen = first_lanes(stops[r] - key - column) & ~first_lanes(starts[r] - key - column);
+                *weight = choose(seen, exponential(*weight * a->scale - log_mass[r]), splat(0));
+                *slope = *weight * (*slope - means[r]) * a->scale;
+            }
+        add_product(grad_q, pitch, slopes, KEY_TILE, 1, keys.k + at, pitch, rows, pitch, columns);
+        add_product(keys.grad_k + at, pitch, slopes, 1, KEY_TILE, q, pitch, columns, pitch, rows);
+        add_product(keys.grad_v + at, pitch, weights, 1, KEY_TILE, grad, pitch, columns, pitch, rows);
+    }
+    for (i64 r = 0; r < count; r++)
+        for (i64 at = 0; at < a->width; at += LANES)
+            store(a->grad_q, places[r] * a->width + at, a->width - at, a->type, *(vec *)(grad_q + r * pitch + at));
+}
+
+static void differentiate_sequence(const Attention *a, Sequence s, i64 shared, float *scratch) {
+    const i64 pitch = a->pitch, count = s.high - s.low, size = CEIL(count, KEY_TILE) * KEY_TILE * pitch;
+    const i64 group = a->heads / a->kv_heads;
+    float *held = scratch + 3 * QUERY_TILE * pitch;
+    const Keys keys = {held, held + size, held + 2 * size, held + 3 * size, held + 4 * size};
+    memset(held, 0, 5 * size * F32);
+    for (i64 key = 0; key < count; key++) {
+        const i64 row = a->slots[s.low + key] * a->kv_heads + shared, column = key % KEY_TILE;
+        const i64 place = (key - column) * pitch + column;
+        widen(keys.k + key * pitch, a->k + row * a->width * a->type, a->width, a->type);
+        widen(scratch, a->v + row * a->v_width * a->type, a->v_width, a->type);
+        for (i64 at = 0; at < a->width; at++) keys.k_transposed[place + at * KEY_TILE] = keys.k[key * pitch + at];
+        for (i64 at = 0; at < a->v_width; at++) keys.v_transposed[place + at * KEY_TILE] = scratch[at];
+    }
+    for (i64 first = s.first * group; first < s.end * group; first += QUERY_TILE)
+        differentiate_tile(a, s, shared, first, keys, scratch);
+    for (i64 key = 0; key < count; key++) {
+        const i64 row = (s.low + key) * a->kv_heads + shared;
+        memcpy(a->grad_k + row * a->width, keys.grad_k + key * pitch, a->width * F32);
+        memcpy(a->grad_v + row * a->v_width, keys.grad_v + key * pitch, a->v_width * F32);
+    }
+}
+
+/* grad_k and grad_v come zeroed, with a row for each of `slots`. No query from t on sees a key before lowest[t], and
+ * none up to t a key from highest[t] on. */
+int tim_attention_gradient(const char *q, const char *k, const char *v, const char *out, const char *grad,
+                           const float *log_mass, const i64 *slots, const i64 *start, const i64 *stop,
+                           const i64 *lowest, const i64 *highest, char *grad_q, float *grad_k, float *grad_v,
+                           i64 queries, i64 heads, i64 kv_heads, i64 width, i64 v_width, double scale, i64 type,
+                           i64 threads) {
+    const i64 pitch = CEIL(MAX(width, v_width), PAIR) * PAIR;
+    const Attention a = {q, k, v, out, grad, log_mass, slots, start, stop, grad_q, grad_k, grad_v,
+                         heads, kv_heads, width, v_width, pitch, scale, type};
+    Sequence *sequences = allocate(queries * sizeof(Sequence));
+    if (!sequences) return 1;
+    i64 count = 0, longest = 0;
+    for (i64 first = 0, end = 1; end <= queries; end++)
+        if (end == queries || highest[end - 1] <= lowest[end]) {
+            sequences[count++] = (Sequence){first, end, lowest[first], highest[end - 1]};
+            longest = MAX(longest, highest[end - 1] - lowest[first]);
+            first = end;
+        }
+    int failed = 0;
+#pragma omp parallel num_threads(threads) if (queries * heads * width > WORTH_THREADS) reduction(| : failed)
+    {
+        float *scratch = allocate((3 * QUERY_TILE + 5 * (longest + KEY_TILE)) * pitch * F32);
+        failed |= !scratch;
+#pragma omp for schedule(dynamic)
+        for (i64 task = 0; task < count * kv_heads; task++)
+            if (scratch) differentiate_sequence(&a, sequences[task / kv_heads], task % kv_heads, scratch);
+        free(scratch);
+    }
+    free(sequences);
     return failed;
 }
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -37,9 +38,22 @@ def matmul(
     _call("matmul", x, weight, bias, out, offsets, *sizes, transposed, x.element_size(), out.element_size())
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float, out: Tensor) -> None:
+def outer(left: Tensor, right: Tensor, offsets: Tensor, out: Tensor) -> None:
+    _call("outer", left, right, out, offsets, *out.shape, out.element_size())
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float, out: Tensor, log_mass: Tensor) -> None:
     sizes = (*q.shape[:2], *k.shape[1:], v.shape[2])
-    _call("attention", q, k, v, out, spans.slots, spans.start, spans.stop, *sizes, scale, q.element_size())
+    _call("attention", q, k, v, out, log_mass, spans.slots, spans.start, spans.stop, *sizes, scale, q.element_size())
+
+
+def attention_gradient(
+    tensors: Sequence[Tensor], log_mass: Tensor, spans: Spans, scale: float, grads: Sequence[Tensor]
+) -> None:
+    q, k, v, *_ = tensors
+    sizes = (*q.shape[:2], *k.shape[1:], v.shape[2])
+    mask = (spans.slots, spans.start, spans.stop, *spans.envelope)
+    _call("attention_gradient", *tensors, log_mass, *mask, *grads, *sizes, scale, q.element_size())
 
 
 def row_sum(x: Tensor, out: Tensor) -> None:

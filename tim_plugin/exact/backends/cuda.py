@@ -1,10 +1,12 @@
 """The CUDA backend: launches the Triton kernels. Tensors come contiguous and checked from `kernels`."""
 
+from collections.abc import Sequence
+
 import torch
 import triton
 from torch import Tensor
 
-from tim_plugin.exact.backends import triton_kernels
+from tim_plugin.exact.backends import triton_gradients, triton_kernels
 from tim_plugin.exact.kernels import POINTWISE
 from tim_plugin.exact.spans import Spans
 
@@ -42,13 +44,38 @@ def matmul(
     launch(triton_kernels.matmul, grid, x, weight, bias, out, offsets, m, n, x.shape[1], groups, **constants)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float, out: Tensor) -> None:
+def outer(left: Tensor, right: Tensor, offsets: Tensor, out: Tensor) -> None:
+    groups, n, k = out.shape
+    tile = {"M": 128 // left.element_size(), "N": 128, "K": 128}
+    grid = (triton.cdiv(k, tile["K"]), triton.cdiv(n, tile["N"]), groups)
+    launch(triton_gradients.outer, grid, left, right, out, offsets, n, k, num_warps=8, **tile)
+
+
+def _attention_tile(q: Tensor, k: Tensor, v: Tensor, rows: int = _TILE_ROWS) -> dict[str, int]:
     group, width = q.shape[1] // k.shape[1], max(_padded(k.shape[2]), _padded(v.shape[2]))
     sizes = {"KV_HEADS": k.shape[1], "GROUP": group, "WIDTH": k.shape[2], "V_WIDTH": v.shape[2]}
     tile = {"HEADS": _padded(group, 1), "D": _padded(k.shape[2]), "V_D": _padded(v.shape[2])}
-    tile |= {"QUERIES": max(1, _TILE_ROWS // tile["HEADS"]), "KEYS": 64 if width * q.element_size() <= 256 else 16}
-    arguments = (q, k, v, out, spans.slots, spans.origin, spans.start, spans.stop, len(q), scale)
-    launch(triton_kernels.attention, (len(q), k.shape[1]), *arguments, **sizes, **tile, num_stages=2)
+    tile |= {"QUERIES": max(1, rows // tile["HEADS"]), "KEYS": 64 if width * q.element_size() <= 256 else 16}
+    return sizes | tile | {"num_stages": 2}
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float, out: Tensor, log_mass: Tensor) -> None:
+    arguments = (q, k, v, out, log_mass, spans.slots, spans.origin, spans.start, spans.stop, len(q), scale)
+    launch(triton_kernels.attention, (len(q), k.shape[1]), *arguments, **_attention_tile(q, k, v))
+
+
+def attention_gradient(
+    tensors: Sequence[Tensor], log_mass: Tensor, spans: Spans, scale: float, grads: Sequence[Tensor]
+) -> None:
+    (q, k, v, out, grad), (grad_q, grad_k, grad_v), means = tensors, grads, torch.empty_like(log_mass)
+    shared = (q, k, v, grad, log_mass, means, spans.slots, spans.start, spans.stop)
+    tile = _attention_tile(q, k, v)
+    grid = (triton.cdiv(len(q), tile["QUERIES"]), k.shape[1])
+    launch(triton_gradients.queries, grid, *shared, out, grad_q, len(q), scale, **tile)
+    # This one holds two float32 sums of the keys' size, and so fewer queries beside them.
+    tile = _attention_tile(q, k, v, _TILE_ROWS // 2)
+    grid = (triton.cdiv(len(grad_k), tile["KEYS"]), k.shape[1])
+    launch(triton_gradients.keys, grid, *shared, *spans.readers, grad_k, grad_v, len(grad_k), scale, **tile)
 
 
 def _by_row(kernel: triton.JITFunction, x: Tensor, *arguments: Tensor | float | None, **constants: int) -> None:

@@ -42,7 +42,7 @@ def matmul(
 
 @triton.jit(do_not_specialize=["queries"])
 def attention(
-    q, k, v, out, slots, origin, start, stop, queries, scale,
+    q, k, v, out, log_mass, slots, origin, start, stop, queries, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr,
     QUERIES: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr, D: tl.constexpr, V_D: tl.constexpr,
 ):  # fmt: skip
@@ -80,7 +80,10 @@ def attention(
             values = tl.load(v + place[:, None] * V_WIDTH + v_d, used[:, None] & (v_d < V_WIDTH), 0.0)
             total = tl.dot(weights.to(values.dtype), values, total * decay[:, None], input_precision="ieee")
             mass, peak = mass * decay + tl.sum(weights, 1), highest
-        total /= tl.where(mass == 0, 1.0, mass)[:, None]
+        mass = tl.where(mass == 0, 1.0, mass)
+        total /= mass[:, None]
+        # For the backward pass. It is always stored, so that training runs the very kernel that the rollout does.
+        tl.store(log_mass + row, (peak + tl.log(mass))[:, None], real[:, None])
         tl.store(out + row * V_WIDTH + v_d, total, real[:, None] & (v_d < V_WIDTH))
 
 
