@@ -63,3 +63,18 @@ def test_a_bad_request_fails_alone_and_a_failed_step_is_survived(server):
         assert (await ask(server, 2)).token_ids == good.token_ids
 
     asyncio.run(run())
+
+
+def test_callers_hear_of_a_device_that_fails_for_good(server, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("CUDA error")
+
+    monkeypatch.setattr(server.scheduler.runner, "run", fail)
+    monkeypatch.setattr(server.scheduler.runner, "release", fail)
+
+    async def run():
+        for _ in range(2):
+            with pytest.raises(TimError, match="engine failed: CUDA error"):
+                await asyncio.wait_for(ask(server, 2), 10)
+
+    asyncio.run(run())

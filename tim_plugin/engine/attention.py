@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,9 @@ from tim_plugin.exact.spans import Spans
 from tim_plugin.hf.types import ModelConfig
 
 _PAGED = "tim_paged"
+# Stock attention pads the sequences that it decodes together. None is padded to more than this many times its length,
+# unless all of the padding is under this many keys, which cost about as much as another call.
+_PADDING_FACTOR, _PADDING_KEYS = 1.5, 1024
 _current: ContextVar["Step"] = ContextVar("tim_step")
 
 
@@ -40,7 +44,7 @@ class Cache:
 
 @dataclass
 class Step:
-    """Token t is at `positions[t]` of the sequence in the blocks `tables[rows[t]]`.
+    """Token t is at `positions[t]` of the sequence whose blocks begin at `blocks[first_blocks[t]]`.
 
     The first `singles` tokens are each the only one of their sequence.
     """
@@ -48,8 +52,8 @@ class Step:
     cache: Cache
     exact: bool
     positions: Tensor
-    rows: Tensor
-    tables: Tensor
+    first_blocks: Tensor
+    blocks: Tensor
     singles: int
     _views: dict[tuple[torch.device, int | None], "_View"] = field(default_factory=dict)
 
@@ -59,42 +63,69 @@ class Step:
         return self._views[device, window]
 
 
+class _Group(NamedTuple):
+    """Single tokens that are decoded in one call: the slots of their keys, padded, and which of those are real."""
+
+    tokens: Tensor | slice
+    slots: Tensor
+    real: Tensor
+
+
+def _alike(lengths: list[int]) -> list[list[int]]:
+    """Places in `lengths`, longest first. There are at most as many groups as powers of `_PADDING_FACTOR`."""
+    groups: list[list[int]] = []
+    longest = padding = 0
+    for place in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+        padding += longest - lengths[place]
+        if groups and (longest <= _PADDING_FACTOR * lengths[place] or padding <= _PADDING_KEYS):
+            groups[-1].append(place)
+        else:
+            groups.append([place])
+            longest, padding = lengths[place], 0
+    return groups
+
+
 class _View:
     """What the layers on one device, with one window, share."""
 
     def __init__(self, step: Step, device: torch.device, window: int | None) -> None:
-        slots = (step.tables.to(device)[..., None] * BLOCK + torch.arange(BLOCK, device=device)).flatten(1)
-        origin = step.rows.to(device) * slots.shape[1]
+        slots = (step.blocks.to(device)[:, None] * BLOCK + torch.arange(BLOCK, device=device)).flatten()
+        origin = step.first_blocks.to(device) * BLOCK
         stop = origin + step.positions.to(device) + 1
-        self.spans = Spans(slots.flatten(), origin, origin.maximum(stop - window) if window else origin, stop)
-        self.written = self.spans.slots[stop - 1]
+        self.spans = Spans(slots, origin, origin.maximum(stop - window) if window else origin, stop)
+        self.written = slots[stop - 1]
         self._singles = step.singles
 
     @functools.cached_property
-    def _divided(self) -> tuple[Tensor, Tensor, Spans]:
-        """The slots of the single tokens' keys, padded; which of them are real; and the other tokens' spans."""
+    def _groups(self) -> list[_Group]:
+        spans, count, found = self.spans, self._singles, []
+        lengths = (spans.stop[:count] - spans.start[:count]).tolist()
+        groups = _alike(lengths)
+        for places in groups:
+            tokens = spans.start.new_tensor(places) if len(groups) > 1 else slice(count)
+            start, stop = spans.start[tokens, None], spans.stop[tokens, None]
+            keys = start + torch.arange(lengths[places[0]], device=start.device)
+            found.append(_Group(tokens, spans.slots[keys.minimum(stop - 1)], (keys < stop)[:, None, None]))
+        return found
+
+    @functools.cached_property
+    def _others(self) -> Spans:
         spans, count = self.spans, self._singles
-        start, stop = spans.start[:count, None], spans.stop[:count, None]
-        keys = start + torch.arange(int((stop - start).max()) if count else 0, device=start.device)
-        others = Spans(spans.slots, spans.origin[count:], spans.start[count:], spans.stop[count:])
-        return spans.slots[keys.minimum(stop - 1)], (keys < stop)[:, None, None], others
+        return Spans(spans.slots, spans.origin[count:], spans.start[count:], spans.stop[count:])
 
     def stock_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        (slots, real, others), count, parts = self._divided, self._singles, []
-        if count:  # the heads that share a key take the place of queries
+        others, count, out = self._others, self._singles, q.new_empty((*q.shape[:2], v.shape[2]))
+        for tokens, slots, real in self._groups:
             keys, values = (each.index_select(0, slots.flatten()).unflatten(0, slots.shape) for each in (k, v))
-            out = torch.nn.functional.scaled_dot_product_attention(
-                q[:count].unflatten(1, (k.shape[1], -1)),
-                keys.transpose(1, 2),
-                values.transpose(1, 2),
-                real,
-                scale=scale,
+            queries = q[tokens].unflatten(1, (k.shape[1], -1))  # the heads that share a key take the place of queries
+            attended = torch.nn.functional.scaled_dot_product_attention(
+                queries, keys.transpose(1, 2), values.transpose(1, 2), real, scale=scale
             )
-            parts.append(out.flatten(1, 2))
+            out[tokens] = attended.flatten(1, 2).to(out.dtype)
         for piece in others.pieces:
             rows = others.slots[piece.keys]
-            parts.append(others.attend(piece, q[count:][piece.queries], k[rows], v[rows], scale))
-        return torch.cat(parts)
+            out[count:][piece.queries] = others.attend(piece, q[count:][piece.queries], k[rows], v[rows], scale)
+        return out
 
 
 @contextmanager

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from tim_plugin.engine.attention import Cache, Step, paged
 from tim_plugin.engine.blocks import BLOCK, Blocks
@@ -83,30 +84,31 @@ class Runner:
     def _run(self, chunks: list[Chunk]) -> Tensor:
         ids = [token for request, start, end in chunks for token in request.ids(start, end)]
         positions = [position for _, start, end in chunks for position in range(start, end)]
-        width = max(len(chunk.request.blocks) for chunk in chunks)
-        tables = [chunk.request.blocks + [0] * (width - len(chunk.request.blocks)) for chunk in chunks]
-        sizes = [chunk.end - chunk.start for chunk in chunks]
-        rows = [row for row, size in enumerate(sizes) for _ in range(size)]
+        sizes, counts = [end - start for _, start, end in chunks], [len(chunk.request.blocks) for chunk in chunks]
+        blocks = list(chain.from_iterable(chunk.request.blocks for chunk in chunks))
         ends = zip(chunks, accumulate(sizes), strict=True)
         last = [end - 1 for chunk, end in ends if chunk.end == chunk.request.length]
 
-        def tensors(*lists: list[int] | list[list[int]]) -> list[Tensor]:
+        def tensors(*lists: list[int]) -> list[Tensor]:
             return [torch.tensor(values, dtype=torch.long, device=self.model.device) for values in lists]
 
-        if self.graphs and len(last) == len(ids):
-            return self.graphs(*tensors(ids, positions, tables))
-        return self._forward(sizes.count(1), *tensors(ids, positions, tables, rows, last))
+        if self.graphs and len(last) == len(ids):  # a graph's shapes are fixed, so its sequences' blocks are padded
+            tables = pad_sequence(list(torch.tensor(blocks).split(counts)), batch_first=True)
+            return self.graphs(*tensors(ids, positions), tables.to(self.model.device))
+        starts = zip(accumulate(counts, initial=0), sizes, strict=False)
+        first_blocks = [first for first, size in starts for _ in range(size)]
+        return self._forward(sizes.count(1), *tensors(ids, positions, first_blocks, blocks, last))
 
     def decode(self, ids: Tensor, positions: Tensor, tables: Tensor) -> Tensor:
         """One token for each sequence. On an exact model, the shapes alone decide which operations run."""
         rows = torch.arange(len(ids), device=ids.device)
-        return self._forward(len(ids), ids, positions, tables, rows, rows)
+        return self._forward(len(ids), ids, positions, rows * tables.shape[1], tables.flatten(), rows)
 
     def _forward(
-        self, singles: int, ids: Tensor, positions: Tensor, tables: Tensor, rows: Tensor, last: Tensor
+        self, singles: int, ids: Tensor, positions: Tensor, first_blocks: Tensor, blocks: Tensor, last: Tensor
     ) -> Tensor:
         model, exact = self.model, is_exact(self.model)
-        step = Step(self.cache, exact, positions, rows, tables, singles)
+        step = Step(self.cache, exact, positions, first_blocks, blocks, singles)
         with (
             paged(model.config, step),
             nullcontext() if exact else fast_matmul(model),

@@ -150,10 +150,10 @@ class Scheduler:
 
     def _remove(self, requests: list[Request]) -> None:
         if requests:
-            self.runner.release(requests)
             gone = set(requests)
             self.running = [request for request in self.running if request not in gone]
             self.waiting = deque(request for request in self.waiting if request not in gone)
+            self.runner.release(requests)
 
     def _sample(self, sampling: Sampling, requests: list[Request], logits: Tensor) -> None:
         with kernels_of(self.model):

@@ -116,7 +116,7 @@ def enable_graphs(scheduler: Scheduler, evidence: Evidence) -> bool:
     runner = scheduler.runner
     if not isinstance(runner, Runner) or runner.pipeline or scheduler.busy:
         return False
-    runner.graphs = Graphs(runner.decode)
+    runner.graphs = Graphs(runner.decode, scheduler.model.device)
     if _columns(_roll(scheduler)) != _columns(evidence.trajectories):
         runner.graphs.give_up("the self-test's log-probs differ with it")
     if runner.graphs.failure:

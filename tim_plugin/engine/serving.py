@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from tim_plugin.engine.scheduler import Request, Scheduler
@@ -55,7 +56,10 @@ class ServingLoop:
                     self._update()
                     self._finish(await asyncio.to_thread(self.scheduler.step), True)
                 except Exception as error:
-                    self._finish(self.scheduler.abort(), TimError(f"the built-in engine failed: {error}"))
+                    failed = [request for request in self._open if request not in self._arrivals]
+                    self._finish(failed, TimError(f"the built-in engine failed: {error}"))
+                    with suppress(RuntimeError):  # a GPU that has failed cannot hand over their routes
+                        self.scheduler.abort()
 
     def _update(self) -> None:
         arrivals, self._arrivals = self._arrivals, []
