@@ -15,6 +15,7 @@ from tim_adapters.verl.engines.known import engine_named
 from tim_adapters.verl.engines.live import Access
 from tim_adapters.verl.engines.protocol import Servers
 from tim_adapters.verl.settings import Launch
+from tim_adapters.verl.workers import on_own_device
 from tim_plugin.data.routes import RouteLayout
 from tim_plugin.doctor.live.sides import Job, Scores
 from tim_plugin.guard.live import LiveJob
@@ -40,7 +41,7 @@ class Workers:
         return torch.cat([parts[number] for number in sorted(parts)], -1)[:, : self._vocabulary]
 
     def _call(self, seconds: float, *call: object) -> list[Any]:
-        calls = [actor.__ray_call__.remote(live.call, self._layout, *call) for actor in self._actors]
+        calls = [actor.__ray_call__.remote(on_own_device, live.call, self._layout, *call) for actor in self._actors]
         return [answer for answer in ray.get(calls, timeout=seconds) if answer is not None]
 
 
