@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
 from tabulate import tabulate
@@ -55,8 +56,15 @@ def run(parts: Sequence[str], toy: bool, out: Path, timeout: float, site: str) -
         tally = ", ".join(f"{count} {status}" for status, count in counts.items())
         rows.append([name, record["status"], record.get("seconds"), tally, record.get("error")])
     print("\n" + tabulate(rows, ["part", "status", "seconds", "entries", "error"]))
+    if targets := _targets(records):
+        print("\n" + tabulate(targets, ["part", "speed", "found", "target", "met"], missingval="not judged"))
     print(f"\n{'NOT A GPU RUN: toy sizes on ' if toy else ''}{here['device']}. Results: {out}")
     return int(any(records[name]["status"] != "passed" for name in parts))
+
+
+def _targets(records: dict[str, Any]) -> list[list[object]]:
+    entries = ((part, entry) for part, record in records.items() for entry in record["entries"] if "target" in entry)
+    return [[part, entry["name"], entry["value"], entry["target"], entry["met"]] for part, entry in entries]
 
 
 def _run_part(name: str, toy: bool, out: Path, timeout: float, site: str) -> None:

@@ -14,6 +14,7 @@ from benchmarks.gpu.accuracy import differing
 from benchmarks.gpu.models import build
 from benchmarks.gpu.shapes import SIZES, Shape, Sizes
 from benchmarks.gpu.sheet import Sheet, Step
+from benchmarks.meters import medians
 from tim_plugin import Trajectory, record_routes, replay_routes, score, self_test
 from tim_plugin.engine.scheduler import Scheduler
 from tim_plugin.engine.selftest import enable_graphs
@@ -22,6 +23,8 @@ _SAMPLES = 4  # of each prompt, which share its blocks of the cache
 # Both paths round to bf16 at the same places, so they lie about equally far from float64. A wrong kernel is far worse.
 _ERROR_OVER_STOCK = 2.0
 _REPEATS = 3
+# The targets of docs/exact.md. That for the rollout is for Qwen3-1.7B on an H100.
+_TRAINING_TARGET, _ROLLOUT_TARGET = 1.1, 7000
 
 
 class Pair:
@@ -115,7 +118,8 @@ def training_speed(sheet: Sheet, pair: Pair) -> None:
 
     models = {"stock": pair.stock, "exact": pair.exact}
     arms = {name: functools.partial(step, model) for name, model in models.items()}
-    sheet.time(f"forward and backward, {rows} x {length} tokens", arms, _REPEATS)
+    seconds = sheet.time(f"forward and backward, {rows} x {length} tokens", arms, _REPEATS)
+    sheet.target("exact forward and backward, over stock", seconds["exact"] / seconds["stock"], most=_TRAINING_TARGET)
     sheet.memory("forward and backward", arms)
     with torch.no_grad():
         arms = {name: functools.partial(model, ids, use_cache=False) for name, model in models.items()}
@@ -124,13 +128,28 @@ def training_speed(sheet: Sheet, pair: Pair) -> None:
 
 def rollout_speed(sheet: Sheet, pair: Pair) -> None:
     _time_rollouts(sheet, pair, {"stock kernels": Scheduler(pair.stock), "exact": Scheduler(pair.exact)})
+    _throughput(sheet, pair, Scheduler(pair.exact), "without graphs")
 
 
 def rollout_speed_with_graphs(sheet: Sheet, pair: Pair) -> None:
     engine = pair.graphed()
     roll(engine, pair.work)  # the cache reaches its size, after which no graph is dropped
     _time_rollouts(sheet, pair, {"exact with graphs": engine})
+    _throughput(sheet, pair, engine, "with graphs")
     sheet.holds("graphs stayed in use while timed", _uses_graphs(engine))
+
+
+def _throughput(sheet: Sheet, pair: Pair, engine: Scheduler, how: str) -> None:
+    """With the batch that a server holds, where the comparisons keep to one that transformers decodes quickly."""
+    sizes, name = pair.sizes, f"exact rollout {how}, tokens a second"
+    work = workload(sizes.serving // _SAMPLES, sizes.longest, _SAMPLES, ragged=False, vocabulary=pair.shape.vocabulary)
+    roll(engine, work)  # with the call that `medians` discards, the cache reaches its size and graphs are captured
+    seconds = medians({name: functools.partial(roll, engine, work)}, 1 if sheet.toy else _REPEATS)[name]
+    rate = sum(tokens for _, tokens in work) / seconds
+    if pair.shape.experts:
+        sheet.measured(name, rate)
+    else:
+        sheet.target(name, rate, least=_ROLLOUT_TARGET)
 
 
 def _time_rollouts(sheet: Sheet, pair: Pair, engines: dict[str, Scheduler]) -> None:

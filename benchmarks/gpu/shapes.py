@@ -23,6 +23,7 @@ class Sizes:
     rows: int  # of a training micro-batch
     length: int  # of each of its rows
     decoding: int  # sequences in a rollout
+    serving: int  # sequences in a rollout whose throughput is measured
     longest: int  # of their prompts, and of their answers
     batch: tuple[int, int]  # the log-probs that one step corrects
 
@@ -39,6 +40,6 @@ _TOY_MOE = replace(_TOY, intermediate=32, kv_heads=1, experts=8, top_k=2)
 
 # By device.
 SIZES = {
-    "cuda": Sizes(_QWEN3, _QWEN3_MOE, rows=4, length=1024, decoding=32, longest=160, batch=(512, 8192)),
-    "cpu": Sizes(_TOY, _TOY_MOE, rows=2, length=40, decoding=8, longest=20, batch=(32, 64)),
+    "cuda": Sizes(_QWEN3, _QWEN3_MOE, rows=4, length=1024, decoding=32, serving=256, longest=160, batch=(512, 8192)),
+    "cpu": Sizes(_TOY, _TOY_MOE, rows=2, length=40, decoding=8, serving=8, longest=20, batch=(32, 64)),
 }

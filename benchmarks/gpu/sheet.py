@@ -36,10 +36,16 @@ class Sheet:
     def measured(self, name: str, value: float) -> None:
         self.write({"name": name, "status": "measured", "value": _figure(value)})
 
+    def target(self, name: str, value: float, *, least: float = 0, most: float = math.inf) -> None:
+        """A speed that is aimed for. Missing it fails no part, and at toy sizes it is not judged."""
+        goal = f"at least {least}" if least else f"at most {most}"
+        met = None if self.toy else least <= value <= most
+        self.write({"name": name, "status": "measured", "value": _figure(value), "target": goal, "met": met})
+
     def skipped(self, name: str, reason: str) -> None:
         self.write({"name": name, "status": "skipped", "reason": reason})
 
-    def time(self, name: str, arms: Arms, repeats: int, calls: int = 1) -> None:
+    def time(self, name: str, arms: Arms, repeats: int, calls: int = 1) -> dict[str, float]:
         """Each arm's median beside the first's, which is the stock path. `calls` run between two waits for the GPU."""
         if self.toy:
             repeats = calls = 1
@@ -56,6 +62,7 @@ class Sheet:
         spread = max((max(values) - min(values)) / middles[arm] for arm, values in times.items())
         milliseconds = {arm: 1000 * value / calls for arm, value in middles.items()}
         self._compare(f"time of {name}", "milliseconds", milliseconds, spread=_figure(spread))
+        return middles
 
     def memory(self, name: str, arms: Arms) -> None:
         peaks = {arm: peak_bytes(call, self.device) / 2**20 for arm, call in arms.items()}

@@ -41,6 +41,16 @@ def test_each_part_passes_and_is_timed_beside_the_stock_path(part):
     assert not failures(entries)
     assert sum(entry["status"] == "passed" for entry in entries) >= 5
     assert part == "odd_sizes" or any("milliseconds" in entry and entry["ratios"] for entry in entries)
+    if part == "dense":
+        targets = [(entry["target"], entry["met"]) for entry in entries if "target" in entry]
+        assert targets == [("at most 1.1", None), ("at least 7000", None)]
+
+
+def test_a_missed_target_is_reported_and_fails_nothing():
+    entries = []
+    sheet = Sheet("cuda", entries.append)
+    sheet.target("slow", 1.2, most=1.1), sheet.target("few", 6000, least=7000), sheet.target("quick", 1.0, most=1.1)
+    assert [entry["met"] for entry in entries] == [False, False, True] and not failures(entries)
 
 
 def spoil(monkeypatch, owner, name, change):
@@ -70,7 +80,7 @@ FAULTS = {
 def test_a_planted_fault_fails_its_check(fault, monkeypatch):
     part, owner, name, change, check = FAULTS[fault]
     spoil(monkeypatch, owner, name, change)
-    monkeypatch.setattr(Sheet, "time", lambda *_: None)
+    monkeypatch.setattr(Sheet, "time", lambda _, name, arms, *rest: dict.fromkeys(arms, 1.0))
     assert any(name.startswith(check) for name in failures(entries_of(partial(run_steps, part))))
 
 

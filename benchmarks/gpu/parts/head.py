@@ -68,6 +68,19 @@ def autocast(sheet: Sheet) -> None:
     sheet.at_most("under autocast: error of the logits", error(logits, truth), FLOAT32)
 
 
+def entropy_unused(sheet: Sheet) -> None:
+    """The usual update, whose backward pass takes another branch."""
+    states, weight, tokens = _inputs(sheet, torch.bfloat16)
+    states, tokens = (each[: SIZES[sheet.device].length] for each in (states, tokens))
+    value, gradient = errors(
+        lambda states, weight: head_log_probs(states, weight, tokens, _TEMPERATURE, entropy=False)[0],
+        lambda states, weight: _scores(states @ weight.T, tokens)[0],
+        (states, weight),
+    )
+    sheet.at_most("without the entropy: error of the log-probs", value, FLOAT32)
+    sheet.at_most("without the entropy: error of the gradients", gradient, BF16_GRADIENT)
+
+
 def cost(sheet: Sheet) -> None:
     states, weight, tokens = _inputs(sheet, torch.bfloat16)
     inputs = states.requires_grad_(), weight.requires_grad_()
@@ -84,4 +97,4 @@ def cost(sheet: Sheet) -> None:
         sheet.memory(f"log-probs and entropy, {name}", arms)
 
 
-STEPS = named(accuracy, autocast, cost)
+STEPS = named(accuracy, entropy_unused, autocast, cost)
