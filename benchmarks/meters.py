@@ -1,9 +1,12 @@
 """The time and the memory that a call takes."""
 
+import ctypes
+import gc
 import itertools
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import torch
 from tqdm import tqdm
@@ -48,3 +51,17 @@ def peak_bytes(call: Callable[[], object], device: str) -> int:
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
+
+
+def peak_resident_bytes(call: Callable[[], object]) -> int:
+    """How far a call raises this process's memory, whoever allocates it. Needs Linux and glibc."""
+
+    def status(key: str) -> int:
+        return 1024 * int(Path("/proc/self/status").read_text().partition(f"{key}:")[2].split()[0])
+
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse freed memory, unseen
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status("VmRSS")
+    call()
+    return status("VmHWM") - before

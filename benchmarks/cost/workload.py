@@ -7,11 +7,14 @@ import torch
 
 from benchmarks.gpu.shapes import Shape
 from benchmarks.traffic import Traffic
+from tim_plugin.data.routes import RouteLayout
 
 # An H100 SXM's data sheet, of which kernels are taken to reach this share.
 _BYTES_PER_SECOND, _FLOPS_16_BIT, _FLOPS_32_BIT, _EFFICIENCY = 3.35e12, 989e12, 67e12, 0.7
 # What an eager torch call costs the host, however small it is.
 _CALL_SECONDS = 8e-6
+# Generous for a large MoE: the tokens that one sequence gets each second, and the share of the card's peak in training.
+_DECODED_PER_SECOND, _TRAINING_EFFICIENCY = 100, 0.4
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,24 @@ class Workload:
     def engines(self) -> int:
         return self.gpus // self.engine_ranks
 
+    @property
+    def layout(self) -> RouteLayout:
+        shape = self.shape
+        return RouteLayout(tuple(range(shape.layers)), shape.layers, shape.experts, shape.top_k)
+
+    @property
+    def step_seconds(self) -> float:
+        """A step as quick as it could well be, which makes the plugin's share as large: no sync, reward or waiting.
+
+        The longest row is decoded, and then each token takes a recompute and an update: four times a forward pass.
+        """
+        shape = self.shape
+        attention = 2 * shape.hidden * shape.head_width * (shape.heads + shape.kv_heads)
+        experts = 3 * shape.hidden * shape.intermediate * shape.top_k
+        active = shape.layers * (attention + experts) + shape.hidden * shape.vocabulary
+        training = 4 * 2 * active * self.tokens / (self.gpus * _FLOPS_16_BIT * _TRAINING_EFFICIENCY)
+        return self.longest / _DECODED_PER_SECOND + training
+
 
 WORKLOADS = (
     Workload("Qwen3-30B-A3B", Shape(151_936, 2048, 768, 48, 32, 4, 128, experts=128, top_k=8), 64, 4),
@@ -43,13 +64,17 @@ WORKLOADS = (
 
 
 class Cost(NamedTuple):
-    """What one part adds to a step, in the process that takes longest. `basis` starts "measured" or "scaled"."""
+    """What one part adds to a step, in the process that takes longest. `basis` starts "measured" or "scaled".
+
+    A part that runs `beside` the rollout or the update takes a core's time, and does not hold up the step.
+    """
 
     part: str
     seconds: float
     peak_bytes: float
     moved_bytes: float
     basis: str
+    beside: bool = False
 
 
 class Growth(NamedTuple):

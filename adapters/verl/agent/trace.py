@@ -113,7 +113,7 @@ async def _generate(
 
 @patch(f"{compat.AGENT_OUTPUT}.as_dict", expects=())
 def _narrow_routes(dtype: torch.dtype, original: Original, output: AgentLoopOutput) -> dict[str, torch.Tensor]:
-    """`routing_replay`: queues an id in one byte up to 256 experts. veRL's int16 doubles the largest field of a batch."""
+    """`routing_replay`: queues one-byte ids up to 256 experts. veRL's int16 doubles the largest field of a batch."""
     fields = original(output)
     if "routed_experts" in fields:
         fields["routed_experts"] = fields["routed_experts"].to(dtype)

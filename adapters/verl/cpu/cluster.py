@@ -46,6 +46,11 @@ def prepare_cluster(config: DictConfig) -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // (ranks + 1))))
     os.environ.setdefault("TQ_NUM_THREADS", "1")
+    keep_to_loopback()
+
+
+def keep_to_loopback() -> None:
+    """For a Ray that this process is about to start."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     # Without cluster mode, Ray binds to 127.0.0.1 and does not look for its own address by way of a public one.
     os.environ[ray._private.ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"

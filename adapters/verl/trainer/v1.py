@@ -16,6 +16,7 @@ from tim_adapters.verl.trainer.driver import Driver, require_log_probs
 from tim_plugin.data.batch import fill_unusable
 from tim_plugin.data.passthrough import Audit
 from tim_plugin.data.rollouts import Rollouts
+from tim_plugin.data.routes import RouteLayout
 
 Metrics = dict[str, float]
 
@@ -69,31 +70,8 @@ class Hooks:
         """Every recipe: checks and weighs the batch."""
         batch, driver, step = original(batch, metrics), self._driver, self._trainer.global_steps
         with driver.timed():
-            # loss_mask is the response mask from before any rejection by veRL.
-            tensors = ("loss_mask", "rollout_log_probs", "old_log_probs", "advantages")
-            data = _get(batch, *tensors, "input_ids", "extra_fields")
-            require_log_probs(data)
-            mask, rollout, old, advantages = (_rows(data[name]) for name in tensors)
-            token_ids, audits = _read_traces(data)
-            rollouts = Rollouts(
-                ids=list(batch.keys),
-                token_ids=token_ids,
-                prompt_lengths=(data["input_ids"].offsets().diff() - data["loss_mask"].offsets().diff()).tolist(),
-                mask=mask,
-                rollout_log_probs=rollout,
-                old_log_probs=None if driver.bypass else old,
-                advantages=advantages,
-                audits=audits,
-                trainer_version=step - 1,
-                load_routes=functools.partial(_routes, batch, driver.layout.dtype) if driver.layout else None,
-                route_bytes=driver.layout.token_bytes if driver.layout else 0,
-            )
-            fields = {
-                WEIGHTS_FIELD: torch.nested.as_nested_tensor(driver.before_update(rollouts, step), layout=torch.jagged)
-            }
-            if driver.bypass:
-                fields[ROW_FIELD] = torch.arange(len(batch))
-            return _put(batch, **fields)
+            rollouts = read_batch(batch, step - 1, driver.bypass, driver.layout)
+            return write_weights(batch, driver.before_update(rollouts, step), driver.bypass)
 
     @patch(f"{V1_TRAINER}._update_actor", expects=("batch", "metrics"))
     def _update_actor(self, original: Original, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
@@ -101,6 +79,36 @@ class Hooks:
         batch = original(batch, metrics)
         self._driver.after_update()
         return batch
+
+
+def read_batch(batch: KVBatchMeta, version: int, bypass: bool, layout: RouteLayout | None) -> Rollouts:
+    """Its rows as they are packed in the queue. Routes stay there until they are asked for."""
+    # loss_mask is the response mask from before any rejection by veRL.
+    tensors = ("loss_mask", "rollout_log_probs", "old_log_probs", "advantages")
+    data = _get(batch, *tensors, "input_ids", "extra_fields")
+    require_log_probs(data)
+    mask, rollout, old, advantages = (_rows(data[name]) for name in tensors)
+    token_ids, audits = _read_traces(data)
+    return Rollouts(
+        ids=list(batch.keys),
+        token_ids=token_ids,
+        prompt_lengths=(data["input_ids"].offsets().diff() - data["loss_mask"].offsets().diff()).tolist(),
+        mask=mask,
+        rollout_log_probs=rollout,
+        old_log_probs=None if bypass else old,
+        advantages=advantages,
+        audits=audits,
+        trainer_version=version,
+        load_routes=functools.partial(_routes, batch, layout.dtype) if layout else None,
+        route_bytes=layout.token_bytes if layout else 0,
+    )
+
+
+def write_weights(batch: KVBatchMeta, weights: list[torch.Tensor], bypass: bool) -> KVBatchMeta:
+    fields = {WEIGHTS_FIELD: torch.nested.as_nested_tensor(weights, layout=torch.jagged)}
+    if bypass:
+        fields[ROW_FIELD] = torch.arange(len(batch))
+    return _put(batch, **fields)
 
 
 def _get(batch: KVBatchMeta, *fields: str) -> TensorDict:

@@ -1,0 +1,83 @@
+"""The training workers: the metrics in each micro-batch's loss, and routing replay, from counts."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+
+import torch
+
+from benchmarks.cost import batches
+from benchmarks.cost.workload import WORKLOADS, Cost, Growth, Workload, gpu_seconds
+from benchmarks.gpu.models import build
+from benchmarks.gpu.shapes import SIZES
+from benchmarks.traffic import Traffic, count
+from tim_plugin import TimConfig, replay_routes
+from tim_plugin.step.policy import PolicyStage
+
+_MICRO_BATCH = 32_768
+# Replay has to read the routes, so it is counted on the CPU: on so many tokens, of a narrow model's few layers.
+_COUNTED_TOKENS, _COUNTED_LAYERS = 1024, 2
+# The recompute, the update, and the update's own recompute under gradient checkpointing.
+_FORWARD_PASSES = 3
+
+
+def _loss(tokens: int) -> Traffic:
+    """Of a micro-batch of eight rows, padded to four times its real tokens."""
+    stage = PolicyStage(TimConfig.model_validate({"corrections": {"tis": {}}}), clip_range=(0.8, 1.2))
+    names = ("rollout_log_probs", "old_log_probs", "log_probs", "advantages", "mask")
+    values = torch.empty(8, tokens // 2, device="meta")
+    return count(lambda: stage(values, **dict.fromkeys(names, values)))
+
+
+@torch.no_grad()
+def _replay(workload: Workload, tokens: int) -> Traffic:
+    """What it adds to a forward pass."""
+    shape = replace(
+        SIZES["cpu"].moe, layers=_COUNTED_LAYERS, experts=workload.shape.experts, top_k=workload.shape.top_k
+    )
+    model, ids = build(shape, "cpu").float(), torch.ones(1, tokens, dtype=torch.long)
+    routes = batches.routes(replace(workload, shape=shape).layout, tokens)[None]
+
+    def forward(replays: bool) -> None:
+        with replay_routes(model, routes) if replays else nullcontext():
+            model(ids, use_cache=False)
+
+    forward(True)  # the first call also looks the model over
+    for layer in model.model.layers:  # what the experts cost depends on the routes, and is not replay's
+        layer.mlp.experts.forward = lambda hidden, *_: hidden
+    on, off = count(lambda: forward(True)), count(lambda: forward(False))
+    return Traffic(on.moved - off.moved, on.flops - off.flops, on.calls - off.calls, on.reads - off.reads)
+
+
+def costs(workload: Workload) -> list[Cost]:
+    # Under model parallelism a GPU sees more micro-batches than its share. Groups are taken as large as an engine.
+    micro_batches, loss = workload.tokens / workload.engines / _MICRO_BATCH, _loss(_MICRO_BATCH)
+    basis = f"scaled to an H100 from counts: {micro_batches:.0f} micro-batches of {_MICRO_BATCH:,} tokens"
+    replay = _replay(workload, _COUNTED_TOKENS)
+    replay.moved = replay.moved * _MICRO_BATCH // _COUNTED_TOKENS
+    passes = micro_batches * _FORWARD_PASSES * workload.shape.layers / _COUNTED_LAYERS
+    held = 3 * _MICRO_BATCH * workload.layout.token_bytes  # as given, as replayed, and the routers' own
+    return [
+        Cost(
+            "trainer: metrics in the loss",
+            gpu_seconds(loss) * micro_batches,
+            loss.peak,
+            loss.moved * micro_batches,
+            basis,
+        ),
+        Cost(
+            "trainer: routing replay",
+            gpu_seconds(replay) * passes,
+            held,
+            replay.moved * passes,
+            f"{basis}, in each layer",
+        ),
+    ]
+
+
+def growth() -> list[Growth]:
+    loss = (_loss(tokens).moved / 1e6 for tokens in (_MICRO_BATCH, 10 * _MICRO_BATCH))
+    replay = (_replay(WORKLOADS[0], tokens).moved / 1e6 for tokens in (100, 1000))
+    return [
+        Growth("trainer: metrics in the loss", "tokens", "MB moved", *loss),
+        Growth("trainer: routing replay", "tokens", "MB moved", *replay),
+    ]
