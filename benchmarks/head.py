@@ -25,14 +25,14 @@ _TEMPERATURE = 0.7
 
 
 def _whole(states: Tensor, weight: Tensor, tokens: Tensor, entropy: bool) -> tuple[Tensor, Tensor | None]:
-    """Megatron's path, with torch's softmax in the place of its own, which works in place."""
+    """Megatron's projection, and torch's softmax. Megatron's own works in place, in more passes."""
     log_probs = fp32_linear(states, weight).div_(_TEMPERATURE).log_softmax(-1)
     return log_probs.gather(1, tokens[:, None])[:, 0], -(log_probs.exp() * log_probs).sum(-1) if entropy else None
 
 
 _PATHS: dict[str, Callable[[Tensor, Tensor, Tensor, bool], tuple[Tensor, Tensor | None]]] = {
     STOCK: lambda states, weight, tokens, _: FusedLinearForPPO()(states, weight, tokens, _TEMPERATURE),
-    BLOCKS: lambda *inputs: head_log_probs(*inputs[:3], _TEMPERATURE, entropy=inputs[3]),
+    BLOCKS: lambda states, weight, tokens, wanted: head_log_probs(states, weight, tokens, _TEMPERATURE, entropy=wanted),
     WHOLE: _whole,
 }
 

@@ -94,7 +94,8 @@ class Runner:
 
         if self.graphs and len(last) == len(ids):  # a graph's shapes are fixed, so its sequences' blocks are padded
             tables = pad_sequence(list(torch.tensor(blocks).split(counts)), batch_first=True)
-            return self.graphs(*tensors(ids, positions), tables.to(self.model.device))
+            tokens, places = tensors(ids, positions)
+            return self.graphs(tokens, places, tables.to(self.model.device))
         starts = zip(accumulate(counts, initial=0), sizes, strict=False)
         first_blocks = [first for first, size in starts for _ in range(size)]
         return self._forward(sizes.count(1), *tensors(ids, positions, first_blocks, blocks, last))

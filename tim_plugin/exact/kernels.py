@@ -142,9 +142,7 @@ class _Linear(torch.autograd.Function):
             grad_x = grad @ weight.to(dtype) if offsets is None else _linear(grad, weight.mT, None, offsets, dtype)
         if ctx.needs_input_grad[1]:
             # In the layout of the weight, or autograd would copy it into that.
-            factors = (rows, grad) if _is_transposed(weight) else (grad, rows)
-            grad_weight = _outer(*factors, offsets)
-            grad_weight = grad_weight.mT if _is_transposed(weight) else grad_weight
+            grad_weight = _outer(rows, grad, offsets).mT if _is_transposed(weight) else _outer(grad, rows, offsets)
         grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
         return None if grad_x is None else grad_x.view(x.shape), grad_weight, grad_bias, None, None
 
