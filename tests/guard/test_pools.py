@@ -15,7 +15,7 @@ from tim_plugin.guard.weights import sync
 from tim_plugin.guard.weights.fingerprints import of_engine
 from tim_plugin.guard.weights.replicas import ReplicaChecks
 
-SHAPE = Shape(32, 16, 32, 1, 4, 2, 16, experts=64)
+SHAPE = Shape(32, 48, 32, 1, 4, 2, 16, experts=64)
 # Tensor-parallel ranks, expert-parallel groups of those, and copies of the whole.
 LAYOUTS = [(1, 1, 1), (4, 1, 1), (1, 4, 1), (1, 32, 1), (2, 4, 1), (2, 1, 2), (1, 1, 2)]
 
@@ -76,11 +76,14 @@ def test_experts_of_one_pool_that_trade_places_are_found(layout):
     assert "were sent in layers.0.mlp.experts.0.w2_weight on " in judged(ranks)[1]
 
 
+@pytest.mark.parametrize("is_turned", [False, True])
 @pytest.mark.parametrize(("layout", "named"), [((4, 1, 1), "6."), ((2, 4, 1), "6."), ((2, 1, 2), "")])
-def test_one_expert_s_shards_on_the_wrong_ranks_are_found_at_the_first_sync(layout, named):
+def test_one_expert_s_shards_on_the_wrong_ranks_are_found_at_the_first_sync(layout, named, is_turned):
     first, second, *_ = ranks = engine(layout)
     first.w2_weight[6], second.w2_weight[6] = second.w2_weight[6].clone(), first.w2_weight[6].clone()
-    assert f"experts.{named}w2_weight on rank 0 and rank 1." in judged(ranks)[1]
+    for rank in ranks if is_turned else ():
+        rank.w2_weight.data = rank.w2_weight.mT
+    assert f"experts.{'' if is_turned else named}w2_weight on rank 0 and rank 1." in judged(ranks)[1]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -11,6 +11,8 @@ import numpy as np
 from tim_plugin.guard.weights.sums import MODULUS, Array, Sums
 
 Shape = tuple[int, int]
+# The axis, the number of pieces of each part, and after how many ranks the whole repeats.
+_Split = tuple[int, tuple[int, ...], int]
 # No engine fuses more projections than this, and the ways to split them grow exponentially.
 _MOST_PARTS = 6
 
@@ -56,7 +58,8 @@ def compare(parts: Sequence[Matrix], shards: Sequence[Matrix], is_padded: bool) 
 def misplaced(parts: Sequence[Matrix], shards: Sequence[Matrix]) -> np.ndarray | None:
     """`Comparison.wrong` under an even split that fits some matrices of the stack, other than zeros, and not all."""
     held, found = np.stack([shard.sums.total for shard in shards]), []
-    for split in _splits(parts, shards):
+    parts, splits = _oriented(parts, shards)
+    for split in splits:
         wrong = held != _expected(parts, len(shards), *split)[0]
         if wrong.any() and (held.any(0) & ~wrong.any(0)).any():
             found.append(wrong)
@@ -70,8 +73,7 @@ def _is_copy(shard: Matrix, part: Matrix) -> bool:
 
 
 def _comparisons(parts: Sequence[Matrix], shards: Sequence[Matrix], is_padded: bool) -> Iterator[Comparison]:
-    if not (splits := _splits(parts, shards)) and (splits := _splits(turned := [p.turned() for p in parts], shards)):
-        parts = turned
+    parts, splits = _oriented(parts, shards)
     held, is_shuffled = np.stack([shard.sums.total for shard in shards]), False
     for axis, counts, period in splits:
         totals, moments = _expected(parts, len(shards), axis, counts, period)
@@ -88,7 +90,14 @@ def _comparisons(parts: Sequence[Matrix], shards: Sequence[Matrix], is_padded: b
         yield Comparison(min(each.outcome for each in alone), np.concatenate([each.wrong for each in alone]))
 
 
-def _splits(parts: Sequence[Matrix], shards: Sequence[Matrix]) -> list[tuple[int, tuple[int, ...], int]]:
+def _oriented(parts: Sequence[Matrix], shards: Sequence[Matrix]) -> tuple[Sequence[Matrix], list[_Split]]:
+    """`parts`, turned if only then they split evenly into `shards`, and the ways in which they do."""
+    if not (splits := _splits(parts, shards)) and (splits := _splits(turned := [p.turned() for p in parts], shards)):
+        return turned, splits
+    return parts, splits
+
+
+def _splits(parts: Sequence[Matrix], shards: Sequence[Matrix]) -> list[_Split]:
     if len(parts) > _MOST_PARTS or len({shard.shape for shard in shards}) > 1:
         return []
     blocks = tuple((part.sums.rows.shape[1], part.sums.columns.shape[1]) for part in parts)
@@ -96,10 +105,7 @@ def _splits(parts: Sequence[Matrix], shards: Sequence[Matrix]) -> list[tuple[int
 
 
 @functools.lru_cache(1024)
-def _even_splits(
-    parts: tuple[Shape, ...], blocks: tuple[Shape, ...], shard: Shape, ranks: int
-) -> list[tuple[int, tuple[int, ...], int]]:
-    """The axis, the number of pieces of each part, and after how many ranks the whole repeats."""
+def _even_splits(parts: tuple[Shape, ...], blocks: tuple[Shape, ...], shard: Shape, ranks: int) -> list[_Split]:
     divisors, found = [count for count in range(1, ranks + 1) if ranks % count == 0], []
     for axis in (0, 1):
         for counts in itertools.product(*([n for n in divisors if each[axis] % n == 0] for each in blocks)):

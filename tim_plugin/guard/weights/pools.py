@@ -32,11 +32,11 @@ def by_pools(
     suspects = _wrong_totals(parts, shards)
     if outcome == Outcome.EQUAL and suspects.any():  # errors that cancel within a pool
         return Comparison(Outcome.DIFFERS, np.tile(suspects, (len(shards), 1)))
-    if by_expert.outcome != Outcome.UNKNOWN:
+    if not by_expert.wrong.all():  # as it is where no layout fits
         suspects |= by_expert.wrong.any(0)
     if (wrong & suspects).any():
         return Comparison(outcome, wrong & suspects)
-    return Comparison(outcome, wrong, is_by_pool=True)
+    return Comparison(outcome, wrong, is_by_pool=not wrong.any(0).all())
 
 
 def _wrong_totals(parts: Sequence[Matrix], shards: Sequence[Matrix]) -> NDArray[np.bool_]:

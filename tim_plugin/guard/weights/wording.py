@@ -89,6 +89,8 @@ def _what_instead(holding: Holding, sent: Mapping[str, Entry]) -> str:
     for rounding in ("bfloat16", "float16"):
         if (rounded := holding.compare(holding.parts, rounding)) and rounded.outcome == Outcome.EQUAL:
             return f" {name} is {dtype}, and has passed through {rounding} on its way."
+    if holding.wrong_ranks and not holding.wrong_places:  # the expert is not known
+        return ""
     totals = {rank: int(shard.sums[shard.dtype].total[place]) for rank, shard in holding.shards.items()}
     for rank in holding.wrong_ranks:
         if twins := [other for other in totals if other not in holding.wrong_ranks and totals[other] == totals[rank]]:
