@@ -87,6 +87,11 @@ def test_the_text_half_of_a_model_is_found_under_either_prefix(is_frozen):
         assert "still holds version 0" in evidence(result, "stale_weights") if is_frozen else result.verified == 1
 
 
+def test_the_trainer_s_wrappers_are_seen_through():
+    wrapped = renamed(weights(0), ".mlp.", "._fsdp_wrapped_module._checkpoint_wrapped_module.mlp.")
+    assert SyncCheck()(fingerprint(renamed(wrapped, "", "_orig_mod.")), fingerprint(load(weights(0)))).verified == 1
+
+
 def test_names_that_match_nothing_are_said_to():
     for result in follow(lambda *at: {f"p{index}": each for index, each in enumerate(healthy(*at).values())}):
         assert result.verified < 0.01

@@ -10,9 +10,14 @@ from tim_plugin.hf.types import Model
 _WRAPPER = re.compile(r"(^|\.)_(fsdp|checkpoint)_wrapped_module|(^|\.)_orig_mod")
 
 
+def plain_name(name: str) -> str:
+    """Of a module or a tensor, without FSDP's and the compiler's wrappers."""
+    return _WRAPPER.sub("", name).lstrip(".")
+
+
 def plain_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """By the names that they have without FSDP's and the compiler's wrappers, which are left out."""
-    return {_WRAPPER.sub("", name).lstrip("."): module for name, module in model.named_modules()}
+    """By their plain names. The wrappers are left out."""
+    return {plain_name(name): module for name, module in model.named_modules()}
 
 
 def inside_fsdp(module: nn.Module) -> nn.Module:

@@ -6,13 +6,13 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from tim_plugin.guard.weights.modules import LATENT_COPIES
+from tim_plugin.hf.structure import plain_name
 
 ADAPTER = "adapter."
 # What one side wraps around a model or a layer's attention, and the other does not, or under another name.
 _WRAPPERS = {
     *("model", "language_model", "text_model", "vision_model", "base_model", "backbone", "transformer", "module"),
-    *("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "base_layer", "default", "routed_experts"),
-    *("self_attn", "attn"),
+    *("base_layer", "default", "routed_experts", "self_attn", "attn"),
 }
 _SPELLINGS = [
     (re.compile(pattern), spelling)
@@ -50,7 +50,7 @@ class Source(NamedTuple):
 @functools.lru_cache(1 << 16)
 def plain(name: str) -> str:
     """The name as both sides would spell it."""
-    name = ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+    name = ".".join(part for part in plain_name(name).split(".") if part not in _WRAPPERS)
     for pattern, spelling in _SPELLINGS:
         name = pattern.sub(spelling, name)
     return name
