@@ -71,7 +71,7 @@ def shard(weights: Weights, shape: Shape, rank: int, ranks: int) -> Weights:
     return held
 
 
-def collect(weights: Iterable[tuple[Any, ...]], is_engine: bool) -> Collector:
+def _collect(weights: Iterable[tuple[Any, ...]], is_engine: bool) -> Collector:
     """As the veRL adapters do for a bfloat16 engine."""
     collector = Collector(() if is_engine else (torch.bfloat16,), spares=True)
     for each in weights:
@@ -79,16 +79,20 @@ def collect(weights: Iterable[tuple[Any, ...]], is_engine: bool) -> Collector:
     return collector
 
 
+def taken(weights: Iterable[tuple[str, Tensor]], is_engine: bool) -> Fingerprint:
+    return Fingerprint(_collect(weights, is_engine).read())
+
+
 def traffic(weights: Callable[[Callable[..., Tensor]], Iterable[tuple[Any, ...]]], is_engine: bool) -> Traffic:
     """Of a fingerprint of `weights(make)`, on fake tensors of a GPU. They refuse to be mixed with the host's."""
     with FakeTensorMode():
         tensors = list(weights(functools.partial(torch.empty, dtype=torch.bfloat16, device="cuda")))
-        return count(lambda: collect(tensors, is_engine).transfer())
+        return count(lambda: _collect(tensors, is_engine).transfer())
 
 
 def both_sides(shape: Shape, ranks: int) -> tuple[Fingerprint, list[Fingerprint]]:
     """Of a healthy sync of a float32 model with `shape`'s tensors, `narrowed`."""
     shape = replace(narrowed(shape), intermediate=max(16, 2 * ranks), vocabulary=max(32, 2 * ranks))
     weights = packed(shape, torch.randn)
-    held = (collect(shard(weights, shape, rank, ranks).items(), True) for rank in range(ranks))
-    return Fingerprint(collect(one_by_one(weights), False).read()), [Fingerprint(each.read()) for each in held]
+    held = [taken(shard(weights, shape, rank, ranks).items(), True) for rank in range(ranks)]
+    return taken(one_by_one(weights), False), held

@@ -9,7 +9,6 @@ import torch
 from benchmarks import synced
 from benchmarks.cost.workload import WORKLOADS
 from tim_plugin import SyncCheck, fingerprint
-from tim_plugin.guard.weights.fingerprints import Fingerprint
 from tim_plugin.guard.weights.modules import Traits
 
 LARGE = WORKLOADS[-1]
@@ -51,6 +50,6 @@ def test_each_fingerprint_of_qwen3_235b_is_under_5_mb():
     shape = synced.narrowed(LARGE.shape)
     weights = synced.packed(shape, torch.randn)
     sent = fingerprint(synced.one_by_one(weights))  # the most there can be: float32, and both roundings
-    held = Fingerprint(synced.collect(synced.shard(weights, shape, 0, 1).items(), is_engine=True).read())
+    held = synced.taken(synced.shard(weights, shape, 0, 1).items(), is_engine=True)
     assert len(pickle.dumps(sent)) < 5e6 and len(held.to_text()) < 0.5e6
     assert SyncCheck()(sent, held).verified == 1
