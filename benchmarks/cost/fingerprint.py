@@ -51,7 +51,7 @@ def growth() -> list[Growth]:
     layers = [_messages(each, ranks) for each in (shape, replace(shape, layers=40))]
     sums = [{"weight": torch.ones(rows, 4096, dtype=torch.bfloat16)}.items() for rows in (1 << 13, 10 << 13)]
     experts = [functools.partial(_experts, shape, count) for count in (shape.experts, 10 * shape.experts)]
-    rows = {
+    rows: dict[tuple[str, str, str], list[float]] = {
         ("a fingerprint on the CPU", "weights", "s"): [
             _seconds(functools.partial(synced.taken, each, True)) for each in sums
         ],

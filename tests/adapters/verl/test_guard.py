@@ -9,12 +9,13 @@ from verl.trainer.ppo import rollout_corr_helper
 
 from tests.adapters.verl.configs import composed
 from tim_adapters.verl import workers
+from tim_adapters.verl.engines.held import read_servers
 from tim_adapters.verl.engines.vllm import Vllm
 from tim_adapters.verl.launch import prepare
 from tim_adapters.verl.settings import Launch
 from tim_adapters.verl.settings.facts import read_facts
 from tim_adapters.verl.trainer.guard import GuardHooks
-from tim_plugin import TimError
+from tim_plugin import SyncCheck, TimError, fingerprint
 from tim_plugin.guard.alarms import Guard
 from tim_plugin.guard.weights.fingerprints import of_engine
 
@@ -81,10 +82,22 @@ def test_what_is_configured_is_passed_on_as_fact(override, expected):
     assert (facts.max_lag, facts.quantization, facts.top_k) == (*expected, 0)
 
 
-def test_a_tensor_that_cannot_be_checksummed_still_reaches_the_engine_and_is_not_called_verified(
-    guarded, monkeypatch, capsys
-):
+@pytest.fixture
+def calls(monkeypatch):
     """The actors are plain objects here. tests/runs has whole runs."""
+    calls = []
+
+    def call_each(actors, function, *args):
+        calls.append((function.__name__, len(actors)))
+        return [function(each, *args) for each in actors]
+
+    monkeypatch.setattr(workers, "call_each", call_each)
+    return calls
+
+
+@pytest.fixture
+def syncing(monkeypatch, calls):
+    """A manager, what its trainer sends, and what its engine has received."""
     model, received = torch.nn.Linear(4, 4), []
     weights = list(model.state_dict().items())
     backend = SimpleNamespace(get_per_tensor_param=lambda: (weights, None))
@@ -92,17 +105,46 @@ def test_a_tensor_that_cannot_be_checksummed_still_reaches_the_engine_and_is_not
     manager = SimpleNamespace(
         replicas=[SimpleNamespace(replica_rank=0, server_handle=model)], actor_wg=SimpleNamespace(workers=[process])
     )
-    monkeypatch.setattr(
-        workers, "call_each", lambda actors, function, *args: [function(each, *args) for each in actors]
-    )
     monkeypatch.setattr(Vllm, "read_weights", lambda _, servers: {name: [of_engine(servers[name])] for name in servers})
     monkeypatch.setattr(
         CheckpointEngineManager,
         "update_weights",
         lambda _, global_steps: received.extend(backend.get_per_tensor_param()[0]),
     )
+    return manager, weights, received
 
-    guard = guarded()._guard
+
+def test_a_sync_takes_one_call_to_the_trainer_and_counts_nothing_that_was_sent_before(guarded, syncing, calls):
+    (manager, weights, _), hooks = syncing, guarded()
+
+    def verified(version):
+        CheckpointEngineManager.update_weights(manager, version)
+        return hooks._guard.end_step()["tim/guard/sync_verified_ratio"]
+
+    assert verified(0) == verified(1) == 1
+    assert [name for name, _ in calls] == ["start", "take_sent", "take_sent"]
+    bias = weights.pop()
+    assert verified(2) == 0.8
+    weights.append(bias)
+    with hooks.unwatched():
+        CheckpointEngineManager.update_weights(manager, 2)
+    weights.pop()
+    assert verified(3) == 0.8
+
+
+def test_replicas_that_hold_the_same_send_one_answer(calls, monkeypatch):
+    monkeypatch.setattr(workers, "in_server_loop", lambda server, ask: ask(server))
+    right, wrong = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)
+    servers = [SimpleNamespace(ranks=[right, last]) for last in (right, wrong, right, right)]
+    held = read_servers(servers, lambda server: [of_engine(rank).to_text() for rank in server.ranks])
+    assert [count for _, count in calls] == [4, 2]
+    assert [bool(SyncCheck()(fingerprint(right), ranks).findings) for ranks in held] == [False, True, False, False]
+
+
+def test_a_tensor_that_cannot_be_checksummed_still_reaches_the_engine_and_is_not_called_verified(
+    guarded, syncing, capsys
+):
+    (manager, weights, received), guard = syncing, guarded()._guard
     CheckpointEngineManager.update_weights(manager, 0)
     assert guard.end_step()["tim/guard/sync_verified_ratio"] == 1
     weights.insert(0, ("sparse", torch.eye(2).to_sparse()))
