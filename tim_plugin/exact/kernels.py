@@ -172,7 +172,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float) -> t
     """The output, and the log of each softmax's denominator."""
     kernels, *operands = _operands(q, k, v)
     out, log_mass = operands[0].new_empty((*q.shape[:2], v.shape[2])), q.new_empty(q.shape[:2], dtype=torch.float32)
-    kernels.attention(*operands, spans, scale, out, log_mass)
+    kernels.attention(*operands, spans, scale, log_mass, out)
     return out.to(q.dtype), log_mass
 
 

@@ -42,7 +42,7 @@ def outer(left: Tensor, right: Tensor, offsets: Tensor, out: Tensor) -> None:
     _call("outer", left, right, out, offsets, *out.shape, out.element_size())
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float, out: Tensor, log_mass: Tensor) -> None:
+def attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float, log_mass: Tensor, out: Tensor) -> None:
     sizes = (*q.shape[:2], *k.shape[1:], v.shape[2])
     _call("attention", q, k, v, out, log_mass, spans.slots, spans.start, spans.stop, *sizes, scale, q.element_size())
 

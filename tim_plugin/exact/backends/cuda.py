@@ -59,7 +59,7 @@ def _attention_tile(q: Tensor, k: Tensor, v: Tensor, rows: int = _TILE_ROWS) -> 
     return sizes | tile | {"num_stages": 2}
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float, out: Tensor, log_mass: Tensor) -> None:
+def attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float, log_mass: Tensor, out: Tensor) -> None:
     arguments = (q, k, v, out, log_mass, spans.slots, spans.origin, spans.start, spans.stop, len(q), scale)
     launch(triton_kernels.attention, (len(q), k.shape[1]), *arguments, **_attention_tile(q, k, v))
 
