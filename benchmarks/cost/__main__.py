@@ -7,43 +7,47 @@ import argparse
 
 from tabulate import tabulate
 
-from benchmarks.cost import agents, driver, engine, head, transport, workers
-from benchmarks.cost.workload import WORKLOADS, Workload
+from benchmarks.cost import agents, driver, engine, fingerprint, head, transport, workers
+from benchmarks.cost.workload import WORKLOADS, Cost, Workload
 from benchmarks.hardware import describe
+
+_HEADERS, _FORMATS = ["s", "% of the step", "peak MB", "GB moved", "basis"], ["", ".2f", ".2f", ".0f", ".2f"]
 
 
 def print_costs(workload: Workload) -> None:
-    costs = [cost for part in (driver, transport, agents, workers, head) for cost in part.costs(workload)]
+    costs = [cost for part in (driver, transport, agents, workers, fingerprint, head) for cost in part.costs(workload)]
+    step = workload.step_seconds
     print(
         f"\n{workload.name} on {workload.gpus} H100s: {workload.rows:,} rows of up to {workload.longest:,} tokens, "
-        f"{workload.sampled:,} sampled. Its step is scaled, and takes at least {workload.step_seconds:.0f} s."
+        f"{workload.sampled:,} sampled. Its step is scaled, and takes at least {step:.0f} s."
     )
-    for beside, title in {False: "in the step", True: "beside the step"}.items():
-        rows = [
+
+    def print_table(title: str, parts: list[Cost], total: str = "") -> None:
+        rows: list[list[object]] = [
             [
-                cost.part,
-                cost.seconds,
-                100 * cost.seconds / workload.step_seconds,
-                cost.peak_bytes / 1e6,
-                cost.moved_bytes / 1e9,
-                cost.basis,
+                each.part,
+                each.seconds,
+                100 * each.seconds / step,
+                each.peak_bytes / 1e6,
+                each.moved_bytes / 1e9,
+                each.basis,
             ]
-            for cost in costs
-            if cost.beside == beside
+            for each in parts
         ]
-        if not beside:
-            total = sum(max(cost.seconds, 0) for cost in costs if not cost.beside)
-            rows.append(["all, with no credit for savings", total, 100 * total / workload.step_seconds, None, None, ""])
-        print(
-            "\n"
-            + tabulate(
-                rows, [title, "s", "% of it", "peak MB", "GB moved", "basis"], floatfmt=["", ".2f", ".2f", ".0f", ".2f"]
-            )
-        )
+        if total:
+            seconds = sum(max(each.seconds, 0) for each in parts)
+            rows.append([total, seconds, 100 * seconds / step, None, None, "the sum, with no credit for savings"])
+        print("\n" + tabulate(rows, [title, *_HEADERS], floatfmt=_FORMATS))
+
+    in_step = [cost for cost in costs if not cost.beside]
+    routes = [cost for cost in in_step if cost.part.startswith("routes")]
+    print_table("in the step", [cost for cost in in_step if cost not in routes], "all but routing replay")
+    print_table("in the step, for routing replay", routes, "routing replay")
+    print_table("beside the rollout, the recompute or the update", [cost for cost in costs if cost.beside])
 
 
 def print_growth() -> None:
-    found = [each for part in (driver, transport, agents, workers, head, engine) for each in part.growth()]
+    found = [each for part in (driver, transport, agents, workers, fingerprint, head, engine) for each in part.growth()]
     rows = [[*each, each.tenfold / each.usual] for each in found]
     print("\n" + tabulate(rows, ["part", "ten times the", "unit", "before", "after", "ratio"], floatfmt=".3g"))
 

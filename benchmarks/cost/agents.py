@@ -42,7 +42,10 @@ def _parts(workload: Workload, length: int) -> dict[str, tuple[Callable[[], obje
         (call := EngineCall(ids[:prompt], ids[prompt:], 0)).keep_routes(given, [])
         validate_routes(call.routes(), layout, mask)
 
-    return {"token check and re-encoding": (check_tokens, 8 * len(ids)), "routes": (check_routes, given.nbytes)}
+    return {
+        "tokens: check and re-encoding": (check_tokens, 8 * len(ids)),
+        "routes: validation": (check_routes, given.nbytes),
+    }
 
 
 def _times(workload: Workload, length: int) -> dict[str, float]:
@@ -61,14 +64,12 @@ def costs(workload: Workload) -> list[Cost]:
     for name, (call, size) in _parts(workload, workload.longest).items():
         peak, moved = peak_resident_bytes(call), size * workload.tokens / (workload.prompt + workload.longest)
         basis = f"scaled from one row of the mean length, to {rows:.0f} for each of {_WORKERS} workers"
-        found.append(Cost(f"agent workers: {name}", usual[name] * rows, peak, moved, basis, beside=True))
+        found.append(Cost(name, usual[name] * rows, peak, moved, basis, beside=True))
         basis = f"scaled from one row at the limit, to the {at_the_limit:.1f} that end each worker's rollout"
-        found.append(
-            Cost(f"agent workers: {name}, last rows", longest[name] * at_the_limit, peak, size * at_the_limit, basis)
-        )
+        found.append(Cost(f"{name}, of the last rows", longest[name] * at_the_limit, peak, size * at_the_limit, basis))
     return found
 
 
 def growth() -> list[Growth]:
     usual, tenfold = (_times(WORKLOADS[1], length - WORKLOADS[1].prompt) for length in (3277, 32_770))
-    return [Growth(f"agent workers: {name}", "length", "s", usual[name], tenfold[name]) for name in usual]
+    return [Growth(name, "length", "s", usual[name], tenfold[name]) for name in usual]

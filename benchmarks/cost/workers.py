@@ -14,8 +14,8 @@ from tim_plugin import TimConfig, replay_routes
 from tim_plugin.step.policy import PolicyStage
 
 _MICRO_BATCH = 32_768
-# Replay has to read the routes, so it is counted on the CPU: on so many tokens, of a narrow model's few layers.
-_COUNTED_TOKENS, _COUNTED_LAYERS = 1024, 2
+# Replay has to read the routes, so it is counted on the CPU: on so many tokens, of a narrow model.
+_COUNTED_TOKENS = 256
 # The recompute, the update, and the update's own recompute under gradient checkpointing.
 _FORWARD_PASSES = 3
 
@@ -32,18 +32,22 @@ def _loss(tokens: int) -> Traffic:
 def _replay(workload: Workload, tokens: int) -> Traffic:
     """What it adds to a forward pass."""
     shape = replace(
-        SIZES["cpu"].moe, layers=_COUNTED_LAYERS, experts=workload.shape.experts, top_k=workload.shape.top_k
+        SIZES["cpu"].moe,
+        layers=workload.shape.layers,
+        intermediate=1,
+        experts=workload.shape.experts,
+        top_k=workload.shape.top_k,
     )
     model, ids = build(shape, "cpu").float(), torch.ones(1, tokens, dtype=torch.long)
-    routes = batches.routes(replace(workload, shape=shape).layout, tokens)[None]
+    routes = batches.routes(workload.layout, tokens)[None]
 
     def forward(replays: bool) -> None:
         with replay_routes(model, routes) if replays else nullcontext():
             model(ids, use_cache=False)
 
-    forward(True)  # the first call also looks the model over
     for layer in model.model.layers:  # what the experts cost depends on the routes, and is not replay's
         layer.mlp.experts.forward = lambda hidden, *_: hidden
+    forward(True)  # the first call also looks the model over
     on, off = count(lambda: forward(True)), count(lambda: forward(False))
     return Traffic(on.moved - off.moved, on.flops - off.flops, on.calls - off.calls, on.reads - off.reads)
 
@@ -54,7 +58,7 @@ def costs(workload: Workload) -> list[Cost]:
     basis = f"scaled to an H100 from counts: {micro_batches:.0f} micro-batches of {_MICRO_BATCH:,} tokens"
     replay = _replay(workload, _COUNTED_TOKENS)
     replay.moved = replay.moved * _MICRO_BATCH // _COUNTED_TOKENS
-    passes = micro_batches * _FORWARD_PASSES * workload.shape.layers / _COUNTED_LAYERS
+    passes = micro_batches * _FORWARD_PASSES
     held = 3 * _MICRO_BATCH * workload.layout.token_bytes  # as given, as replayed, and the routers' own
     return [
         Cost(
@@ -65,11 +69,11 @@ def costs(workload: Workload) -> list[Cost]:
             basis,
         ),
         Cost(
-            "trainer: routing replay",
+            "routes: replay in the trainer",
             gpu_seconds(replay) * passes,
             held,
             replay.moved * passes,
-            f"{basis}, in each layer",
+            f"{basis}, three passes each",
         ),
     ]
 
@@ -79,5 +83,5 @@ def growth() -> list[Growth]:
     replay = (_replay(WORKLOADS[0], tokens).moved / 1e6 for tokens in (100, 1000))
     return [
         Growth("trainer: metrics in the loss", "tokens", "MB moved", *loss),
-        Growth("trainer: routing replay", "tokens", "MB moved", *replay),
+        Growth("routes: replay in the trainer", "tokens", "MB moved", *replay),
     ]

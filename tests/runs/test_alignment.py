@@ -74,7 +74,7 @@ def test_the_older_trainer_from_compose_packed_with_a_reference_model(tmp_path, 
 @pytest.mark.sweep
 @pytest.mark.parametrize("v1", [True, False])
 def test_256_experts_take_one_byte_each_in_verls_batch(tmp_path, tiny_moe, v1):
-    model = shutil.copytree(tiny_moe, tmp_path / "model")
+    model = shutil.copytree(tiny_moe, tmp_path / "wide")
     torch.manual_seed(0)
     config = AutoConfig.from_pretrained(model, num_local_experts=256, moe_intermediate_size=8)
     AutoModelForCausalLM.from_config(config).save_pretrained(model)

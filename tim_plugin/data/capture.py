@@ -133,20 +133,20 @@ class CaptureWriter:
         try:
             loaded = rollouts.load_routes(share.routed) if rollouts.load_routes and share.routed else ()
             routes = dict(zip(share.routed, loaded, strict=True))
+            advantages = dict(zip(share.rows, rollouts.mean_advantages(share.rows), strict=True))
         except Exception as error:
             self.fail(step, f"{type(error).__name__}: {error}")
             return
 
         def records() -> Iterator[dict[str, object]]:
             for row in sorted(share.rows) if in_batch_order else share.rows:
-                advantage = rollouts.advantages[row][rollouts.mask[row].bool()].float().mean()
                 yield capture_record(
                     rollouts.trajectory(row, routes.get(row)),
                     None if trainer is None else rollouts.spread(row, trainer[row]),
                     id=rollouts.ids[row],
                     step=step,
                     trainer_version=rollouts.trainer_version,
-                    advantage=advantage.item() if advantage.isfinite() else None,
+                    advantage=advantages[row] if math.isfinite(advantages[row]) else None,
                     routes_omitted=True if rollouts.load_routes and row not in routes else None,
                     **facts,
                     **(extras or {}).get(row, {}),

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tim_plugin.data.batch import FLOOR, as_float
+from tim_plugin.data.batch import FLOOR
 from tim_plugin.data.passthrough import Audit
 from tim_plugin.data.trajectory import Trajectory
 
@@ -31,7 +33,7 @@ class Rollouts:
     mask: Rows
     rollout_log_probs: Rows
     old_log_probs: Rows | None
-    advantages: Rows
+    advantages: Rows | Callable[[list[int]], Sequence[Tensor]]
     audits: Sequence[Audit | None]
     trainer_version: int
     load_routes: Callable[[list[int]], Sequence[Tensor]] | None = None
@@ -56,10 +58,15 @@ class Rollouts:
 
     def compared(self, row: int, trainer: Rows) -> tuple[NDArray[np.bool_], NDArray[np.floating]]:
         """A row's sampled tokens that have a real log-prob on both sides, and d, which is 0 at the others."""
-        rollout, old = as_float(self.rollout_log_probs[row]).numpy(), as_float(trainer[row]).numpy()
+        rollout, old = as_array(self.rollout_log_probs[row]), as_array(trainer[row])
         usable = self.mask[row].numpy().astype(bool) & (np.minimum(rollout, old) > FLOOR)
         usable &= np.maximum(rollout, old) < np.inf
         return usable, np.subtract(old, rollout, where=usable, out=np.zeros_like(old))
+
+    def mean_advantages(self, rows: list[int]) -> list[float]:
+        """Over each row's sampled tokens. `advantages` may be a function that fetches some rows of them."""
+        found = self.advantages(rows) if callable(self.advantages) else [self.advantages[row] for row in rows]
+        return [float(values[self.mask[row].bool()].float().mean()) for row, values in zip(rows, found, strict=True)]
 
     def spread(self, row: int, values: Tensor) -> list[float]:
         """One row of a response tensor, lined up with `token_ids`; 0 where nothing was sampled."""
@@ -88,3 +95,8 @@ def padded(rows: Sequence[Tensor], width: int) -> Tensor:
     for place, row in zip(values, rows, strict=True):
         place[: row.shape[0]] = row[:width]
     return values
+
+
+def as_array(values: Tensor) -> NDArray[Any]:
+    """16-bit floats are widened, and the rest shares its memory."""
+    return (values.float() if values.dtype in (torch.bfloat16, torch.float16) else values).numpy()

@@ -16,7 +16,7 @@ from tim_plugin.doctor.hypotheses import (
     truncated_sampling,
 )
 from tim_plugin.doctor.rows import Row
-from tim_plugin.doctor.survey import Survey, current_tokens, sound_tokens, step_of
+from tim_plugin.doctor.survey import Survey, current_tokens, step_of
 from tim_plugin.doctor.table import Means, Table, noise_k3
 
 _MOST_TOKENS = 1 << 18  # enough for any pattern, and quick to search
@@ -60,11 +60,11 @@ def from_shape(survey: Survey, history: Means | None = None) -> Finding | None:
     `history` stands in for the survey's own profile of steps.
     """
     rows = examined(survey)
-    sound = sound_tokens(rows)
+    sound = survey.sound_tokens(rows)
     # Lag cannot pass for a shift, so that is looked for among all tokens.
     if sound.is_large and (shift := token_shift.from_shape(sound)):
         return shift
-    if not sound.is_large and (shift := _shifted_rows([*survey.worst, *rows])):
+    if not sound.is_large and (shift := _shifted_rows(survey, [*survey.worst, *rows])):
         return shift
     table = sound.where(sound.lag == 0)
     onset = stale_weights.from_steps(history or survey.by_step.means(), noise_k3(rows))
@@ -87,9 +87,9 @@ def _distortions(row: Row) -> Sequence[ModuleType]:
     return (truncated_sampling, temperature) if row.divisor != 1 else (truncated_sampling,)
 
 
-def _shifted_rows(rows: Sequence[Row]) -> Finding | None:
+def _shifted_rows(survey: Survey, rows: Sequence[Row]) -> Finding | None:
     """A few rows barely move the mean of a large batch, least of all where most tokens are certain."""
-    return token_shift.from_shape(sound_tokens(_limited(list(dict.fromkeys(rows)))), in_few_rows=True)
+    return token_shift.from_shape(survey.sound_tokens(_limited(list(dict.fromkeys(rows)))), in_few_rows=True)
 
 
 def _since_first_update(survey: Survey, table: Table) -> Finding | None:

@@ -121,6 +121,7 @@ class Survey:
     worst: list[Row] = field(default_factory=list)
     broken: list[Row] = field(default_factory=list)
     diagnoses: list[LiveDiagnosis] = field(default_factory=list)
+    _last_sound: Table | None = None
 
     @classmethod
     def of(cls, rows: Iterable[Row]) -> "Survey":
@@ -136,10 +137,17 @@ class Survey:
             survey.diagnoses += [row.diagnosis for row in block if row.diagnosis]
         survey.sample, survey.worst = sample.rows(), worst.rows()
         if survey.worst:
-            worst_tokens, usual = current_tokens(survey.worst), current_tokens(survey.sample[:_USUAL_ROWS])
+            worst_tokens, usual = map(_current, map(survey.sound_tokens, (survey.worst, survey.sample[:_USUAL_ROWS])))
             is_odd = worst_tokens.odd_rows(np.nan_to_num(usual.level(usual.finite), nan=np.inf))
-            survey.broken = list(itertools.compress(survey.worst, worst_tokens.broken_rows | is_odd))
+            broken = set(itertools.compress(worst_tokens.rows, worst_tokens.broken_rows | is_odd))
+            survey.broken = [row for row in survey.worst if row in broken]
         return survey
+
+    def sound_tokens(self, rows: Sequence[Row]) -> Table:
+        """As the function, but perhaps in another order: a small batch is one block, whose table is at hand."""
+        if self._last_sound is not None and set(rows) == set(self._last_sound.rows):
+            return self._last_sound
+        return sound_tokens(rows)
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -174,7 +182,8 @@ class Survey:
         self.by_position.add(np.log2(finite.position + 1).astype(int), finite)
         self.by_probability.add(np.searchsorted(np.log(PROBABILITY_EDGES), finite.rollout), finite)
         self.by_turn.add(finite.turn.clip(max=_LAST_TURN), finite)
-        current = table.where(sound & (table.lag == 0))
+        self._last_sound = table.where(sound)
+        current = _current(self._last_sound)
         steps, index = np.unique([step_of(row) for row in rows], return_inverse=True)
         self.steps.update(steps.tolist())
         self.by_step.add(current.spread(index), current, steps.tolist())
@@ -229,7 +238,10 @@ def sound_tokens(rows: Sequence[Row]) -> Table:
 
 def current_tokens(rows: Sequence[Row]) -> Table:
     """The sound tokens that are not declared to come from older weights."""
-    table = sound_tokens(rows)
+    return _current(sound_tokens(rows))
+
+
+def _current(table: Table) -> Table:
     return table.where(table.lag == 0)
 
 

@@ -2,13 +2,13 @@
 
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from tim_plugin.data.facts import Facts
 from tim_plugin.data.findings import Finding, ranked
-from tim_plugin.data.rollouts import Rollouts, Rows
+from tim_plugin.data.rollouts import Rollouts, Rows, as_array
 from tim_plugin.doctor import shapes
 from tim_plugin.doctor.rows import Row
 from tim_plugin.doctor.survey import Survey
@@ -40,8 +40,7 @@ class BatchCheck:
             worst = worst_rows(rollouts, trainer, list(rows))
             chosen = list(dict.fromkeys([*worst, *random.Random(step).sample(chosen, count)]))
 
-        examined = rows_of(rollouts, trainer, chosen, step, self._facts)
-        survey = Survey.of(replace(row, sync_verified=sync_verified) for row in examined)
+        survey = Survey.of(rows_of(rollouts, trainer, chosen, step, self._facts, sync_verified=sync_verified))
         findings = [
             each for each in shapes.certain_findings(survey) if each.cause != "non_finite" or each.share > _NON_FINITE
         ]
@@ -54,22 +53,29 @@ class BatchCheck:
         return ranked(findings), chosen
 
 
-def rows_of(rollouts: Rollouts, trainer: Rows | None, rows: Sequence[int], step: int, facts: Facts) -> Iterator[Row]:
-    """Some rows of a batch, as the doctor holds them."""
+def rows_of(
+    rollouts: Rollouts, trainer: Rows | None, rows: Sequence[int], step: int, facts: Facts, **sync: Any
+) -> Iterator[Row]:
+    """Some rows of a batch, as the doctor holds them, with what is known of the last `sync`."""
     columns = rollouts.mask, rollouts.rollout_log_probs, rollouts.rollout_log_probs if trainer is None else trainer
     for index in rows:
         ids, prompt, audit = rollouts.token_ids[index].numpy(), rollouts.prompt_lengths[index], rollouts.audits[index]
         mask, (engine, old, lag) = np.zeros(len(ids), bool), np.zeros((3, len(ids)))
-        mask[prompt:], engine[prompt:], old[prompt:] = (
-            each[index].float().numpy()[: len(ids) - prompt] for each in columns
-        )
+        mask[prompt:], engine[prompt:], old[prompt:] = (as_array(each[index])[: len(ids) - prompt] for each in columns)
         versions = audit.versions if audit else []
         for start, end, version in versions:
             lag[start:end] = max(rollouts.trainer_version - version, 0)
         if not versions and facts.max_lag != 0:
             lag[:] = 1  # in an asynchronous run, a token of unknown age may well be old
         row = Row(
-            f"trajectory {rollouts.ids[index]}", ids, mask, engine, None if trainer is None else old, lag, **vars(facts)
+            f"trajectory {rollouts.ids[index]}",
+            ids,
+            mask,
+            engine,
+            None if trainer is None else old,
+            lag,
+            **vars(facts),
+            **sync,
         )
         row.step, row.trainer_version = step, rollouts.trainer_version if versions else None
         yield row

@@ -3,7 +3,7 @@
 import random
 import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -105,7 +105,7 @@ class Diagnoser:
     def _diagnose(self, rollouts: Rollouts, step: int, sync: dict[str, Any]) -> None:
         job, old = self._open_job(rollouts.trainer_version), rollouts.old_log_probs
         chosen = self._choose(rollouts, step, job.unscorable)
-        rows = [replace(row, **sync) for row in rows_of(rollouts, old, chosen, step, self._facts)]
+        rows = list(rows_of(rollouts, old, chosen, step, self._facts, **sync))
         routes = dict(zip(rows, rollouts.load_routes(chosen), strict=True)) if rollouts.load_routes else None
         if routes is None and job.replays_routes:
             routes = {}

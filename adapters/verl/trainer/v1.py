@@ -1,7 +1,8 @@
 """Hooks for veRL's V1 trainers (`sync`, `colocate_async`, `separate_async`), whose batches live in TransferQueue."""
 
 import functools
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import torch
 import transfer_queue as tq
@@ -21,9 +22,18 @@ from tim_plugin.data.routes import RouteLayout
 Metrics = dict[str, float]
 
 
+class Tokens(NamedTuple):
+    """Each row's ids, and their audit."""
+
+    ids: list[torch.Tensor]
+    audits: list[Audit | None]
+
+
 class Hooks:
     def __init__(self, trainer: Any, driver: Driver) -> None:
         self._trainer, self._driver = trainer, driver
+        self._reader = ThreadPoolExecutor(1, "tim-tokens")
+        self._reading: tuple[list[str], Future[Tokens]] | None = None
 
     @patch(f"{V1_TRAINER}.fit", expects=("agent_loop_manager",))
     def _fit(self, original: Original, agent_loop_manager: object) -> object:
@@ -41,11 +51,13 @@ class Hooks:
 
     @patch(f"{V1_TRAINER}._compute_old_log_prob", expects=("batch", "metrics"))
     def _old_log_probs(self, original: Original, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
-        """`exact`: skips the recompute of a batch that the current weights sampled."""
-        driver, trainer = self._driver, self._trainer
+        """Every recipe: checks the tokens during the recompute. `exact`: skips it if the current weights sampled."""
+        driver, trainer, keys = self._driver, self._trainer, list(batch.keys)
+        tokens = self._reader.submit(read_tokens, keys, batch.partition_id)
+        self._reading = keys, tokens
         if driver.exact:
             # With several updates to a sync, the weights have moved on by the second.
-            current = trainer.parameter_sync_step == 1 and _sampled_by(batch, trainer.global_steps - 1)
+            current = trainer.parameter_sync_step == 1 and _sampled_by(batch, tokens.result(), trainer.global_steps - 1)
             driver.bypass = driver.exact.skips_recompute(current)
             if driver.bypass:
                 data = _get(batch, "rollout_log_probs")
@@ -70,7 +82,7 @@ class Hooks:
         """Every recipe: checks and weighs the batch."""
         batch, driver, step = original(batch, metrics), self._driver, self._trainer.global_steps
         with driver.timed():
-            rollouts = read_batch(batch, step - 1, driver.bypass, driver.layout)
+            rollouts = read_batch(batch, self._tokens(batch), step - 1, driver.bypass, driver.layout)
             return write_weights(batch, driver.before_update(rollouts, step), driver.bypass)
 
     @patch(f"{V1_TRAINER}._update_actor", expects=("batch", "metrics"))
@@ -80,26 +92,37 @@ class Hooks:
         self._driver.after_update()
         return batch
 
+    def _tokens(self, batch: KVBatchMeta) -> Tokens:
+        """Those read during the recompute, unless a subclass has skipped that, or changed the rows since."""
+        reading, self._reading = self._reading, None
+        if reading and reading[0] == list(batch.keys):
+            return reading[1].result()
+        return read_tokens(batch.keys, batch.partition_id)
 
-def read_batch(batch: KVBatchMeta, version: int, bypass: bool, layout: RouteLayout | None) -> Rollouts:
-    """Its rows as they are packed in the queue. Routes stay there until they are asked for."""
+
+def read_tokens(keys: list[str], partition: str) -> Tokens:
+    data = tq.kv_batch_get(keys=keys, partition_id=partition, select_fields=["input_ids", "extra_fields"])
+    ids, traces = _rows(data["input_ids"]), (fields.get(TRACE_FIELD) for fields in data["extra_fields"])
+    return Tokens(ids, list(map(read_trace, traces, ids)))
+
+
+def read_batch(batch: KVBatchMeta, tokens: Tokens, version: int, bypass: bool, layout: RouteLayout | None) -> Rollouts:
+    """Its rows as they are packed in the queue. Advantages and routes stay there until a capture asks for some."""
     # loss_mask is the response mask from before any rejection by veRL.
-    tensors = ("loss_mask", "rollout_log_probs", "old_log_probs", "advantages")
-    data = _get(batch, *tensors, "input_ids", "extra_fields")
+    data = _get(batch, "loss_mask", "rollout_log_probs", *([] if bypass else ["old_log_probs"]))
     require_log_probs(data)
-    mask, rollout, old, advantages = (_rows(data[name]) for name in tensors)
-    token_ids, audits = _read_traces(data)
+    mask = _rows(data["loss_mask"])
     return Rollouts(
         ids=list(batch.keys),
-        token_ids=token_ids,
-        prompt_lengths=(data["input_ids"].offsets().diff() - data["loss_mask"].offsets().diff()).tolist(),
+        token_ids=tokens.ids,
+        prompt_lengths=[len(ids) - len(response) for ids, response in zip(tokens.ids, mask, strict=True)],
         mask=mask,
-        rollout_log_probs=rollout,
-        old_log_probs=None if bypass else old,
-        advantages=advantages,
-        audits=audits,
+        rollout_log_probs=_rows(data["rollout_log_probs"]),
+        old_log_probs=None if bypass else _rows(data["old_log_probs"]),
+        advantages=functools.partial(_some_rows, batch, "advantages", torch.float32),
+        audits=tokens.audits,
         trainer_version=version,
-        load_routes=functools.partial(_routes, batch, layout.dtype) if layout else None,
+        load_routes=functools.partial(_some_rows, batch, "routed_experts", layout.dtype) if layout else None,
         route_bytes=layout.token_bytes if layout else 0,
     )
 
@@ -119,24 +142,16 @@ def _rows(nested: Any) -> list[torch.Tensor]:
     return nested.values().split(nested.offsets().diff().tolist())
 
 
-def _read_traces(data: TensorDict) -> tuple[list[torch.Tensor], list[Audit | None]]:
-    """Each row's ids, and their audit."""
-    token_ids = _rows(data["input_ids"])
-    traces = (fields.get(TRACE_FIELD) for fields in data["extra_fields"])
-    return token_ids, list(map(read_trace, traces, token_ids))
-
-
-def _sampled_by(batch: KVBatchMeta, version: int) -> bool:
+def _sampled_by(batch: KVBatchMeta, tokens: Tokens, version: int) -> bool:
     """Whether every token is known to come from this version of the weights."""
-    _, audits = _read_traces(_get(batch, "input_ids", "extra_fields"))
-    real = (audit for audit, tag in zip(audits, batch.tags, strict=True) if not tag.get("is_padding"))
+    real = (audit for audit, tag in zip(tokens.audits, batch.tags, strict=True) if not tag.get("is_padding"))
     return all(audit and {part[2] for part in audit.versions} == {version} for audit in real)
 
 
-def _routes(batch: KVBatchMeta, dtype: torch.dtype, rows: list[int]) -> list[torch.Tensor]:
+def _some_rows(batch: KVBatchMeta, field: str, dtype: torch.dtype, rows: list[int]) -> list[torch.Tensor]:
     keys = [batch.keys[row] for row in rows]
-    data = tq.kv_batch_get(keys=keys, partition_id=batch.partition_id, select_fields=["routed_experts"])
-    return [routes.to(dtype) for routes in data["routed_experts"].unbind()]
+    data = tq.kv_batch_get(keys=keys, partition_id=batch.partition_id, select_fields=[field])
+    return [values.to(dtype) for values in data[field].unbind()]
 
 
 def _put(batch: KVBatchMeta, **fields: torch.Tensor) -> KVBatchMeta:

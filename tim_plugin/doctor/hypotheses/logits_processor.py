@@ -27,13 +27,11 @@ _FACTORS, _OFFSETS = (0.5, 3.0), (-2.5, 2.5)  # a little beyond the penalties in
 
 
 def from_shape(table: Table) -> Finding | None:
-    firsts = []
-    for row in table.rows:
-        first = np.zeros(len(row.token_ids), bool)
-        first[np.unique(row.token_ids, return_index=True)[1]] = True
-        firsts.append(first)
-    starts = np.cumsum([0, *map(len, firsts)])
-    repeated = ~np.concatenate(firsts)[starts[table.row] + table.position]
+    lengths = np.array([len(row.token_ids) for row in table.rows])
+    ids = np.concatenate([row.token_ids for row in table.rows], dtype=np.int64)
+    seen = np.ones(len(ids), bool)
+    seen[np.unique(ids + np.repeat(np.arange(len(lengths)) << 32, lengths), return_index=True)[1]] = False
+    repeated = seen[(lengths.cumsum() - lengths)[table.row] + table.position]
     again, new = table.d[repeated & table.uncertain], table.d[~repeated & table.uncertain]
     if min(len(again), len(new)) < _LEAST_TOKENS:
         return None
