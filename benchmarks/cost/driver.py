@@ -18,7 +18,6 @@ from benchmarks.hardware import describe
 from benchmarks.meters import medians, peak_resident_bytes, seconds
 from benchmarks.traffic import count
 from tim_plugin import TimConfig, correct
-from tim_plugin.config.schema import CaptureConfig
 from tim_plugin.data.capture import CaptureWriter
 from tim_plugin.data.facts import Facts
 from tim_plugin.data.rollouts import Rollouts, padded
@@ -31,6 +30,7 @@ Call = Callable[[], object]
 _LARGE_NOISE = 0.3
 # Padded, the whole batch would take veRL's function 8 GB.
 _PEER_SHARE = 8
+_CAPTURE = TimConfig.model_validate({}).capture
 
 
 def _config(correction: str) -> TimConfig:
@@ -60,7 +60,7 @@ def _capture(rollouts: Rollouts, layout: RouteLayout, budget: int | None) -> Cal
     def write() -> int:
         with tempfile.TemporaryDirectory() as folder:
             writer = CaptureWriter(Path(folder), step_bytes=budget)
-            writer.write_rows(1, rollouts, rollouts.old_log_probs, list(range(CaptureConfig().sequences)))
+            writer.write_rows(1, rollouts, rollouts.old_log_probs, list(range(_CAPTURE.sequences)))
             writer.wait(600)
             return writer.path(1).stat().st_size
 
@@ -74,7 +74,7 @@ def _time(call: Call) -> float:
 def costs(workload: Workload) -> list[Cost]:
     rollouts, basis = batches.rollouts(workload), "measured at full size; bytes are torch's alone"
     weigh, check = _weigh(rollouts, "tis"), _check(rollouts)
-    write = _capture(rollouts, workload.layout, CaptureConfig().step_bytes)
+    write = _capture(rollouts, workload.layout, _CAPTURE.step_bytes)
     return [
         Cost("driver: TIS and all metrics", _time(weigh), peak_resident_bytes(weigh), count(weigh).moved, basis),
         Cost("driver: the guard's batch check", _time(check), peak_resident_bytes(check), count(check).moved, basis),
@@ -91,7 +91,7 @@ def growth() -> list[Growth]:
         for name in ("tis", "m2po"):
             found.append(Growth(f"driver: {name}", what, "s", *(_time(_weigh(each, name)) for each in both)))
         found.append(Growth("driver: batch check", what, "s", *(_time(_check(each)) for each in both)))
-    writes = [_capture(each, whole.layout, CaptureConfig().step_bytes) for each in both]
+    writes = [_capture(each, whole.layout, _CAPTURE.step_bytes) for each in both]
     return [*found, Growth("driver: a capture", "length", "s", *map(_time, writes))]
 
 
@@ -118,7 +118,7 @@ def main() -> None:
 
     longest = batches.rollouts(replace(workload, rows=16, sampled=16 * workload.longest))
     layout, table = RouteLayout(tuple(range(60)), 60, experts=384, top_k=8), []
-    for name, budget in {"the default budget": CaptureConfig().step_bytes, "no budget": None}.items():
+    for name, budget in {"the default budget": _CAPTURE.step_bytes, "no budget": None}.items():
         write = _capture(longest, layout, budget)
         table.append([name, write() / 1e6, seconds(write)])
     print(tabulate(table, ["capture of 16 longest rows, 384 experts", "MB", "seconds"], floatfmt=".3g"))

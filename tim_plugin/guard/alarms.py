@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from tim_plugin.data.capture import CaptureWriter
 from tim_plugin.data.facts import Facts
@@ -161,7 +162,7 @@ class Guard:
             raise TimError(f"{message}\nTo train on regardless, set ++tim.guard=warn")
         logger.warning(message)
 
-    def _save(self, facts: Mapping[str, object]) -> str:
+    def _save(self, facts: Mapping[str, Any]) -> str:
         examined, self._examined = self._examined, None
         if not examined or not self._folder:
             return ""

@@ -31,7 +31,8 @@ class Columns(NamedTuple):
     on_policy: Tensor | None = None
 
     def each(self, function: Callable[[Tensor], Tensor]) -> "Columns":
-        return self._make(None if values is None else function(values) for values in self)
+        others = (None if values is None else function(values) for values in self[2:])
+        return Columns(function(self.mask), function(self.rollout), *others)
 
     def batch(self, old: Tensor, tally: Tally | None = None, with_policy: bool = False) -> Batch:
         policy = {"advantages": self.advantages, "log_probs": self.log_probs} if with_policy else {}

@@ -123,7 +123,7 @@ class CorrectedLoss:
         return agg_loss(weighted, response_mask, loss_agg_mode, **config.global_batch_info), {}
 
     def drain(self) -> Report:
-        first = {row: values.float().cpu().clone() for row, values in self._first_log_probs.items()}
+        first = {row: _unpadded(values.float().cpu()) for row, values in self._first_log_probs.items()}
         report = Report(self._stage.drain(), first, self._seconds)
         self._first_log_probs, self._seconds = {}, 0.0
         return report
@@ -133,6 +133,12 @@ class CorrectedLoss:
 def _weigh_distillation(weights: Tensor, original: Original, loss_mat: Tensor, **kwargs: object) -> Tensor:
     """Under distillation: the supervised loss takes the corrections' weights, as the policy-gradient one does."""
     return original(loss_mat=torch.where(weights > 0, loss_mat, 0.0) * weights, **kwargs)
+
+
+def _unpadded(values: Tensor) -> Tensor:
+    """A copy of one row without the zeros at its end, which the driver puts back."""
+    filled = values.nonzero()
+    return values[: int(filled[-1]) + 1 if len(filled) else 0].clone()
 
 
 def _like(original: Any, values: Tensor) -> Tensor:
