@@ -35,13 +35,18 @@ def read_format(path: str) -> Format:
         raise TimError("a torchao scale that spans outputs, and so the projections that vLLM fuses")
     columns = 0 if columns == _PROBE[1] else columns
     text = f"torchao's {settings['_type']}, a scale for each {f'{columns} inputs' if columns else 'row'}"
-    return Format(text, 1, columns, functools.partial(_restore, settings))
+    return Format(text, 1, columns, functools.partial(_restore, json.dumps(settings)))
 
 
-def _restore(settings: dict[str, Any], weight: Tensor) -> Tensor:
+@functools.cache
+def _config(settings: str) -> Any:
     from torchao.core.config import config_from_dict
 
-    return _quantize(config_from_dict(settings), weight.flatten(0, -2)).dequantize().view(weight.shape)
+    return config_from_dict(json.loads(settings))
+
+
+def _restore(settings: str, weight: Tensor) -> Tensor:
+    return _quantize(_config(settings), weight.flatten(0, -2)).dequantize().view(weight.shape)
 
 
 def _quantize(config: Any, matrix: Tensor) -> Any:
