@@ -75,7 +75,11 @@ class _Tracer:
                 if self.wanted.reencoding:
                     differs = await asyncio.to_thread(reencoding_differs, self.worker.tokenizer, ids)
                 _attach(segment, rollout, self.wanted, differs)
-        return await original(output, validate, **row)
+        result = await original(output, validate, **row)
+        # For the older trainers, veRL has just padded the routes and widened them.
+        if not validate and self.wanted.layout and getattr(result, "routed_experts", None) is not None:
+            result.routed_experts = result.routed_experts.to(self.wanted.layout.dtype)
+        return result
 
 
 @patch(f"{compat.ENGINE_CLIENT}.generate", expects=("prompt_ids", "sampling_params"))
