@@ -9,7 +9,7 @@
 enum { BF16, FP16, FP32 };
 enum { SAMPLES = 8, SAMPLE_STRIDE = 7919 };
 /* A thread takes about so many elements at a time, and enough rows that adding up their columns costs little. */
-enum { TASK_ELEMENTS = 1 << 18, TASK_ROWS = 64 };
+enum { TASK_ELEMENTS = 1 << 16, TASK_ROWS = 64 };
 /* The bits of 2^15, below which nothing overflows in float16, and of infinity. */
 enum { FP16_OVERFLOW = 0x47000000, INFINITE = 0x7f800000 };
 
