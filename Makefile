@@ -36,7 +36,11 @@ lint: install
 	MYPYPATH=build/typing $(BIN)/mypy -p tim_plugin -p tim_adapters -p hydra_plugins -p benchmarks
 
 benchmark: install
+	$(BIN)/python -m benchmarks.cost
+	$(BIN)/python -m benchmarks.cost --growth
+	$(BIN)/python -m benchmarks.cost.driver
 	$(BIN)/python -m benchmarks.corrections
+	$(BIN)/python -m benchmarks.fingerprint
 	$(BIN)/python -m benchmarks.step_overhead --model distilbert/distilgpt2 --steps 12
 	$(BIN)/python -m benchmarks.routing
 	$(BIN)/python -m benchmarks.head

@@ -1,6 +1,9 @@
 """TIS with k3 rejection and all metrics: `correct` beside veRL's own, in one run.
 
 python -m benchmarks.corrections [--device cuda] [--profile]
+
+Much of veRL's time is page faults, whose cost differs between machines. glibc spares it nearly all of them with
+MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000, which gives the least favourable ratio.
 """
 
 import argparse

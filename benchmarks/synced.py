@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -11,10 +12,12 @@ from torch._subclasses import FakeTensorMode
 
 from benchmarks.gpu.shapes import Shape
 from benchmarks.traffic import Traffic, count
+from tim_plugin.guard.weights import fused_sums
 from tim_plugin.guard.weights.collector import Collector
 from tim_plugin.guard.weights.fingerprints import Fingerprint
 
 Weights = dict[str, Tensor]
+LAUNCH = "amax"
 _BY_COLUMN = ("o_proj", "down_proj")
 
 
@@ -83,9 +86,15 @@ def taken(weights: Iterable[tuple[str, Tensor]], is_engine: bool) -> Fingerprint
     return Fingerprint(_collect(weights, is_engine).read())
 
 
-def traffic(weights: Callable[[Callable[..., Tensor]], Iterable[tuple[Any, ...]]], is_engine: bool) -> Traffic:
-    """Of a fingerprint of `weights(make)`, on fake tensors of a GPU. They refuse to be mixed with the host's."""
-    with FakeTensorMode():
+def traffic(
+    weights: Callable[[Callable[..., Tensor]], Iterable[tuple[Any, ...]]], is_engine: bool, fused: bool = True
+) -> Traffic:
+    """Of a fingerprint of `weights(make)`, on fake tensors of a GPU. They refuse to be mixed with the host's.
+
+    Torch does not see a Triton kernel. It loads each element once, so a call of `LAUNCH` is counted in its place.
+    """
+    kernel = (lambda stack, *_: getattr(stack, LAUNCH)()) if fused else None
+    with FakeTensorMode(), mock.patch.object(fused_sums, "find_kernel", return_value=kernel):
         tensors = list(weights(functools.partial(torch.empty, dtype=torch.bfloat16, device="cuda")))
         return count(lambda: _collect(tensors, is_engine).transfer())
 

@@ -20,6 +20,8 @@ from tim_plugin.guard.weights.replicas import ReplicaChecks
 _LAYERS = 12
 # A link of 10 Gbit/s, the slowest that a cluster's driver has.
 _WIRE_BYTES_PER_SECOND = 1.25e9
+# What Triton takes to launch a kernel, beyond a torch call.
+_LAUNCH_SECONDS = 20e-6
 _REPEATS = 3
 
 
@@ -32,7 +34,8 @@ def costs(workload: Workload) -> list[Cost]:
     found = []
     for part, is_engine in (("the trainer's fingerprint, of float32", False), ("an engine rank's fingerprint", True)):
         traffic = _extended(shape, ranks if is_engine else None)
-        seconds = gpu_seconds(traffic) + scale * _host_seconds(few, is_engine)
+        launches = traffic.calls[synced.LAUNCH] * _LAUNCH_SECONDS
+        seconds = gpu_seconds(traffic) + launches + scale * _host_seconds(few, is_engine)
         found.append(Cost(part, seconds, traffic.peak, traffic.moved, f"{counted}; plus the host's part, {on_host}"))
 
     sent, held = _messages(few, ranks)

@@ -11,11 +11,11 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 
 
-def run(task, folder, **variables):
+def run(task, folder, program="tests.exact.triton_program", **variables):
     for package in Path(sys.prefix, "engines", "sglang").glob("triton*"):
         (folder / package.name).symlink_to(package)
     variables |= {"PYTHONPATH": str(folder), "TRITON_CACHE_DIR": str(folder / "cache"), "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, "-m", "tests.exact.triton_program", task]
+    command = [sys.executable, "-m", program, task]
     result = subprocess.run(command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True, timeout=900)
     assert result.returncode == 0, result.stderr[-4000:]
     return result.stdout

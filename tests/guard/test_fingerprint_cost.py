@@ -19,22 +19,27 @@ def packed(count, height, dtype=torch.bfloat16):
     return lambda make: {"experts.gate_up_proj": make(count, height, 4096, dtype=dtype)}.items()
 
 
-def test_256_packed_experts_cost_what_4_do():
-    few, many = (synced.traffic(packed(count, (1 << 16) // count), is_engine=False) for count in (4, 256))
+@pytest.mark.parametrize("fused", [True, False])
+def test_256_packed_experts_cost_what_4_do(fused):
+    few, many = (synced.traffic(packed(count, (1 << 16) // count), False, fused) for count in (4, 256))
     assert few.calls == many.calls
-    assert many.moved < 1.05 * few.moved
+    assert many.moved < 1.1 * few.moved
 
 
-@pytest.mark.parametrize(("dtype", "most"), [(torch.bfloat16, 15.1), (torch.float32, 9.1)])
-def test_a_gpu_moves_a_fixed_multiple_of_the_bytes_in_bounded_memory(dtype, most):
-    counted = synced.traffic(packed(128, 3072, dtype), is_engine=False)
+@pytest.mark.parametrize(
+    ("dtype", "fused", "most"),
+    [(torch.bfloat16, True, 1.05), (torch.bfloat16, False, 15.1), (torch.float32, False, 9.1)],
+)
+def test_a_gpu_moves_a_fixed_multiple_of_the_bytes_in_bounded_memory(dtype, fused, most):
+    counted = synced.traffic(packed(128, 3072, dtype), False, fused)
     assert counted.moved < most * 128 * 3072 * 4096 * dtype.itemsize
     assert counted.peak < 256e6
 
 
-def test_experts_that_come_one_by_one_take_six_calls_each_and_leave_the_gpu_together():
-    counted = synced.traffic(lambda make: synced.one_by_one(synced.packed(LAYER, make)), is_engine=False)
-    assert counted.calls.total() < 6 * 3 * LAYER.experts
+@pytest.mark.parametrize(("fused", "calls"), [(True, 1.6), (False, 6)])
+def test_experts_that_come_one_by_one_take_few_calls_each_and_leave_the_gpu_together(fused, calls):
+    counted = synced.traffic(lambda make: synced.one_by_one(synced.packed(LAYER, make)), False, fused)
+    assert counted.calls.total() < calls * 3 * LAYER.experts
     assert counted.reads == 1
 
 

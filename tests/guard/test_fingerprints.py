@@ -15,7 +15,7 @@ from benchmarks import synced
 from benchmarks.gpu.shapes import Shape
 from tests.align.models import tiny
 from tim_plugin import SyncCheck, TimError, fingerprint
-from tim_plugin.guard.weights import collector, device_sums, host_library, host_sums, sums
+from tim_plugin.guard.weights import device_sums, fused_sums, host_sums, sums
 from tim_plugin.guard.weights.fingerprints import Fingerprint
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -34,14 +34,14 @@ def in_torch(chunk=1 << 17):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(host_sums, "_kernel", lambda: None)
         patch.setattr(device_sums, "_CPU_CHUNK", chunk)
-        patch.setattr(device_sums, "_WAITING", chunk)
+        patch.setattr(device_sums, "WAITING", chunk)
         yield
 
 
 @contextmanager
 def in_c(_=None):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(collector, "DeviceSums", None)
+        patch.setattr(fused_sums, "sums_for", None)
         yield
 
 
@@ -117,20 +117,20 @@ def test_turned_tensors_and_experts_sent_one_by_one_get_the_same_sums_in_torch()
 def test_a_machine_with_no_working_compiler_has_no_kernel_and_no_error(compiler, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("CC", compiler)
-    assert host_library.load() is None
+    assert host_sums.load() is None
 
 
 def test_a_damaged_library_is_built_again_and_a_sound_one_is_not(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert host_library.load()
+    assert host_sums.load()
     [built] = (tmp_path / "tim-plugin").iterdir()
     with monkeypatch.context() as patch:
         patch.setenv("CC", "false")
-        assert host_library.load()
+        assert host_sums.load()
         built.unlink()  # it is mapped, so it must not be written to
         built.write_bytes(b"damaged")
-        assert host_library.load() is None
-    assert host_library.load() and built.read_bytes() != b"damaged"
+        assert host_sums.load() is None
+    assert host_sums.load() and built.read_bytes() != b"damaged"
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int8])

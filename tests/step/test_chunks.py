@@ -128,7 +128,7 @@ def test_the_drivers_work_follows_the_real_tokens(small_chunks, name):
 def test_correct_reads_its_padding_once_and_returns_a_finite_anchor(small_chunks):
     narrow, wide = long_tailed(2048), long_tailed(4096)
     moved = [count(lambda batch=batch: quietly(batch, {"tis": {}})).moved for batch in (narrow, wide)]
-    assert moved[1] - moved[0] <= 4 * narrow["mask"].numel()
+    assert moved[1] - moved[0] <= 6 * narrow["mask"].numel()  # the anchor is read, and the mask copied
     wide["old_log_probs"][0, -1] = math.nan
     result = quietly(wide, {"tis": {}})
     assert result.old_log_probs.isfinite().all() and torch.equal(result.keep, wide["mask"])

@@ -111,7 +111,8 @@ def correct_batch(
     parts = weighing.run(chunks, lambda chunk: columns.each(lambda values: cut(values, chunk)))
     is_trimmed = any(chunk.width < width for chunk in chunks)
     if len(chunks) > 1 or is_trimmed:
-        weights, keep = _joined(mask.shape, zip(chunks, parts, strict=True), is_trimmed)
+        keep = sampled.clone() if sampled is mask else sampled  # each chunk's part is read before it is written
+        weights = _join(keep, zip(chunks, parts, strict=True), is_trimmed)
     else:
         weights = next(parts).float().contiguous()
         keep = weights.bool()
@@ -124,16 +125,15 @@ def correct_batch(
     return Result(weights, keep, anchor, sums, config.denominator)
 
 
-def _joined(shape: torch.Size, parts: Iterable[tuple[Chunk, Tensor]], has_gaps: bool) -> tuple[Tensor, Tensor]:
-    """In numpy's memory, whose huge pages take few page faults, and whose zeros cost nothing until they are written."""
-    allocate = np.zeros if has_gaps else np.empty
-    weights, keep = (torch.from_numpy(allocate(shape, dtype)) for dtype in (np.float32, np.bool_))
+def _join(keep: Tensor, parts: Iterable[tuple[Chunk, Tensor]], has_gaps: bool) -> Tensor:
+    """The weights, with `keep` set to match. numpy's memory comes in huge pages, which take few page faults."""
+    weights = torch.from_numpy((np.zeros if has_gaps else np.empty)(keep.shape, np.float32))
     for (rows, width), part in parts:
         if isinstance(rows, range):
             weights[rows.start : rows.stop, :width] = keep[rows.start : rows.stop, :width] = part.float()
         else:
             weights.numpy()[rows, :width] = keep.numpy()[rows, :width] = part.float().numpy()
-    return weights, keep
+    return weights
 
 
 def _check_shapes(mask: Tensor, **others: Tensor | None) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from benchmarks.gpu.models import build
 from benchmarks.gpu.shapes import SIZES
 from benchmarks.gpu.sheet import Sheet, named
-from tim_plugin.guard.weights import host_sums
+from tim_plugin.guard.weights import fused_sums, host_sums
 from tim_plugin.guard.weights.fingerprints import Fingerprint, fingerprint, of_engine
 from tim_plugin.guard.weights.sync import SyncCheck
 
@@ -41,6 +41,9 @@ def dense(sheet: Sheet) -> None:
     sent = fingerprint(model, _DTYPES)
     wrong = sum(_totals(sent, name) != [_reference(weight)] for name, weight in model.named_parameters())
     sheet.at_most("tensors whose checksum differs from its definition", wrong, 0)
+    if sheet.device == "cuda":
+        kernel = fused_sums.checked_kernel(model.device, torch.bfloat16, _DTYPES)
+        sheet.holds("the Triton kernel gives torch's sums", kernel is not None)
     name, largest = max(model.named_parameters(), key=lambda pair: pair[1].numel())
     master = fingerprint({name: largest.float() * (1 + 2**-10)})  # too little to round to another bf16 value
     shards = [fingerprint({name: shard}, ()) for shard in largest.chunk(4, 1)]
@@ -65,9 +68,10 @@ def experts(sheet: Sheet) -> None:
 
 
 def _time(sheet: Sheet, name: str, model: nn.Module) -> None:
-    """Beside the least that a sync does: one copy of each tensor on the device."""
-    arms = {"copy": lambda: [each.clone() for each in model.parameters()], "checksums": lambda: of_engine(model)}
-    sheet.time(f"reading the weights of {name}", arms, _REPEATS)
+    """Beside the least that reading them takes."""
+    arms = {"sum": lambda: [each.sum() for each in model.parameters()], "checksums": lambda: of_engine(model)}
+    times = sheet.time(f"reading the weights of {name}", arms, _REPEATS)
+    sheet.target(f"fingerprint of {name}, over a plain sum", times["checksums"] / times["sum"], most=3)
     sheet.memory(f"reading the weights of {name}", arms)
 
 

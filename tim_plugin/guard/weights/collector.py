@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from tim_plugin.errors import TimError
-from tim_plugin.guard.weights import host_sums, modules
+from tim_plugin.guard.weights import fused_sums, host_sums, modules
 from tim_plugin.guard.weights.device_sums import DeviceSums
 from tim_plugin.guard.weights.entries import POOLS, Entry
 from tim_plugin.guard.weights.modules import Traits
@@ -58,7 +58,7 @@ class Collector:
     def __init__(self, dtypes: Sequence[torch.dtype], spares: bool = False) -> None:
         self._dtypes, self._spares = tuple(dtypes), spares
         self._taken: dict[str, _Taken] = {}
-        self._devices: dict[torch.device, dict[Cut, DeviceSums]] = defaultdict(dict)
+        self._devices: dict[torch.device, dict[tuple[Cut, type], DeviceSums]] = defaultdict(dict)
         self._maps: dict[int, Tensor] = {}
 
     def add_model(self, model: nn.Module) -> None:
@@ -90,10 +90,10 @@ class Collector:
             self._maps[id(traits.experts)] = traits.experts
 
     def _on_device(self, stack: Tensor, cut: Cut) -> tuple[DeviceSums, int]:
-        cuts = self._devices[stack.device]
-        if cut not in cuts:
-            cuts[cut] = DeviceSums(cut, stack.device)
-        return cuts[cut], cuts[cut].add(stack)
+        cuts, key = self._devices[stack.device], (cut, type(stack))  # no kernel can read a subclass's memory
+        if key not in cuts:
+            cuts[key] = fused_sums.sums_for(stack, cut)
+        return cuts[key], cuts[key].add(stack)
 
     def transfer(self) -> dict[int, Tensor]:
         """With one transfer from each device: the words of each cut and each map of experts, by their owner's id."""

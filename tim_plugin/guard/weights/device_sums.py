@@ -12,7 +12,7 @@ from tim_plugin.guard.weights.sums import SAMPLE_STRIDE, SAMPLES, Cut
 # A chunk stays in a processor's cache while it is hashed, and keeps a GPU busy.
 _CPU_CHUNK, _GPU_CHUNK = 1 << 17, 1 << 25
 # The sums of rows and columns wait until they are this many, so that one set of calls turns them all into words.
-_WAITING = 1 << 20
+WAITING = 1 << 20
 
 
 class DeviceSums:
@@ -32,7 +32,7 @@ class DeviceSums:
         sample = torch.ops.aten.index(stack, [None, *self._sampled])
         self._lines.append((by_row, by_column, sample.bfloat16()))
         self._waiting += by_row.numel() + by_column.numel()
-        if self._waiting >= _WAITING:
+        if self._waiting >= WAITING:
             self._fold()
         self._count += len(stack)
         return self._count - len(stack)

@@ -2,17 +2,22 @@
 
 import ctypes
 import functools
+import subprocess
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tim_plugin.guard.weights import host_library
-from tim_plugin.guard.weights.sums import Cut
+from tim_plugin.errors import TimError
+from tim_plugin.exact.backends import compiler
+from tim_plugin.guard.weights.sums import CODES, Cut
 
-_CODES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
+_SOURCE = Path(__file__).with_name("sums.c")
+# It builds in under a second. A compiler that hangs must not hold up a sync.
+_BUILD_SECONDS = 30
 
 
 def take_words(stack: Tensor, cut: Cut) -> NDArray[np.uint32] | None:
@@ -32,15 +37,23 @@ def take_words(stack: Tensor, cut: Cut) -> NDArray[np.uint32] | None:
 @functools.lru_cache(1024)
 def _fields(cut: Cut) -> bytes | None:
     """The kernel's struct, if it knows these dtypes."""
-    if not _CODES.keys() >= {cut.own, *cut.dtypes}:
+    if not CODES.keys() >= {cut.own, *cut.dtypes}:
         return None
-    sizes = cut.height, cut.width, _CODES[cut.own], *cut.spans[1:], len(cut.dtypes)
-    return np.array([*sizes, *map(_CODES.get, cut.dtypes), *cut.segments], np.int64).tobytes()
+    sizes = cut.height, cut.width, CODES[cut.own], *cut.spans[1:], len(cut.dtypes)
+    return np.array([*sizes, *map(CODES.get, cut.dtypes), *cut.segments], np.int64).tobytes()
+
+
+def load() -> ctypes.CDLL | None:
+    """None on a machine that cannot build, keep or load it."""
+    try:
+        return compiler.load(_SOURCE, "sums", ["-O3", *compiler.instruction_flags()], _BUILD_SECONDS)
+    except (TimError, OSError, RuntimeError, subprocess.SubprocessError):
+        return None
 
 
 @functools.cache
 def _kernel() -> Callable[..., int] | None:
-    if not (library := host_library.load()):
+    if not (library := load()):
         return None
     kernel = library.tim_sums
     kernel.argtypes = [ctypes.c_char_p, ctypes.c_void_p, *[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_int64]

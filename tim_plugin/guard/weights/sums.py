@@ -13,6 +13,8 @@ MODULUS = 1 << 32
 BLOCKS = 16
 # Values of each matrix that are kept, a prime number of columns apart. sums.c has the same two numbers.
 SAMPLES, SAMPLE_STRIDE = 8, 7919
+# The dtypes that the C and Triton kernels know, by their numbers there.
+CODES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
 
 Array = NDArray[np.int64]
 

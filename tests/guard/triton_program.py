@@ -1,0 +1,80 @@
+"""Runs where Triton can be imported: the fingerprint's kernel, interpreted or compiled."""
+
+import sys
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from tim_plugin import fingerprint
+from tim_plugin.guard.weights import fused_sums, host_sums, triton_sums
+from tim_plugin.guard.weights.sums import Cut
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+POINTERS = {torch.int16: "*i16", FP16: "*fp16", FP32: "*fp32", torch.int32: "*i32"}
+
+
+def weights(dtype):
+    torch.manual_seed(0)
+    # Ties of both roundings, overflows, subnormals and zeros.
+    edges = [1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11, 65520, -3.4e38, torch.inf, 1e-7, -1e-40, 0, -0.0]
+    tensors = {
+        "wide": torch.randn(3, 530),
+        "tall": torch.randn(530, 3),
+        "turned": torch.randn(20, 33).T,
+        "sliced": torch.randn(40, 64)[3::2, 5:40],
+        "edges": torch.tensor(edges),
+        "one": torch.ones(1),
+        "empty": torch.ones(0),
+        "mlp.experts.gate_up_proj": torch.randn(5, 32, 48),
+        **{f"moe.experts.{index}.down_proj.weight": torch.randn(16, 16) for index in range(7)},
+    }
+    return {name: values.to(dtype) for name, values in tensors.items()}
+
+
+def interpret():
+    host_sums.take_words = lambda *_: None
+    fused_sums.WAITING = 200  # so that the experts fill several slabs
+    for own, dtypes in [(BF16, ()), (BF16, (FP16,)), (FP16, (BF16,)), (FP32, (BF16,)), (FP32, (BF16, FP16))]:
+        expected, spy = fingerprint(weights(own), dtypes).to_bytes(), mock.Mock(wraps=triton_sums.add_lines)
+        with mock.patch.object(fused_sums, "find_kernel", return_value=spy):
+            assert fingerprint(weights(own), dtypes).to_bytes() == expected, (own, dtypes)
+        assert spy.call_count == len(weights(own))
+
+    check = fused_sums.checked_kernel.__wrapped__
+    assert check(torch.device("cpu"), FP32, (BF16,)) is triton_sums.add_lines
+    with mock.patch.object(triton_sums, "SAMPLE_STRIDE", 1):
+        assert check(torch.device("cpu"), FP32, (BF16,)) is None
+    print("interpreted")
+
+
+def compile_all():
+    kernel = triton_sums.line_sums
+
+    def build(*arguments):
+        """With the arguments of the real launch, specialised as Triton would."""
+        signature, constants, aligned = {}, {}, {}
+        for index, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=True)):
+            is_special = not parameter.do_not_specialize
+            if parameter.is_constexpr or (is_special and not torch.is_tensor(value) and value == 1):
+                signature[parameter.name], constants[parameter.name] = "constexpr", value
+                continue
+            signature[parameter.name] = POINTERS[value.dtype] if torch.is_tensor(value) else "i32"
+            if torch.is_tensor(value) or (is_special and value % 16 == 0):
+                aligned[index,] = [["tt.divisibility", 16]]
+        for capability in (80, 90):
+            binary = triton.compile(ASTSource(kernel, signature, constants, aligned), GPUTarget("cuda", capability, 32))
+            assert binary.asm["cubin"]
+            assert arguments[5] == 1 or "ld.global.v4" in binary.asm["ptx"]  # 16 bytes a thread
+
+    triton_sums.line_sums = mock.MagicMock(__getitem__=lambda *_: build)
+    for own, dtypes, width in [(BF16, (BF16,), 256), (FP16, (FP16, BF16), 1), (FP32, (FP32, BF16, FP16), 256)]:
+        cut, lines = Cut(64, width, own, dtypes, 16, (64,)), torch.zeros(1, dtype=torch.int32)
+        triton_sums.add_lines(torch.zeros(1, 64, width, dtype=own), cut, lines, 0)
+    print("compiled")
+
+
+if __name__ == "__main__":
+    {"interpret": interpret, "compile": compile_all}[sys.argv[1]]()

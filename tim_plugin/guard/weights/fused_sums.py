@@ -1,0 +1,77 @@
+"""Takes the sums on a GPU with one Triton kernel for each tensor. In torch they take ten times the bytes."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from tim_plugin.guard.weights.device_sums import WAITING, DeviceSums
+from tim_plugin.guard.weights.sums import BLOCKS, CODES, SAMPLES, Cut
+from tim_plugin.log import logger
+
+Kernel = Callable[[Tensor, Cut, Tensor, int], None]
+# More than one program each way, and no whole number of tiles.
+_PROBE = (2, 272, 304)
+
+
+class FusedSums(DeviceSums):
+    def __init__(self, cut: Cut, device: torch.device, kernel: Kernel) -> None:
+        super().__init__(cut, device)
+        self._kernel, self._device = kernel, device
+        self._span = len(cut.dtypes) * (cut.height + cut.width)
+        self._slab: Tensor | None = None
+        self._used = 0
+
+    def add(self, stack: Tensor) -> int:
+        count = len(stack)
+        if self._slab is None or self._used + count > len(self._slab):
+            self._fold()
+            size = max(count, WAITING // self._span), self._span + SAMPLES
+            self._slab = torch.zeros(size, dtype=torch.int32, device=self._device)
+        self._kernel(stack, self._cut, self._slab, self._used)
+        self._used, self._count = self._used + count, self._count + count
+        return self._count - count
+
+    def _fold(self) -> None:
+        if self._slab is not None:
+            lines, sample = self._slab.narrow(0, 0, self._used).split([self._span, SAMPLES], 1)
+            by_row, by_column = lines.unflatten(1, (len(self._cut.dtypes), -1)).split(list(self._cut[:2]), 2)
+            self._lines.append((by_row, by_column, sample.view(torch.float32)))
+            self._slab, self._used = None, 0
+        super()._fold()
+
+
+def sums_for(stack: Tensor, cut: Cut) -> DeviceSums:
+    """Fused where that is known to give what torch does."""
+    kernel = find_kernel(stack, cut)
+    return FusedSums(cut, stack.device, kernel) if kernel else DeviceSums(cut, stack.device)
+
+
+def find_kernel(stack: Tensor, cut: Cut) -> Kernel | None:
+    is_plain = type(stack).__torch_dispatch__ is Tensor.__torch_dispatch__
+    if stack.is_cuda and is_plain and CODES.keys() >= {cut.own, *cut.dtypes}:
+        return checked_kernel(stack.device, cut.own, cut.dtypes)
+    return None
+
+
+@functools.cache
+def checked_kernel(device: torch.device, own: torch.dtype, dtypes: tuple[torch.dtype, ...]) -> Kernel | None:
+    """The kernel, once it has agreed with torch on this device. Wrong sums would stop a healthy run."""
+    cut = Cut(*_PROBE[1:], own, dtypes, BLOCKS, _PROBE[1:2])
+    stack = torch.randn(_PROBE, generator=torch.Generator().manual_seed(0), device="cpu").to(device, own)
+    try:
+        from tim_plugin.guard.weights.triton_sums import add_lines
+
+        both = FusedSums(cut, device, add_lines), DeviceSums(cut, device)
+        for each in both:
+            each.add(stack)
+        if torch.equal(*(torch.cat(each.words()) for each in both)):
+            return add_lines
+        reason = "its sums differ from torch's"
+    except Exception as error:  # Triton is missing, or raises whatever its compiler or its driver does
+        reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+    logger.info(
+        "Fingerprints of %s on %s are taken in torch, which is slower. Triton's kernel: %s", own, device, reason
+    )
+    return None
