@@ -98,10 +98,8 @@ def correct_batch(
     chunks = [Chunk(range(count), width)]
     if mask.is_cpu and not weighing.needs_whole_batch:
         chunks = in_order(count, width)
-        if len(chunks) > 1 and not weighing.needs_full_width and width >= _TRIMMED_WIDTH:
-            trimmed = by_length([row.tobytes().rfind(1) + 1 for row in sampled.numpy()])
-            if sum(len(rows) * longest for rows, longest in trimmed) < _TRIMMED_SHARE * mask.numel():
-                chunks = trimmed
+        if len(chunks) > 1 and not weighing.needs_full_width:
+            chunks = _trimmed(sampled) or chunks
 
     def cut(values: Tensor, chunk: Chunk) -> Tensor:
         rows, values = chunk.rows, values[:, : chunk.width]
@@ -123,6 +121,15 @@ def correct_batch(
     if sums.get("unusable_max") or (is_trimmed and not is_clean(anchor)):
         anchor = torch.threshold_(anchor.nan_to_num(FLOOR, FLOOR, FLOOR), FLOOR, 0.0)
     return Result(weights, keep, anchor, sums, config.denominator)
+
+
+def _trimmed(sampled: Tensor) -> list[Chunk] | None:
+    """Rows by length, without their padding, where that pays."""
+    flags, most = sampled.numpy(), _TRIMMED_SHARE * sampled.numel()
+    if flags.shape[1] < _TRIMMED_WIDTH or np.count_nonzero(flags) >= most:
+        return None
+    chunks = by_length([row.tobytes().rfind(1) + 1 for row in flags])
+    return chunks if sum(len(rows) * width for rows, width in chunks) < most else None
 
 
 def _join(keep: Tensor, parts: Iterable[tuple[Chunk, Tensor]], has_gaps: bool) -> Tensor:

@@ -108,6 +108,7 @@ def weigh(
     decided: Mapping[str, Tensor] | None = None,
 ) -> Tensor:
     """`weights` times every correction's, of which some may be `decided` already. Each sees the original mask."""
+    given = weights
     for method, options in corrections:
         factor = as_float(decided[method.name] if decided and method.name in decided else method(batch, options))
         if method.function not in BUILT_IN:
@@ -118,7 +119,7 @@ def weigh(
         drops_none = factor.is_cpu and factor.amin() >= _LEAST_WEIGHT
         dropped = torch.zeros_like(batch.lengths) if drops_none else below(factor, _LEAST_WEIGHT)
         batch.log_mean(f"{method.name}/dropped_token_ratio", dropped, is_finite=True)
-        weights = weights * factor
+        weights = weights * factor if weights is given or weights.dtype != factor.dtype else weights.mul_(factor)
     return weights
 
 
