@@ -38,10 +38,10 @@ def clean(log_probs: Tensor) -> tuple[Tensor, Tensor]:
     return torch.threshold(floored, FLOOR, 0.0), above(floored.detach(), FLOOR)
 
 
-def is_clean(log_probs: Tensor) -> bool:
-    """Whether `clean` would change nothing. Waits for the device."""
-    lowest, highest = log_probs.aminmax()
-    return bool(lowest > FLOOR and highest < math.inf)
+def highest_if_clean(log_probs: Tensor) -> float:
+    """The highest of them, or infinity if `clean` would change any. Waits for the device."""
+    lowest, highest = map(float, log_probs.detach().aminmax())
+    return highest if lowest > FLOOR else math.inf
 
 
 def fill_unusable(log_probs: Tensor, fallback: Tensor) -> Tensor:
@@ -107,12 +107,10 @@ class Batch:
     def _admit(self, log_probs: Tensor) -> tuple[Tensor, Tensor | float]:
         """The log-probs with 0 for each unusable value, and 1.0 at those tokens, which leave the mask."""
         log_probs = as_float(log_probs)
-        if log_probs.is_cpu:  # where looking first costs no transfer
-            lowest, highest = map(float, log_probs.detach().aminmax())
-            if lowest > FLOOR and highest < math.inf:
-                self.highest = max(self.highest, highest)
-                return log_probs, 0.0
-        self.highest = math.inf
+        highest = highest_if_clean(log_probs) if log_probs.is_cpu else math.inf  # there, looking costs no transfer
+        self.highest = max(self.highest, highest)
+        if highest < math.inf:
+            return log_probs, 0.0
         log_probs, usable = clean(log_probs)
         self.tally.add("unusable_max", unusable := 1 - usable)
         self.float_mask = self.float_mask * usable

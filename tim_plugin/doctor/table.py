@@ -106,7 +106,7 @@ class Table:
     @property
     def is_large(self) -> bool:
         """Whether the gap is beyond rounding, leaving out the few tokens that one flipped expert can throw far."""
-        kept = len(self) - min(len(self) // _WILD_AT_MOST, max(_WILD_TOKENS, len(self) // _WILD_ONE_IN))
+        kept = len(self) - wild_tokens(len(self))
         return kept > 0 and bool(np.partition(self.k3, kept - 1)[:kept].mean() > noise_k3(self.rows))
 
     @property
@@ -128,6 +128,11 @@ class Table:
         """The median gap of the uncertain ones among `tokens`. NaN, which fails any comparison, if there are few."""
         gaps = self.gap[tokens & self.uncertain]
         return float(np.median(gaps)) + _LEAST_LEVEL if len(gaps) >= _LEVEL_TOKENS else np.nan
+
+
+def wild_tokens(tokens: int, at_most_one_in: int = _WILD_AT_MOST) -> int:
+    """How many of so many tokens one flipped expert can throw far."""
+    return min(tokens // at_most_one_in, max(_WILD_TOKENS, tokens // _WILD_ONE_IN))
 
 
 def noise_k3(rows: Sequence[Row]) -> float:

@@ -1,5 +1,6 @@
 """`correct`: the corrections and metrics of one padded batch."""
 
+import math
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tim_plugin.config import TimConfig
-from tim_plugin.data.batch import FLOOR, as_float, is_clean
+from tim_plugin.data.batch import FLOOR, as_float, highest_if_clean
 from tim_plugin.data.chunks import Chunk, by_length, in_order
 from tim_plugin.data.tally import Sums
 from tim_plugin.errors import TimError, TimWarning
@@ -96,10 +97,8 @@ def correct_batch(
     _check_shapes(mask=mask, rollout_log_probs=rollout, old_log_probs=old, advantages=advantages, log_probs=log_probs)
     weighing, (count, width), sampled = Weighing(config, log_probs is not None), mask.shape, mask.bool()
     chunks = [Chunk(range(count), width)]
-    if mask.is_cpu and not weighing.needs_whole_batch:
-        chunks = in_order(count, width)
-        if len(chunks) > 1 and not weighing.needs_full_width:
-            chunks = _trimmed(sampled) or chunks
+    if mask.is_cpu:
+        chunks = weighing.required_chunks(count, width) or _cheapest_chunks(sampled)
 
     def cut(values: Tensor, chunk: Chunk) -> Tensor:
         rows, values = chunk.rows, values[:, : chunk.width]
@@ -116,20 +115,20 @@ def correct_batch(
         keep = weights.bool()
 
     sums = weighing.read()
-    anchor = as_float((rollout if config.bypass or old is None else old).detach())
+    anchor = as_float(weighing.anchor(columns).detach())
     # Fresh memory is the dearest part of a large batch, so a clean input is not copied.
-    if sums.get("unusable_max") or (is_trimmed and not is_clean(anchor)):
+    if sums.get("unusable_max") or (is_trimmed and highest_if_clean(anchor) == math.inf):
         anchor = torch.threshold_(anchor.nan_to_num(FLOOR, FLOOR, FLOOR), FLOOR, 0.0)
     return Result(weights, keep, anchor, sums, config.denominator)
 
 
-def _trimmed(sampled: Tensor) -> list[Chunk] | None:
-    """Rows by length, without their padding, where that pays."""
-    flags, most = sampled.numpy(), _TRIMMED_SHARE * sampled.numel()
-    if flags.shape[1] < _TRIMMED_WIDTH or np.count_nonzero(flags) >= most:
-        return None
-    chunks = by_length([row.tobytes().rfind(1) + 1 for row in flags])
-    return chunks if sum(len(rows) * width for rows, width in chunks) < most else None
+def _cheapest_chunks(sampled: Tensor) -> list[Chunk]:
+    """Rows by length, without their padding, where that pays, and else in order."""
+    flags, most, padded = sampled.numpy(), _TRIMMED_SHARE * sampled.numel(), in_order(*sampled.shape)
+    if len(padded) == 1 or flags.shape[1] < _TRIMMED_WIDTH or np.count_nonzero(flags) >= most:
+        return padded
+    trimmed = by_length([row.tobytes().rfind(1) + 1 for row in flags])
+    return trimmed if sum(len(rows) * width for rows, width in trimmed) < most else padded
 
 
 def _join(keep: Tensor, parts: Iterable[tuple[Chunk, Tensor]], has_gaps: bool) -> Tensor:

@@ -41,13 +41,13 @@ _RESERVED = {*_RATIOS, *_PEAKS, "k3_on_policy", "ess", "seconds", "capture_failu
 def tally_inputs(batch: Batch, trainer_side: bool) -> None:
     """What `health.refuse_bad_input` needs to tell log-probs from filler and from probabilities."""
     batch.tally.add("rows", rows := batch.lengths.sign())
+    may_be_positive = batch.highest > 0
     # Of several rows it only matters whether their total is 0, and with no log-prob above 0 one row can rule that out.
-    one_may_do = rows.is_cpu and batch.highest <= 0 and rows.sum() > 1
+    one_may_do = not may_be_positive and rows.sum() > 1
     sides = {"rollout_log_probs": batch.rollout_log_probs}
     if trainer_side:
         sides["old_log_probs"] = batch.old_log_probs
     for name, values in sides.items():
-        may_be_positive = batch.highest > 0
         batch.tally.add(f"{name}_max", values * batch.float_mask if may_be_positive else values.new_zeros(1, 1))
         if one_may_do and (first := values[:1] * batch.float_mask[:1]).any():
             batch.tally.add(f"{name}_total", first)

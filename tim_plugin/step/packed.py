@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tim_plugin.config import TimConfig
-from tim_plugin.data.chunks import Chunk, by_length, in_order
+from tim_plugin.data.chunks import Chunk, by_length
 from tim_plugin.data.rollouts import Rollouts, Rows, padded
 from tim_plugin.data.tally import Sums, Tally
 from tim_plugin.step import metrics
@@ -18,10 +18,7 @@ def correct_rows(config: TimConfig, rollouts: Rollouts, mean_over: str) -> tuple
     """Each row's weights that need no θ, with the denominator's scale in them, and the totals."""
     weighing, lengths = Weighing(config), rollouts.lengths
     width = max(rollouts.width, *lengths, 1)
-    if weighing.needs_whole_batch:
-        chunks = [Chunk(range(len(lengths)), width)]
-    else:
-        chunks = in_order(len(lengths), width) if weighing.needs_full_width else by_length(lengths)
+    chunks = weighing.required_chunks(len(lengths), width) or by_length(lengths)
     parts = weighing.run(chunks, functools.partial(_load, rollouts, rollouts.old_log_probs))
     packed = torch.empty(sum(lengths), dtype=torch.float32)
     weights = list(packed.split(lengths))

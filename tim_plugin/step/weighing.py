@@ -10,7 +10,7 @@ from tim_plugin.config import TimConfig
 from tim_plugin.corrections import BUILT_IN, IN_CHUNKS
 from tim_plugin.corrections.registry import Method, Options
 from tim_plugin.data.batch import Batch, as_float, below
-from tim_plugin.data.chunks import Chunk
+from tim_plugin.data.chunks import Chunk, in_order
 from tim_plugin.data.tally import Sums, Tally
 from tim_plugin.step import health, metrics
 
@@ -40,20 +40,19 @@ class Columns(NamedTuple):
 
 
 class Weighing:
-    """Of one batch. Without `with_policy`, the corrections that need θ are left to the caller.
-
-    Attributes:
-        needs_whole_batch: a user's correction has to see all rows at once.
-        needs_full_width: a user's correction may count on the width that the framework pads to.
-    """
+    """Of one batch. Without `with_policy`, the corrections that need θ are left to the caller."""
 
     def __init__(self, config: TimConfig, with_policy: bool = False) -> None:
         self._bypass, self._tally = config.bypass, Tally()
         self._before = config.active_corrections(needs_policy=False)
         self._during = config.active_corrections(needs_policy=True) if with_policy else []
+
+    def required_chunks(self, rows: int, width: int) -> list[Chunk] | None:
+        """None if any will do. A user's correction may count on the framework's padding, and on seeing every row."""
         users = [method for method, _ in self._before + self._during if method.function not in BUILT_IN]
-        self.needs_whole_batch = not all(method.rowwise for method in users)
-        self.needs_full_width = bool(users)
+        if not users:
+            return None
+        return in_order(rows, width) if all(method.rowwise for method in users) else [Chunk(range(rows), width)]
 
     @torch.no_grad()
     def run(self, chunks: Sequence[Chunk], load: Callable[[Chunk], Columns]) -> Iterator[Tensor]:
@@ -62,7 +61,7 @@ class Weighing:
         def batches(with_policy: bool) -> Iterator[tuple[Sequence[int], Batch]]:
             for chunk in chunks:
                 columns = load(chunk)
-                yield chunk.rows, columns.batch(self._anchor(columns), with_policy=with_policy)
+                yield chunk.rows, columns.batch(self.anchor(columns), with_policy=with_policy)
 
         decided = {
             method.name: IN_CHUNKS[method.name](batches(method.uses_policy(options)), **options)
@@ -78,11 +77,12 @@ class Weighing:
         health.refuse_bad_input(sums)
         return sums
 
-    def _anchor(self, columns: Columns) -> Tensor:
+    def anchor(self, columns: Columns) -> Tensor:
+        """The denominator of PPO's ratio."""
         return columns.rollout if self._bypass or columns.old is None else columns.old
 
     def _weigh(self, columns: Columns, decided: Mapping[str, Tensor]) -> Tensor:
-        trainer, anchor = columns.log_probs if columns.old is None else columns.old, self._anchor(columns)
+        trainer, anchor = columns.log_probs if columns.old is None else columns.old, self.anchor(columns)
         batch = columns.batch(columns.rollout if trainer is None else trainer, self._tally)
         metrics.tally_inputs(batch, trainer_side=trainer is not None)
         if trainer is not None:

@@ -28,12 +28,12 @@ from tim_plugin.doctor.live.suspects import find_setting
 from tim_plugin.doctor.rescore.lab import LogitsLab
 from tim_plugin.doctor.rescore.search import Fit, explain
 from tim_plugin.doctor.rows import Array
-from tim_plugin.doctor.table import TINY
+from tim_plugin.doctor.table import TINY, wild_tokens
 
 # Two columns differ beyond this many times the mean |d| that rounding noise gives, or less if a module differs too.
 _TOLERANCE, _WITH_MODULE = 2.5, 1.3
 _NEGLIGIBLE = 2e-3  # a mean |d| whose k3 is a hundredth of a healthy run's
-_WILD_TOKENS, _WILD_ONE_IN, _WILD_AT_MOST = 3, 100, 10  # 3 tokens or 1 in 100, but at most 1 in 10
+_WILD_AT_MOST = 10  # a distance leaves out at most 1 token in so many
 _SLIGHT = 3  # times what precision explains. One update of SmolLM2-135M in float32 comes to 1.6
 _FIX_DECODE = (
     "Look at what only decoding uses: the KV cache and its type, CUDA graphs (actor_rollout_ref.rollout.enforce_eager="
@@ -44,7 +44,7 @@ _FIX_DECODE = (
 def distance(left: Array, right: Array) -> float:
     """Mean |d|, without the few tokens that one flipped expert can throw far."""
     gaps = np.sort(np.nan_to_num(np.abs(left - right), nan=1e3, posinf=1e3))
-    wild = min(max(_WILD_TOKENS, len(gaps) // _WILD_ONE_IN), len(gaps) // _WILD_AT_MOST)
+    wild = wild_tokens(len(gaps), _WILD_AT_MOST)
     return float(gaps[: len(gaps) - wild].mean())
 
 
