@@ -10,7 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.engines.stacks import MEGATRON, SGLANG, TRL, VLLM
+from tests.engines.stacks import SGLANG, TRL, VLLM
+from tests.engines.trainer_stacks import MEGATRON
 from tests.launcher import ROOT, environment, installed, launch
 
 RECORD = Path(__file__).with_name("signatures.json")

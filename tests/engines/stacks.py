@@ -1,9 +1,9 @@
-"""What each engine and trainer needs, beyond a user's launch line, to run on a CPU."""
+"""What each engine needs, beyond a user's launch line, to run on a CPU."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-_ROLLOUT, _MEGATRON = "actor_rollout_ref.rollout", "actor_rollout_ref.actor.megatron"
+_ROLLOUT = "actor_rollout_ref.rollout"
 _SERVER = {
     f"{_ROLLOUT}.load_format": "dummy",  # so that only veRL's sync can give the engine the model
     f"{_ROLLOUT}.enforce_eager": True,
@@ -80,21 +80,3 @@ ENGINES = {
 }
 
 TRL, VEOMNI = Stack(("trl",), {}), Stack(("veomni",), {})
-
-# What Megatron-Bridge turns on that only Transformer Engine or a GPU has.
-GPU_FUSIONS = ("moe_permute_fusion", "gradient_accumulation_fusion", "apply_rope_fusion", "moe_shared_expert_overlap")
-MEGATRON = Stack(
-    ("megatron",),
-    {
-        "model_engine": "megatron",
-        "actor_rollout_ref.actor.strategy": "megatron",
-        "actor_rollout_ref.model.use_remove_padding": True,
-        **{f"+{_MEGATRON}.override_transformer_config.{name}": False for name in GPU_FUSIONS},
-        # The backward pass then runs the routers again, and has to find the same routes.
-        f"{_MEGATRON}.override_transformer_config.recompute_granularity": "full",
-        f"{_MEGATRON}.override_transformer_config.recompute_method": "uniform",
-        f"{_MEGATRON}.override_transformer_config.recompute_num_layers": 1,
-    },
-    {"VERL_ENGINE_DEVICE": "cuda"},  # the only key under which veRL registers this engine
-    ("actor_rollout_ref.actor.fsdp_config", "actor_rollout_ref.ref.fsdp_config"),
-)

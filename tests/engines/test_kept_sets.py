@@ -8,7 +8,8 @@ from examples.calculator import model as calculator
 from examples.calculator import train as calculator_training
 from tests import draws, reference
 from tests.engines import tiny_moe
-from tests.engines.stacks import MEGATRON, SGLANG, VLLM
+from tests.engines.stacks import SGLANG, VLLM
+from tests.engines.trainer_stacks import MEGATRON
 from tests.runs.expected import distance
 from tests.training import ACTOR, CHECKABLE, LEARNING_RATE, ROLLOUT, main_ppo, train
 from tim_adapters.verl.fields import SETS_FIELD, TOP_FIELD

@@ -5,8 +5,9 @@ import json
 import pytest
 import torch
 
-from tests.engines.stacks import MEGATRON, SGLANG, TWO_CORES, VLLM
+from tests.engines.stacks import SGLANG, TWO_CORES, VLLM
 from tests.engines.tiny_moe import write_model
+from tests.engines.trainer_stacks import MEGATRON
 from tests.training import ACTOR, REPEATABLE, ROLLOUT, SMALL, diagnoses, main_ppo, train
 from tim_plugin.cli import demo, demo_task, main
 

@@ -7,7 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.engines import tiny_moe
-from tests.engines.stacks import MEGATRON, SGLANG, VLLM
+from tests.engines.stacks import SGLANG, VLLM
+from tests.engines.trainer_stacks import MEGATRON
 from tests.training import ACTOR, ROLLOUT, Run, diagnoses, train
 
 pytestmark = pytest.mark.slow

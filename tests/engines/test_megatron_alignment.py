@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3MoeConfig
 
 from tests import draws
 from tests.engines import tiny_moe
-from tests.engines.stacks import MEGATRON
+from tests.engines.trainer_stacks import MEGATRON
 from tests.launcher import environment, launch
 from tim_plugin import replay_routes
 from tim_plugin.align.quantized import match_quantization

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.engines import tiny_moe
-from tests.engines.stacks import MEGATRON
 from tests.engines.test_megatron_alignment import FULL, MASKS, PADDED, PIPELINE, TENSOR, make_inputs, total
+from tests.engines.trainer_stacks import MEGATRON
 from tests.launcher import environment, launch
 from tim_plugin import replay_routes
 from tim_plugin.hf.routers import route_layout

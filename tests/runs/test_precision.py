@@ -5,7 +5,7 @@ from statistics import fmean
 import pytest
 
 from tests.engines import tiny_moe as tiny_moe_of_engines
-from tests.engines.stacks import MEGATRON
+from tests.engines.trainer_stacks import MEGATRON
 from tests.training import ACTOR, ROLLOUT, train
 
 pytestmark = [pytest.mark.slow, pytest.mark.sweep]

@@ -8,8 +8,9 @@ from statistics import fmean
 import pytest
 
 from tests.engines import tiny_moe
-from tests.engines.stacks import MEGATRON, VLLM
+from tests.engines.stacks import VLLM
 from tests.engines.test_main_ppo import SMALL_K3
+from tests.engines.trainer_stacks import MEGATRON
 from tests.launcher import environment, launch
 from tests.runs.versions import VERL
 from tests.training import ACTOR, captures, train

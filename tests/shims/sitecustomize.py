@@ -8,16 +8,12 @@ import gc
 import importlib
 
 import address_log
+import engine_shims
 import fork_server
 import wrapt
 
 _SHIMS = {
-    "vllm.platforms": "cpu_vllm_platform",
     "triton.runtime.interpreter": "cpu_triton",
-    "vllm.triton_utils.importing": "cpu_vllm_triton",
-    "vllm.v1.worker.cpu_worker": "cpu_vllm_kernels",
-    "vllm.distributed.kv_transfer.kv_connector.utils": "cpu_vllm_transfer",
-    "vllm.model_executor.models.utils": "verl_vllm_adapter",
     "megatron.core": "cpu_megatron_cuda",
     "megatron.core.safe_globals": "cpu_megatron_storage",
     "megatron.core.models.gpt.gpt_layer_specs": "cpu_megatron_layers",
@@ -27,12 +23,8 @@ _SHIMS = {
     "mbridge.core.util": "cpu_mbridge",
     "verl.utils.kernel.kernels": "cpu_verl_fused",
     "verl.workers.engine.megatron.utils": "cpu_verl_megatron",
-    "verl.workers.rollout.sglang_rollout.utils": "verl_sglang_adapter",
     "torchvision.extension": "cpu_torchvision",
-    "sglang.srt.speculative.draft_utils": "cpu_sglang_drafts",
-    "sglang.srt.mem_cache.memory_pool": "cpu_sglang_offload",
-    "sglang.kernels": "cpu_sglang_kernels",
-    "sglang.srt.state_capturer.base": "cpu_sglang",
+    **engine_shims.SHIMS,
 }
 
 

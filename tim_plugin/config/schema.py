@@ -115,6 +115,8 @@ class TimConfig(_Block):
     capture: CaptureConfig = Field(default_factory=lambda: CaptureConfig.model_validate({}))
     guard: Literal["none", "warn", "stop"] = "warn"
     diagnose: DiagnoseConfig = Field(default_factory=lambda: DiagnoseConfig.model_validate({}))
+    # The switches and corrections that the user did not name. `auto` fills this in.
+    implied: list[str] = []
 
     @field_validator("corrections", "losses", mode="before")
     @classmethod
@@ -175,6 +177,10 @@ class TimConfig(_Block):
                     "divergence_gate with policy=current."
                 )
         return self
+
+    def falls_back(self, feature: str) -> bool:
+        """Whether a failure of this switch or correction only turns it off. Otherwise it ends the run."""
+        return feature in self.implied and self.guard != "stop"
 
     def active_corrections(self, needs_policy: bool) -> list[tuple[Method, Options]]:
         """The corrections that run in each forward pass, or those that run once before the update.

@@ -52,7 +52,7 @@ def choose(
         if feature not in unfit:
             try:
                 attempt(block | keys)
-                block |= keys
+                block |= keys | {"implied": [*block.get("implied", ()), feature]}
             except TimError as error:
                 unfit[feature] = _reason(error)
         decisions.append(Decision(feature, feature not in unfit, unfit.get(feature, benefit)))
@@ -73,9 +73,8 @@ def _unfit_for_launch(launch: Launch, given: Mapping[str, object]) -> dict[str, 
         unfit[_MATCH] = "the rollout is not quantised"
     if given.get("exact"):
         unfit |= dict.fromkeys((_HEAD, _ROUTES), "exact mode leaves it nothing to remove")
-    theirs = conflicts.verl_correction(launch.config)
-    if own := [key for key in ("rollout_is", "rollout_rs", "bypass_mode") if theirs.get(key)]:
-        unfit["tis"] = f"the launch brings its own correction, rollout_correction.{own[0]}"
+    if own := conflicts.launch_correction(launch.config):
+        unfit["tis"] = f"the launch brings its own correction, {own}"
     elif given.get("bypass"):
         unfit["tis"] = "bypass leaves it nothing to correct"
     return unfit

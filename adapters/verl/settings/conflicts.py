@@ -20,6 +20,14 @@ def verl_correction(config: DictConfig) -> Mapping[str, Any]:
     return OmegaConf.select(config, _VERL) or {}
 
 
+def launch_correction(config: DictConfig) -> str | None:
+    """The key with which the launch turns on one of veRL's own corrections."""
+    for key in ("rollout_is", "rollout_rs", "bypass_mode"):
+        if verl_correction(config).get(key):
+            return f"rollout_correction.{key}"
+    return None
+
+
 def loss_mode(config: DictConfig) -> str:
     return OmegaConf.select(config, _LOSS_MODE) or "vanilla"
 

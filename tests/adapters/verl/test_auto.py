@@ -34,7 +34,8 @@ def start(tiny_moe, capsys):
 @pytest.mark.parametrize("overrides", ["", "model_engine=megatron @rollout.name=sglang"])
 def test_for_a_moe_it_is_the_moe_recipe(start, overrides):
     (ours, on, _), (named, _, _) = start(overrides), start(overrides, recipe="moe")
-    assert on == ALL and prepare(ours) == prepare(named)
+    assert on == ALL == set(prepare(ours).implied)
+    assert prepare(ours).model_copy(update={"implied": []}) == prepare(named)
     assert (ours.actor_rollout_ref, ours.ray_kwargs) == (named.actor_rollout_ref, named.ray_kwargs)
 
 

@@ -24,7 +24,7 @@ from tests.engines.programs.megatron_alignment import (
     summed_log_probs,
     whole,
 )
-from tests.engines.stacks import GPU_FUSIONS
+from tests.engines.trainer_stacks import GPU_FUSIONS
 from tim_adapters.verl.actor.megatron import install
 from tim_plugin import TimError
 from tim_plugin.data.routes import RouteLayout

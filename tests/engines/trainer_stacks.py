@@ -1,0 +1,23 @@
+"""What veRL's training backends need, beyond a user's launch line, to run with no GPU."""
+
+from tests.engines.stacks import Stack
+
+_MEGATRON = "actor_rollout_ref.actor.megatron"
+
+# What Megatron-Bridge turns on that only Transformer Engine or a GPU has.
+GPU_FUSIONS = ("moe_permute_fusion", "gradient_accumulation_fusion", "apply_rope_fusion", "moe_shared_expert_overlap")
+MEGATRON = Stack(
+    ("megatron",),
+    {
+        "model_engine": "megatron",
+        "actor_rollout_ref.actor.strategy": "megatron",
+        "actor_rollout_ref.model.use_remove_padding": True,
+        **{f"+{_MEGATRON}.override_transformer_config.{name}": False for name in GPU_FUSIONS},
+        # The backward pass then runs the routers again, and has to find the same routes.
+        f"{_MEGATRON}.override_transformer_config.recompute_granularity": "full",
+        f"{_MEGATRON}.override_transformer_config.recompute_method": "uniform",
+        f"{_MEGATRON}.override_transformer_config.recompute_num_layers": 1,
+    },
+    {"VERL_ENGINE_DEVICE": "cuda"},  # the only key under which veRL registers this engine
+    ("actor_rollout_ref.actor.fsdp_config", "actor_rollout_ref.ref.fsdp_config"),
+)

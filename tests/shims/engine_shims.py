@@ -1,0 +1,14 @@
+"""The shims of vLLM and SGLang, each under the module whose import installs it."""
+
+SHIMS = {
+    "vllm.platforms": "cpu_vllm_platform",
+    "vllm.triton_utils.importing": "cpu_vllm_triton",
+    "vllm.v1.worker.cpu_worker": "cpu_vllm_kernels",
+    "vllm.distributed.kv_transfer.kv_connector.utils": "cpu_vllm_transfer",
+    "vllm.model_executor.models.utils": "verl_vllm_adapter",
+    "verl.workers.rollout.sglang_rollout.utils": "verl_sglang_adapter",
+    "sglang.srt.speculative.draft_utils": "cpu_sglang_drafts",
+    "sglang.srt.mem_cache.memory_pool": "cpu_sglang_offload",
+    "sglang.kernels": "cpu_sglang_kernels",
+    "sglang.srt.state_capturer.base": "cpu_sglang",
+}
