@@ -23,6 +23,13 @@ DECLARED: list["Patch"] = []
 _installed: dict["Patch", None] = {}
 
 
+@dataclass
+class _Slot:
+    """The state of one installed patch, or None once it is uninstalled."""
+
+    state: tuple[object, ...] | None
+
+
 @dataclass(frozen=True, eq=False)
 class Patch:
     """A change to `target`: a function that takes the parameters `expects`, or if that is None, a value."""
@@ -69,18 +76,26 @@ class Patch:
             setattr(owner, self._name, self.replacement(*state, original))
             return
         # Kept on the function, where it is still found under another library's wrapper.
-        states = getattr(original, "tim_patches", {})
-        if self in states:
-            states[self][:] = state
+        slots = getattr(original, "tim_patches", {})
+        if self in slots:
+            slots[self].state = state
             return
-        current = list(state)
+        slot = _Slot(state)
 
         @functools.wraps(original, updated=())
         def patched(*args: object, **kwargs: object) -> object:
-            return self.replacement(*current, original, *args, **kwargs)
+            if slot.state is None:
+                return original(*args, **kwargs)
+            return self.replacement(*slot.state, original, *args, **kwargs)
 
-        vars(patched)["tim_patches"] = states | {self: current}
+        vars(patched)["tim_patches"] = slots | {self: slot}
         setattr(owner, self._name, self.outermost(patched) if self.outermost else patched)
+
+    def uninstall(self, on: object = None) -> None:
+        """Calls go straight to the original from now on. The wrapper stays, since another may lie around it."""
+        function = getattr(self.check() if on is None else on, self._name, None)
+        if slot := getattr(function, "tim_patches", {}).get(self):
+            slot.state = None
 
     def install_on_import(self, *state: object, optional: bool = False) -> None:
         """Once the target's module is imported. An `optional` patch that does not fit is left out."""
@@ -137,10 +152,19 @@ def patch(
 
 def install_methods(state: object, on: object) -> None:
     """Install on one object each patch that is declared in the class of `state`, or inherited by it."""
-    members = {name: member for each in reversed(type(state).__mro__) for name, member in vars(each).items()}
-    for member in members.values():
-        if isinstance(member, Patch):
-            member.install(state, on=on)
+    for member in _declared_in(state):
+        member.install(state, on=on)
+
+
+def uninstall_methods(state: object, on: object) -> None:
+    """Undo `install_methods`, however far it got."""
+    for member in _declared_in(state):
+        member.uninstall(on=on)
+
+
+def _declared_in(state: object) -> list[Patch]:
+    members = {name: member for base in reversed(type(state).__mro__) for name, member in vars(base).items()}
+    return [member for member in members.values() if isinstance(member, Patch)]
 
 
 def installed() -> list[Patch]:

@@ -54,6 +54,17 @@ def test_on_one_object_it_stands_outside_an_override_and_leaves_the_others(shop)
     assert (till.total(10), Sale().total(10)) == (6, 5)
 
 
+def test_an_uninstalled_patch_lets_calls_through_and_leaves_the_patches_around_it(shop):
+    inner, outer, till = fee(), fee(), shop.Till()
+    inner.uninstall(on=till)
+    inner.install(1, on=till)
+    outer.install(20, on=till)
+    inner.uninstall(on=till)
+    assert till.total(100) == 120
+    inner.install(3, on=till)
+    assert till.total(100) == 123
+
+
 @pytest.mark.parametrize("on_object", [False, True])
 def test_a_block_leaves_nothing_behind(shop, on_object):
     till, before = shop.Till(), shop.Till.total
