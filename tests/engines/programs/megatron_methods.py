@@ -56,7 +56,8 @@ def run(model, layout, inputs, draws, tim, quantization=None, **settings):
         for module in harness.modules(engine):
             if isinstance(module, TopKRouter):
                 module.register_forward_pre_hook(lambda router, args: router_types.add(router.gating(args[0]).dtype))
-            for layer, *_ in getattr(vars(module).get("forward"), "tim_patches", {}).values():
+            for slot in getattr(vars(module).get("forward"), "tim_patches", {}).values():
+                layer = slot.state[0]
                 used |= {getattr(module, name): layer.round_weight(getattr(module, name).data) for name in layer.names}
         with engine.train_mode(), Activations() as activations:
             output = engine.forward_backward_batch(data, centred)
