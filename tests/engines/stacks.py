@@ -33,6 +33,14 @@ VLLM = Stack(
     },
     {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"},
 )
+# vLLM as veRL starts it on a GPU: compiled, with a sleep that frees memory, and with decode steps that replay a graph.
+# `tests.engines.events` reads what it did.
+GPU_LIKE_VLLM = replace(
+    VLLM,
+    settings=VLLM.settings
+    | {f"{_ROLLOUT}.enforce_eager": False, f"{_ROLLOUT}.max_num_seqs": 16, f"+{_ROLLOUT}.enable_sleep_mode": True},
+    environment=VLLM.environment | {"TIM_TEST_GPU_LIKE": "vllm"},
+)
 
 SGLANG_ARGUMENTS = {
     "device": "cpu",

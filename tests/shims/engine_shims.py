@@ -1,5 +1,7 @@
 """The shims of vLLM and SGLang, each under the module whose import installs it."""
 
+import os
+
 SHIMS = {
     "vllm.platforms": "cpu_vllm_platform",
     "vllm.triton_utils.importing": "cpu_vllm_triton",
@@ -12,3 +14,5 @@ SHIMS = {
     "sglang.kernels": "cpu_sglang_kernels",
     "sglang.srt.state_capturer.base": "cpu_sglang",
 }
+if os.environ.get("TIM_TEST_GPU_LIKE") == "vllm":
+    SHIMS |= {"vllm.platforms.cpu": "gpu_vllm_compile", "vllm.v1.worker.cpu_worker": "gpu_vllm_worker"}

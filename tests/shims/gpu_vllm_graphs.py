@@ -1,0 +1,55 @@
+"""Captures vLLM's decode step at start-up, on its dummy weights, and replays it for each batch that only decodes."""
+
+import engine_events
+import torch
+import wrapt
+from operator_graph import OperatorGraph
+from vllm.compilation.counter import compilation_counter
+from vllm.compilation.piecewise_backend import PiecewiseBackend
+from vllm.forward_context import set_forward_context
+
+_graphs = {}  # by batch size, smallest first: the graph, and the tensor that it leaves the hidden states in
+_pieces = []  # the compiled pieces that have run in this forward pass
+
+
+def install(cpu_worker):
+    wrapt.wrap_function_wrapper(cpu_worker.CPUWorker, "compile_or_warm_up_model", _capture_after_warm_up)
+    wrapt.wrap_function_wrapper(cpu_worker.CPUModelRunner, "_model_forward", _replay_or_run)
+    wrapt.wrap_function_wrapper(PiecewiseBackend, "__call__", _note_piece)
+
+
+def _capture_after_warm_up(original, worker, args, kwargs):
+    times = original(*args, **kwargs)
+    runner = worker.model_runner
+    powers = {2**exponent for exponent in range(runner.max_num_reqs.bit_length())}
+    for size in sorted(powers | {runner.max_num_reqs}):
+        _graphs[size] = _capture(runner, size)
+    engine_events.record("start", graphs=len(_graphs), inductor_compiles=compilation_counter.num_inductor_compiles)
+    return times
+
+
+def _note_piece(original, piece, args, kwargs):
+    _pieces.append(piece)
+    return original(*args, **kwargs)
+
+
+@torch.inference_mode()
+def _capture(runner, size):
+    """Of the uncompiled model, since Inductor's kernels are no operators."""
+    context = set_forward_context(None, runner.vllm_config, num_tokens=size, skip_compiled=True)
+    with context, OperatorGraph() as graph:
+        hidden_states = runner.model(input_ids=runner.input_ids.gpu[:size], positions=runner.positions[:size])
+    return graph, hidden_states
+
+
+def _replay_or_run(original, runner, args, kwargs):
+    tokens = len(kwargs["input_ids"])
+    if tokens == runner.input_batch.num_reqs:
+        graph, hidden_states = next(_graphs[size] for size in _graphs if size >= tokens)  # padded, as on a GPU
+        graph.replay()
+        engine_events.record("forward", kind="replayed", tokens=tokens)
+        return hidden_states[:tokens]
+    _pieces.clear()
+    hidden_states = original(*args, **kwargs)
+    engine_events.record("forward", kind="compiled" if _pieces else "eager", tokens=tokens)
+    return hidden_states

@@ -1,0 +1,36 @@
+"""Stands in for a CUDA graph."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+
+class OperatorGraph(TorchDispatchMode):
+    """Records the operators that run inside `with`, and the memory that they read and write.
+
+    As on a GPU, a replay runs no module's Python: no hook fires, and a weight that has moved is read at its old
+    place. An engine's own operators, such as attention and a layer of experts, are replayed whole.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        inputs = _pin((args, kwargs))
+        result = operator(*args, **kwargs)
+        self.calls.append((operator, inputs, tree_leaves(_pin(result))))
+        return result
+
+    def replay(self):
+        for operator, (args, kwargs), outputs in self.calls:
+            results = tree_leaves(operator(*args, **kwargs))
+            for output, result in zip(outputs, results, strict=True):
+                if isinstance(output, torch.Tensor) and not output.is_set_to(result):
+                    output.copy_(result)
+
+
+def _pin(values):
+    """An alias keeps its storage when the `data` of the tensor that it came from is replaced."""
+    return tree_map_only(torch.Tensor, torch.Tensor.detach, values)
