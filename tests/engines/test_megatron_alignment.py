@@ -1,4 +1,4 @@
-"""Alignment and score centering in veRL's Megatron engine on two gloo ranks, against transformers in float32."""
+"""Alignment and score centering in veRL's Megatron engine on two simulated GPUs, against transformers in float32."""
 
 import copy
 import dataclasses
@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, Qwen3Config, Qwen3MoeConfig
 
 from tests import draws
 from tests.engines import tiny_moe
-from tests.engines.trainer_stacks import MEGATRON
+from tests.engines.trainer_stacks import MEGATRON, SIMULATED_GPU
 from tests.launcher import environment, launch
 from tim_plugin import replay_routes
 from tim_plugin.align.quantized import match_quantization
@@ -129,8 +129,9 @@ def run(tmp_path_factory: pytest.TempPathFactory) -> dict:
     torch.save((CASES, dataclasses.asdict(LAYOUT), inputs), folder / "input.pt")
     recorded = draws.invented(inputs["input_ids"], inputs["loss_mask"], tiny_moe.VOCABULARY)
     torch.save((METHODS, draws.as_fields(*recorded)), folder / "methods.pt")
-    launch([sys.executable, "-m", "tests.engines.programs.megatron_alignment"], folder, environment(folder, MEGATRON))
-    ranks = [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]
+    command = [sys.executable, "-m", "tests.engines.programs.megatron_alignment"]
+    launch(command, folder, environment(folder, MEGATRON, SIMULATED_GPU))
+    ranks = [torch.load(folder / f"rank{rank}.pt", "cpu") for rank in range(2)]
     return {name: [rank[name] for rank in ranks] for name in ranks[0]} | {
         "expected": {model: expect(folder / model, inputs) for model in ("moe", "tied")},
         "folder": folder,

@@ -1,4 +1,4 @@
-"""routing_replay and fp32_lm_head on Megatron-Bridge's models, on two gloo ranks, against transformers in float32."""
+"""routing_replay and fp32_lm_head on Megatron-Bridge's models, on two simulated GPUs, against transformers in float32."""
 
 import contextlib
 import dataclasses
@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from tests.engines import tiny_moe
 from tests.engines.test_megatron_alignment import FULL, MASKS, PADDED, PIPELINE, TENSOR, make_inputs, total
-from tests.engines.trainer_stacks import MEGATRON
+from tests.engines.trainer_stacks import MEGATRON, SIMULATED_GPU
 from tests.launcher import environment, launch
 from tim_plugin import replay_routes
 from tim_plugin.hf.routers import route_layout
@@ -133,8 +133,8 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("megatron_bridge")
     expected = prepare(folder)
     command = [sys.executable, "-m", "tests.engines.programs.megatron_bridge"]
-    launch(command, folder, environment(folder, MEGATRON, TRITON_INTERPRET="1"))
-    ranks = [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]
+    launch(command, folder, environment(folder, MEGATRON, SIMULATED_GPU))
+    ranks = [torch.load(folder / f"rank{rank}.pt", "cpu") for rank in range(2)]
     return {name: [rank[name] for rank in ranks] for name in ranks[0]} | {"expected": expected}
 
 

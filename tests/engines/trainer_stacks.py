@@ -4,6 +4,9 @@ from tests.engines.stacks import Stack
 
 _MEGATRON = "actor_rollout_ref.actor.megatron"
 
+# For a program that builds a backend by itself. veRL then runs on its own CUDA platform. See tests/simulated_gpu.
+SIMULATED_GPU = Stack((), {}, {"TIM_TEST_SIMULATED_GPU": "1", "VERL_PLATFORM": "nvidia", "TRITON_INTERPRET": "1"})
+
 # What Megatron-Bridge turns on that only Transformer Engine or a GPU has.
 GPU_FUSIONS = ("moe_permute_fusion", "gradient_accumulation_fusion", "apply_rope_fusion", "moe_shared_expert_overlap")
 MEGATRON = Stack(

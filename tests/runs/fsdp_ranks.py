@@ -1,4 +1,4 @@
-"""One of two gloo ranks that put veRL's real FSDP engine, aligned, through the cases in input.pt."""
+"""One of two simulated GPUs that put veRL's real FSDP engine, aligned, through the cases in input.pt."""
 
 import contextlib
 import functools
@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel
 from verl.models.transformers import monkey_patch
 from verl.trainer.config import CheckpointConfig
-from verl.utils import activation_offload
 from verl.utils import tensordict_utils as tu
 from verl.workers.config import (
     FSDPEngineConfig,
@@ -19,7 +18,6 @@ from verl.workers.config import (
     VeOmniOptimizerConfig,
 )
 from verl.workers.engine import EngineRegistry
-from verl.workers.engine.fsdp import transformer_impl
 
 from tests import draws
 from tim_adapters.verl.actor.draws import Reader
@@ -38,7 +36,7 @@ def packed_attention(query, key, value, mask, length, *, position_ids, **_):
 
 
 def veomni_attention(query, key, value, mask, *, cu_seq_lens_q, **_):
-    positions = torch.cat([torch.arange(length) for length in cu_seq_lens_q.diff().tolist()])
+    positions = torch.cat([torch.arange(length) for length in cu_seq_lens_q.diff().tolist()]).to(query.device)
     return packed_attention(query, key, value, mask, None, position_ids=positions[None])
 
 
@@ -49,15 +47,6 @@ def all_to_all(outputs, inputs, group, async_op):
     dist.all_to_all_single(received, sent, group=group)
     for output, part in zip(outputs, received, strict=True):
         output.copy_(part)
-
-
-def let_the_cpu_do_what_needs_cuda():
-    """FSDP1 refuses to broadcast CPU parameters, so every rank loads them. Offload pins its copies."""
-    transformer_impl.get_init_weight_context_manager = lambda **_: contextlib.nullcontext
-    wrap = FullyShardedDataParallel.__init__
-    FullyShardedDataParallel.__init__ = lambda *args, **kwargs: wrap(*args, **kwargs | {"sync_module_states": False})
-    handler = activation_offload.SynchronizedGroupOffloadHandler
-    handler.offload = staticmethod(functools.partial(handler.offload, pin_memory=False))
 
 
 def gradients(engine):
@@ -160,7 +149,6 @@ def run(case):
 
 
 def main(rank):
-    let_the_cpu_do_what_needs_cuda()
     dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/store", rank=rank, world_size=2)
     torch.save({name: run(case) for name, case in torch.load("input.pt").items()}, f"output{rank}.pt")
 

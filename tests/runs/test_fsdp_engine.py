@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from tests import draws
 from tests.engines.stacks import VEOMNI
+from tests.engines.trainer_stacks import SIMULATED_GPU
 from tests.launcher import environment, launch
 from tim_plugin import replay_routes
 from tim_plugin.engine.weights import WeightLoader
@@ -100,8 +101,8 @@ def results(tmp_path_factory):
         case["images"] = images if "_vl_" in case["model"] else None
     torch.save(cases, folder / "input.pt")
 
-    launch([sys.executable, "-m", "tests.runs.fsdp_ranks"], folder, environment(folder, VEOMNI))
-    return folder, cases, [torch.load(folder / f"output{rank}.pt") for rank in "01"]
+    launch([sys.executable, "-m", "tests.runs.fsdp_ranks"], folder, environment(folder, VEOMNI, SIMULATED_GPU))
+    return folder, cases, [torch.load(folder / f"output{rank}.pt", "cpu") for rank in "01"]
 
 
 def expected(folder, case):

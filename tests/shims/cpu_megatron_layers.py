@@ -28,6 +28,10 @@ def install(layer_specs):
             setattr(transformer_engine, name, layer)
 
 
+def _placed(config):
+    return {"dtype": config.params_dtype, "device": torch.cuda.current_device()}
+
+
 def _normalise(x, weight, bias, config):
     weight = weight + 1 if config.layernorm_zero_centered_gamma else weight
     if config.normalization == "RMSNorm":
@@ -39,7 +43,7 @@ class TENorm(nn.Module):
     def __init__(self, config, hidden_size, eps=None):
         super().__init__()
         self.config = config
-        self.weight = nn.Parameter(torch.ones(hidden_size, dtype=config.params_dtype))
+        self.weight = nn.Parameter(torch.ones(hidden_size, **_placed(config)))
         self.bias = None if config.normalization == "RMSNorm" else nn.Parameter(torch.zeros_like(self.weight))
         for parameter in self.parameters():
             parameter.sequence_parallel = config.sequence_parallel
@@ -81,6 +85,10 @@ class TEDotProductAttention(nn.Module):
 
     def forward(self, query, key, value, _mask, attn_mask_type, packed_seq_params=None, **_):
         """Each input is [tokens, heads, head size] if packed, and else [positions, rows, heads, head size]."""
+        with torch.device(query.device):
+            return self._attend(query, key, value, attn_mask_type, packed_seq_params)
+
+    def _attend(self, query, key, value, attn_mask_type, packed_seq_params):
         edges = torch.tensor([0, len(query) * self.ranks])
         if packed_seq_params:
             query, key, value = query[:, None], key[:, None], value[:, None]
@@ -108,7 +116,7 @@ class TEColumnParallelGroupedLinear(nn.Module):
         if bias or config.expert_tensor_parallel_size > 1:
             raise NotImplementedError("this shim has whole experts only, with no bias")
         for expert in range(count):
-            weight = nn.Parameter(torch.zeros(output_size, input_size, dtype=config.params_dtype))
+            weight = nn.Parameter(torch.zeros(output_size, input_size, **_placed(config)))
             weight.allreduce = config.expert_model_parallel_size == 1
             self.register_parameter(f"weight{expert}", weight)
 

@@ -6,6 +6,7 @@ Each shim loads only in the processes that import its target.
 import functools
 import gc
 import importlib
+import os
 
 import address_log
 import engine_shims
@@ -14,18 +15,16 @@ import wrapt
 
 _SHIMS = {
     "triton.runtime.interpreter": "cpu_triton",
-    "megatron.core": "cpu_megatron_cuda",
     "megatron.core.safe_globals": "cpu_megatron_storage",
     "megatron.core.models.gpt.gpt_layer_specs": "cpu_megatron_layers",
     "megatron.core.ssm.gated_delta_net": "cpu_megatron_delta_net",
-    "megatron.core.distributed.fsdp.mcore_fsdp_adapter": "cpu_megatron_fsdp",
     "megatron.bridge.diffusion": "cpu_megatron_bridge",
     "mbridge.core.util": "cpu_mbridge",
-    "verl.utils.kernel.kernels": "cpu_verl_fused",
-    "verl.workers.engine.megatron.utils": "cpu_verl_megatron",
     "torchvision.extension": "cpu_torchvision",
     **engine_shims.SHIMS,
 }
+# For Megatron under Ray, where veRL's CPU platform sends the weights to an engine that has no device.
+_WITHOUT_GPU = {"megatron.core": "cpu_megatron_cuda", "verl.workers.engine.megatron.utils": "cpu_verl_megatron"}
 
 
 def _install(shim, target):
@@ -34,6 +33,10 @@ def _install(shim, target):
 
 gc.set_threshold(100_000)  # at the default of 700, a fifth of the time of the imports goes to collecting nothing
 address_log.install()
+if os.environ.get("TIM_TEST_SIMULATED_GPU"):
+    importlib.import_module("tests.simulated_gpu").install()
+else:
+    _SHIMS |= _WITHOUT_GPU
 for target, shim in _SHIMS.items():
     wrapt.register_post_import_hook(functools.partial(_install, shim), target)
 fork_server.install()

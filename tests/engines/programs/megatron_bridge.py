@@ -55,7 +55,7 @@ def watch_fused_kernel(errors):
 def joined_gradient(weight):
     """Megatron-FSDP cuts a weight unevenly, and leaves some ranks none of it."""
     parts = [None, None]
-    dist.all_gather_object(parts, None if weight.grad is None else weight.grad.to_local())
+    dist.all_gather_object(parts, None if weight.grad is None else weight.grad.to_local().cpu())
     return torch.cat([part for part in parts if part is not None])
 
 
