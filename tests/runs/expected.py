@@ -30,6 +30,18 @@ def _tokens(*columns):
     return [reference.Token(*values) for values in zip(*(column.tolist() for column in columns), strict=True)]
 
 
+def _m2po_in_the_run_s_order(rows):
+    """Rows of a group often begin alike, and float32's rounding decides which of two such tokens is at the cut."""
+
+    def m2po(recomputed, **options):
+        recorded = [_tokens(row["rollout_log_probs"], row["old_log_probs"]) for row in rows]
+        for theirs, ours in zip(recorded, recomputed, strict=True):
+            assert [token.d for token in theirs] == pytest.approx([token.d for token in ours], abs=1e-4)
+        return reference.m2po(recorded, **options)
+
+    return m2po
+
+
 def check_step(
     run, step, before=None, during=None, *, mini_batches=1, kept=False, bypass=False, loss=ppo, methods=None
 ):
@@ -51,7 +63,7 @@ def check_step(
         old, size = rollout if bypass else recomputed, len(rows) // mini_batches
         both_sides = list(map(_tokens, rollout, recomputed))
         measured += both_sides[:size] if bypass else both_sides
-        early = reference.weights(both_sides, before or {}, methods)
+        early = reference.weights(both_sides, before or {}, methods | {"m2po": _m2po_in_the_run_s_order(rows)})
         scale = sum(map(len, early)) / sum(w > 0 for row in early for w in row) if kept else 1
 
         for start in range(0, len(rows), size):
@@ -71,8 +83,6 @@ def check_step(
         assert error < 1e-3, "another update"
 
     metrics = reference.mismatch_metrics(measured) | reference.weight_metrics(final) | reference.policy_metrics(seen)
-    if "m2po" in (before or {}):  # equal tokens of two rows can tie at its cut, and either may be the one to go
-        del metrics["tim/rejected_sequence_ratio"]
     assert {name: run.steps[step][name] for name in metrics} == pytest.approx(metrics, rel=1e-3, abs=1e-5)
     return final
 
