@@ -1,4 +1,7 @@
-"""slime's custom TIS hook: --use-tis --custom-tis-function-path tim_adapters.slime.correct"""
+"""slime's custom TIS hook: --use-tis --custom-tis-function-path tim_adapters.slime.correct
+
+With --get-mismatch-metrics in the place of --use-tis, it only measures.
+"""
 
 import functools
 import json
@@ -9,7 +12,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tim_plugin import TimConfig, TimError
 from tim_plugin.config.recipes import load_recipes, refuse_keys
-from tim_plugin.step.per_token import correct_tokens
+from tim_plugin.log import logger
+from tim_plugin.step.auto_threshold import is_auto
+from tim_plugin.step.per_token import correct_tokens, measure_tokens
 
 _LOSS_ONLY = "its hook sees only log-probs and the loss"
 _UNSUPPORTED = {
@@ -33,7 +38,8 @@ def correct(
     **_: object,
 ) -> tuple[Tensor, list[Tensor], dict[str, Tensor]]:
     """`args.tim` names the recipes. The masks go back unchanged, since slime applies them to entropy and KL too."""
-    config = _config(json.dumps(getattr(args, "tim", None)))
+    recipes = json.dumps(getattr(args, "tim", None))
+    config = _config(recipes) if getattr(args, "use_tis", True) else _unused(recipes)
     if getattr(args, "context_parallel_size", 1) > 1:
         raise TimError("context parallelism is not supported in slime: its hook sees only a part of each sequence")
     lengths = [len(row) for row in loss_masks]
@@ -45,9 +51,23 @@ def correct(
         # The extra column is for a micro-batch whose responses are all empty.
         return torch.nn.functional.pad(pad_sequence(rows, batch_first=True).to(pg_loss.device), (0, 1))
 
-    weights, metrics = correct_tokens(config, padded(rollout_log_probs), padded(train_log_probs), padded(loss_masks))
+    columns = padded(rollout_log_probs), padded(train_log_probs), padded(loss_masks)
     real = padded([torch.ones_like(row, dtype=torch.bool) for row in loss_masks])
-    return pg_loss * weights[real], loss_masks, {name: values[real] for name, values in metrics.items()}
+    if config.corrections:
+        weights, metrics = correct_tokens(config, *columns)
+        pg_loss = pg_loss * weights[real]
+    else:
+        metrics = measure_tokens(*columns)
+    return pg_loss, loss_masks, {name: values[real] for name, values in metrics.items()}
+
+
+@functools.cache
+def _unused(given: str) -> TimConfig:
+    """slime calls the hook for --get-mismatch-metrics too, which must leave the loss alone."""
+    recipes = json.loads(given)
+    if recipes not in (None, "monitor"):
+        logger.warning("Without --use-tis the mismatch is only measured, and `tim: %s` has no effect.", recipes)
+    return load_recipes("monitor")
 
 
 @functools.cache
@@ -62,4 +82,11 @@ def _config(given: str) -> TimConfig:
         raise TimError(f"{method.name} is not supported in slime: its hook passes neither advantages nor the policy")
     if "m2po" in config.corrections:
         raise TimError("m2po is not supported in slime: it ranks a whole batch, and the hook sees one micro-batch")
+    for method, options in config.active_corrections(needs_policy=False):
+        if is_auto(method, options):
+            raise TimError(
+                f"{method.name} with a threshold of auto is not supported in slime: it compares the rows of a whole "
+                "batch, and the hook sees one micro-batch. Give a number, which `tim calibrate` fits to what "
+                "--save-debug-train-data writes"
+            )
     return config

@@ -17,12 +17,13 @@ def is_release(version: str, release: str) -> bool:
         return False
 
 
-def require_release(name: str, version: str, release: str) -> None:
+def require_release(name: str, version: str, *releases: str) -> None:
+    """`releases` are the supported ones, oldest first."""
     allow = f"TIM_ALLOW_UNTESTED_{name.upper()}"
-    if not is_release(version, release) and os.environ.get(allow) != "1":
+    if not any(is_release(version, release) for release in releases) and os.environ.get(allow) != "1":
         raise TimError(
-            f"{name} {version} is installed, and this release supports {release}. "
-            f"Run `pip install '{name.lower()}=={release}.*'`, or set {allow}=1 on every node to try it anyway."
+            f"{name} {version} is installed, and this release supports {' and '.join(releases)}. "
+            f"Run `pip install '{name.lower()}=={releases[-1]}.*'`, or set {allow}=1 on every node to try it anyway."
         )
 
 

@@ -67,12 +67,17 @@ def _score(scored: list[bool], original: Original, *args: object) -> tuple[Tenso
         )
     scored.append(True)
     wants_entropy = "entropy" in given.outputs
+    weight = given.weight
+    bias = given.bias
+    if vocab_size := getattr(given, "vocab_size", None):  # from TRL 1.21, for a head that is padded beyond it
+        weight = weight[:vocab_size]
+        bias = None if bias is None else bias[:vocab_size]
     log_probs, entropy = head_log_probs(
         given.hidden,
-        given.weight,
+        weight,
         given.targets,
         given.temperature,
-        bias=given.bias,
+        bias=bias,
         scale=given.logit_scale,
         softcap=given.final_logit_softcapping,
         sets=None if given.support_ids is None else _sets(given.support_ids, given.targets),

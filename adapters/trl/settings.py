@@ -8,7 +8,7 @@ from tim_adapters.versions import require_release
 from tim_plugin import TimConfig, TimError
 from tim_plugin.config.recipes import refuse_keys
 
-SUPPORTED_TRL = "1.20"
+SUPPORTED_TRL = ("1.20", "1.21")
 _UNSUPPORTED = {
     "routing_replay": "it does not ask vLLM for routes",
     "sampling_replay": "it passes vLLM's kept tokens to its own loss, where vLLM returns them",
@@ -24,7 +24,7 @@ _UNSUPPORTED = {
 
 
 def check(config: TimConfig, args: trl.GRPOConfig | None, has_rollout_func: bool) -> None:
-    require_release("TRL", trl.__version__, SUPPORTED_TRL)
+    require_release("TRL", trl.__version__, *SUPPORTED_TRL)
     refuse_keys(config, "TRL", _UNSUPPORTED)
     if not has_rollout_func and not (args and args.use_vllm):
         raise TimError("TRL keeps the rollout's log-probs only with use_vllm=True or a rollout_func. Set one of them")

@@ -10,7 +10,7 @@ from accelerate.utils import gather_object
 from torch import Tensor
 
 from tim_adapters.trl import head, rollouts, settings
-from tim_plugin import TimError, __version__
+from tim_plugin import TimConfig, TimError, __version__
 from tim_plugin.config.recipes import Recipe, load_recipes
 from tim_plugin.data.batch import clean
 from tim_plugin.data.calls import EngineCall
@@ -58,6 +58,7 @@ class GRPOTrainer(trl.GRPOTrainer):
             notes.append("no token check, since a rollout_func's engine calls cannot be seen")
         if self.accelerator.is_main_process:
             logger.info("tim-plugin %s is on: %s", __version__, "; ".join(notes))
+            self._warn_of_bias(config)
 
         # TRL scores the old policy with the very weights that it has just sampled with, so no lag is by design.
         facts = Facts(self.temperature, self.top_p, self.top_k, max_lag=0, fp32_lm_head=config.fp32_lm_head)
@@ -70,6 +71,19 @@ class GRPOTrainer(trl.GRPOTrainer):
         # TRL's only factor on the token loss that may depend on the policy is this mask, so it carries the weights.
         self._their_threshold: float | None = self.off_policy_mask_threshold
         self.off_policy_mask_threshold: float | None = self._their_threshold or 0.0
+
+    def _warn_of_bias(self, config: TimConfig) -> None:
+        """TRL removes the bias of top-p and top-k by itself, where vLLM returns the tokens that it kept."""
+        truncates = self.top_p < 1 or (self.top_k or 0) > 0
+        has_sets = self.use_vllm and self.vllm_generation.return_sampling_mask and not self.rollout_func
+        is_accepted = "sampling_replay" in config.model_fields_set
+        if truncates and (config.corrections or config.bypass) and not has_sets and not is_accepted:
+            logger.warning(
+                "top-p or top-k biases the ratio old / rollout, and the recipe's correction will act on that bias. "
+                "TRL removes it on vLLM 0.28 or later, if vllm_importance_sampling_correction is left on. A "
+                "rollout_func has to return log-probs from before the truncation. `sampling_replay: false` ends this "
+                "warning."
+            )
 
     def _generate_single_turn(self, prompt_ids: list[list[int]], *args: object, **kwargs: object) -> object:
         output = super()._generate_single_turn(prompt_ids, *args, **kwargs)
@@ -93,6 +107,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         # Every rank judges the whole batch, so that the result does not depend on their number.
         whole = rollouts.join(gather_object(own), self.state.global_step, bypass)
         weights, ids = self._run.before_update(whole, self.state.global_step + 1), batch["completion_ids"]
+        self._stage.baselines = self._run.baselines
         rows = torch.arange(len(own)) + len(own) * self.accelerator.process_index
         return batch | {_WEIGHTS: padded([weights[row] for row in rows], ids.shape[1]).to(ids.device), _ROW: rows}
 

@@ -58,6 +58,7 @@ def test_a_token_with_no_log_prob_is_dropped_and_an_empty_micro_batch_has_the_sa
         (None, {}, "--custom-config-path"),
         ("opsm", {}, "opsm is not supported in slime"),
         ("m2po", {}, "m2po is not supported in slime"),
+        ("tis-srs-k3-corr-ratio", {}, "threshold of auto is not supported in slime"),
         ("moe", {}, "routing_replay is not supported in slime"),
         (["tis", {"denominator": "kept"}], {}, "denominator is not supported"),
         ("tis", {"context_parallel_size": 2}, "context parallelism"),
@@ -67,6 +68,22 @@ def test_a_token_with_no_log_prob_is_dropped_and_an_empty_micro_batch_has_the_sa
 def test_what_the_hook_cannot_do_is_refused_by_name(tim, settings, message):
     with pytest.raises(TimError, match=message):
         call(tim, **settings)
+
+
+@pytest.mark.parametrize(("tim", "use_tis"), [("tis", False), ("m2po", False), (None, False), ("monitor", True)])
+def test_measuring_alone_leaves_the_loss_as_it_is_bad_values_included(tim, use_tis):
+    def spoil(rollout):
+        rollout[0][0] = torch.nan
+
+    loss, _, _, (returned, _, metrics) = call(tim, spoil=spoil, use_tis=use_tis, get_mismatch_metrics=True)
+    assert returned is loss
+    assert metrics["tim/k3"].equal(call("tis", spoil=spoil)[-1][2]["tim/k3"])
+    assert not metrics["tim/dropped_token_ratio"].any()
+
+
+def test_a_recipe_without_use_tis_says_that_it_has_no_effect(capsys):
+    call("icepop", use_tis=False)
+    assert "`tim: icepop` has no effect" in capsys.readouterr().err
 
 
 def test_the_guard_may_be_switched_off_but_cannot_stop():

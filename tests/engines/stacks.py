@@ -87,4 +87,6 @@ ENGINES = {
     "sglang-1.0.1": _version(replace(SGLANG, environment=_SGLANG_ON_CPU), "sglang-1.0.1", NEWEST_TRANSFORMERS),
 }
 
-TRL, VEOMNI = Stack(("trl",), {}), Stack(("veomni",), {})
+TRL = Stack(("trl",), {})
+TRL_1_20 = Stack(("trl-1.20.0",), {})
+VEOMNI = Stack(("veomni",), {})

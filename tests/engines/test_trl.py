@@ -9,7 +9,7 @@ import torch
 
 from tests.adapters.trl.expected import check_step
 from tests.engines import tiny_moe as models
-from tests.engines.stacks import ENGINES, TRL
+from tests.engines.stacks import ENGINES, TRL, TRL_1_20
 from tests.launcher import ROOT, environment, launch
 from tests.training import captures
 
@@ -23,9 +23,10 @@ def run(folder, ranks, *stacks, **request):
     return torch.load(folder / "output.pt")
 
 
-def test_on_one_rank(tmp_path):
+@pytest.mark.parametrize("older", [(), pytest.param((TRL_1_20,), marks=pytest.mark.sweep)], ids=["trl", "trl-1.20.0"])
+def test_on_one_rank(tmp_path, older):
     command = [sys.executable, "-m", "pytest", "-q", ROOT / "tests" / "adapters" / "trl"]
-    assert " passed" in launch(command, tmp_path, environment(tmp_path, TRL))
+    assert " passed" in launch(command, tmp_path, environment(tmp_path, *older, TRL))
 
 
 def test_two_ranks_judge_the_whole_batch(tmp_path, tiny_moe):

@@ -34,7 +34,7 @@ def train(folder, model, tim, ranks=1, frozen=False, **options):
         result = {
             "prompt_ids": ids,
             "completion_ids": [trajectory.token_ids[start:] for start, trajectory in sampled],
-            # Rows of a group often begin alike, and M2PO may drop either of two tokens that tie.
+            # Rows of a group often begin alike, and rounding would decide which of two such tokens M2PO drops.
             "logprobs": [
                 [value - 1e-3 * (row + 16 * rank) for value in trajectory.rollout_log_probs[start:]]
                 for row, (start, trajectory) in enumerate(sampled)

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import trl
 from transformers import AutoModelForCausalLM
 from trl import GRPOConfig
 from trl.trainer.utils import add_fused_lm_head
@@ -78,6 +79,38 @@ def test_in_float32_the_head_gives_what_trl_s_own_does(truncated):
         (output.log_probs[ids[:, 1:] != 7].sum() + 0.3 * output.entropy.sum()).backward()
         found.append((output.log_probs, output.entropy, [each.grad for each in model.parameters()]))
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.skipif(trl.__version__.startswith("1.20."), reason="it scores a padded head whole")
+def test_a_head_that_is_padded_beyond_the_vocabulary_is_scored_as_trl_scores_it():
+    ours = tiny("qwen3", unpadded_vocab_size=16)
+    theirs, padded = copy.deepcopy(ours), copy.deepcopy(ours)
+    del padded.config.unpadded_vocab_size
+    ids, found = torch.tensor([[4, 5, 6, 7, 8]]), []
+    for model in (ours, theirs, padded):
+        add_fused_lm_head(model, outputs=("log_probs", "entropy"))
+        if model is ours:
+            use_fp32_head(model)
+        output = model(input_ids=ids, labels=ids, fused_lm_head=True)
+        output.log_probs.sum().backward()
+        found.append((output.log_probs, output.entropy, model.lm_head.weight.grad))
+    torch.testing.assert_close(found[0], found[1], atol=1e-4, rtol=1e-4)
+    assert (found[0][0] - found[2][0]).min() > 0.1
+
+
+def test_an_automatic_threshold_in_the_forward_pass_follows_the_run(tmp_path, tiny_moe):
+    """Under bypass θ / old is the 4-bit engine's mismatch, which is far above where the threshold starts."""
+    history = train(tmp_path, tiny_moe, ["bypass", "srs-k3-ppo-ratio"], max_steps=2).state.log_history
+    first, second = (logged["tim/sequence_rejection/auto_threshold"] for logged in history[:2])
+    assert first == pytest.approx(0.005)
+    assert second > 2 * first
+    assert 0 < history[0]["tim/rejected_sequence_ratio"] <= 0.2
+
+
+@pytest.mark.parametrize(("tim", "warns"), [("tis", True), (["tis", {"sampling_replay": False}], False), ({}, False)])
+def test_a_correction_that_may_act_on_the_bias_of_top_p_says_so(tmp_path, tiny_moe, capsys, tim, warns):
+    train(tmp_path, tiny_moe, tim, top_p=0.9)
+    assert ("biases the ratio" in capsys.readouterr().err) == warns
 
 
 def test_off_the_cpu_the_head_multiplies_bf16_alone():
