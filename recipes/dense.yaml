@@ -1,4 +1,4 @@
 # For dense models: a float32 output head on both sides, and TIS for what is left.
 fp32_lm_head: true
 corrections:
-  tis: {level: token, action: clip, upper: 2.0}
+  tis: {action: clip, upper: 2.0}  # written so, with no level, it gives way to veRL's own rollout_is

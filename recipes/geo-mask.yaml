@@ -1,3 +1,3 @@
-# Drop a sequence whose geometric mean of old / rollout is outside [0.999, 1.001].
+# Drop a sequence whose geometric mean of old / rollout stands out.
 corrections:
-  ratio_gate: {level: geometric, lower: 0.999, upper: 1.001}
+  ratio_gate: {level: geometric, lower: auto, upper: auto}

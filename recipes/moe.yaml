@@ -2,4 +2,4 @@
 routing_replay: true
 fp32_lm_head: true
 corrections:
-  tis: {level: token, action: clip, upper: 2.0}
+  tis: {action: clip, upper: 2.0}  # written so, with no level, it gives way to veRL's own rollout_is

@@ -1,3 +1,3 @@
-# Reject sequences by k3 of θ / old (arXiv 2605.14220).
+# Reject the sequences whose k3 of θ / old stands out (arXiv 2605.14220).
 corrections:
-  sequence_rejection: {ratio: ppo, estimator: k3, reduce: mean, threshold: 0.001}
+  sequence_rejection: {ratio: ppo, estimator: k3, reduce: mean, threshold: auto}

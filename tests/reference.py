@@ -52,11 +52,50 @@ def tis(rows, level="token", action="clip", lower=None, upper=2.0):
     return [[weight(ratio) for ratio in tis_ratios(row, level)] for row in rows]
 
 
-def sequence_rejection(rows, threshold, ratio="corr", estimator="k3", reduce="mean"):
-    def keeps(row):
-        values = [ESTIMATORS[estimator](t.d if ratio == "corr" else t.theta - t.old) for t in row]
-        return abs({"mean": fmean, "sum": sum, "max": lambda v: max(map(abs, v))}[reduce](values)) <= threshold
+def row_level(batches, floor):
+    """Each batch, oldest first, is its rows' scores and their lengths."""
+    terms = [
+        (0.8**age * n / (n + 32), math.log(max(score, floor)))
+        for age, batch in enumerate(reversed(batches))
+        for score, n in zip(*batch, strict=True)
+        if n
+    ]
+    return math.exp(sum(weight * log for weight, log in terms) / sum(weight for weight, _ in terms)) if terms else floor
 
+
+def typical_rows(rows, score, uses_policy, earlier=(), in_forward_pass=False):
+    """`threshold: auto`. `earlier` are the run's earlier batches, which in a forward pass set the level alone."""
+
+    def measured(batch):
+        return [score(row) if row else 0.0 for row in batch], [len(row) for row in batch]
+
+    scores, lengths = measured(rows)
+    batches = [measured(batch) for batch in earlier] + ([] if in_forward_pass else [(scores, lengths)])
+    level = row_level(batches, floor=1e-3 if uses_policy else 2e-4)
+    excess = {i: scores[i] / (5 * level * (1 + 32 / n)) for i, n in enumerate(lengths) if n}
+    worst = sorted(excess, key=lambda i: -excess[i])[: max(1, len(excess) // 5)]
+    return [[float(i not in worst or excess[i] <= 1)] * n for i, n in enumerate(lengths)]
+
+
+def signed_mean_score(values):
+    return abs(fmean(values)) / math.sqrt(1 + 1024 / len(values))
+
+
+def sequence_rejection(rows, threshold, ratio="corr", estimator="k3", reduce="mean", **run):
+    def estimates(row):
+        return [ESTIMATORS[estimator](t.d if ratio == "corr" else t.theta - t.old) for t in row]
+
+    def score(row):
+        if reduce == "max":
+            return max(map(abs, estimates(row))) / math.log(len(row) + 32)
+        return signed_mean_score(estimates(row)) if estimator == "k1" else fmean(estimates(row))
+
+    def keeps(row):
+        reduced = {"mean": fmean, "sum": sum, "max": lambda v: max(map(abs, v))}[reduce](estimates(row))
+        return abs(reduced) <= threshold
+
+    if threshold == "auto":
+        return typical_rows(rows, score, ratio == "ppo", **run)
     return [[float(keeps(row))] * len(row) if row else [] for row in rows]
 
 
@@ -70,7 +109,7 @@ def m2po(rows, threshold=0.04, variant="mismatch"):
                 moments[i, j] = log_ratio**2
     weights = [[1.0] * len(row) for row in rows]
     while len(moments) > (variant == "mismatch") and fmean(moments.values()) > threshold:
-        i, j = max(moments, key=moments.get)
+        i, j = max(moments, key=lambda place: (moments[place], place))  # of equal ones, the later
         weights[i][j] = 0.0
         del moments[i, j]
     return weights
@@ -92,7 +131,14 @@ def binary_divergence(p, q, measure):
     return {"tv": abs(p - q), "kl": kl(q, p), "max_kl": max(kl(q, p), kl(p, q))}[measure]
 
 
-def divergence_gate(rows, threshold, measure="tv", level="token", policy="old", direction="any"):
+def divergence_gate(rows, threshold, measure="tv", level="token", policy="old", direction="any", **run):
+    def score(row):
+        sides = [(math.exp(t.old if policy == "old" else t.theta), math.exp(t.rollout)) for t in row]
+        return fmean(binary_divergence(p, q, measure) for p, q in sides)
+
+    if threshold == "auto":
+        return typical_rows(rows, score, policy == "current", **run)
+
     def keeps(row):
         sides = [(math.exp(t.old if policy == "old" else t.theta), math.exp(t.rollout)) for t in row]
         values = [binary_divergence(p, q, measure) for p, q in sides]
@@ -104,7 +150,10 @@ def divergence_gate(rows, threshold, measure="tv", level="token", policy="old", 
     return [list(map(float, keeps(row))) if row else [] for row in rows]
 
 
-def ratio_gate(rows, level="token", lower=None, upper=None):
+def ratio_gate(rows, level="token", lower=None, upper=None, **run):
+    if lower == upper == "auto":
+        return typical_rows(rows, lambda row: signed_mean_score([t.d for t in row]), False, **run)
+
     def keeps(row):
         ratios = tis_ratios(row, "geometric" if level == "geometric" else "token")
         inside = [(lower or 0) <= ratio <= (upper or math.inf) for ratio in ratios]

@@ -17,7 +17,7 @@ from tim_plugin.data.route_codec import decode_routes, encode_routes
 CAPTURE = Path(__file__).with_name("data") / "capture-format-1.jsonl"
 ROOT_NAMES = (
     "Batch Result TimConfig TimError TimWarning Trajectory __version__ correct generate make_exact record_routes "
-    "register_correction register_loss replay_routes score self_test use_fp32_lm_head"
+    "register_correction register_loss replay_routes score self_test use_fp32_lm_head format_ranking rank_corrections"
 )
 # tests/adapters/trl imports tim_adapters.trl.GRPOTrainer, where TRL is installed.
 PATHS = [
@@ -27,8 +27,6 @@ PATHS = [
     "tim_plugin.engine.sampler.Sampling",
     "tim_plugin.engine.scheduler.Request",
     "tim_plugin.engine.scheduler.Scheduler",
-    "tim_plugin.exact.yardstick.rank_corrections",
-    "tim_plugin.exact.yardstick.format_ranking",
     "tim_adapters.slime.correct",
 ]
 

@@ -18,9 +18,11 @@ __all__ = [
     "__version__",
     "correct",
     "fingerprint",
+    "format_ranking",
     "generate",
     "locate",
     "make_exact",
+    "rank_corrections",
     "record_routes",
     "register_correction",
     "register_loss",
@@ -36,7 +38,7 @@ else:
 
     def __getattr__(name: str) -> object:
         """Loads the rest on first use, so that `tim --help` and veRL's entry point do not wait for torch."""
-        if name not in (*__all__, "engine"):
+        if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         api = vars(importlib.import_module("tim_plugin.api"))
         globals().update({each: api[each] for each in __all__ if each in api})

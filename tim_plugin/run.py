@@ -18,6 +18,7 @@ from tim_plugin.guard.live import Diagnoser, LiveJob
 from tim_plugin.log import Throttle, logger
 from tim_plugin.step import health, metrics
 from tim_plugin.step.apply import MeanOver
+from tim_plugin.step.auto_threshold import remember
 from tim_plugin.step.packed import correct_rows, measure_rows
 
 # The run stops after this many steps in a row with nothing left to train on.
@@ -45,6 +46,7 @@ class Run:
         self.guard = (
             Guard(config.guard == "stop", facts, anomalies, wanted.step_bytes) if config.guard != "none" else None
         )
+        self.baselines: Sums = {}  # what an `auto` threshold knows of the earlier batches
         self._updates: list[Sums] = []
         self._rollouts: Rollouts | None = None
         self._step = self._empty_steps = 0
@@ -65,7 +67,8 @@ class Run:
         self._rollouts, self._step = rollouts, step
         traced = self._check_tokens(rollouts)
         old = rollouts.old_log_probs
-        weights, sums = correct_rows(self.config, rollouts, self._mean_over)
+        weights, sums = correct_rows(self.config, rollouts, self._mean_over, self.baselines)
+        self.baselines = remember(self.baselines, sums)
         if self.guard:
             self.guard.step = step
         if self._diagnoser and not self._updates and self._diagnoser.is_due(step):
@@ -80,6 +83,7 @@ class Run:
     def after_update(self, policy_sums: Iterable[Sums], first_log_probs: Mapping[int, Tensor]) -> None:
         """Take each rank's `PolicyStage` totals and, under bypass, θ of each row of the first mini-batch."""
         sums = merge(policy_sums)
+        self.baselines = remember(self.baselines, sums)
         health.refuse_bad_input(sums)
         if first_log_probs and len(self._updates) == 1:  # later in a step, θ is no longer the old policy
             sums |= self._measure(first_log_probs)

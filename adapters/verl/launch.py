@@ -3,6 +3,7 @@
 import copy
 import importlib
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -71,16 +72,71 @@ def prepare(config: DictConfig, in_driver: bool = True, quiet: bool = False) -> 
     block = _read_block(config)
     if not isinstance(chooses := block.pop("auto", False), bool):
         raise TimError(f"tim.auto is {chooses!r}; expected true or false")
+    announces = in_driver and not quiet
+    corrects = _corrects(block)
+    for note in _give_way(config, block):
+        if announces:
+            logger.info(line("trainer", note))
     if chooses:
         launch = Launch(config, parse_config({}))
         block, decisions = auto.choose(launch, block, lambda keys: _apply(copy.deepcopy(config), keys), in_driver)
-        for feature, is_on, reason in decisions if in_driver and not quiet else ():
+        for feature, is_on, reason in decisions if announces else ():
             logger.info(line("auto", f"{feature:<17} | {'on' if is_on else 'OFF':<3} | {reason}"))
+    elif corrects and "sampling_replay" not in block and Launch(config, parse_config({})).truncates:
+        return _apply_without_bias(config, block, announces)
+    return _apply(config, block)
+
+
+def _corrects(block: Mapping[str, Any]) -> bool:
+    """Whether these settings make the update depend on the rollout's log-probs."""
+    corrections = block.get("corrections")
+    switches = [*corrections.values()] if isinstance(corrections, dict) else []
+    switches += [block.get("bypass"), block.get("score_centering")]
+    return any(switch is not None and switch is not False for switch in switches)
+
+
+def _give_way(config: DictConfig, block: dict[str, Any]) -> list[str]:
+    """Leaves to veRL the parts of a recipe that it does by itself. Returns a line for each."""
+    notes = []
     if theirs := conflicts.replacement_for_tis(config, block):
         block["corrections"]["tis"] = None
-        if in_driver:
-            logger.info(line("trainer", f"{theirs} takes the place of the recipe's tis"))
-    return _apply(config, block)
+        notes.append(f"{theirs} takes the place of the recipe's tis")
+    # `auto` keeps the plugin's head, which is known to need no more memory than the stock one.
+    names_head = block.get("fp32_lm_head") is True and "fp32_lm_head" not in block.get("implied", ())
+    if names_head and conflicts.has_own_head(config, block):
+        block["fp32_lm_head"] = False
+        OmegaConf.update(config, f"{ROOT}.{conflicts.VERL_HEAD}", "float32")
+        notes.append(f"{conflicts.VERL_HEAD}=float32, veRL's own head, takes the place of fp32_lm_head")
+    return notes
+
+
+def _apply_without_bias(config: DictConfig, block: dict[str, Any], announces: bool) -> TimConfig:
+    """Under top-p or top-k only the engine normalises over the kept tokens, and a correction would act on that."""
+    is_centred = block.get("score_centering") not in (None, False)
+    implied = [*block.get("implied", ()), "sampling_replay"]
+    unbiased = block | {"sampling_replay": "kept_set" if is_centred else True, "implied": implied}
+    obstacle = _replay_obstacle(config, unbiased)
+    tim = _apply(config, block if obstacle else unbiased)
+    if announces and obstacle:
+        logger.warning(
+            "top-p or top-k biases the ratio old / rollout, and the recipe's correction will act on that bias, since "
+            "sampling replay cannot be turned on: %s",
+            obstacle,
+        )
+    elif announces:
+        note = "sampling_replay is on, since top-p or top-k biases the ratio (++tim.sampling_replay=false)"
+        logger.info(line("both", note))
+    return tim
+
+
+def _replay_obstacle(config: DictConfig, block: dict[str, Any]) -> str | None:
+    if manager := OmegaConf.select(config, f"{ROOT}.rollout.agent.agent_loop_manager_class"):
+        return f"{manager} may not use veRL's engine client. If it does, set ++tim.sampling_replay=true"
+    try:
+        _apply(copy.deepcopy(config), block)
+    except TimError as error:
+        return str(error)
+    return None
 
 
 def _apply(config: DictConfig, block: dict[str, Any]) -> TimConfig:

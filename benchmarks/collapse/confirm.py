@@ -7,7 +7,7 @@ from typing import Any
 import pandas
 
 from benchmarks.collapse import models, task
-from benchmarks.collapse.grid import ARMS, OBJECTIVES, Run, Setting
+from benchmarks.collapse.grid import ARMS, OBJECTIVES, PUBLISHED, Run, Setting
 from benchmarks.collapse.training import Trainer, prompts_of
 from tim_plugin.cli import demo
 
@@ -38,6 +38,8 @@ def confirm(run: Run, setting: Setting, start: Path, folder: Path) -> dict[str, 
         "reward.custom_reward_function.path": Path(task.__file__),
         "trainer.save_freq": setting.judge_every,
     }
+    for name, options in PUBLISHED.get(run.arm, {}).items():
+        settings |= {f"++tim.corrections.{name}.{option}": value for option, value in options.items()}
     if threshold is not None:
         settings["++tim.corrections.sequence_rejection.threshold"] = threshold
     steps = list(demo.train(demo.verl_command(f"+tim={arm.recipe}", *demo.as_overrides(settings)), folder))

@@ -51,7 +51,7 @@ class Arm(NamedTuple):
 
     recipe: str
     quantization: str | None = "int4"
-    calibrated: bool = True  # False keeps the recipe's own rejection threshold
+    calibrated: bool = True  # False takes a published threshold
     stock: bool = False  # veRL's own TIS and rejection make the weights
 
 
@@ -84,6 +84,12 @@ ARMS = {
 }
 # These run on the first model and objective alone, where the uncorrected run fails.
 _CONTROLS = ("uncorrected-bf16", "uncorrected-fp8", "paper-threshold", *RECENT)
+# What the uncalibrated arms put in the place of their recipe's `auto`.
+PUBLISHED = {
+    "paper-threshold": {"sequence_rejection": {"threshold": 0.001}},
+    "flash-reinforce": {"divergence_gate": {"threshold": 0.003}},
+    "geo-mask": {"ratio_gate": {"lower": 0.999, "upper": 1.001}},
+}
 SEEDS = (101, 102, 103)
 
 

@@ -14,7 +14,7 @@ from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_
 from verl.workers.config import ActorConfig
 
 from benchmarks.collapse import models, task
-from benchmarks.collapse.grid import ARMS, OBJECTIVES, Run, Setting
+from benchmarks.collapse.grid import ARMS, OBJECTIVES, PUBLISHED, Run, Setting
 from tim_plugin import Batch, TimConfig, Trajectory, correct, generate, make_exact, score, use_fp32_lm_head
 from tim_plugin.align.quantized import match_quantization
 from tim_plugin.config.recipes import load_recipes
@@ -35,7 +35,7 @@ class Trainer:
 
     def __init__(self, run: Run, setting: Setting, start: Path) -> None:
         self.run, self.setting, self.arm, self.objective = run, setting, ARMS[run.arm], OBJECTIVES[run.objective]
-        self.config = load_recipes([self.arm.recipe, {"guard": "none"}])
+        self.config = load_recipes([self.arm.recipe, {"guard": "none", "corrections": PUBLISHED.get(run.arm, {})}])
         self.model = models.load(start)
         self.engine = models.load(start, torch.float32 if self.config.exact else torch.bfloat16)
         for side in (self.model, self.engine):

@@ -11,6 +11,7 @@ from benchmarks.collapse.confirm import confirm
 from benchmarks.collapse.grid import ARMS, Run
 from benchmarks.collapse.training import Trainer, train
 from tests import draws
+from tim_plugin.cli.recipes import recipe_texts
 
 
 def weights_of(arm, d, threshold):
@@ -76,6 +77,13 @@ def test_a_treatment_changes_the_update_and_not_the_first_batch(arm, setting, st
     rewards = [each.step(1)["critic/score/mean"] for each in (plain, treated)]
     assert rewards[0] == pytest.approx(rewards[1], abs=0.05 if arm == "moe" else 0)  # the head changes the engine
     assert not plain.model.lm_head.weight.equal(treated.model.lm_head.weight)
+
+
+@pytest.mark.parametrize("arm", [name for name, arm in ARMS.items() if "auto" in recipe_texts()[arm.recipe]])
+def test_no_arm_runs_on_an_automatic_threshold(setting, start, arm):
+    """The published figures are of fixed ones."""
+    corrections = Trainer(Run("moe", "reinforce", arm, 0), setting, start).config.corrections
+    assert "auto" not in [value for options in corrections.values() for value in options.values()]
 
 
 def test_the_pretrained_model_s_loop_learns_the_demo_s_task(tiny_moe):

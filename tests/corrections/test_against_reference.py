@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import reference
-from tests.batches import quietly, random_batch, reference_rows
+from tests.batches import from_ratios, quietly, random_batch, reference_rows
 from tim_plugin.data import chunks
 from tim_plugin.data.tally import merge
 from tim_plugin.step import metrics
@@ -19,7 +19,10 @@ OPTIONS = {
         level=["token", "sequence", "geometric"], action=["clip", "mask"], lower=[None, 0.5, 0.9], upper=[None, 1.1, 2]
     ),
     "sequence_rejection": options(
-        ratio=["corr", "ppo"], estimator=["k1", "k2", "k3"], reduce=["mean", "sum", "max"], threshold=[0.003, 0.03, 0.3]
+        ratio=["corr", "ppo"],
+        estimator=["k1", "k2", "k3"],
+        reduce=["mean", "sum", "max"],
+        threshold=[0.003, 0.03, 0.3, "auto"],
     ),
     "m2po": options(variant=["mismatch", "paper"], threshold=[0.0, 0.004, 0.04]),
     "opsm": options(behavior=["rollout", "old"], delta=[0.0, 0.1]),
@@ -73,3 +76,11 @@ def test_sums_of_unequal_parts_give_the_metrics_of_the_whole():
     batch, corrections = random_batch(2, rows=9), {"tis": {"upper": 1.2}, "opsm": {"delta": 0.0}}
     parts = [quietly({k: v[rows] for k, v in batch.items()}, corrections) for rows in (slice(2), slice(2, 9))]
     assert metrics.report(merge(part.sums for part in parts)) == pytest.approx(quietly(batch, corrections).metrics)
+
+
+def test_of_two_rows_that_begin_alike_m2po_empties_the_later():
+    batch = from_ratios([[1.3, 1.0], [1.3, 3.0], [1.0, 1.0]])
+    rows = reference.rows_of(batch["mask"], batch["rollout_log_probs"], batch["old_log_probs"])
+    expected = [[1, 1], [0, 0], [1, 1]]
+    assert reference.m2po(rows, threshold=0.02) == expected
+    assert quietly(batch, {"m2po": {"threshold": 0.02}}).keep.tolist() == expected

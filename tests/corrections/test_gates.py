@@ -24,6 +24,11 @@ PUBLISHED = {
     "geo-mask": {"ratio_gate": {"level": "geometric", "lower": 0.999, "upper": 1.001}},
     "tis-veto": {"tis": {}, "ratio_gate": {"level": "veto", "lower": 1e-4}},
 }
+# The overrides that the docs give, for the recipes that have `auto` in their place.
+THRESHOLDS = {
+    "flash-reinforce": {"divergence_gate": {"threshold": 3e-3}},
+    "geo-mask": {"ratio_gate": {"lower": 0.999, "upper": 1.001}},
+}
 
 
 def from_probabilities(rollout, old):
@@ -73,7 +78,8 @@ def test_the_dppo_recipes_give_the_gradient_of_verl_s_own_loss(name):
 
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_each_recipe_drops_what_its_published_setting_does(name):
-    batch, corrections = random_batch(0, rows=32, noise=1.0), load_recipes(name).corrections
+    batch = random_batch(0, rows=32, noise=1.0)
+    corrections = load_recipes([name, {"corrections": THRESHOLDS.get(name, {})}]).corrections
     batch["old_log_probs"][0, 0] = -15.0
     expected = [weight for row in reference.weights(reference_rows(batch), PUBLISHED[name]) for weight in row]
     assert 0 in expected
@@ -91,6 +97,8 @@ def test_each_recipe_drops_what_its_published_setting_does(name):
         ({"bypass": True, "corrections": {"divergence_gate": {"threshold": 1, "direction": "away"}}}, "no mismatch"),
         ({"corrections": {"ratio_gate": {"lower": 0}}}, "would keep everything"),
         ({"corrections": {"ratio_gate": {"lower": 2, "upper": 1}}}, "is above upper"),
+        ({"corrections": {"ratio_gate": {"level": "geometric", "lower": "auto", "upper": 2}}}, "both bounds"),
+        ({"corrections": {"divergence_gate": {"threshold": "auto"}}}, "needs level=sequence"),
     ],
 )
 def test_a_gate_that_cannot_act_is_refused(block, words):

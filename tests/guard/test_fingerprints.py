@@ -1,10 +1,8 @@
-import gzip
 import itertools
 import math
 import pickle
 import struct
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 import torch
@@ -157,22 +155,6 @@ def test_it_is_small_survives_pickle_and_text_and_leaves_the_weights_alone():
     assert len(pickle.dumps(taken)) < sum(values.nbytes for values in before.values()) / 100
     for copy in (pickle.loads(pickle.dumps(taken)), Fingerprint.from_text(taken.to_text())):
         assert SyncCheck()(copy, taken).verified == SyncCheck()(taken, copy).verified == 1
-
-
-def test_a_fingerprint_that_was_pickled_as_objects_is_still_compared():
-    """The file is `fingerprint(stored_weights())`, from when a pickle held each entry and each expert's blocks."""
-    stored = pickle.loads(gzip.decompress(Path(__file__).with_name("fingerprint.pickle.gz").read_bytes()))
-    weights = stored_weights()
-    ranks = [{name: each.chunk(2, -1)[rank].bfloat16() for name, each in weights.items()} for rank in (0, 1)]
-    for sent in (stored, pickle.loads(pickle.dumps(stored))):
-        assert SyncCheck()(sent, [*map(fingerprint, ranks)]).verified == 1
-        assert len(SyncCheck()(sent, [*map(fingerprint, ranks[::-1])]).findings) == 1
-    assert SyncCheck()(fingerprint(weights), stored).verified == 1
-
-
-def stored_weights():
-    values = (torch.arange(32 * 8) ** 2 % 1009 / 1009).reshape(32, 2, 4)
-    return {"o_proj.weight": values.flatten(1), "experts.down_proj": values}
 
 
 @pytest.mark.parametrize(

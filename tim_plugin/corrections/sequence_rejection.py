@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from pydantic import NonNegativeFloat
 from torch import Tensor
 
+from tim_plugin.corrections.outliers import Threshold, peak_score, signed_mean_score
 from tim_plugin.corrections.registry import register_correction
 from tim_plugin.data.batch import Batch, clamp, k3
 
@@ -12,7 +12,7 @@ from tim_plugin.data.batch import Batch, clamp, k3
 @register_correction("sequence_rejection", needs_policy=lambda options: options["ratio"] == "ppo", rowwise=True)
 def sequence_rejection(
     batch: Batch,
-    threshold: NonNegativeFloat,
+    threshold: Threshold,
     ratio: Literal["corr", "ppo"] = "corr",
     estimator: Literal["k1", "k2", "k3"] = "k3",
     reduce: Literal["mean", "sum", "max"] = "mean",
@@ -20,8 +20,20 @@ def sequence_rejection(
     """Keep a sequence when |S| ≤ threshold, where S reduces an estimator of the ratio q over its tokens.
 
     k1 = -log q, k2 = (log q)² / 2 and k3 = q - 1 - log q; q is old / rollout (`corr`) or θ / old (`ppo`).
-    The variants are those compared in arXiv 2605.14220.
+    The variants are those compared in arXiv 2605.14220. Under `auto`, `row_scores` is called instead.
     """
+    return _statistic(batch, ratio, estimator, reduce) <= float(threshold)
+
+
+def row_scores(batch: Batch, ratio: str, estimator: str, reduce: str, **_: object) -> Tensor:
+    """Each row is held against what is usual for its length, so `sum` drops the same rows as `mean`."""
+    if reduce == "max":
+        return peak_score(_statistic(batch, ratio, estimator, "max"), batch.lengths)
+    means = _statistic(batch, ratio, estimator, "mean")
+    return signed_mean_score(means, batch.lengths) if estimator == "k1" else means
+
+
+def _statistic(batch: Batch, ratio: str, estimator: str, reduce: str) -> Tensor:
     log_q = batch.clamped_log_ratio if ratio == "corr" else clamp(batch.ppo_log_ratio)
     if estimator == "k3":
         estimate = batch.k3 if ratio == "corr" else k3(log_q.exp())
@@ -29,6 +41,6 @@ def sequence_rejection(
         estimate = -log_q if estimator == "k1" else log_q.square() / 2
 
     if reduce == "max":
-        return estimate.abs().amax(-1, keepdim=True) <= threshold
+        return estimate.abs().amax(-1, keepdim=True)
     total = (batch.k3_sums if (estimator, ratio) == ("k3", "corr") else estimate.sum(-1, keepdim=True)).abs()
-    return (total if reduce == "sum" else total / batch.lengths.clamp(min=1)) <= threshold
+    return total if reduce == "sum" else total / batch.lengths.clamp(min=1)

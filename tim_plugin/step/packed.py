@@ -14,9 +14,12 @@ from tim_plugin.step import metrics
 from tim_plugin.step.weighing import Columns, Weighing, loss_scale
 
 
-def correct_rows(config: TimConfig, rollouts: Rollouts, mean_over: str) -> tuple[list[Tensor], Sums]:
+def correct_rows(
+    config: TimConfig, rollouts: Rollouts, mean_over: str, baselines: Sums | None = None
+) -> tuple[list[Tensor], Sums]:
     """Each row's weights that need no θ, with the denominator's scale in them, and the totals."""
-    weighing, lengths = Weighing(config), rollouts.lengths
+    weighing = Weighing(config, baselines=baselines)
+    lengths = rollouts.lengths
     width = max(rollouts.width, *lengths, 1)
     chunks = weighing.required_chunks(len(lengths), width) or by_length(lengths)
     parts = weighing.run(chunks, functools.partial(_load, rollouts, rollouts.old_log_probs))

@@ -7,14 +7,21 @@ from tim_plugin.corrections.registry import CORRECTIONS
 from tim_plugin.data.batch import Batch
 from tim_plugin.data.tally import Sums, Tally
 from tim_plugin.step import metrics
+from tim_plugin.step.auto_threshold import AutoThreshold, is_auto
 from tim_plugin.step.weighing import weigh
 
 
 class PolicyStage:
-    """Tallies on the device over any number of micro-batches, until `drain`."""
+    """Tallies on the device over any number of micro-batches, until `drain`.
+
+    Attributes:
+        baselines: for an `auto` threshold. Set them to `Run.baselines` before each update, on every rank.
+    """
 
     def __init__(self, config: TimConfig, clip_range: tuple[float, float] | None = None) -> None:
         self._corrections = config.active_corrections(needs_policy=True)
+        self._auto_thresholds = [AutoThreshold(*correction) for correction in self._corrections if is_auto(*correction)]
+        self.baselines: Sums = {}
         self._clip_range = clip_range
         self._centered_tis = config.corrections.get("tis") if config.score_centering else None
         self._tally = Tally()
@@ -22,7 +29,8 @@ class PolicyStage:
     def __call__(self, weights: Tensor, **tensors: Tensor) -> tuple[Batch, Tensor]:
         """The micro-batch built from `tensors`, and its final weights, given those from before the update."""
         batch = Batch(tally=self._tally, **tensors)
-        weights = weigh(self._corrections, batch, weights * batch.float_mask)
+        decided = {auto.name: auto.judge_micro_batch(batch, self.baselines) for auto in self._auto_thresholds}
+        weights = weigh(self._corrections, batch, weights * batch.float_mask, decided)
         metrics.tally_policy(batch, clip_range=self._clip_range)
         if self._centered_tis:  # only for the metrics: the loss applies it, to θ / rollout
             sides = {"rollout_log_probs": batch.rollout_log_probs, "old_log_probs": batch.log_probs}
@@ -33,5 +41,7 @@ class PolicyStage:
         return batch, weights
 
     def drain(self) -> Sums:
+        for auto in self._auto_thresholds:
+            auto.end_update()
         tally, self._tally = self._tally, Tally()
         return tally.read()

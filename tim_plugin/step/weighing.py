@@ -13,6 +13,7 @@ from tim_plugin.data.batch import Batch, as_float, below
 from tim_plugin.data.chunks import Chunk, in_order
 from tim_plugin.data.tally import Sums, Tally
 from tim_plugin.step import health, metrics
+from tim_plugin.step.auto_threshold import AutoThreshold, is_auto
 
 _LEAST_WEIGHT = torch.finfo(torch.float32).tiny
 
@@ -40,10 +41,15 @@ class Columns(NamedTuple):
 
 
 class Weighing:
-    """Of one batch. Without `with_policy`, the corrections that need θ are left to the caller."""
+    """Of one batch. Without `with_policy`, the corrections that need θ are left to the caller.
 
-    def __init__(self, config: TimConfig, with_policy: bool = False) -> None:
-        self._bypass, self._tally = config.bypass, Tally()
+    `baselines` are what an `auto` threshold knows of the run's earlier batches.
+    """
+
+    def __init__(self, config: TimConfig, with_policy: bool = False, baselines: Sums | None = None) -> None:
+        self._bypass = config.bypass
+        self._baselines = baselines or {}
+        self._tally = Tally()
         self._before = config.active_corrections(needs_policy=False)
         self._during = config.active_corrections(needs_policy=True) if with_policy else []
 
@@ -63,11 +69,13 @@ class Weighing:
                 columns = load(chunk)
                 yield chunk.rows, columns.batch(self.anchor(columns), with_policy=with_policy)
 
-        decided = {
-            method.name: IN_CHUNKS[method.name](batches(method.uses_policy(options)), **options)
-            for method, options in self._before + self._during
-            if method.name in IN_CHUNKS and len(chunks) > 1
-        }
+        decided = {}
+        for method, options in self._before + self._during:
+            parts = batches(method.uses_policy(options))
+            if is_auto(method, options):
+                decided[method.name] = AutoThreshold(method, options).judge_batch(parts, self._baselines, self._tally)
+            elif method.name in IN_CHUNKS and len(chunks) > 1:
+                decided[method.name] = IN_CHUNKS[method.name](parts, **options)
         for index, chunk in enumerate(chunks):
             yield self._weigh(load(chunk), {name: factors[index] for name, factors in decided.items()})
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tim_adapters.installed import installed_before
+from tim_adapters.installed import installed_before, require_supported
 from tim_adapters.patch import Original, patch
 from tim_adapters.sglang import ENABLE, FP32_ROUTER
 from tim_adapters.sglang.weights import ACTION, LIVE, ranks_in
@@ -42,6 +42,7 @@ _on_generate = patch(
 
 class Sglang(Engine):
     def configure(self, launch: Launch) -> None:
+        require_supported("sglang")
         if launch.tim.routing_replay:
             _refuse_unrecorded_drafts(launch)
             _choose_moe_kernel(launch)

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from tim_adapters.installed import installed_before
+from tim_adapters.installed import installed_before, require_supported
 from tim_adapters.patch import patch
 from tim_adapters.verl import workers
 from tim_adapters.verl.engines import draws, schemes, vllm_draws
@@ -29,6 +29,7 @@ _on_generate = patch(
 
 class Vllm(Engine):
     def configure(self, launch: Launch) -> None:
+        require_supported("vllm")
         _refuse_unrecorded_routes(launch)
         if isinstance(launch.get(f"{_OPTIONS}.additional_config"), str):
             switches = ("fp32_lm_head", "fp32_router", "sampling_replay")

@@ -7,13 +7,16 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from tim_adapters.verl.fields import CENTERED_LOSS
+from tim_adapters.verl.settings import ROOT, Launch
 from tim_plugin import TimConfig, TimError
 from tim_plugin.corrections.registry import LOSSES, Options
 from tim_plugin.errors import suggest
 
 _VERL = "algorithm.rollout_correction"
-_TIS_OF_DENSE = {"level": "token", "action": "clip", "upper": 2.0}
+# Every recipe that is named for its TIS also sets `level`, and so shows in a list that has `dense` or `moe` too.
+_TIS_OF_DENSE = {"action": "clip", "upper": 2.0}
 _LOSS_MODE = "actor_rollout_ref.actor.policy_loss.loss_mode"
+VERL_HEAD = "model.lm_head_dtype"
 
 
 def verl_correction(config: DictConfig) -> Mapping[str, Any]:
@@ -22,7 +25,7 @@ def verl_correction(config: DictConfig) -> Mapping[str, Any]:
 
 def launch_correction(config: DictConfig) -> str | None:
     """The key with which the launch turns on one of veRL's own corrections."""
-    for key in ("rollout_is", "rollout_rs", "bypass_mode"):
+    for key in ("score_centering", "rollout_is", "rollout_rs", "bypass_mode"):
         if verl_correction(config).get(key):
             return f"rollout_correction.{key}"
     return None
@@ -39,6 +42,7 @@ def skipped_under_bypass(config: DictConfig) -> list[str]:
 
 def refuse(config: DictConfig, tim: TimConfig) -> None:
     theirs, mode = verl_correction(config), loss_mode(config)
+    _refuse_beside_newer_keys(Launch(config, tim))
     for key, name, translate in (("rollout_is", "tis", _as_tis), ("rollout_rs", "sequence_rejection", _as_rejection)):
         if not theirs.get(key):
             continue
@@ -77,6 +81,36 @@ def refuse(config: DictConfig, tim: TimConfig) -> None:
         )
 
 
+def _refuse_beside_newer_keys(launch: Launch) -> None:
+    """What later commits of veRL do by themselves. Its version does not say whether it has them, so the keys do."""
+    if verl_correction(launch.config).get("score_centering"):
+        theirs = f"veRL's own {_VERL}.score_centering"
+        launch.refuse(("score_centering",), f"{theirs}, which would centre twice", "Turn that off")
+        launch.refuse(("fp32_lm_head", "exact"), f"{theirs}, which reads the model's own logits", "Turn that off")
+    if launch.get("rollout.topk_log_probs"):
+        theirs = "rollout.topk_log_probs, with which veRL asks the engine for log-probs of its own"
+        launch.refuse(("sampling_replay", "score_centering", "exact"), theirs, "Set that to 0")
+    if launch.get("actor.fsdp_config.batch_invariant"):
+        theirs = "actor.fsdp_config.batch_invariant, which takes the log-probs with vLLM's own kernels"
+        launch.refuse(("fp32_lm_head",), theirs, "Turn that off")
+    if launch.get(VERL_HEAD) == "float32":
+        theirs = f"{VERL_HEAD}=float32, with which veRL has a float32 head of its own"
+        launch.refuse(("fp32_lm_head", "exact"), theirs, "Remove that override")
+
+
+def has_own_head(config: DictConfig, block: Mapping[str, Any]) -> bool:
+    """Whether this veRL has a float32 head of its own that serves the launch. It is for FSDP and vLLM."""
+    settings = config[ROOT]
+    if VERL_HEAD.removeprefix("model.") not in settings.model:
+        return False
+    if settings.model.lm_head_dtype == "float32":
+        return True
+    # These take the log-probs from the hidden states, through the plugin's head.
+    needs_ours = block.get("exact") or block.get("score_centering") or block.get("sampling_replay") == "kept_set"
+    is_covered = settings.actor.strategy in ("fsdp", "fsdp2") and OmegaConf.select(settings, "rollout.name") == "vllm"
+    return is_covered and not needs_ours and not settings.model.use_fused_kernels
+
+
 def _refuse_under_distillation(loss: DictConfig, tim: TimConfig, mode: str) -> None:
     from verl.trainer.distillation.losses import get_distillation_loss_settings
 
@@ -96,7 +130,7 @@ def _refuse_under_distillation(loss: DictConfig, tim: TimConfig, mode: str) -> N
 def replacement_for_tis(config: DictConfig, block: Mapping[str, Any]) -> str | None:
     """The launch's own setting that takes the place of the TIS that `moe` and `dense` bring along.
 
-    A TIS with other options, or with no alignment beside it, was asked for, and gives way to nothing.
+    A TIS that is written otherwise, or has no alignment beside it, was asked for, and gives way to nothing.
     """
     corrections, aligns = block.get("corrections"), block.get("fp32_lm_head") or block.get("routing_replay")
     if not aligns or not isinstance(corrections, dict) or corrections.get("tis") != _TIS_OF_DENSE:

@@ -16,6 +16,8 @@ _CONFLICTS = {
     "actor.fsdp_config.qat.enable": False,
     "actor.ulysses_sequence_parallel_size": 1,
     "actor.fsdp_config.ulysses_sequence_parallel_size": 1,
+    "actor.fsdp_config.batch_invariant": False,  # it replaces torch's kernels too, for the whole process
+    "ref.fsdp_config.batch_invariant": False,
     "actor.use_prefix_grouper": False,
     "actor.calculate_sum_pi_squared": False,
 }

@@ -92,3 +92,14 @@ def test_sglang_gets_a_kernel_that_records_unless_the_launch_has_one(start, over
 def test_a_guard_that_must_stop_is_refused_where_sglang_loads_no_plugins(start):
     with pytest.raises(TimError, match="loads no plugins"):
         start("sglang-0.5.8", f"{DENSE} tim.guard=stop")
+
+
+@pytest.mark.parametrize("engine", ["vllm-0.8.4", "sglang-0.5.7"])
+def test_an_engine_that_no_supported_verl_allows_is_refused(start, engine):
+    with pytest.raises(TimError, match="no supported veRL runs on one before"):
+        start(engine, "tim.guard=warn")
+
+
+@pytest.mark.parametrize("engine", ["vllm-0.12.0", "sglang-0.5.8", "vllm-0.1.dev1+g1234567"])
+def test_the_engines_of_the_oldest_verl_and_an_untagged_build_start(start, engine):
+    assert start(engine, DENSE).tim.fp32_lm_head

@@ -18,7 +18,7 @@ from tim_plugin.config.recipes import load_recipes
 EXAMPLES = Path(__file__).parents[3] / "examples"
 THEIRS = "algorithm.rollout_correction"
 LOSS = "actor_rollout_ref.actor.policy_loss.loss_mode"
-REJECTION = {"threshold": 0.001, "reduce": "mean"}
+REJECTION = {"threshold": "auto", "reduce": "mean"}
 RECIPES = {
     "monitor": {},
     "bypass": {},

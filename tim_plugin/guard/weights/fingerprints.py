@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from tim_plugin.errors import TimError
 from tim_plugin.guard.weights import wire
 from tim_plugin.guard.weights.collector import Collector
-from tim_plugin.guard.weights.entries import Entry  # pickles that hold their entries as objects look for it here
+from tim_plugin.guard.weights.entries import Entry
 
 ENGINE_DTYPES = (torch.bfloat16, torch.float16)
 
