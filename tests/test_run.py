@@ -1,5 +1,6 @@
 import json
 import math
+import re
 
 import pytest
 import torch
@@ -53,11 +54,91 @@ def test_weight_versions_give_the_partial_and_on_policy_metrics():
     assert "tim/k3_on_policy" not in step(start({}), rollouts(trainer_version=9))
 
 
-def test_altered_tokens_stop_the_run_unless_the_check_is_off():
-    batch = rollouts(audits=[Audit(None, []), Audit("turn 1: at index 2 ...", []), None])
+ALTERED = [Audit(None, []), Audit("turn 1: at index 2 ...", []), None]
+TIS = {"corrections": {"tis": {}}}
+AUTO = TIS | {"fp32_lm_head": True, "routing_replay": True, "implied": ["tis", "fp32_lm_head", "routing_replay"]}
+LENIENT = pytest.mark.parametrize("block", [{}, {"guard": "none"}, AUTO], ids=["monitor", "no guard", "auto"])
+
+
+@pytest.mark.parametrize("block", [TIS, {"routing_replay": True}, {"guard": "stop"}, AUTO | {"guard": "stop"}])
+def test_altered_tokens_stop_a_run_that_relies_on_them_unless_the_check_is_off(block):
     with pytest.raises(TimError, match=r"trajectory stale, turn 1: at index 2.*token_passthrough=false"):
-        step(start({}), batch)
-    assert "tim/passthrough_checked_ratio" not in step(start({"token_passthrough": False}), batch)
+        step(start(block), rollouts(audits=ALTERED))
+    unchecked = start(block | {"token_passthrough": False, "guard": "none"})
+    assert "tim/passthrough_checked_ratio" not in step(unchecked, rollouts(audits=ALTERED))
+
+
+@LENIENT
+@pytest.mark.parametrize("audit", [ALTERED[1], Audit(None, [], fallback="it has no routes")], ids=["tokens", "routes"])
+def test_an_unsound_row_gets_plain_weights_and_is_counted_and_named(block, audit, capsys):
+    run = start(block)
+    weights = run.before_update(rollouts(audits=[Audit(None, []), audit, None]), 6)
+    assert weights[1][:2].tolist() == [1, 1]
+    assert weights[0][0] == pytest.approx(math.exp(-0.5) if block is AUTO else 1)
+    assert run.end_step()["tim/fallback_row_ratio"] == 0.5
+    assert re.search(r"1 of 2 rows are trained as without the plugin.*trajectory stale", capsys.readouterr().err)
+
+
+@LENIENT
+@pytest.mark.parametrize("value", [math.nan, -math.inf, -9999.0])
+def test_tokens_with_no_usable_log_prob_keep_their_plain_loss_for_any_number_of_steps(block, value):
+    run = start(block)
+    batch = rollouts(rollout_log_probs=torch.full((3, 3), value))
+    for number in range(2 * EMPTY_STEP_LIMIT):
+        weights = run.before_update(batch, number)
+        metrics = run.end_step()
+    assert torch.stack(weights).equal(batch.mask.float())
+    assert (metrics["tim/non_finite_ratio"], metrics["tim/dropped_token_ratio"]) == (1, 0)
+
+
+@pytest.mark.parametrize("value", [0.0, 0.5], ids=["filler", "probabilities"])
+def test_values_that_are_no_log_probs_end_only_a_run_that_weighs_by_them_on_request(value):
+    batch = rollouts(rollout_log_probs=torch.full((3, 3), value))
+    run = start(AUTO)
+    assert all(row.eq(1).all() for row in run.before_update(batch, 6)[:2])
+    assert run.end_step()["tim/fallback_row_ratio"] == step(start({}), batch)["tim/fallback_row_ratio"] == 1
+    with pytest.raises(TimError, match=r"^rollout_log_probs"):
+        step(start(TIS), batch)
+
+
+@pytest.mark.parametrize("block", [{"guard": "stop"}, TIS, AUTO, {"bypass": True}])
+@pytest.mark.parametrize("top_p", [0.9, 0.5])
+def test_a_policy_that_has_learnt_its_answer_is_not_taken_for_filler(block, top_p):
+    """Each token is alone in the nucleus, so the engine gives 0, and the trainer a little above log(top_p)."""
+    trainer = torch.full((3, 3), 0.8 * math.log(top_p))
+    batch = rollouts(rollout_log_probs=torch.zeros(3, 3), old_log_probs=None if "bypass" in block else trainer)
+    run = start(block, top_p=top_p)
+    run.guard.stops = False  # unreplayed top-p is an anomaly of its own
+    run.before_update(batch, 6)
+    run.after_update([], {0: trainer[0]} if "bypass" in block else {})
+    assert run.end_step()["tim/fallback_row_ratio"] == 0
+
+
+def test_filler_under_bypass_is_refused_once_the_trainer_has_scored_it():
+    run = start({"bypass": True})
+    run.before_update(rollouts(rollout_log_probs=torch.zeros(3, 3), old_log_probs=None), 6)
+    with pytest.raises(TimError, match="filler"):
+        run.after_update([], {0: torch.full((3,), -2.0)})
+
+
+def test_a_row_whose_loop_gave_no_log_probs_is_trained_and_not_measured():
+    batch = rollouts(audits=[Audit(None, []), Audit(None, [], fallback="no log-probs", has_log_probs=False), None])
+    batch.rollout_log_probs[1] = math.nan
+    run = start(AUTO)
+    assert run.before_update(batch, 6)[1][:2].tolist() == [1, 1]
+    metrics = run.end_step()
+    assert (metrics["tim/non_finite_ratio"], metrics["tim/fallback_row_ratio"]) == (0, 0.5)
+
+
+@pytest.mark.parametrize("block", [{}, AUTO, TIS])
+def test_a_reward_that_is_not_finite_is_told_and_ends_only_a_run_set_to_stop(block, capsys):
+    run = start(block)
+    run.before_update(rollouts(), 6)
+    run.after_update([{"non_finite_advantages": 3}], {})
+    run.end_step()
+    assert "advantages is NaN or infinite at 3 sampled tokens" in capsys.readouterr().err
+    with pytest.raises(TimError, match="Check the rewards"):
+        start(block | {"guard": "stop"}).after_update([{"non_finite_advantages": 3}], {})
 
 
 def test_the_share_that_reencoding_would_change_is_logged():

@@ -1,11 +1,17 @@
-"""The error and the warning that the plugin raises."""
+"""The errors and the warning that the plugin raises."""
 
 import difflib
 from collections.abc import Iterable
 
+_MESSAGE_LENGTH = 600
+
 
 class TimError(ValueError):
     """A setting or an input that cannot be used. The message says what to change."""
+
+
+class BrokenJobError(RuntimeError):
+    """A live diagnosis has left a rank or an engine in a state from which training cannot go on."""
 
 
 class TimWarning(UserWarning):
@@ -18,3 +24,10 @@ def suggest(name: str, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(name, names, n=1)
     hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
     return f"{hint}Known: {', '.join(names) or 'none'}."
+
+
+def describe(error: BaseException) -> str:
+    """An error's type and message on one line. Ray's wrapper, which holds a whole traceback, is taken off."""
+    error = getattr(error, "cause", None) or error
+    message = " ".join(str(error).split()).rstrip(".")
+    return f"{type(error).__name__}: {message[:_MESSAGE_LENGTH]}".removesuffix(": ")

@@ -6,8 +6,6 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import TypeVar
 
-# A lasting problem is told this many times, and from then on at every so-manyth occurrence.
-_FIRST, _EVERY = 3, 10
 _QUIET_SECONDS = 3  # work that takes longer shows its progress
 _Item = TypeVar("_Item")
 
@@ -38,11 +36,11 @@ def progress(items: Iterable[_Item], what: str, unit: str) -> Iterable[_Item]:
 
 
 class Throttle:
-    """Keeps a problem that lasts from flooding the log."""
+    """Backs off from a problem that lasts: each kind is due at its 1st, 2nd, 4th, 8th occurrence, and so on."""
 
     def __init__(self) -> None:
         self._seen: Counter[str] = Counter()
 
     def is_due(self, kind: str) -> bool:
         self._seen[kind] += 1
-        return self._seen[kind] <= _FIRST or self._seen[kind] % _EVERY == 0
+        return self._seen[kind].bit_count() == 1

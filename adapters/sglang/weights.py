@@ -1,6 +1,8 @@
 """More actions for SGLang's `check_weights` request: the guard's fingerprints, and the live diagnosis."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from tim_adapters.patch import Original, patch
@@ -10,6 +12,7 @@ ACTION = "tim_fingerprint"
 LIVE = "tim_live:"
 # SGLang puts this between the messages of its data-parallel groups.
 _SEPARATOR = " | "
+_GATHERS = "do_tensor_parallel_all_gather_dp_attn"
 
 
 def install() -> None:
@@ -52,8 +55,26 @@ def _read(runner: Any) -> tuple[bool, str]:
 def _live(scheduler: Any, action: str) -> tuple[bool, str]:
     from tim_plugin.doctor.live import in_engine
 
-    model, group = scheduler.tp_worker.model_runner.model, getattr(scheduler, "tp_cpu_group", None)
-    return True, in_engine.answer(model, action.removeprefix(LIVE), group).replace("|", r"\u007c")
+    model = scheduler.tp_worker.model_runner.model
+    group = scheduler.tp_worker.model_runner.tp_group
+    place = in_engine.Place(group.first_rank, group.rank_in_group)
+    processors = [module for module in model.modules() if hasattr(module, "logprobs_chunk_size")]
+    # SGLang scores a prompt in one piece where data-parallel attention gathers all groups' tokens for the head.
+    can_chunk = processors and not any(getattr(module, _GATHERS, False) for module in processors)
+    blocks = partial(_scoring_in_blocks, processors) if can_chunk else None
+    return True, in_engine.answer(model, action.removeprefix(LIVE), place, blocks).replace("|", r"\u007c")
+
+
+@contextmanager
+def _scoring_in_blocks(processors: list[Any]) -> Iterator[None]:
+    from tim_plugin.align.shadow import shadowed
+    from tim_plugin.doctor.live.sides import SCORED_BLOCK
+
+    with ExitStack() as stack:
+        for processor in processors:
+            stack.enter_context(shadowed(processor, "enable_logprobs_chunk", True))
+            stack.enter_context(shadowed(processor, "logprobs_chunk_size", SCORED_BLOCK))
+        yield
 
 
 def _gather(scheduler: Any, own: tuple[bool, str]) -> list[Any]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -18,7 +19,8 @@ def local_rows(batch: Mapping[str, Tensor], calls: Sequence[EngineCall]) -> list
     for row, length in enumerate(data["completion_mask"].sum(-1).tolist()):
         prompt = data["prompt_ids"][row][data["prompt_mask"][row].bool()].tolist()
         ids = prompt + data["completion_ids"][row, :length].tolist()
-        own = [call for call in calls if call.prompt_ids[: len(prompt)] == prompt] or calls
+        start = np.asarray(prompt)
+        own = [call for call in calls if call.tokens.common_length(start) == len(prompt)] or calls
         checked = audit(ids, [0] * len(prompt) + mask[row, :length].tolist(), own) if calls else None
         if checked:
             checked.sources.clear()  # they would travel to every rank

@@ -141,7 +141,7 @@ class GRPOTrainer(trl.GRPOTrainer):
             advantages=advantages.expand(mask.shape),
             log_probs=per_token_logps,
         )
-        return weights * theirs
+        return weights * theirs if self._run.config.rewrites_loss else theirs
 
     def training_step(self, *args: object, **kwargs: object) -> Tensor:
         loss = super().training_step(*args, **kwargs)

@@ -18,9 +18,11 @@ from tim_adapters.verl.fields import BUILT_IN, PRESENCE_CHECK
 from tim_adapters.verl.settings import ROOT, Launch, agent, alignment, auto, conflicts, exact, line, precision
 from tim_plugin import TimConfig, TimError, __version__
 from tim_plugin.config import parse_config
+from tim_plugin.corrections.registry import LOSSES
 from tim_plugin.log import logger
 
 _LAUNCHED = "tim_plugin_version"
+_RUNS_WITHOUT = "+tim=%s cannot work in this launch, which runs without the plugin: %s"
 
 
 def launch(config: DictConfig, on_cpu: bool) -> None:
@@ -29,9 +31,9 @@ def launch(config: DictConfig, on_cpu: bool) -> None:
         try:
             _start(config)
         except TimError as error:
-            if _read_block(config) != {"auto": True}:  # any other key asks for something
+            if not (recipe := _undemanding_recipe(_read_block(config))):
                 raise
-            logger.warning("+tim=auto cannot work in this launch, which runs without the plugin: %s", error)
+            logger.warning(_RUNS_WITHOUT, recipe, error)
             config.tim = None
     if on_cpu and "actor_rollout_ref" in config:
         from tim_adapters.verl.cpu.cluster import prepare_cluster
@@ -141,8 +143,8 @@ def _replay_obstacle(config: DictConfig, block: dict[str, Any]) -> str | None:
 
 def _apply(config: DictConfig, block: dict[str, Any]) -> TimConfig:
     block, asks_bypass = dict(block), block.get("bypass")
-    if conflicts.verl_correction(config).get("bypass_mode"):
-        block["bypass"] = True
+    if conflicts.verl_correction(config).get("bypass_mode") and not asks_bypass:
+        block |= {"bypass": True, "implied": [*block.get("implied", ()), "bypass"]}
     try:
         tim = parse_config(block)
     except TimError as error:
@@ -150,7 +152,12 @@ def _apply(config: DictConfig, block: dict[str, Any]) -> TimConfig:
             raise TimError(f"{error} Bypass is on through algorithm.rollout_correction.bypass_mode.") from None
         raise
     conflicts.refuse(config, tim)
+    if (mode := conflicts.loss_mode(config)) in LOSSES and mode not in tim.losses:  # selecting a loss names it
+        block["losses"] = {mode: {}}
+        tim = parse_config(block)
     _derive(Launch(config, tim))
+    if not tim.features:
+        _keep_idle_corrections_off(config)
 
     with open_dict(config):
         config.tim = block
@@ -158,6 +165,16 @@ def _apply(config: DictConfig, block: dict[str, Any]) -> TimConfig:
         if tim.bypass:
             OmegaConf.update(config, "algorithm.rollout_correction.bypass_mode", True, force_add=True)
     return tim
+
+
+def _keep_idle_corrections_off(config: DictConfig) -> None:
+    """veRL's own do nothing without the engine's log-probs, which are about to be switched on only to watch."""
+    if config.actor_rollout_ref.rollout.calculate_log_probs:
+        return
+    for key in ("rollout_is", "rollout_rs"):
+        if conflicts.verl_correction(config).get(key):
+            config.algorithm.rollout_correction[key] = None
+            logger.warning("rollout_correction.%s stays off, since the launch has calculate_log_probs=false.", key)
 
 
 def settle(config: DictConfig, quiet: bool = False) -> TimConfig:
@@ -185,9 +202,17 @@ def refuse_unknown_trainer(block: object) -> None:
         f"this program's trainer is not built through the `__init__` of a trainer that the plugin knows in veRL "
         f"{compat.version()}"
     )
-    if not (isinstance(block, DictConfig) and {*block} == {"auto", "plugins"} and not block.plugins):
+    if not (isinstance(block, DictConfig) and (recipe := _undemanding_recipe(block))):
         raise TimError(f"the tim config would have no effect: {reason}. Subclass RayPPOTrainer, and call its __init__")
-    logger.warning("+tim=auto cannot work in this launch, which runs without the plugin: %s", reason)
+    logger.warning(_RUNS_WITHOUT, recipe, reason)
+
+
+def _undemanding_recipe(block: Mapping[Any, Any]) -> str | None:
+    """`auto` or `monitor`, if the block holds no more than that. Any other key asks for something."""
+    keys = {key for key in block if key != "plugins" or block[key]}
+    if keys == {"auto"} and block["auto"] is True:
+        return "auto"
+    return None if keys else "monitor"
 
 
 def _derive(launch: Launch) -> None:

@@ -3,6 +3,7 @@
 It imports none of veRL's heavy modules, and changes nothing in a run without a `tim` config.
 """
 
+import socket
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -18,9 +19,10 @@ _attached: set[int] = set()
 
 
 def _same_version(launched: object, *, _root_: DictConfig) -> str:
-    from tim_adapters.verl.workers import plugin_version, require_version
+    from tim_adapters.verl.workers import require_version
+    from tim_plugin import __version__
 
-    require_version(str(launched), "the trainer", *plugin_version(None))
+    require_version(str(launched), "the trainer", socket.gethostname(), __version__)
     _blocks[:] = [_root_.get("tim")]
     return str(launched)
 

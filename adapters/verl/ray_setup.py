@@ -11,6 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from ray.runtime_env import RuntimeEnv
 
 from tim_adapters.patch import Original, patch
+from tim_adapters.verl.workers import wait
 
 _RUNTIME_ENV = "ray_kwargs.ray_init.runtime_env"
 
@@ -29,7 +30,7 @@ def _init(command: str, original: Original, *args: object, **kwargs: object) -> 
     def look() -> tuple[bool, str]:  # local, so that Ray sends its code and not its name
         return find_spec("tim_plugin") is not None, sys.prefix
 
-    is_found, environment = ray.get(ray.remote(num_cpus=0)(look).remote())
+    is_found, environment = wait([ray.remote(num_cpus=0)(look).remote()])[0]
     if not is_found:
         sys.exit(
             f"tim-plugin: Ray starts its workers with `{command}`, whose environment {environment} lacks the plugin. "

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import ray
@@ -12,13 +12,26 @@ from ray.actor import ActorHandle
 from tim_plugin import TimError, __version__
 
 Answer = TypeVar("Answer")
-# Reading a large model's weights takes seconds. Past this, the engine is stuck.
-_PATIENCE_SECONDS = 300
+# How long the driver waits for a call of each step, such as reading a large model's weights, which takes seconds.
+STEP_SECONDS = 120
+# The same at start-up, when an actor may still be loading its model or compiling.
+START_SECONDS = 1800
 
 
-def call_each(actors: Sequence[ActorHandle], function: Callable[..., Answer], *args: object) -> list[Answer]:
+def wait(calls: list[Any], seconds: float | None = None) -> list[Any]:
+    """The answers. Ray runs the calls to an actor in order, so one that is given up cannot overlap with a later one."""
+    seconds = seconds or START_SECONDS
+    try:
+        return ray.get(calls, timeout=seconds)
+    except ray.exceptions.GetTimeoutError:
+        raise TimeoutError(f"a worker did not answer within {seconds:.3g} s") from None
+
+
+def call_each(
+    actors: Sequence[ActorHandle], function: Callable[..., Answer], *args: object, seconds: float | None = None
+) -> list[Answer]:
     """`function(actor instance, *args)` in each actor's process."""
-    return ray.get([actor.__ray_call__.remote(on_own_device, function, *args) for actor in actors])
+    return wait([actor.__ray_call__.remote(on_own_device, function, *args) for actor in actors], seconds)
 
 
 def on_own_device(process: object, function: Callable[..., Answer], *args: object) -> Answer:
@@ -36,11 +49,21 @@ def on_own_device(process: object, function: Callable[..., Answer], *args: objec
 def in_server_loop(server: Any, ask: Callable[..., Any], *args: object) -> Any:
     """`await ask(server, *args)`. Ray runs this outside the event loop that the engine's client belongs to."""
     loop = server._server_task.get_loop()
-    return asyncio.run_coroutine_threadsafe(ask(server, *args), loop).result(_PATIENCE_SECONDS)
+    # A late call is not cancelled: the engine's reply has to be read, or it would be taken for that of the next call.
+    return asyncio.run_coroutine_threadsafe(ask(server, *args), loop).result(STEP_SECONDS)
 
 
-def plugin_version(_: object) -> tuple[str, str]:
-    return socket.gethostname(), __version__
+def versions_of(actors: Sequence[ActorHandle]) -> list[tuple[str, str | None]]:
+    """Each actor's host, and the plugin's version there, or None if it cannot be imported."""
+
+    def look(_: object) -> tuple[str, str | None]:  # local, so that Ray sends its code and not its name
+        try:
+            import tim_plugin
+        except ImportError:
+            return socket.gethostname(), None
+        return socket.gethostname(), tim_plugin.__version__
+
+    return wait([actor.__ray_call__.remote(look) for actor in actors])
 
 
 def require_version(expected: str, role: str, host: str, found: str) -> None:
@@ -51,12 +74,8 @@ def require_version(expected: str, role: str, host: str, found: str) -> None:
         )
 
 
-def confirm_versions(actors_by_role: Mapping[str, Sequence[ActorHandle]]) -> None:
-    for role, actors in actors_by_role.items():
-        try:
-            # Not by `call_each`, whose helper another version of the plugin may lack.
-            answers = ray.get([actor.__ray_call__.remote(plugin_version) for actor in actors])
-        except ray.exceptions.RayTaskError as error:
-            raise TimError(f"a {role} cannot import tim-plugin. Install it on every node. {error}") from None
-        for host, found in answers:
-            require_version(__version__, f"a {role}", host, found)
+def confirm_versions(role: str, versions: Sequence[tuple[str, str | None]]) -> None:
+    for host, found in versions:
+        if found is None:
+            raise TimError(f"a {role} on {host} cannot import tim-plugin. Install it on every node.")
+        require_version(__version__, f"a {role}", host, found)

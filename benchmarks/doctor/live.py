@@ -24,7 +24,7 @@ from benchmarks.doctor.reported import EARLY, LATE, MODELS, Reported
 from benchmarks.doctor.system import Side, System
 from benchmarks.hardware import describe
 from tim_plugin import use_fp32_lm_head
-from tim_plugin.config.schema import DiagnoseConfig
+from tim_plugin.config import TimConfig
 from tim_plugin.data.diagnoses import LiveDiagnosis
 from tim_plugin.data.facts import Facts
 from tim_plugin.data.passthrough import Audit
@@ -32,6 +32,7 @@ from tim_plugin.data.rollouts import Rollouts
 from tim_plugin.data.route_codec import decode_routes
 from tim_plugin.doctor.live.models import ModelEngine, ModelTrainer
 from tim_plugin.doctor.live.sides import Job, Line
+from tim_plugin.guard.files import AnomalyFiles
 from tim_plugin.guard.live import Diagnoser, LiveJob
 from tim_plugin.hf.settings import Settings, read_settings
 from tim_plugin.hf.types import Model
@@ -96,7 +97,8 @@ def diagnose(system: System, folder: Path, hides: bool = False, fp32_lm_head: bo
     dtypes = system.engine.dtype, system.trainer.dtype
     job = LiveJob(engine, trainer, declared, dtypes, replays_sets=system.replays_sets)
     facts = Facts(**system.configured, max_lag=None if lags else 0, fp32_lm_head=fp32_lm_head)
-    diagnoser = Diagnoser(DiagnoseConfig.model_validate({}), facts, folder, lambda _: job)
+    config = TimConfig.model_validate({})
+    diagnoser = Diagnoser(config.diagnose, facts, folder, lambda _: job, AnomalyFiles(folder, config.capture))
     diagnoser.diagnose(rollouts, STEP)
     found = diagnoser.recent(STEP)
     assert found, "the diagnosis failed"

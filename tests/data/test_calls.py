@@ -1,10 +1,16 @@
+import tracemalloc
+
+import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tim_plugin import TimError
 from tim_plugin.data.calls import EngineCall
 from tim_plugin.data.passthrough import audit
 from tim_plugin.data.sampling_sets import SamplingSets
+from tim_plugin.data.token_chain import TokenChain
 from tim_plugin.data.top_log_probs import TopLogProbs
 
 
@@ -12,7 +18,7 @@ def made(*requests):
     """Calls whose every route is that call's number, so that a row shows where it came from."""
     calls = []
     for number, (prompt, sampled) in enumerate(requests):
-        call = EngineCall(prompt, sampled, 0, SamplingSets.from_lists([[token] for token in sampled]))
+        call = EngineCall(prompt, sampled, 0, SamplingSets.from_lists([[token] for token in sampled]), earlier=calls)
         call.top = TopLogProbs(call.sets, -call.sets.ids.float())
         call.keep_routes(torch.full((len(prompt) + len(sampled) - 1, 1, 1), number), calls)
         calls.append(call)
@@ -61,7 +67,7 @@ def test_routes_for_another_number_of_tokens_are_refused():
 def test_a_discarded_attempt_that_began_alike_lends_no_routes():
     kept, discarded, later = EngineCall([1], [2, 3], 0), EngineCall([1], [2, 9], 1), EngineCall([1, 2, 3, 4], [5], 2)
     for index, call in enumerate(calls := [kept, discarded, later]):
-        rows = len(call.prompt_ids) + len(call.sampled_ids) - 1
+        rows = len(call.tokens) - 1
         call.keep_routes(torch.full((rows, 1, 1), call.weight_version), calls[:index])
     assert later.routes().flatten().tolist() == [0, 0, 2, 2]
 
@@ -78,3 +84,37 @@ def test_forks_share_the_routes_of_their_common_start_where_the_engine_repeats_t
         prompt = [*prompt, 4]  # the answer, with its reasoning dropped
     storages = {part.untyped_storage().data_ptr(): part.untyped_storage() for c in calls for part in c._route_parts}
     assert changes or sum(storage.nbytes() for storage in storages.values()) < 2 * len(prompt)
+
+
+@given(st.lists(st.tuples(st.integers(0, 30), st.lists(st.integers(0, 2), max_size=6)), min_size=1, max_size=12))
+def test_a_chain_holds_its_ids_however_it_was_cut_and_continued(edits):
+    rows, chains, ids = [], [], []
+    for kept, added in edits:
+        ids = ids[:kept] + added
+        rows.append(ids)
+        chains.append(TokenChain(ids, chains[-3:]))
+    for row, chain in zip(rows, chains, strict=True):
+        assert chain.whole().tolist() == row
+        common = max(n for n in range(min(len(row), len(ids)) + 1) if row[:n] == ids[:n])
+        assert chain.common_length(np.array(ids)) == common
+
+
+@pytest.mark.parametrize("drops_reasoning", [False, True])
+def test_an_agent_s_calls_take_memory_in_proportion_to_its_tokens(drops_reasoning):
+    def held(turns):
+        calls, prompt = [], []
+        tracemalloc.start()
+        for turn in range(turns):
+            prompt += range(turn, turn + 320)
+            sampled = list(range(1000, 1320))
+            calls.append(EngineCall(prompt, sampled, 0, earlier=calls))
+            prompt += sampled[100:] if drops_reasoning else sampled
+        del prompt
+        size = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        return size
+
+    hundred, two_hundred = held(100), held(200)
+    print(f"{hundred} bytes for 100 turns, and {two_hundred} for 200")
+    assert hundred < 8 * 64_000
+    assert two_hundred < 2.05 * hundred

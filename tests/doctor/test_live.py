@@ -3,7 +3,9 @@
 import copy
 import functools
 import random
+from contextlib import nullcontext
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -19,6 +21,7 @@ from tim_plugin.cli import main
 from tim_plugin.config import parse_config
 from tim_plugin.data.facts import Facts
 from tim_plugin.doctor.live.models import ModelEngine, ModelTrainer
+from tim_plugin.errors import BrokenJobError
 from tim_plugin.guard.live import LiveJob
 from tim_plugin.hf.settings import read_settings
 from tim_plugin.run import Run
@@ -88,11 +91,12 @@ def test_foreign_code_in_the_trainer_leaves_the_side_open(tmp_path):
 class Job:
     """A `Run` over a system's models."""
 
-    def __init__(self, folder, system, **diagnose):
+    def __init__(self, folder, system, guard="warn", **diagnose):
         self.system, self.opened = system, 0
         self.engine = ModelEngine(system.engine.load(system.checkpoints))
         self.trainer = ModelTrainer(system.trainer.load(system.checkpoints))
-        config = parse_config({"diagnose": diagnose, "capture": {"dir": str(folder)}, "token_passthrough": False})
+        block = {"guard": guard, "diagnose": diagnose, "capture": {"dir": str(folder)}, "token_passthrough": False}
+        config = parse_config(block)
         self.run = Run(config, Facts(**system.configured, max_lag=0), "tokens", folder)
         self.diagnoser = self.run.allow_diagnosis(self.open)
 
@@ -121,7 +125,7 @@ def test_named_steps_and_requests(tmp_path):
 
 
 def test_an_anomaly_is_diagnosed_once_and_the_doctor_reads_that_with_no_model(tmp_path, capsys, tim):
-    job = Job(tmp_path, system("backend skips the logit scale"))
+    job = Job(tmp_path, system("backend skips the logit scale"), on_anomaly=True)
     for step in (1, 2):
         job.step(step)
     log = capsys.readouterr().err
@@ -137,10 +141,23 @@ def test_an_anomaly_is_diagnosed_once_and_the_doctor_reads_that_with_no_model(tm
     assert scored and all(again == pytest.approx(recorded, abs=0.1) for again, recorded in scored)
 
 
-def test_on_anomaly_can_be_turned_off(tmp_path):
-    job = Job(tmp_path, system("backend skips the logit scale"), on_anomaly=False)
-    job.step(1)
-    assert not job.opened and list(tmp_path.glob("anomalies/anomaly-*"))
+@pytest.mark.parametrize(
+    ("guard", "diagnose", "opened"),
+    [("warn", {}, 0), ("stop", {}, 1), ("stop", {"on_anomaly": False}, 0), ("warn", {"on_anomaly": False}, 0)],
+)
+def test_by_default_an_anomaly_is_diagnosed_only_if_it_ends_the_run(tmp_path, guard, diagnose, opened):
+    job = Job(tmp_path, system("backend skips the logit scale"), guard, **diagnose)
+    with pytest.raises(TimError, match="found an anomaly") if guard == "stop" else nullcontext():
+        job.step(1)
+    assert job.opened == opened
+    assert list(tmp_path.glob("anomalies/anomaly-*"))
+
+
+@pytest.mark.parametrize(("every", "expected"), [(1, 8), (2, 13), (97, 7)], ids=["lasting", "flickering", "rare"])
+def test_diagnoses_back_off_over_ten_thousand_steps(tmp_path, every, expected):
+    diagnoser = Job(tmp_path, system(rows=4), on_anomaly=True).diagnoser
+    steps = range(1, 10_001, every)
+    assert sum(diagnoser.wants_anomaly(step, "unknown", False, False) for step in steps) == expected
 
 
 def test_a_run_without_the_recompute(tmp_path, tim):
@@ -175,6 +192,25 @@ def test_an_error_is_told_and_training_goes_on(tmp_path, capsys, broken):
     output = "".join(capsys.readouterr())
     assert "out of memory" in output and "Cause:" not in output
     assert all(each["untested"] for each in diagnoses(tmp_path))
+
+
+def test_no_call_follows_the_first_error(tmp_path):
+    job = Job(tmp_path, system(rows=4), steps=1)
+    job.engine.prefill = Mock(side_effect=RuntimeError("out of memory"))
+    job.trainer.settings = job.trainer.run = Mock()
+    job.step(1)
+    assert (job.engine.prefill.call_count, job.trainer.run.call_count) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("guard", "diagnose", "error", "reason"),
+    [("warn", {"steps": 1}, BrokenJobError, "since rank 1 is stuck"), ("stop", {}, TimError, "found an anomaly")],
+)
+def test_a_job_that_cannot_be_restored_ends_with_the_reason(tmp_path, guard, diagnose, error, reason):
+    job = Job(tmp_path, system("backend skips the logit scale"), guard, **diagnose)
+    job.trainer.run = Mock(side_effect=BrokenJobError("rank 1 is stuck"))
+    with pytest.raises(error, match=reason):
+        job.step(1)
 
 
 def test_it_stops_when_its_time_is_up(tmp_path, capsys):
@@ -213,7 +249,7 @@ def test_routes_that_older_weights_chose_are_no_fault(tmp_path):
 
 
 def test_another_anomaly_right_after_one_is_diagnosed_anew(tmp_path):
-    job = Job(tmp_path, system("backend skips the logit scale"))
+    job = Job(tmp_path, system("backend skips the logit scale"), on_anomaly=True)
     job.step(1)
     job.step(2, replace(job.batch, rollout_log_probs=job.batch.old_log_probs.roll(1, 1)))
     assert [each["step"] for each in diagnoses(tmp_path)] == [1, 2]

@@ -1,6 +1,11 @@
 """The guard in a `Run`, on batches from the benchmark's sampler and trainer."""
 
+import gc
 import random
+import shutil
+import sys
+import tracemalloc
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -104,10 +109,61 @@ def test_what_a_sync_left_unchecked_is_named_once_and_counts_against_the_ratio(s
     assert step(run, noisy())["tim/guard/sync_verified_ratio"] == run.guard.sync_verified == pytest.approx(0.8)
 
 
-def test_a_lasting_anomaly_does_not_fill_the_disk(start, tmp_path):
+def test_a_lasting_anomaly_is_told_and_saved_less_and_less_often(start, tmp_path, capsys):
     run, records = start({}), noisy(noise=0.5)
-    assert sum(step(run, records, number)["tim/guard/anomalies"] for number in range(1, 21)) == 20
-    assert sorted(int(path.name.split("-")[1]) for path in (tmp_path / "anomalies").iterdir()) == [1, 2, 3, 10, 20]
+    assert sum(step(run, records, number)["tim/guard/anomalies"] for number in range(1, 41)) == 40
+    saved = sorted(int(path.name.split("-")[1]) for path in (tmp_path / "anomalies").iterdir())
+    assert saved == [1, 2, 4, 8, 16, 32]
+    assert capsys.readouterr().err.count("found an anomaly") == len(saved)
+
+
+def test_anomalies_share_the_captures_budget_and_keep_a_part_of_it(start, tmp_path, capsys):
+    def size(pattern):
+        return sum(path.stat().st_size for path in tmp_path.glob(pattern))
+
+    budget, records = 100_000, noisy(noise=0.5)
+    alone = start({"capture": {"total_bytes": budget // 5}})
+    for number in range(1, 65):
+        step(alone, records, number)
+    assert 0 < size("anomalies/*") <= budget // 5
+    assert "No capture was saved: there is no room" in capsys.readouterr().err
+
+    for path in tmp_path.glob("anomalies/*"):
+        path.unlink()
+    (tmp_path / "step-0000001-earlier.jsonl").write_bytes(bytes(budget))
+    beside_captures = start({"capture": {"total_bytes": budget}})
+    for number in range(1, 65):
+        step(beside_captures, records, number)
+    assert 0 < size("anomalies/*") <= budget // 10
+
+
+def test_no_anomaly_is_saved_on_a_disk_that_is_nearly_full(start, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100_000))
+    assert step(start({}), noisy(noise=0.5))["tim/guard/anomalies"] == 1
+    assert not list(tmp_path.glob("anomalies/*"))
+
+
+@pytest.mark.parametrize("steps", [60, pytest.param(10_000, marks=[pytest.mark.slow, pytest.mark.sweep])])
+def test_memory_stays_flat_under_an_alarm_at_every_step(start, steps):
+    run, records = start({}), noisy(8, noise=0.5)
+
+    def held_after(numbers):
+        for number in numbers:
+            sent = fingerprint({"w": torch.arange(8.0) + number})
+            run.guard.check_sync(sent, {"engine 0": [sent]}, number)
+            assert step(run, records, number)["tim/guard/anomalies"] == 1
+        gc.collect()
+        sys._clear_type_cache()  # it holds up to 4,096 names that torch and numpy have looked up
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        settled = held_after(range(steps // 2))
+        growth = held_after(range(steps // 2, steps)) - settled
+    finally:
+        tracemalloc.stop()
+    print(f"{growth} bytes more after {steps} steps than after {steps // 2}")
+    assert growth < 8_000
 
 
 def test_a_gap_that_opens_is_put_down_to_the_sync_when_that_cannot_be_read(dense, start):

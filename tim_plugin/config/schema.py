@@ -19,6 +19,11 @@ from tim_plugin.config.plugins import load_plugins
 from tim_plugin.corrections.registry import CORRECTIONS, LOSSES, Method, Options
 from tim_plugin.errors import TimError, suggest
 
+# The switches that change the update. Each of the first three rewrites the loss from the engine's log-probs.
+_LOSS_SWITCHES = ("bypass", "exact", "score_centering")
+_ROLLOUT_SWITCHES = ("routing_replay", "sampling_replay", "agent")
+_PRECISION_SWITCHES = ("fp32_lm_head", "fp32_router", "match_quantization", "fp16")
+
 
 def _as_list(given: object, item: type) -> object:
     """null is an empty list, and one `item` needs no brackets."""
@@ -67,11 +72,19 @@ class CaptureConfig(_Block):
 class DiagnoseConfig(_Block):
     """The live diagnosis, of so many `rows` up to `max_length` tokens, for at most so many `seconds`."""
 
-    on_anomaly: bool = True
+    on_anomaly: bool | Literal["before_stop"] = "before_stop"
     steps: list[PositiveInt] = []
     rows: int = Field(8, ge=1, le=64)
     max_length: PositiveInt = 8192
     seconds: float = Field(120.0, gt=0, allow_inf_nan=False)
+
+    @field_validator("on_anomaly", mode="wrap")
+    @classmethod
+    def _read_on_anomaly(cls, given: object, validate: Callable[[object], object]) -> object:
+        try:
+            return validate(given)
+        except ValidationError:
+            raise TimError(f"tim.diagnose.on_anomaly is {given!r}; expected before_stop, true or false") from None
 
     @field_validator("steps", mode="before")
     @classmethod
@@ -177,6 +190,27 @@ class TimConfig(_Block):
                     "divergence_gate with policy=current."
                 )
         return self
+
+    @property
+    def features(self) -> list[str]:
+        """The switches, corrections and losses that are on."""
+        switches = (*_LOSS_SWITCHES, *_ROLLOUT_SWITCHES, *_PRECISION_SWITCHES)
+        return [*(switch for switch in switches if getattr(self, switch)), *self.corrections, *self.losses]
+
+    @property
+    def rewrites_loss(self) -> bool:
+        """Whether the user has named a feature that computes the loss from the engine's log-probs.
+
+        Only then are unusable tokens dropped. Otherwise they reach the framework's loss as they would without us.
+        """
+        in_loss = (*_LOSS_SWITCHES, *self.corrections, *self.losses)
+        return any(feature in in_loss and feature not in self.implied for feature in self.features)
+
+    @property
+    def needs_sound_rollouts(self) -> bool:
+        """Whether a rollout that fails a check ends the run: under `stop`, or where a named feature relies on it."""
+        named = (feature for feature in self.features if feature not in self.implied)
+        return self.guard == "stop" or any(feature not in _PRECISION_SWITCHES for feature in named)
 
     def falls_back(self, feature: str) -> bool:
         """Whether a failure of this switch or correction only turns it off. Otherwise it ends the run."""

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pydantic import ByteSize
 
-from tim_plugin.data.capture_budget import Share, fit, thinning
+from tim_plugin.data.capture_budget import Share, fit, held_bytes, thinning
 from tim_plugin.data.passthrough import turn_starts
 from tim_plugin.data.rollouts import Rollouts, Rows
 from tim_plugin.data.route_codec import encode_routes
@@ -193,7 +193,7 @@ class CaptureWriter:
         """Afresh, since other runs may add captures and the user may move some away."""
         if self._total_bytes is not None:
             with suppress(OSError):
-                self._held = sum(path.stat().st_size for path in self.directory.glob(f"{self._prefix}-*.jsonl*"))
+                self._held = sum(held_bytes(self.directory))
 
     def _write(self, step: int, records: Iterable[dict[str, object]]) -> None:
         try:

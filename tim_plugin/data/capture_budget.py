@@ -3,10 +3,12 @@
 import bisect
 import itertools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from tim_plugin.data.rollouts import Rollouts
 
+ANOMALIES = "anomalies"
 # The most text that a token takes: an id, a mask, two log-probs, a version and half a turn. Then a row's other keys.
 _SAMPLED_BYTES, _PROMPT_BYTES, _ROW_BYTES = 72, 24, 1024
 # Routes are nearly all of a capture, so they go first: once the folder has taken this share of its budget.
@@ -22,14 +24,32 @@ class Share(NamedTuple):
     routed: list[int]
 
 
+class Held(NamedTuple):
+    """The bytes of a folder's captures, which share one budget."""
+
+    steps: int
+    anomalies: int
+
+
+def held_bytes(folder: Path) -> Held:
+    steps = sum(path.stat().st_size for path in folder.glob("step-*.jsonl*"))
+    anomalies = sum(path.stat().st_size for path in folder.glob(f"{ANOMALIES}/*.jsonl*"))
+    return Held(steps, anomalies)
+
+
+def row_bytes(rollouts: Rollouts, row: int) -> int:
+    """The most that a row takes without its routes."""
+    prompt = rollouts.prompt_lengths[row]
+    return _ROW_BYTES + _PROMPT_BYTES * prompt + _SAMPLED_BYTES * (len(rollouts.token_ids[row]) - prompt)
+
+
 def fit(rollouts: Rollouts, rows: Sequence[int], budget: int | None, with_routes: bool = True) -> Share:
     """As many of the first `rows` as fit, but at least one, and routes for as many of the first as then fit.
 
     No row is passed over for a shorter one, which would bias a sample.
     """
     tokens = [len(rollouts.token_ids[row]) for row in rows]
-    prompts = [rollouts.prompt_lengths[row] for row in rows]
-    sizes = [_ROW_BYTES + _SAMPLED_BYTES * (n - p) + _PROMPT_BYTES * p for n, p in zip(tokens, prompts, strict=True)]
+    sizes = [row_bytes(rollouts, row) for row in rows]
     count = len(rows) if budget is None else max(_fitting(sizes, budget), 1)
     routed = count if with_routes and rollouts.load_routes else 0
     if budget is not None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from tim_plugin.data.calls import EngineCall
@@ -21,6 +22,9 @@ class Audit:
         versions: (start, end, weight version) for each sampled part.
         fault: why it cannot be trained on even with the token check off.
         reencoding_differs: whether encoding its text again would give other ids.
+        fallback: why a feature that `auto` chose was left out for it.
+        is_checked: whether its engine calls were seen.
+        has_log_probs: false if the agent loop gave none, and NaN stands in for them.
         sources: (start, end, call) for each sampled part.
     """
 
@@ -28,6 +32,9 @@ class Audit:
     versions: list[tuple[int, int, int]]
     fault: str | None = None
     reencoding_differs: bool = False
+    fallback: str | None = None
+    is_checked: bool = True
+    has_log_probs: bool = True
     sources: list[tuple[int, int, EngineCall]] = field(default_factory=list, compare=False)
 
     def routes(self) -> Tensor | None:
@@ -48,8 +55,8 @@ class Audit:
         parts, done = [], 0
         for start, end, call in sorted(self.sources, key=lambda source: source[0]):
             recorded = getattr(call, name)
-            if recorded is None or len(recorded) != len(call.sampled_ids):
-                raise TimError(f"the engine returned {len(recorded or ())} {what} for {len(call.sampled_ids)} tokens")
+            if recorded is None or len(recorded) != call.sampled_length:
+                raise TimError(f"the engine returned {len(recorded or ())} {what} for {call.sampled_length} tokens")
             parts += [empty(max(start - done, 0)), recorded[max(done - start, 0) : end - start]]
             done = max(done, end)
         return [*parts, empty(length - done)]
@@ -58,11 +65,12 @@ class Audit:
 def audit(token_ids: list[int], mask: Sequence[int], calls: Sequence[EngineCall]) -> Audit:
     """Match a trajectory to the calls made for it. Truncating it passes, and so does any edit the engine saw."""
     untraced = bytearray(map(bool, mask))
-    agreements = [(call.common_length(token_ids), call) for call in calls]
+    ids = np.asarray(token_ids)
+    agreements = [(call.tokens.common_length(ids), call) for call in calls]
     sources = []
     # Longest first, so that an abandoned attempt which began alike is not taken for the source.
     for end, call in sorted(agreements, key=lambda agreement: -agreement[0]):
-        start = len(call.prompt_ids)
+        start = call.prompt_length
         if any(untraced[start:end]):
             untraced[start:end] = bytes(end - start)
             sources.append((start, end, call))
@@ -76,7 +84,7 @@ def audit(token_ids: list[int], mask: Sequence[int], calls: Sequence[EngineCall]
     if index > first:
         problem = f"token {first} is trained on, but the engine was given it and did not sample it"
     else:
-        seen = call.prompt_ids + call.sampled_ids
+        seen = call.tokens.whole()
         engine = f"id {seen[index]}" if index < len(seen) else "stopped"
         problem = f"at index {index} the trainer has id {token_ids[index]}, where the engine had {engine}"
     turn = sum(start <= first for start in turn_starts(mask))

@@ -9,6 +9,8 @@ from torch import Tensor
 Sums = dict[str, float]
 # A float32 dot product of this many terms is good to about six digits, and exact for counts.
 _DOT_TOKENS = 1 << 20
+# Past this many, a name's parts are folded into one, so that a tally which nobody reads stops growing.
+_MOST_PARTS = 1024
 
 
 def _is_peak(name: str) -> bool:
@@ -24,7 +26,7 @@ class Tally:
     def add(self, name: str, values: Tensor) -> None:
         """Fold in `values`, shaped [rows, tokens] or [rows, 1]. The latter are held, and must not change."""
         reduce = torch.amax if _is_peak(name) else torch.sum
-        self._parts[name].append(values if values.shape[1:] == (1,) else reduce(values, -1, keepdim=True))
+        self._append(name, values if values.shape[1:] == (1,) else reduce(values, -1, keepdim=True))
 
     def add_product(self, name: str, left: Tensor, right: Tensor, scale: float = 1.0) -> None:
         """`add` of `scale * left * right`."""
@@ -32,15 +34,23 @@ class Tally:
             totals = left.flatten().dot(right.flatten()).view(1, 1)  # a third of the work
         else:
             totals = (left * right).sum(-1, keepdim=True)
-        self._parts[name].append(totals if scale == 1 else totals * scale)
+        self._append(name, totals if scale == 1 else totals * scale)
 
     def read(self) -> Sums:
         """All totals, in one transfer from the device. Rows are combined in float64."""
         if not self._parts:
             return {}
-        rows = {name: torch.cat(parts).double() for name, parts in self._parts.items()}
-        totals = torch.stack([values.max() if _is_peak(name) else values.sum() for name, values in rows.items()])
-        return dict(zip(rows, totals.tolist(), strict=True))
+        totals = torch.stack([self._total(name) for name in self._parts])
+        return dict(zip(self._parts, totals.tolist(), strict=True))
+
+    def _append(self, name: str, part: Tensor) -> None:
+        self._parts[name].append(part)
+        if len(self._parts[name]) > _MOST_PARTS:
+            self._parts[name] = [self._total(name).view(1, 1)]
+
+    def _total(self, name: str) -> Tensor:
+        rows = torch.cat(self._parts[name]).double()
+        return rows.max() if _is_peak(name) else rows.sum()
 
 
 def merge(parts: Iterable[Mapping[str, float]]) -> Sums:

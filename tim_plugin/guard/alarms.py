@@ -6,16 +6,16 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
-from tim_plugin.data.capture import CaptureWriter
 from tim_plugin.data.facts import Facts
 from tim_plugin.data.findings import Finding, ranked
 from tim_plugin.data.rollouts import Rollouts, Rows
 from tim_plugin.doctor.hypotheses import DEFECTS
-from tim_plugin.errors import TimError
+from tim_plugin.errors import BrokenJobError, TimError
+from tim_plugin.failures import Failures
 from tim_plugin.guard.batches import BatchCheck
+from tim_plugin.guard.files import AnomalyFiles
 from tim_plugin.guard.live import Diagnoser
 from tim_plugin.guard.weights.fingerprints import Fingerprint
 from tim_plugin.guard.weights.replicas import ReplicaChecks
@@ -32,11 +32,14 @@ _DEFECTS = [each.CAUSE for each in DEFECTS]
 
 
 class Guard:
-    """An anomaly ends the run if it `stops`. The batch that shows one is saved in `folder`, if there is one."""
+    """An anomaly ends the run if it `stops`. The batch that shows one is saved among `files`, if given."""
 
-    def __init__(self, stops: bool, facts: Facts, folder: Path | None, capture_bytes: int | None = None) -> None:
-        self.stops, self.seconds = stops, 0.0
-        self._facts, self._folder, self._capture_bytes = facts, folder, capture_bytes
+    def __init__(self, stops: bool, facts: Facts, files: AnomalyFiles | None) -> None:
+        self.stops = stops
+        self.seconds = 0.0
+        self._facts = facts
+        self._files = files
+        self._failures = Failures("The guard")
         self._rounds_weights = bool(facts.quantization) and not str(facts.quantization).endswith("KV cache")
         self._batches, self._throttle = BatchCheck(facts), Throttle()
         self._engines = ReplicaChecks(self._rounds_weights)
@@ -45,7 +48,7 @@ class Guard:
         self._sync_findings: list[Finding] = []
         self._examined: tuple[Rollouts, Rows, list[int]] | None = None
         self.diagnoser: Diagnoser | None = None
-        self.step = self._anomalies = self._errors = 0
+        self.step = self._anomalies = 0
 
     @property
     def sync_verified(self) -> float | None:
@@ -59,14 +62,8 @@ class Guard:
         """Around the guard's own work, whose failure ends only a run that asked not to go unchecked."""
         started = time.perf_counter()
         try:
-            yield
-        except Exception as error:
-            if self.stops:
-                raise
-            self._errors += 1
-            if self._throttle.is_due(f"error/{what}"):
-                message = "The guard failed, so %s is not checked: %s: %s. Training goes on."
-                logger.warning(message, what, type(error).__name__, error)
+            with self._failures.contained(f"{what} is not checked", is_fatal=self.stops):
+                yield
         finally:
             self.seconds += time.perf_counter() - started
 
@@ -79,16 +76,25 @@ class Guard:
             findings, examined = self._batches.examine(rollouts, trainer, rows, self.step, verified)
             self._examined = rollouts, trainer, examined
         patterns = [each for each in findings if each.cause not in _DEFECTS]
-        if self.diagnoser and (faults or patterns):
-            # Under bypass, the trainer's log-probs come from an update, which has changed its weights by now.
-            kind, is_too_late = (faults or patterns)[0].cause, rollouts.old_log_probs is None
-            if self.diagnoser.wants_anomaly(self.step, kind, is_too_late):
-                self.diagnoser.diagnose(rollouts, self.step, **known)
+        if faults or patterns:
+            self._diagnose((faults or patterns)[0].cause, rollouts, known)
         if faults:  # wrong weights explain whatever shape the gap has
             self._alarm(faults[0].cause, _describe(faults), sync_fault=asdict(faults[0]))
         elif findings:
             shown = self._tested(patterns) + [each for each in findings if each not in patterns]
             self._alarm(findings[0].cause, _describe(ranked(shown)), sync_verified=verified)
+
+    def _diagnose(self, kind: str, rollouts: Rollouts, sync: Mapping[str, object]) -> None:
+        # Under bypass, the trainer's log-probs come from an update, which has changed its weights by now.
+        is_too_late = rollouts.old_log_probs is None
+        if not self.diagnoser or not self.diagnoser.wants_anomaly(self.step, kind, is_too_late, self.stops):
+            return
+        try:
+            self.diagnoser.diagnose(rollouts, self.step, **sync)
+        except BrokenJobError as error:
+            if not self.stops:
+                raise
+            logger.warning("%s", error)  # the run is about to end for the anomaly, which is the reason to give
 
     def known_of_sync(self) -> dict[str, object]:
         """Of the latest one, for a live diagnosis."""
@@ -116,7 +122,7 @@ class Guard:
 
     def expect_sync(self, names: Iterable[str]) -> None:
         """These engines' weights are about to change, and are not verified until `check_sync` has said so."""
-        self._verified |= dict.fromkeys(self._verified.keys() & set(names), 0.0)
+        self._verified |= dict.fromkeys(names, 0.0)
 
     def report_sync(self, findings: list[Finding]) -> None:
         if findings:
@@ -127,6 +133,8 @@ class Guard:
     def check_filter(self, name: str, dropped: float, offered: float) -> None:
         """A filter is about to discard `dropped` of the batch's `offered` rows."""
         if dropped > _DISCARDED * offered:
+            if self.stops and self._examined:
+                self._diagnose("filter", self._examined[0], self.known_of_sync())
             self._alarm(
                 "filter",
                 f"{name} discards {dropped / offered:.0%} of the batch's rows, which biases training and can hide a "
@@ -135,10 +143,12 @@ class Guard:
             )
 
     def end_step(self) -> dict[str, float]:
-        report = {"anomalies": self._anomalies, "errors": self._errors, "seconds": self.seconds}
+        report = {"anomalies": self._anomalies, "errors": self._failures.take_count(), "seconds": self.seconds}
         if self._verified:
             report["sync_verified_ratio"] = min(self._verified.values())
-        self._anomalies, self._errors, self.seconds, self._examined = 0, 0, 0.0, None
+        self._anomalies = 0
+        self.seconds = 0.0
+        self._examined = None
         return {f"tim/guard/{name}": float(value) for name, value in report.items()}
 
     def _name_unchecked(self, engine: str, unchecked: Sequence[Unchecked]) -> None:
@@ -164,18 +174,15 @@ class Guard:
 
     def _save(self, facts: Mapping[str, Any]) -> str:
         examined, self._examined = self._examined, None
-        if not examined or not self._folder:
+        if not examined or not self._files:
             return ""
-        try:
-            writer = CaptureWriter(self._folder, "anomaly", self._capture_bytes)
-        except TimError as error:
-            return f"No capture was saved: {error}."
         live = self.diagnoser.recent(self.step) if self.diagnoser else None
         extras = {row: {"diagnosis": asdict(live)} for row in examined[2][:1]} if live else None
-        writer.write_rows(self.step, *examined, extras, **vars(self._facts), **facts)
-        if not writer.wait() or writer.failures:
-            return ""
-        return f"To look closer: tim doctor {shlex.quote(str(writer.path(self.step)))}"
+        try:
+            path = self._files.save("anomaly", self.step, *examined, extras, vars(self._facts) | dict(facts))
+        except (TimError, OSError) as error:
+            return f"No capture was saved: {error}."
+        return f"To look closer: tim doctor {shlex.quote(str(path))}"
 
 
 def _describe(findings: Sequence[Finding]) -> str:

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from tim_plugin.config.schema import DiagnoseConfig
-from tim_plugin.data.capture import CaptureWriter
 from tim_plugin.data.diagnoses import LiveDiagnosis
 from tim_plugin.data.facts import Facts
 from tim_plugin.data.rollouts import Rollouts, Rows
@@ -20,13 +19,14 @@ from tim_plugin.doctor.live.inquiry import inquire
 from tim_plugin.doctor.live.sides import EngineSide, TrainerSide
 from tim_plugin.doctor.report.terminal import live_summary
 from tim_plugin.doctor.table import k3_of
-from tim_plugin.errors import TimError
+from tim_plugin.errors import BrokenJobError, TimError, describe
 from tim_plugin.guard.batches import rows_of, worst_rows
+from tim_plugin.guard.files import AnomalyFiles
 from tim_plugin.hf.settings import Settings
 from tim_plugin.log import Throttle, logger
 
 REQUEST = "diagnose"
-# An anomaly that lasts is diagnosed again after this many steps.
+# An anomaly that lasts is diagnosed again after this many steps, and then after twice as many each time.
 _PAUSE = 50
 
 
@@ -55,12 +55,19 @@ class Diagnoser:
         facts: Facts,
         folder: Path,
         open_job: Callable[[int], LiveJob],
-        capture_bytes: int | None = None,
+        files: AnomalyFiles,
     ) -> None:
-        self._config, self._facts, self._open_job, self._capture_bytes = config, facts, open_job, capture_bytes
-        self.request, self._results = folder.expanduser().absolute() / REQUEST, folder / "anomalies"
-        self._is_pending, self._last_kind = False, ""
-        self._anomaly_step, self._last_alarm, self._throttle = 0, -_PAUSE, Throttle()
+        self.request = folder.expanduser().absolute() / REQUEST
+        self._config = config
+        self._facts = facts
+        self._open_job = open_job
+        self._files = files
+        self._is_pending = False
+        self._last_kind = ""
+        self._last_alarm = -_PAUSE
+        self._anomaly_step = 0
+        self._pause = _PAUSE
+        self._throttle = Throttle()
         self._tried: int | None = None
         self._latest: LiveDiagnosis | None = None
 
@@ -73,12 +80,17 @@ class Diagnoser:
             return is_due
         return True
 
-    def wants_anomaly(self, step: int, kind: str, is_too_late: bool) -> bool:
+    def wants_anomaly(self, step: int, kind: str, is_too_late: bool, ends_run: bool) -> bool:
         """Whether to diagnose an anomaly now. If the weights have already moved, that is left to the next step."""
         lasts = (self._last_alarm, self._last_kind) == (step - 1, kind)
-        self._last_alarm, self._last_kind = step, kind
-        if not self._config.on_anomaly or (lasts and step < self._anomaly_step + _PAUSE):
+        self._last_alarm = step
+        self._last_kind = kind
+        if not self._config.on_anomaly or (self._config.on_anomaly == "before_stop" and not ends_run):
             return False
+        if lasts:
+            if step < self._anomaly_step + self._pause:
+                return False
+            self._pause *= 2
         self._anomaly_step = step
         if not lasts and not self._throttle.is_due("anomaly"):  # one that comes and goes, or changes its looks
             return False
@@ -91,16 +103,22 @@ class Diagnoser:
         return self._latest if self._latest and self._latest.step >= since else None
 
     def diagnose(self, rollouts: Rollouts, step: int, **sync: Any) -> None:
-        """At most once a step, before its update. `sync` is what the guard knows of the last one. Never raises."""
+        """At most once a step, before its update. `sync` is what the guard knows of the last one.
+
+        Raises only if the job cannot go on.
+        """
         if self._tried == step:
             return
         self._tried = step
         try:
             self._diagnose(rollouts, step, sync)
+        except BrokenJobError as error:
+            raise BrokenJobError(
+                f"Step {step}: the live diagnosis has left the job unable to go on, since {error}. The run ends here. "
+                "Resume from the last checkpoint, with a lower tim.diagnose.max_length if it ran out of memory."
+            ) from None
         except Exception as error:
-            logger.warning(
-                "Step %d: the live diagnosis failed: %s: %s. Training goes on.", step, type(error).__name__, error
-            )
+            logger.warning("Step %d: the live diagnosis failed: %s. Training goes on.", step, describe(error))
 
     def _diagnose(self, rollouts: Rollouts, step: int, sync: dict[str, Any]) -> None:
         job, old = self._open_job(rollouts.trainer_version), rollouts.old_log_probs
@@ -117,14 +135,11 @@ class Diagnoser:
         }
         extras[chosen[0]]["diagnosis"] = asdict(self._latest)
         message = live_summary(self._latest)
+        facts = vars(self._facts) | {"sync_verified": sync.get("sync_verified")}
         try:
-            writer = CaptureWriter(self._results, "diagnosis", self._capture_bytes)
-            writer.write_rows(
-                step, rollouts, old, chosen, extras, **vars(self._facts), sync_verified=sync.get("sync_verified")
-            )
-            if writer.wait() and not writer.failures:
-                message += f"\nTo read this again: tim doctor {shlex.quote(str(writer.path(step)))}"
-        except TimError as error:
+            path = self._files.save("diagnosis", step, rollouts, old, chosen, extras, facts)
+            message += f"\nTo read this again: tim doctor {shlex.quote(str(path))}"
+        except (TimError, OSError) as error:
             message += f"\nIt was not saved: {error}."
         (logger.warning if self._latest.findings else logger.info)("%s", message)
 

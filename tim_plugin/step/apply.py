@@ -115,6 +115,7 @@ def correct_batch(
         keep = weights.bool()
 
     sums = weighing.read()
+    health.refuse_bad_input(sums)
     anchor = as_float(weighing.anchor(columns).detach())
     # Fresh memory is the dearest part of a large batch, so a clean input is not copied.
     if sums.get("unusable_max") or (is_trimmed and highest_if_clean(anchor) == math.inf):

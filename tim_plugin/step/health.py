@@ -9,8 +9,10 @@ from tim_plugin.errors import TimError
 BAD_WEIGHTS = "bad_weights/"
 # Rounding can put a log-prob slightly above 0.
 LOG_PROB_LIMIT = 1e-3
-# A lone row of zeros is a confident answer if the other side's mean log-prob is above this.
+# Zeros are a confident answer if the other side's mean log-prob is above log(top_p) plus this.
 _CONFIDENT = -0.1
+# Assumed where the caller does not say how the tokens were sampled.
+_USUAL_TOP_P = 0.9
 _HIGH_DROP_RATIO = 0.3
 # The spread of Σd at which a few sequences take nearly all the weight: unclipped, ESS is about exp(-spread²).
 _COLLAPSED_SPREAD = 2.0
@@ -18,31 +20,45 @@ _COLLAPSED_SPREAD = 2.0
 
 def refuse_bad_input(sums: Mapping[str, float]) -> None:
     """Raise if the totals show values that cannot be what they are given as."""
+    if problem := bad_log_probs(sums) or bad_advantages(sums) or bad_weights(sums):
+        raise TimError(problem)
+
+
+def bad_log_probs(sums: Mapping[str, float], top_p: float = _USUAL_TOP_P) -> str | None:
+    """What is wrong with them, if the totals show that they are no log-probs."""
     sides = [name for name in ("rollout_log_probs", "old_log_probs") if f"{name}_max" in sums]
     for name in sides:
         if sums[f"{name}_max"] > LOG_PROB_LIMIT:
-            raise TimError(
+            return (
                 f"{name} holds {sums[f'{name}_max']:.4g} at a sampled token, but a log-prob is at most 0. "
                 "Check that these are not probabilities, logits or negated log-probs."
             )
+    # A token that is alone in the nucleus has a log-prob of exactly 0, and a probability of at least top_p.
+    confident = (_CONFIDENT + math.log(top_p)) * sums.get("tokens", 0)
     for name in sides:
-        if sums["rows"] and sums[f"{name}_total"] == 0 and sums[f"{name}_max"] == 0:
-            lowest = min(sums[f"{side}_total"] for side in sides)
-            if sums["rows"] > 1 or lowest < _CONFIDENT * sums.get("tokens", 0):
-                raise TimError(
-                    f"{name} is 0 at every sampled token of the batch, which is filler. Check that real log-probs "
-                    "are returned, and that sampling is not greedy (temperature 0 or top_k=1)."
-                )
-    if sums.get("non_finite_advantages"):
-        raise TimError(
-            f"advantages is NaN or infinite at {sums['non_finite_advantages']:.0f} sampled tokens. Check the rewards."
-        )
+        is_zero = sums["rows"] and sums[f"{name}_total"] == 0 and sums[f"{name}_max"] == 0
+        if is_zero and min(sums[f"{side}_total"] for side in sides) < confident:
+            return (
+                f"{name} is 0 at every sampled token of the batch, where the other side is unsure, so it is filler. "
+                "Check that real log-probs are returned, and that sampling is not greedy (temperature 0 or top_k=1)."
+            )
+    return None
+
+
+def bad_advantages(sums: Mapping[str, float]) -> str | None:
+    if count := sums.get("non_finite_advantages"):
+        return f"advantages is NaN or infinite at {count:.0f} sampled tokens. Check the rewards."
+    return None
+
+
+def bad_weights(sums: Mapping[str, float]) -> str | None:
     for key, count in sums.items():
         if key.startswith(BAD_WEIGHTS) and count:
-            raise TimError(
+            return (
                 f"the correction {key.removeprefix(BAD_WEIGHTS)!r} returned a negative or non-finite weight "
                 f"for {count:.0f} sampled tokens; weights must be finite and at least 0"
             )
+    return None
 
 
 def all_dropped(sums: Mapping[str, float]) -> bool:
@@ -73,8 +89,10 @@ def concerns(config: TimConfig, sums: Mapping[str, float]) -> dict[str, str]:
     if sums.get("non_finite"):
         found["non_finite"] = (
             f"{sums['non_finite']:.0f} of {sums['sampled']:.0f} sampled tokens have a NaN, infinite or floored "
-            "log-prob, and were dropped."
+            f"log-prob, and were {'dropped' if sums.get('dropped_tokens') else 'left to the loss as they are'}."
         )
+    if problem := bad_advantages(sums):
+        found["advantages"] = problem
     if sums.get("checked", 0) < sums.get("trajectories", 0):
         found["unchecked"] = (
             f"{sums['trajectories'] - sums['checked']:.0f} of {sums['trajectories']:.0f} trajectories did not come "

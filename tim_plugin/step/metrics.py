@@ -25,6 +25,7 @@ _RATIOS = {
     "partial_ratio": ("partial", "versioned"),
     "passthrough_checked_ratio": ("checked", "trajectories"),
     "reencoding_differs_ratio": ("reencoding_differs", "checked"),
+    "fallback_row_ratio": ("fallback_rows", "rows_seen"),
     "on_policy_token_ratio": ("on_policy_tokens", "tokens"),
     "experimental/sign_imbalance": ("shift", "abs_shift"),
     **{
@@ -34,23 +35,24 @@ _RATIOS = {
     },
 }
 _PEAKS = ("abs_diff_max", "partial_span_max")
-# A user's mean under one of these names, or under guard/, is logged as custom/NAME.
-_RESERVED = {*_RATIOS, *_PEAKS, "k3_on_policy", "ess", "seconds", "capture_failures", "recompute_skipped"}
+# A user's mean under one of these names, or under guard/ or fallback/, is logged as custom/NAME.
+_RESERVED = {*_RATIOS, *_PEAKS, "k3_on_policy", "ess", "seconds", "errors", "capture_failures", "recompute_skipped"}
 
 
 def tally_inputs(batch: Batch, trainer_side: bool) -> None:
     """What `health.refuse_bad_input` needs to tell log-probs from filler and from probabilities."""
-    batch.tally.add("rows", rows := batch.lengths.sign())
+    batch.tally.add("rows", batch.lengths.sign())
     may_be_positive = batch.highest > 0
-    # Of several rows it only matters whether their total is 0, and with no log-prob above 0 one row can rule that out.
-    one_may_do = not may_be_positive and rows.sum() > 1
     sides = {"rollout_log_probs": batch.rollout_log_probs}
     if trainer_side:
         sides["old_log_probs"] = batch.old_log_probs
+    # The totals matter only where one of them is 0, and with no log-prob above 0 one row can rule that out.
+    firsts = {name: values[:1] * batch.float_mask[:1] for name, values in sides.items()}
+    one_row_will_do = not may_be_positive and all(first.any() for first in firsts.values())
     for name, values in sides.items():
         batch.tally.add(f"{name}_max", values * batch.float_mask if may_be_positive else values.new_zeros(1, 1))
-        if one_may_do and (first := values[:1] * batch.float_mask[:1]).any():
-            batch.tally.add(f"{name}_total", first)
+        if one_row_will_do:
+            batch.tally.add(f"{name}_total", firsts[name])
         else:
             batch.tally.add_product(f"{name}_total", values, batch.float_mask)
 
@@ -141,7 +143,7 @@ def report(sums: Mapping[str, float]) -> dict[str, float]:
     """The metrics that `sums` supports, all finite. A mean over nothing is 0."""
     ratios = dict(_RATIOS)
     for name in (key.removeprefix("mean/") for key in sums if key.startswith("mean/")):
-        is_taken = name in _RESERVED or name.startswith("guard/")
+        is_taken = name in _RESERVED or name.startswith(("guard/", "fallback/"))
         ratios[f"custom/{name}" if is_taken else name] = (f"mean/{name}", f"count/{name}")
     if sums.get("on_policy_tokens"):  # 0 would read as "no mismatch" in a batch that is all stale
         ratios["k3_on_policy"] = ("on_policy_k3", "on_policy_tokens")

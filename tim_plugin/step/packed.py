@@ -39,7 +39,9 @@ def measure_rows(rollouts: Rollouts, trainer: Rows, rows: Sequence[int]) -> Sums
     for places, width in by_length([rollouts.lengths[row] for row in rows]):
         columns = _load(rollouts, trainer, Chunk([rows[place] for place in places], width))
         assert columns.old is not None
-        metrics.tally_mismatch(columns.batch(columns.old, tally), columns.on_policy)
+        batch = columns.batch(columns.old, tally)
+        metrics.tally_inputs(batch, trainer_side=True)
+        metrics.tally_mismatch(batch, columns.on_policy)
     return tally.read()
 
 

@@ -80,10 +80,8 @@ class Weighing:
             yield self._weigh(load(chunk), {name: factors[index] for name, factors in decided.items()})
 
     def read(self) -> Sums:
-        """The totals so far. Raises if they show that the inputs are not what they are given as."""
-        sums = self._tally.read()
-        health.refuse_bad_input(sums)
-        return sums
+        """The totals so far."""
+        return self._tally.read()
 
     def anchor(self, columns: Columns) -> Tensor:
         """The denominator of PPO's ratio."""

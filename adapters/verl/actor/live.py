@@ -3,19 +3,31 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from verl.utils import tensordict_utils as tu
+from verl.utils.device import get_torch_device
 
 from tim_adapters.verl import compat
+from tim_adapters.verl.actor.fsdp_recovery import FsdpRecovery
 from tim_adapters.verl.fields import SETS_FIELD
 from tim_plugin.data.routes import RouteLayout
 from tim_plugin.doctor.live.in_trainer import Bench
 from tim_plugin.doctor.live.models import plain_head, project
 from tim_plugin.doctor.live.sides import Job, Line, Scores
+from tim_plugin.errors import TimError, describe
 from tim_plugin.hf.settings import Settings
+
+
+class Reply(NamedTuple):
+    """A rank's answer, its `refusal` or its `error`. After an error, it `is_intact` if it can still train."""
+
+    answer: Any = None
+    refusal: str | None = None
+    error: str | None = None
+    is_intact: bool = True
 
 
 class Parallelism(Protocol):
@@ -31,6 +43,16 @@ class Parallelism(Protocol):
     def project(self, hidden: Tensor) -> tuple[int, Tensor] | None:
         """This rank's part of the vocabulary by its number, and the head's outputs for it."""
 
+    def one_job(self) -> AbstractContextManager[object]:
+        """Around a job's passes. It raises any error of theirs, and puts back what a pass that fails leaves behind."""
+
+    def one_pass(self) -> AbstractContextManager[object]:
+        """Around each. It may hold an error back, for this rank to keep in step with the others until the job ends."""
+        return nullcontext()
+
+    def is_intact(self) -> bool:
+        """After an error."""
+
     def settings(self) -> Settings:
         """Under the names of a Hugging Face config, where the model has none."""
         return {}
@@ -40,9 +62,37 @@ class Parallelism(Protocol):
         return nullcontext()
 
 
+class _PassError(Exception):
+    """Holds the description of a forward pass's first error."""
+
+
 class Fsdp(Parallelism):
     def __init__(self, backend: Any) -> None:
-        self._backend, self.chunks = backend, [backend.module]
+        self.chunks = [backend.module]
+        self._backend = backend
+        self._recovery: FsdpRecovery | None = None
+
+    @contextmanager
+    def one_job(self) -> Iterator[None]:
+        backend = self._backend
+        # VeOmni's layers may exchange tokens between experts.
+        layers_communicate = backend.use_ulysses_sp or backend.engine_config.strategy not in ("fsdp", "fsdp2")
+        self._recovery = recovery = FsdpRecovery(backend.module, layers_communicate)
+        try:
+            with recovery.attached():
+                yield
+        except Exception:
+            if not recovery.error:
+                raise
+        if recovery.error:
+            raise _PassError(recovery.error)
+
+    def one_pass(self) -> AbstractContextManager[object]:
+        assert self._recovery
+        return self._recovery.one_pass()
+
+    def is_intact(self) -> bool:
+        return self._recovery is None or self._recovery.is_intact
 
     def positions(self, count: int) -> Tensor:
         group = getattr(self._backend, "ulysses_parallel_group", None)
@@ -84,7 +134,7 @@ class Worker:
             return self._parts.settings() | self._bench.settings()
 
     def run(self, job: Job) -> Scores | None:
-        with self._backend.eval_mode(), self._parts.random_state_kept():
+        with self._backend.eval_mode(), self._parts.random_state_kept(), self._parts.one_job():
             scores = self._bench.run(job)
         return scores if self._backend.get_data_parallel_rank() == 0 else None
 
@@ -93,14 +143,29 @@ class Worker:
         with self._backend.eval_mode():
             return self._parts.project(hidden)
 
+    def is_intact(self) -> bool:
+        return self._parts.is_intact()
+
     def _forward(self, lines: Sequence[Line], job: Job) -> list[Tensor]:
-        config, model = self._backend.engine_config, self._backend.model_config
+        """In micro-batches no larger than the recompute's."""
+        config = self._backend.engine_config
         size = config.infer_micro_batch_size_per_gpu
         if config.use_dynamic_bsz or not size:
             size = (config.infer_max_token_len_per_gpu or 0) // max(len(line.ids) for line in lines)
         size = max(min(size, len(lines)), 1)
         multiple = size * self._parts.micro_batches
         rows = [lines[index % len(lines)] for index in range(math.ceil(len(lines) / multiple) * multiple)]
+        log_probs = []
+        for start in range(0, len(rows), multiple):
+            part = rows[start : start + multiple]
+            scores = [torch.zeros(len(row.ids)) for row in part]  # stands in if the pass fails
+            with self._parts.one_pass():
+                scores = self._score(part, job, size)
+            log_probs += scores
+        return log_probs[: len(lines)]
+
+    def _score(self, rows: Sequence[Line], job: Job, size: int) -> list[Tensor]:
+        config, model = self._backend.engine_config, self._backend.model_config
 
         def nested(parts: list[Tensor]) -> Tensor:
             return torch.nested.as_nested_tensor(parts, layout=torch.jagged)
@@ -129,10 +194,19 @@ class Worker:
         if not self._backend.is_mp_src_rank_with_outputs():
             return []
         # veRL's entry i is the log-prob of token i + 1.
-        return [each.float().cpu().roll(1) for each in output["model_output"]["log_probs"].unbind()[: len(lines)]]
+        return [each.float().cpu().roll(1) for each in output["model_output"]["log_probs"].unbind()]
 
 
-def call(process: Any, layout: RouteLayout | None, method: str, *args: object) -> Any:
-    if not hasattr(process, "tim_live"):
-        process.tim_live = Worker(process, layout)
-    return getattr(process.tim_live, method)(*args)
+def call(process: Any, layout: RouteLayout | None, method: str, *args: object) -> Reply:
+    """A rank replies only once its device is done, so if all reply, none is waiting in a collective."""
+    try:
+        if not hasattr(process, "tim_live") or process.tim_live._layout != layout:
+            process.tim_live = Worker(process, layout)
+        reply = Reply(getattr(process.tim_live, method)(*args))
+    except TimError as error:
+        reply = Reply(refusal=str(error))
+    except Exception as error:
+        reason = str(error) if isinstance(error, _PassError) else describe(error)
+        reply = Reply(error=reason, is_intact=not hasattr(process, "tim_live") or process.tim_live.is_intact())
+    get_torch_device().synchronize()
+    return reply

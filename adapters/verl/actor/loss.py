@@ -1,9 +1,8 @@
-"""Wraps the actor's loss function: veRL's own runs inside, on finite inputs and with our weights."""
+"""Wraps the actor's loss function: veRL's own runs inside, with our weights if there are any."""
 
 import functools
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +24,7 @@ from tim_plugin.corrections.registry import LOSSES
 from tim_plugin.corrections.score_centering import Centre, centered_losses
 from tim_plugin.data.batch import clean
 from tim_plugin.data.tally import Sums
+from tim_plugin.failures import Failures
 from tim_plugin.step.policy import PolicyStage
 
 
@@ -34,9 +34,12 @@ class Report(NamedTuple):
     sums: Sums
     first_log_probs: dict[int, Tensor]
     seconds: float
+    errors: int
 
 
 class CorrectedLoss:
+    """Unless a named feature rewrites the loss, veRL's gets its inputs as they came, NaN included."""
+
     def __init__(
         self, inner: Callable[..., object], tim: TimConfig, actor_config: DictConfig, distills: bool = False
     ) -> None:
@@ -50,6 +53,7 @@ class CorrectedLoss:
         self._batch: Batch | None = None
         self._first_log_probs: dict[int, Tensor] = {}
         self._seconds = 0.0
+        self._failures = Failures("The plugin")
 
         mode = actor_config.policy_loss.get("loss_mode", "vanilla")
         self._centres, self._centre = mode == CENTERED_LOSS, list[Tensor]()
@@ -58,6 +62,7 @@ class CorrectedLoss:
             self._token_loss = lambda batch: centered_losses(batch, Centre(*self._centre), tim.corrections.get("tis"))
         elif mode in LOSSES:
             self._token_loss = functools.partial(LOSSES[mode], options=loss_options(tim, mode))
+        self._rewrites = tim.rewrites_loss or mode in LOSSES
         if self._centres or mode in LOSSES:
             register_policy_loss(mode)(self._registered_loss)
         get_policy_loss_fn(mode)  # an unknown name fails now, and not after the first rollout
@@ -65,53 +70,63 @@ class CorrectedLoss:
     def __call__(self, model_output: Any = None, data: TensorDict = None, **kwargs: object) -> object:
         if model_output is None:  # distillation also calls the loss as a logits processor
             return self._inner(data=data, **kwargs)
-        if "log_probs" not in model_output:  # top-k distillation alone does not compute θ
-            weights = data.select(WEIGHTS_FIELD).to_padded_tensor()[WEIGHTS_FIELD]
-            return self._weighted(weights, model_output=model_output, data=data, **kwargs)
         started = time.perf_counter()
-        fields = ["response_mask", "rollout_log_probs", "old_log_probs", "advantages", WEIGHTS_FIELD]
-        padded = data.select(*fields, "rollout_is_weights", strict=False).to_padded_tensor()
-        packed = model_output["log_probs"]
-        packed = packed.values() if packed.is_nested else packed
-        log_probs = no_padding_2_padding(packed, data)
-        unmeasured = self._may_skip_recompute and ROW_FIELD in data
-        if unmeasured and len(self._first_log_probs) < data["global_batch_size"] // data["dp_size"]:
-            self._first_log_probs.update(zip(data[ROW_FIELD].flatten().tolist(), log_probs.detach(), strict=True))
-
-        old = padded["rollout_log_probs" if self._bypass else "old_log_probs"]
-        self._batch, weights = self._stage(
-            padded[WEIGHTS_FIELD],
-            rollout_log_probs=padded["rollout_log_probs"],
-            old_log_probs=old,
-            mask=padded["response_mask"],
-            advantages=padded["advantages"],
-            log_probs=log_probs,
-        )
-        if self._centres:
-            self._centre = [no_padding_2_padding(model_output[name], data) for name in CENTRE_FIELDS]
-        both = weights
-        if "rollout_is_weights" in padded:  # veRL's own, which are NaN where we have dropped the token
-            both = weights * padded["rollout_is_weights"].nan_to_num(0.0)
-
-        # In their own dtypes, so that clean inputs give the very numbers that veRL alone would.
-        data = data.copy().update(
-            {
-                "old_log_probs": self._batch.old_log_probs.to(old.dtype),
-                "advantages": self._batch.advantages.to(padded["advantages"].dtype),
-                "rollout_is_weights": both,
-            }
-        )
-        model_output = {**model_output, "log_probs": _like(model_output["log_probs"], clean(packed)[0])}
-        if self._changes_head:
-            model_output = detach_if_only_logged(self._inner, model_output)
-        self._seconds += time.perf_counter() - started
         try:
+            if "log_probs" not in model_output:  # top-k distillation alone does not compute θ
+                weights = _driver_weights(data)
+            elif self._rewrites:
+                model_output, data, weights = self._rewritten(model_output, data)
+            else:
+                with self._failures.contained("a micro-batch is not measured"), torch.no_grad():
+                    self._measure(model_output, data)
+                weights = None
+                with self._failures.contained("a micro-batch is not weighted"):
+                    if (weights := _driver_weights(data)) is not None:
+                        data = _with_weights(data, weights)
+            if self._changes_head:
+                model_output = detach_if_only_logged(self._inner, model_output)
+            self._seconds += time.perf_counter() - started
             return self._weighted(weights, model_output=model_output, data=data, **kwargs)
         finally:
             self._batch, self._centre = None, []
 
-    def _weighted(self, weights: Tensor, **kwargs: object) -> object:
-        with _weigh_distillation.applied(weights) if self._distills else nullcontext():
+    def _measure(self, model_output: Any, data: TensorDict) -> tuple[Batch, Tensor, TensorDict]:
+        """Runs the policy stage. Returns its batch, the final weights, and the fields that it read, padded."""
+        fields = ["response_mask", "rollout_log_probs", "old_log_probs", "advantages"]
+        padded = data.select(*fields).to_padded_tensor()
+        log_probs = no_padding_2_padding(_packed(model_output["log_probs"]), data)
+        unmeasured = self._may_skip_recompute and ROW_FIELD in data
+        if unmeasured and len(self._first_log_probs) < data["global_batch_size"] // data["dp_size"]:
+            self._first_log_probs.update(zip(data[ROW_FIELD].flatten().tolist(), log_probs.detach(), strict=True))
+        given = _driver_weights(data) if self._rewrites else None
+        batch, weights = self._stage(
+            padded["response_mask"] if given is None else given,
+            rollout_log_probs=padded["rollout_log_probs"],
+            old_log_probs=padded["rollout_log_probs" if self._bypass else "old_log_probs"],
+            mask=padded["response_mask"],
+            advantages=padded["advantages"],
+            log_probs=log_probs,
+        )
+        return batch, weights, padded
+
+    def _rewritten(self, model_output: Any, data: TensorDict) -> tuple[Any, TensorDict, Tensor]:
+        """The loss's inputs with finite log-probs and the final weights, and those weights."""
+        self._batch, weights, padded = self._measure(model_output, data)
+        if self._centres:
+            self._centre = [no_padding_2_padding(model_output[name], data) for name in CENTRE_FIELDS]
+        data = _with_weights(data, weights)
+        # In its own dtype, so that clean inputs give the very numbers that veRL alone would.
+        old = padded["rollout_log_probs" if self._bypass else "old_log_probs"]
+        data["old_log_probs"] = self._batch.old_log_probs.to(old.dtype)
+        # A sampled token's NaN stays, for veRL to skip the update.
+        data["advantages"] = padded["advantages"].where(padded["response_mask"].bool(), 0.0)
+        finite, _ = clean(_packed(model_output["log_probs"]))
+        return {**model_output, "log_probs": _like(model_output["log_probs"], finite)}, data, weights
+
+    def _weighted(self, weights: Tensor | None, **kwargs: object) -> object:
+        if weights is None or not self._distills:
+            return self._inner(**kwargs)
+        with _weigh_distillation.applied(weights):
             return self._inner(**kwargs)
 
     def _registered_loss(
@@ -124,7 +139,7 @@ class CorrectedLoss:
 
     def drain(self) -> Report:
         first = {row: _unpadded(values.float().cpu()) for row, values in self._first_log_probs.items()}
-        report = Report(self._stage.drain(), first, self._seconds)
+        report = Report(self._stage.drain(), first, self._seconds, self._failures.take_count())
         self._first_log_probs, self._seconds = {}, 0.0
         return report
 
@@ -133,6 +148,23 @@ class CorrectedLoss:
 def _weigh_distillation(weights: Tensor, original: Original, loss_mat: Tensor, **kwargs: object) -> Tensor:
     """Under distillation: the supervised loss takes the corrections' weights, as the policy-gradient one does."""
     return original(loss_mat=torch.where(weights > 0, loss_mat, 0.0) * weights, **kwargs)
+
+
+def _driver_weights(data: TensorDict) -> Tensor | None:
+    if WEIGHTS_FIELD not in data:
+        return None
+    return data.select(WEIGHTS_FIELD).to_padded_tensor()[WEIGHTS_FIELD]
+
+
+def _with_weights(data: TensorDict, weights: Tensor) -> TensorDict:
+    if "rollout_is_weights" in data:  # veRL's own, which are NaN where we have dropped the token
+        theirs = data.select("rollout_is_weights").to_padded_tensor()["rollout_is_weights"]
+        weights = weights * theirs.nan_to_num(0.0)
+    return data.copy().update({"rollout_is_weights": weights})
+
+
+def _packed(values: Any) -> Tensor:
+    return values.values() if values.is_nested else values
 
 
 def _unpadded(values: Tensor) -> Tensor:
@@ -148,12 +180,16 @@ def _like(original: Any, values: Tensor) -> Tensor:
 
 def install(process: object, block: object) -> None:
     worker = actor_worker(process)
-    inner, tim = worker.actor.loss_fn, parse_config(block)
-    worker.set_loss_fn(CorrectedLoss(inner, tim, worker.config.actor, worker.distillation_enabled))
+    inner = worker.actor.loss_fn
+    if isinstance(inner, CorrectedLoss):
+        inner = inner._inner
+    worker.set_loss_fn(CorrectedLoss(inner, parse_config(block), worker.config.actor, worker.distillation_enabled))
 
 
 def drain(process: object) -> Report | None:
     """None on the ranks that only repeat another's tokens, under tensor, pipeline or sequence parallelism."""
     actor = actor_worker(process).actor
+    if not isinstance(actor.loss_fn, CorrectedLoss):  # `install` failed on this rank
+        return None
     report = actor.loss_fn.drain()
     return report if actor.engine.is_mp_src_rank_with_outputs() else None

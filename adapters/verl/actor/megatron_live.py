@@ -8,18 +8,37 @@ import torch
 from megatron.core import parallel_state as ranks
 from megatron.core import tensor_parallel
 from torch import Tensor
+from verl.utils.megatron.router_replay_patch import RouterReplay
 from verl.utils.megatron_utils import unwrap_model
 
+from tim_adapters.verl.actor.live import Parallelism
 from tim_plugin import TimError
 from tim_plugin.doctor.live.models import project
 from tim_plugin.hf.settings import Settings
 
 
-class Megatron:
+class Megatron(Parallelism):
     def __init__(self, backend: Any) -> None:
         self._config = config = backend.tf_config
+        self._shards_weights = getattr(backend.engine_config, "use_megatron_fsdp", False)
+        self._has_failed = False
         self.chunks: Sequence[Any] = [getattr(chunk, "language_model", chunk) for chunk in unwrap_model(backend.module)]
         self.micro_batches = config.microbatch_group_size_per_vp_stage if len(self.chunks) > 1 else 1
+
+    @contextmanager
+    def one_job(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            # The next backward pass would replay the routes that are still queued.
+            RouterReplay.clear_global_indices()
+            RouterReplay.clear_global_router_replay_action()
+            self._has_failed = True
+            raise
+
+    def is_intact(self) -> bool:
+        """Megatron-FSDP's hooks keep a state for each pass, which nothing resets."""
+        return not (self._has_failed and self._shards_weights)
 
     def positions(self, count: int) -> Tensor:
         """Context parallelism gives a rank two chunks, from either end. Sequence parallelism splits those again."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tim_adapters.patch import Original, patch
 from tim_adapters.verl import compat
+from tim_plugin.errors import describe
 from tim_plugin.guard.weights.collector import Collector
 from tim_plugin.guard.weights.fingerprints import Fingerprint
 
@@ -21,14 +22,17 @@ class _Tap:
         self._reset()
 
     def _reset(self) -> None:
-        self._sent, self._seconds = Collector(self._dtypes, spares=True), 0.0
-        self._error: Exception | None = None
+        self._sent: Collector | None = Collector(self._dtypes, spares=True)
+        self._seconds = 0.0
+        self._problem = ""
+        # The first tensor of each export. A sync with an adapter may make two.
+        self._first_names: set[str] = set()
 
     def take(self) -> tuple[Fingerprint, float]:
-        sent, seconds, error = self._sent, self._seconds, self._error
+        sent, seconds, problem = self._sent, self._seconds, self._problem
         self._reset()
-        if error:
-            raise error
+        if sent is None:
+            raise RuntimeError(problem)
         return Fingerprint(sent.read()), seconds
 
     @patch(f"{compat.BACKEND}.get_per_tensor_param", expects=())
@@ -38,14 +42,26 @@ class _Tap:
         return self._tapped(weights), peft_config
 
     def _tapped(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        for name, values in weights:
+        for index, (name, values) in enumerate(weights):
             started = time.perf_counter()
             try:
-                self._sent.add(name, values)
+                self._add(name, values, is_first=index == 0)
             except Exception as error:  # raised here, it would break the sync
-                self._error = error
+                self._sent = None  # which frees its sums, and passes over all tensors until the next `take` or `start`
+                self._problem = f"the trainer's {name} has no fingerprint: {describe(error)}"
             self._seconds += time.perf_counter() - started
             yield name, values
+
+    def _add(self, name: str, values: Tensor, is_first: bool) -> None:
+        if self._sent is None:
+            return
+        if is_first:
+            if name in self._first_names:
+                raise RuntimeError("it was sent again before the last sync's sums were taken")
+            self._first_names.add(name)
+        if hasattr(values, "full_tensor"):  # this rank alone would wait in the gather
+            raise TypeError("it is sent in shards")
+        self._sent.add(name, values)
 
 
 def start(process: Any, dtype: str) -> None:

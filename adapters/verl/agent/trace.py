@@ -5,10 +5,13 @@ Faults travel to the trainer with the trajectory, because veRL's V1 logs an agen
 
 import asyncio
 import json
+import math
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,23 +25,36 @@ from tim_plugin.data.calls import EngineCall
 from tim_plugin.data.passthrough import Audit, audit, reencoding_differs
 from tim_plugin.data.routes import RouteLayout, pad_routes, validate_routes
 from tim_plugin.data.set_codec import decode_sets, decode_top, encode_sets, encode_top
+from tim_plugin.errors import describe
 
 
 class Wanted(NamedTuple):
-    """`layout` is given when routes are. `folded_temperature` is the one that the engine applies by itself."""
+    """`layout` is given when routes are.
+
+    Attributes:
+        optional: the features that a row goes without if it lacks their records.
+        is_lenient: a row that fails the token check is still trained on, and so gets no records.
+        fills_log_probs: a row with no log-probs gets NaN, since veRL expects them only because the plugin asks.
+    """
 
     layout: RouteLayout | None = None
     sets: bool = False
-    folded_temperature: float = 1.0
-    reencoding: bool = False
+    checks_tokens: bool = False
     top: bool = False
+    optional: frozenset[str] = frozenset()
+    is_lenient: bool = False
+    fills_log_probs: bool = False
 
 
 @dataclass
 class _Rollout:
+    """`fault` ends the run. `routes_problem` and `error` are what went wrong in noting the `calls`."""
+
     loop: str
     calls: list[EngineCall] = field(default_factory=list)
     fault: str | None = None
+    routes_problem: str | None = None
+    error: str | None = None
     validating: bool = False
 
 
@@ -71,10 +87,14 @@ class _Tracer:
         """Every recipe: checks each trajectory against that record, and attaches the verdict and the routes."""
         if not validate and (rollout := _rollout.get()):
             for segment in output if isinstance(output, list) else [output]:
-                ids, differs = [*segment.prompt_ids, *segment.response_ids], False
-                if self.wanted.reencoding:
-                    differs = await asyncio.to_thread(reencoding_differs, self.worker.tokenizer, ids)
-                _attach(segment, rollout, self.wanted, differs)
+                try:
+                    ids = [*segment.prompt_ids, *segment.response_ids]
+                    differs = False
+                    if self.wanted.checks_tokens:
+                        differs = await asyncio.to_thread(reencoding_differs, self.worker.tokenizer, ids)
+                    _attach(segment, rollout, self.wanted, differs)
+                except Exception as error:  # veRL would drop the prompt's whole group
+                    _attach(segment, _Rollout(rollout.loop, fault=rollout.fault, error=describe(error)), self.wanted)
         result = await original(output, validate, **row)
         # For the older trainers, veRL has just padded the routes and widened them.
         if not validate and self.wanted.layout and getattr(result, "routed_experts", None) is not None:
@@ -84,35 +104,35 @@ class _Tracer:
 
 @patch(f"{compat.ENGINE_CLIENT}.generate", expects=("prompt_ids", "sampling_params"))
 async def _generate(
-    tracer: _Tracer,
-    original: Original,
-    client: object,
-    *args: object,
-    prompt_ids: list[int],
-    sampling_params: dict[str, float],
-    **kwargs: object,
+    tracer: _Tracer, original: Original, client: object, *args: object, prompt_ids: list[int], **kwargs: object
 ) -> object:
     """Every recipe: notes each engine call.
 
     On the base class, to see each part of a rollout that a subclass resumes under new weights.
     """
-    prompt, wanted = list(prompt_ids), tracer.wanted  # the agent loop may extend its list later
+    prompt = list(prompt_ids)  # the agent loop may extend its list later
+    output = await original(client, *args, prompt_ids=prompt_ids, **kwargs)
     is_policy = client is tracer.worker.llm_client  # and not a teacher's
-    if is_policy and wanted.folded_temperature != 1:
-        temperature = sampling_params.get("temperature", 1.0) / wanted.folded_temperature
-        sampling_params = {**sampling_params, "temperature": temperature}
-    output = await original(client, *args, prompt_ids=prompt_ids, sampling_params=sampling_params, **kwargs)
     if is_policy and (rollout := _rollout.get()):
-        extra = output.extra_fields
-        call = EngineCall(prompt, list(output.token_ids), extra.get("global_steps"))
-        sets, top = extra.pop(SETS_FIELD, None), extra.pop(TOP_FIELD, None)
-        call.sets, call.top = sets and decode_sets(sets), top and decode_top(top)
         try:
-            call.keep_routes(output.routed_experts if wanted.layout else None, rollout.calls)
-        except TimError as error:
-            rollout.fault = str(error)
-        rollout.calls.append(call)
+            _note(rollout, prompt, output, tracer.wanted)
+        except Exception as error:
+            rollout.error = describe(error)
     return output
+
+
+def _note(rollout: _Rollout, prompt: list[int], output: Any, wanted: Wanted) -> None:
+    extra = output.extra_fields
+    call = EngineCall(prompt, output.token_ids, extra.get("global_steps"), earlier=rollout.calls)
+    if sets := extra.pop(SETS_FIELD, None):
+        call.sets = decode_sets(sets)
+    if top := extra.pop(TOP_FIELD, None):
+        call.top = decode_top(top)
+    try:
+        call.keep_routes(output.routed_experts if wanted.layout else None, rollout.calls)
+    except TimError as error:
+        rollout.routes_problem = str(error)
+    rollout.calls.append(call)
 
 
 @patch(f"{compat.AGENT_OUTPUT}.as_dict", expects=())
@@ -143,46 +163,86 @@ def read_trace(trace: str | None, token_ids: list[int] | torch.Tensor) -> Audit 
     """The audit of the ids that reached the trainer."""
     if not trace:
         return None
-    problem, versions, fault, checksum, differs = json.loads(trace)
-    if problem is None and checksum != _checksum(token_ids):
-        problem = "whose ids changed between the agent loop and the trainer"
-    return Audit(problem, [tuple(part) for part in versions], fault, differs)
+    fields = json.loads(trace)
+    if fields.pop("checksum") != _checksum(token_ids) and fields["problem"] is None:
+        fields["problem"] = "whose ids changed between the agent loop and the trainer"
+    fields["versions"] = [tuple(part) for part in fields["versions"]]
+    return Audit(**fields)
 
 
 def _attach(output: AgentLoopOutput, rollout: _Rollout, wanted: Wanted, differs: bool = False) -> None:
+    """Whatever is wrong with a trajectory, it gets every field, since veRL has to be able to batch it."""
     token_ids = [*output.prompt_ids, *output.response_ids]
     mask = [0] * len(output.prompt_ids) + list(output.response_mask)
-    result, fault = _audit(output, token_ids, mask, rollout.calls), rollout.fault
     fields = output.extra_fields = dict(output.extra_fields)  # the segments of one session may share theirs
-    if wanted.sets or wanted.top:
-        if any(mask) and not result.sources:
-            what = "sampling sets" if wanted.sets else "top log-probs"
-            fault = fault or f"the agent loop {rollout.loop!r} did not use veRL's client, so it has no {what}"
+    result = Audit(None, []) if rollout.error else _audit(output, token_ids, mask, rollout.calls)
+    # What it lacks: with a fault it cannot be trained on, and with a fallback it is, as veRL alone would.
+    faults = [rollout.fault] if rollout.fault else []
+    fallbacks: list[str] = []
+
+    @contextmanager
+    def records_of(feature: str) -> Iterator[None]:
         try:
-            _attach_draws(fields, result, len(token_ids), wanted)
+            yield
         except TimError as error:
-            fault = fault or str(error)
-            _attach_draws(fields, Audit(None, []), len(token_ids), wanted)  # so that veRL can batch it
-    if layout := wanted.layout:
-        none = torch.empty(0, len(layout.moe_layers), layout.top_k, dtype=layout.dtype)
-        try:
-            given = result.routes() if result.sources else output.routed_experts
-            if given is None and not any(mask):  # the proxy forced every token, so none is replayed
-                given = none
-            routes = validate_routes(given, layout, mask, f"the agent loop {rollout.loop!r}")
-        except TimError as error:
-            # veRL has to be able to batch this trajectory, or the fault would never arrive.
-            fault, routes = fault or str(error), pad_routes(none, len(token_ids))
+            (fallbacks if feature in wanted.optional else faults).append(str(error))
+
+    has_log_probs = output.response_logprobs is not None and len(output.response_logprobs) == len(output.response_ids)
+    is_filled = wanted.fills_log_probs and not has_log_probs
+    if is_filled:
+        output.response_logprobs = [math.nan] * len(output.response_ids)
+        fallbacks.append(f"the agent loop {rollout.loop!r} did not return a log-prob for each id")
+
+    draws = routes = None
+    if rollout.error:
+        (fallbacks if wanted.is_lenient else faults).append(f"following the engine's calls failed: {rollout.error}")
+    elif not (result.problem and wanted.checks_tokens and wanted.is_lenient):
+        with records_of("score_centering" if wanted.top else "sampling_replay"):
+            if (wanted.sets or wanted.top) and any(mask) and not result.sources:
+                what = "sampling sets" if wanted.sets else "top log-probs"
+                raise TimError(f"the agent loop {rollout.loop!r} did not use veRL's client, so it has no {what}")
+            draws = _draws(result, len(token_ids), wanted)
+        if wanted.layout:
+            with records_of("routing_replay"):
+                given = result.routes() if result.sources else output.routed_experts
+                routes = _valid_routes(given, wanted.layout, mask, rollout)
+    fields |= draws or _draws(Audit(None, []), len(token_ids), wanted)
+    if wanted.layout:
+        routes = pad_routes(_no_routes(wanted.layout), len(token_ids)) if routes is None else routes
         output.routed_experts = routes.numpy()
-    trace = [None if rollout.fault else result.problem, result.versions, fault, _checksum(token_ids), differs]
-    fields[TRACE_FIELD] = json.dumps(trace) if rollout.calls or fault else None
+
+    trace = {
+        "problem": None if rollout.fault else result.problem,
+        "versions": result.versions,
+        "fault": next(iter(faults), None),
+        "reencoding_differs": differs,
+        "fallback": next(iter(fallbacks), None),
+        "is_checked": bool(rollout.calls) and not rollout.error,
+        "has_log_probs": not is_filled,
+        "checksum": _checksum(token_ids),
+    }
+    fields[TRACE_FIELD] = json.dumps(trace) if rollout.calls or faults or fallbacks else None
 
 
-def _attach_draws(fields: dict[str, object], result: Audit, length: int, wanted: Wanted) -> None:
+def _draws(result: Audit, length: int, wanted: Wanted) -> dict[str, str]:
+    fields = {}
     if wanted.sets:
         fields[SETS_FIELD] = encode_sets(result.sampling_sets(length))
     if wanted.top:
         fields[TOP_FIELD] = encode_top(result.top_log_probs(length))
+    return fields
+
+
+def _valid_routes(routes: object, layout: RouteLayout, mask: list[int], rollout: _Rollout) -> torch.Tensor:
+    if rollout.routes_problem:
+        raise TimError(rollout.routes_problem)
+    if routes is None and not any(mask):  # the proxy forced every token, so none is replayed
+        routes = _no_routes(layout)
+    return validate_routes(routes, layout, mask, f"the agent loop {rollout.loop!r}")
+
+
+def _no_routes(layout: RouteLayout) -> torch.Tensor:
+    return torch.empty(0, len(layout.moe_layers), layout.top_k, dtype=layout.dtype)
 
 
 def _audit(output: AgentLoopOutput, token_ids: list[int], mask: list[int], calls: list[EngineCall]) -> Audit:

@@ -14,9 +14,10 @@ from tim_adapters.verl import workers
 _PROMPT_SCORES = "prompt_logprobs"
 
 
-def with_decoders(servers: Sequence[ActorHandle]) -> list[list[ActorHandle]]:
+def with_decoders(servers: Sequence[ActorHandle], seconds: float | None = None) -> list[list[ActorHandle]]:
     """Each replica's servers. veRL lists only the first."""
-    return [[server, *rest] for server, rest in zip(servers, workers.call_each(servers, _decoders), strict=True)]
+    decoders = workers.call_each(servers, _decoders, seconds=seconds)
+    return [[server, *rest] for server, rest in zip(servers, decoders, strict=True)]
 
 
 def _decoders(server: object) -> list[ActorHandle]:

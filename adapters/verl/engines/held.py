@@ -13,9 +13,9 @@ Ask = Callable[[Any], Awaitable[list[str]]]
 
 def read_servers(servers: Sequence[Any], ask: Ask) -> list[list[Fingerprint]]:
     """Each server's ranks. Servers that hold the same share one list."""
-    digests = workers.call_each(servers, _read, ask)
+    digests = workers.call_each(servers, _read, ask, seconds=workers.STEP_SECONDS)
     distinct = dict(zip(digests, servers, strict=True))
-    answers = workers.call_each(list(distinct.values()), _fetch)
+    answers = workers.call_each(list(distinct.values()), _fetch, seconds=workers.STEP_SECONDS)
     ranks = {digest: [*map(Fingerprint.from_bytes, each)] for digest, each in zip(distinct, answers, strict=True)}
     return [ranks[digest] for digest in digests]
 

@@ -3,14 +3,14 @@
 import json
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
-from uuid import uuid4
 
-import ray
 from ray.actor import ActorHandle
 
 from tim_adapters.verl import workers
+from tim_adapters.verl.engines import requests
 from tim_plugin import TimError
 from tim_plugin.doctor.live import in_engine
 from tim_plugin.doctor.live.sides import Answer, Watch
@@ -18,8 +18,6 @@ from tim_plugin.hf.settings import Settings
 
 # Given a server and a request for `in_engine.answer`: each rank's reply.
 Ask = Callable[[Any, str], Awaitable[list[str]]]
-# The engine answers these between two steps.
-_PATIENCE_SECONDS = 60
 
 
 class Access(NamedTuple):
@@ -36,6 +34,7 @@ class ServerSide:
 
     access: Access
     temperature: float
+    abort: requests.Abort
     ask: Ask | None
 
     def __post_init__(self) -> None:
@@ -48,8 +47,10 @@ class ServerSide:
         return {key: value for rank in self._ask("settings") for key, value in rank.items()}
 
     def prefill(self, watch: Watch, seconds: float) -> Answer:
+        if self.ask is None:
+            in_engine.require_short(watch)
         output, answer = self._generate(watch, seconds, max_tokens=1, prompt_logprobs=0)
-        answer.log_probs = [0.0, *(each[0] for each in output.extra_fields["prompt_logprobs"][:-1])]
+        answer.log_probs = [0.0, *(scores[0] for scores in requests.prompt_log_probs(output, watch.ids))]
         return answer
 
     def decode(self, watch: Watch, tokens: int, seconds: float) -> Answer:
@@ -58,18 +59,16 @@ class ServerSide:
         return answer
 
     def _generate(self, watch: Watch, seconds: float, **params: object) -> tuple[Any, Answer]:
-        request = {"prompt_ids": watch.ids, "sampling_params": {"temperature": 0.0, **params}}
-        try:
-            self._ask(asdict(watch))
-            output = ray.get(self.access.server.generate.remote(request_id=uuid4().hex, **request), timeout=seconds)
-        finally:
-            traces = self._ask("take")
+        greedy = {"temperature": 0.0, **params}
+        request = partial(requests.generate, [self.access.server], self.abort, watch.ids, greedy, seconds)
+        [output], trace = in_engine.traced(self._ask, watch, request)
         if not output.token_ids:
             raise TimError("it aborted the request")
-        return output, Answer(watch.ids, [], in_engine.joined_trace(traces), output.extra_fields.get("global_steps"))
+        return output, Answer(watch.ids, [], trace, output.extra_fields.get("global_steps"))
 
     def _ask(self, request: object) -> list[Any]:
         if self.ask is None:
             return []
-        call = self.access.server.__ray_call__.remote(workers.in_server_loop, self.ask, json.dumps(request))
-        return in_engine.read_answers(ray.get(call, timeout=_PATIENCE_SECONDS))
+        call = workers.in_server_loop, self.ask, json.dumps(request)
+        [replies] = workers.call_each([self.access.server], *call, seconds=workers.STEP_SECONDS)
+        return in_engine.read_answers(replies)

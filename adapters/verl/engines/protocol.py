@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from ray.actor import ActorHandle
 
+from tim_adapters.verl import workers
 from tim_adapters.verl.engines.disaggregation import with_decoders
 from tim_adapters.verl.engines.held import read_servers
 from tim_adapters.verl.engines.live import Access, ServerSide
@@ -40,7 +41,7 @@ class Engine(Protocol):
         return None
 
     def folded_temperature(self, launch: Launch) -> float:
-        """The temperature that the engine applies by itself, by which each request's is therefore divided."""
+        """The temperature that the engine's head applies, so that the log-probs of a prompt have it too."""
         return 1.0
 
     def align(self, servers: Servers, launch: Launch) -> None:
@@ -67,9 +68,14 @@ class Engine(Protocol):
         """Each server has to be awake."""
         return {}
 
+    @staticmethod
+    async def abort(server: Any, request_id: str) -> None:
+        """In a server's event loop. Without this, a request that is late has to end by itself."""
+        return
+
     def live_side(self, access: Access, launch: Launch) -> EngineSide:
         """For a live diagnosis."""
-        return ServerSide(access, self.folded_temperature(launch), None)
+        return ServerSide(access, self.folded_temperature(launch), self.abort, None)
 
 
 def is_readable(engine: Engine, launch: Launch) -> bool:
@@ -79,9 +85,10 @@ def is_readable(engine: Engine, launch: Launch) -> bool:
 
 def read_ranks(servers: NamedServers, ask: Callable[[Any], Awaitable[list[str]]]) -> Held:
     """`ask(server)` gives each rank's fingerprint as text. A prefill server's decoders are read too."""
+    replicas = with_decoders(list(servers.values()), workers.STEP_SECONDS)
     every = {
         f"{name}'s decoder {index - 1}" if index else name: server
-        for name, replica in zip(servers, with_decoders(list(servers.values())), strict=True)
+        for name, replica in zip(servers, replicas, strict=True)
         for index, server in enumerate(replica)
     }
     return dict(zip(every, read_servers(list(every.values()), ask), strict=True))

@@ -89,8 +89,13 @@ class Sglang(Engine):
     def read_weights(self, servers: NamedServers) -> Held:
         return read_ranks(servers, _ask_ranks)
 
+    @staticmethod
+    async def abort(server: Any, request_id: str) -> None:
+        server.tokenizer_manager.abort_request(request_id)
+
     def live_side(self, access: Access, launch: Launch) -> ServerSide:
-        return ServerSide(access, self.folded_temperature(launch), _ask_live if is_readable(self, launch) else None)
+        ask = _ask_live if is_readable(self, launch) else None
+        return ServerSide(access, self.folded_temperature(launch), self.abort, ask)
 
 
 def _refuse_unrecorded_drafts(launch: Launch) -> None:

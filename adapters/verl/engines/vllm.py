@@ -84,8 +84,13 @@ class Vllm(Engine):
     def read_weights(self, servers: NamedServers) -> Held:
         return read_ranks(servers, _ask_ranks)
 
+    @staticmethod
+    async def abort(server: Any, request_id: str) -> None:
+        await server.engine.abort(request_id)
+
     def live_side(self, access: Access, launch: Launch) -> ServerSide:
-        return ServerSide(access, self.folded_temperature(launch), _ask_live if is_readable(self, launch) else None)
+        ask = _ask_live if is_readable(self, launch) else None
+        return ServerSide(access, self.folded_temperature(launch), self.abort, ask)
 
     def _changes_logits(self, launch: Launch) -> bool:
         return launch.tim.fp32_lm_head or self.folded_temperature(launch) != 1
@@ -155,7 +160,11 @@ def _require_plugin(_: object) -> None:
 
 
 async def _ask_ranks(server: Any) -> list[str]:
-    return await server.engine.collective_rpc("tim_fingerprint")
+    replies = await server.engine.collective_rpc("tim_fingerprint")
+    for rank, (is_read, text) in enumerate(replies):
+        if not is_read:
+            raise RuntimeError(f"vLLM's rank {rank} answered {text}")
+    return [text for _, text in replies]
 
 
 async def _ask_live(server: Any, request: str) -> list[str]:

@@ -1,23 +1,37 @@
 """veRL's extension of vLLM's workers, with two more methods."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
 from verl.workers.rollout.vllm_rollout.utils import vLLMColocateWorkerExtension
 from vllm.distributed import get_tp_group
 
+from tim_adapters.vllm import prompt_scores
 from tim_plugin.doctor.live import in_engine
+from tim_plugin.errors import describe
 from tim_plugin.guard.weights.fingerprints import of_engine
+
+prompt_scores.install()
 
 
 class WorkerExtension(vLLMColocateWorkerExtension):
-    def tim_fingerprint(self) -> str:
-        """As text, which vLLM's transport passes on unchanged."""
-        return of_engine(self.model_runner.get_model(), _adapter(self.model_runner)).to_text()
+    """Errors are returned. vLLM would raise the first rank's, and leave the other replies for its next call."""
+
+    def tim_fingerprint(self) -> tuple[bool, str]:
+        """Whether it was taken, and the fingerprint or the error as text, which vLLM passes on unchanged."""
+        try:
+            return True, of_engine(self.model_runner.get_model(), _adapter(self.model_runner)).to_text()
+        except Exception as error:
+            return False, describe(error)
 
     def tim_live(self, request: str) -> str:
-        return in_engine.answer(self.model_runner.get_model(), request, get_tp_group().cpu_group)
+        runner = self.model_runner
+        group = get_tp_group()
+        place = in_engine.Place(group.first_rank, group.rank_in_group)
+        blocks = nullcontext if prompt_scores.scores_in_blocks(runner) else None
+        return in_engine.answer(runner.get_model(), request, place, blocks)
 
 
 def _adapter(runner: Any) -> Iterator[tuple[str, Tensor]]:

@@ -2,80 +2,71 @@
 
 import functools
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
-from uuid import uuid4
+from typing import Any
 
-import ray
-import torch
-from omegaconf import OmegaConf
 from torch import Tensor
 
 from tim_adapters.verl import compat, workers
 from tim_adapters.verl.actor import alignment, loss
-from tim_adapters.verl.agent import trace
 from tim_adapters.verl.engines.known import engine_named
 from tim_adapters.verl.engines.protocol import Servers
 from tim_adapters.verl.settings import Launch, conflicts
 from tim_adapters.verl.settings.facts import read_facts
 from tim_adapters.verl.trainer.exact import ExactRun
 from tim_adapters.verl.trainer.guard import GuardHooks
+from tim_adapters.verl.trainer.head_check import heads_are_float32
 from tim_adapters.verl.trainer.live import LiveHooks
+from tim_adapters.verl.trainer.setup import Samplers, Setup
 from tim_adapters.verl.trainer.summary import summary
 from tim_plugin import TimError
-from tim_plugin.align.head_check import log_probs_are_float32
-from tim_plugin.config import AgentConfig
 from tim_plugin.data.rollouts import Rollouts
-from tim_plugin.data.tally import Sums
+from tim_plugin.data.routes import RouteLayout
+from tim_plugin.data.tally import Sums, merge
+from tim_plugin.failures import Failures
 from tim_plugin.guard.live import LiveJob
-from tim_plugin.hf.routers import route_layout
 from tim_plugin.hf.types import Tokenizer
 from tim_plugin.log import logger
 from tim_plugin.run import Run
+from tim_plugin.step.apply import MeanOver
 
 # These average over sequences whatever `loss_agg_mode` says.
 _SEQUENCE_MEAN_LOSSES = ("sapo", "geo_mean")
-# Enough log-probs that they cannot all lie on a 16-bit grid by chance.
-_PROBE_TOKENS = 24
-
-
-class Samplers(NamedTuple):
-    """The name of the agent loops' manager, its workers, and the rollout servers."""
-
-    manager: str
-    agents: Servers
-    servers: Servers
-
-    @classmethod
-    def of(cls, manager: object, servers: Servers) -> "Samplers":
-        return cls(type(manager).__name__, getattr(manager, "agent_loop_workers", []), servers)
+# In a training worker's sums, followed by a feature that the ranks have turned off by themselves.
+_FALLBACK = "fallback/"
 
 
 class Driver:
     """`bypass` says whether the current batch goes without the recompute."""
 
     def __init__(self, launch: Launch) -> None:
-        self._launch, self._engine, config, tim = (
-            launch,
-            engine_named(launch.get("rollout.name")),
-            launch.config,
-            launch.tim,
-        )
-        self.bypass, self.is_synchronous = tim.bypass, compat.is_synchronous(config)
-        self.layout = route_layout(compat.model_skeleton(config)) if tim.routing_replay else None
-        self.exact = ExactRun(launch) if tim.exact else None
-        self._actors: Servers = []
+        config = launch.config
+        self.bypass = launch.tim.bypass
+        self.is_synchronous = compat.is_synchronous(config)
+        self.exact = ExactRun(launch) if launch.tim.exact else None
+        self._launch = launch
+        self._engine = engine_named(launch.get("rollout.name"))
+        self._run = Run(launch.tim, read_facts(launch), _mean_over(launch), config.trainer.default_local_dir)
+        self._setup = Setup(launch, self._run.failures)
+        self._guard = GuardHooks(launch, self._run.guard) if self._run.guard else None
         self._unchecked_servers: Servers = []
         self._counts: list[Sums] = []
         self._seconds = 0.0
-        per_sequence = (
-            launch.get("actor.loss_agg_mode").startswith("seq-") or conflicts.loss_mode(config) in _SEQUENCE_MEAN_LOSSES
-        )
-        self._run = Run(
-            tim, read_facts(launch), "sequences" if per_sequence else "tokens", config.trainer.default_local_dir
-        )
-        self._guard = GuardHooks(launch, self._run.guard) if self._run.guard else None
+        # Whether a rank may still hold the totals of an earlier update, because fetching those failed.
+        self._has_leftovers = False
+
+    @property
+    def layout(self) -> RouteLayout | None:
+        return self._setup.layout
+
+    @property
+    def rewrites_loss(self) -> bool:
+        return self._launch.tim.rewrites_loss
+
+    @property
+    def _failures(self) -> Failures:
+        return self._run.failures
 
     @contextmanager
     def attached(self, trainer: Any, agent_loop_manager: object) -> Iterator[None]:
@@ -87,37 +78,21 @@ class Driver:
             self.flush()
 
     def attach(self, trainer: Any, samplers: Samplers) -> None:
-        launch, tim, self._actors = self._launch, self._launch.tim, trainer.actor_rollout_wg.workers
-        manager, agents, servers = samplers
-        for switch in ("token_passthrough", "routing_replay", "sampling_replay", "score_centering"):
-            if not agents and getattr(tim, switch):
-                raise TimError(
-                    f"{manager} has no agent_loop_workers, so its engine calls cannot be "
-                    f"followed. Set ++tim.{switch}=false"
-                )
-        roles = {"training worker": self._actors, "agent-loop worker": agents, "rollout server": servers}
-        workers.confirm_versions(roles)
-        block = OmegaConf.to_container(launch.config.tim, resolve=True)
-        sets = self._engine.records_sets(launch)
-        workers.call_each(self._actors, loss.install, block)
-        scheme = self._engine.scheme(launch) if tim.match_quantization else None
-        workers.call_each(self._actors, alignment.install, block, self.layout, sets, scheme)
-        wanted = trace.Wanted(
-            self.layout, sets, self._engine.folded_temperature(launch), tim.token_passthrough, bool(tim.score_centering)
-        )
-        workers.call_each(agents, _install_agents, wanted, tim.agent)
-        self._engine.align(servers, launch)
-        self._unchecked_servers = servers
+        setup = self._setup
+        roles = setup.install(trainer.actor_rollout_wg.workers, samplers)
+        self._unchecked_servers = samplers.servers
         if self._guard:
             self._guard.attach(trainer.checkpoint_manager)
-        live = LiveHooks(launch, trainer, self.layout, sets, self._guard.unwatched if self._guard else nullcontext)
+        live = LiveHooks(self._launch, trainer, setup, self._guard.unwatched if self._guard else nullcontext)
         diagnoser = self._run.allow_diagnosis(functools.partial(self._open_live, live))
         guard = self._guard.summary() if self._guard else "off"
-        logger.info(summary(launch, roles, wanted, guard, self._run.capture, diagnoser.request))
+        logger.info(
+            summary(Launch(self._launch.config, setup.tim), roles, setup, guard, self._run.capture, diagnoser.request)
+        )
 
     def _open_live(self, live: LiveHooks, version: int) -> LiveJob:
         """The diagnosis replays routes too, so the step's own counts of them are put aside first."""
-        self._counts = workers.call_each(self._actors, alignment.drain)
+        self._counts = self._call_ranks(alignment.drain)
         return live.open(version)
 
     def flush(self) -> None:
@@ -128,66 +103,89 @@ class Driver:
         """Each once, when it is awake and has its first weights. By default, all are."""
         servers = [server for server in self._unchecked_servers if awake is None or server in awake]
         self._unchecked_servers = [server for server in self._unchecked_servers if server not in servers]
-        if servers and self._launch.tim.fp32_lm_head and self._engine.needs_head_check:
+        if servers and self._setup.tim.fp32_lm_head and self._engine.needs_head_check:
             self._check_heads(servers, tokenizer)
         if servers and self.exact:
-            self.exact.self_test(servers, self._actors)
+            self.exact.self_test(servers, self._setup.actors)
 
     def _check_heads(self, servers: Servers, tokenizer: Tokenizer) -> None:
-        """Score a few tokens on each server. A 16-bit head leaves its mark on the log-probs."""
+        tim = self._setup.tim
         if obstacle := self._engine.head_check_obstacle(self._launch):
             logger.warning("The float32 head is switched on in the engine, but not checked there: %s.", obstacle)
             return
-        prompt = tokenizer.encode(" ".join(map(str, range(_PROBE_TOKENS))))[:_PROBE_TOKENS]
-        request = {"prompt_ids": prompt, "sampling_params": {"max_tokens": 1, "prompt_logprobs": 2}}
-        for output in ray.get([server.generate.remote(request_id=uuid4().hex, **request) for server in servers]):
-            top_two = torch.tensor(output.extra_fields["prompt_logprobs"][:-1], dtype=torch.float64)
-            if not log_probs_are_float32(top_two, self._engine.folded_temperature(self._launch)):
-                raise TimError(
-                    f"tim.fp32_lm_head is on, but {self._launch.get('rollout.name')}'s log-probs do not come from "
-                    "float32 logits, so only the trainer would have them. Leave the engine's head unquantised and "
-                    "without LoRA, or set ++tim.fp32_lm_head=false"
-                )
+        is_rounded = False
+        with self._failures.contained("the engine's float32 head is not checked", is_fatal=tim.guard == "stop"):
+            is_rounded = not heads_are_float32(self._launch, servers, tokenizer)
+        if not is_rounded:
+            return
+        problem = (
+            f"tim.fp32_lm_head is on, but {self._launch.get('rollout.name')}'s log-probs do not come from float32 "
+            "logits, so only the trainer would have them. Leave the engine's head unquantised and without LoRA"
+        )
+        if not tim.falls_back("fp32_lm_head"):
+            raise TimError(f"{problem}, or set ++tim.fp32_lm_head=false")
+        logger.warning("%s.", problem)
+        self._setup.remove("fp32_lm_head")
 
-    @contextmanager
-    def timed(self) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self._seconds += time.perf_counter() - started
-
-    def before_update(self, rollouts: Rollouts, step: int) -> list[Tensor]:
+    def weigh(self, read: Callable[[], Rollouts], write: Callable[[list[Tensor] | None], None], step: int) -> None:
+        """Check and measure the batch that `read` gives. `write` gets its weights, or None if the loss takes none."""
+        tim = self._run.config = self._setup.tim
         self._counts = []
-        weights = self._run.before_update(rollouts, step)
-        if self._counts:
-            workers.call_each(self._actors, alignment.drain)
+        consequence = "this batch is trained as without the plugin"
+        with self._timed(), self._failures.contained(consequence, is_fatal=tim.needs_sound_rollouts):
+            weights = self._run.before_update(read(), step)
+            write(weights if tim.corrections or tim.rewrites_loss else None)
+        if self._counts or self._has_leftovers:
+            with self._failures.contained("the training ranks' totals are not reset"):
+                self._call_ranks(_drain)
+                self._has_leftovers = False
         if self._guard:
             self._guard.check_filter()
-        return weights
 
     def after_update(self) -> None:
-        with self.timed():
-            answers = workers.call_each(self._actors, _drain)
-            reports = [report for report, _ in answers if report]
+        answers = []
+        is_stale = self._has_leftovers
+        self._has_leftovers = True
+        tim = self._setup.tim
+        with self._timed():
+            with self._failures.contained("this update is not measured", is_fatal=tim.guard == "stop"):
+                answers = self._call_ranks(_drain)
+                self._has_leftovers = False
+            counts = merge([*self._counts, *(sums for _, sums in answers)])
+            self._setup.turn_off(key.removeprefix(_FALLBACK) for key in counts if key.startswith(_FALLBACK))
+            reports = [report for report, _ in answers if report and not is_stale]
             first_log_probs = {row: values for report in reports for row, values in report.first_log_probs.items()}
-            counts = [*self._counts, *(sums for _, sums in answers)]
-            self._run.after_update([*(report.sums for report in reports), *counts], first_log_probs)
-        self._seconds += max(report.seconds for report in reports)
+            with self._failures.contained("this update is not measured", is_fatal=tim.needs_sound_rollouts):
+                self._run.after_update([*(report.sums for report in reports), counts], first_log_probs)
+        self._failures.count += sum(report.errors for report in reports)
+        self._seconds += max((report.seconds for report in reports), default=0.0)
 
     def end_step(self, step: int) -> dict[str, float]:
-        with self.timed():
+        metrics = {}
+        is_fatal = self._setup.tim.needs_sound_rollouts
+        with self._timed(), self._failures.contained("this step has no tim/ metrics", is_fatal):
             metrics = self._run.end_step()
-        metrics["tim/seconds"], self._seconds = self._seconds, 0.0
+        metrics |= {f"tim/{_FALLBACK}{feature}": 1.0 for feature in self._setup.off}
+        metrics["tim/seconds"] = self._seconds
+        self._seconds = 0.0
         if self.exact:
             self.exact.end_step(metrics, step)
         return metrics
 
+    def _call_ranks(self, function: Callable[[Any], Any]) -> list[Any]:
+        return workers.call_each(self._setup.actors, function, seconds=workers.STEP_SECONDS)
 
-def _install_agents(worker: object, wanted: trace.Wanted, agent: AgentConfig | None) -> None:
-    trace.install(worker, wanted)
-    if agent:
-        from tim_adapters.verl.agent import loop
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._seconds += time.perf_counter() - started
 
-        loop.install(worker, agent)
+
+def _mean_over(launch: Launch) -> MeanOver:
+    if launch.get("actor.loss_agg_mode").startswith("seq-"):
+        return "sequences"
+    return "sequences" if conflicts.loss_mode(launch.config) in _SEQUENCE_MEAN_LOSSES else "tokens"
 
 
 def _drain(process: object) -> tuple[loss.Report | None, Sums]:

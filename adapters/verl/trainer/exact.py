@@ -1,6 +1,5 @@
 """Exact mode in the trainer's driver: the self-test at start-up, and the recompute skipped batch by batch."""
 
-import ray
 import torch
 
 from tim_adapters.verl import compat, workers
@@ -27,7 +26,7 @@ class ExactRun:
     def self_test(self, servers: Servers, actors: Servers) -> None:
         """Each server tests itself, and every training rank must reproduce each."""
         buffers = workers.call_each(actors[:1], _buffers)[0]
-        results = ray.get([server.self_test.remote(buffers) for server in servers])
+        results = workers.wait([server.self_test.remote(buffers) for server in servers])
         first = results[0][0]
         for rank, (evidence, _) in enumerate(results[1:], 1):
             evidence.trace.require_within(first.trace, f"rollout servers {rank} and 0")

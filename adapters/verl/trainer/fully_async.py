@@ -13,7 +13,7 @@ from verl.utils.ray_utils import auto_await
 from tim_adapters.patch import Original, patch
 from tim_adapters.verl import compat
 from tim_adapters.verl.trainer import v0
-from tim_adapters.verl.trainer.driver import Samplers
+from tim_adapters.verl.trainer.setup import Samplers
 
 
 class Hooks(v0.Hooks):

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
-import ray
 from verl.utils.ray_utils import auto_await
 
 from tim_adapters.patch import Original, patch
@@ -14,11 +13,10 @@ from tim_adapters.verl import compat, workers
 from tim_adapters.verl.actor import sync_tap
 from tim_adapters.verl.engines.known import engine_named, require_unobstructed, sync_obstacle
 from tim_adapters.verl.settings import Launch
-from tim_plugin import TimError
 from tim_plugin.data.findings import Finding
 from tim_plugin.doctor.hypotheses import stale_weights
 from tim_plugin.guard.alarms import Guard
-from tim_plugin.log import logger
+from tim_plugin.log import Throttle, logger
 
 
 class GuardHooks:
@@ -30,6 +28,8 @@ class GuardHooks:
         self._is_syncing = False
         # The worker whose tap is known to be empty, and so needs no call before the next sync.
         self._emptied: object = None
+        # Counts the syncs since the last one that could be checked. While reading fails, it is tried ever less often.
+        self._retries = Throttle()
         self._filtered = 0, 0
         self._around_sync.install(self)
         self._around_filter.install(self)
@@ -62,11 +62,9 @@ class GuardHooks:
     @patch(compat.REJECTION, expects=("response_mask",))
     def _around_filter(self, original: Original, *args: object, **kwargs: object) -> object:
         """`guard`: counts the rows that veRL's own filter discards."""
-        mask, result = (
-            inspect.signature(original).bind(*args, **kwargs).arguments["response_mask"],
-            original(*args, **kwargs),
-        )
+        result = original(*args, **kwargs)
         with self._guard.checking("veRL's filter"):
+            mask = inspect.signature(original).bind(*args, **kwargs).arguments["response_mask"]
             offered = mask.bool().any(-1)
             self._filtered = int((offered & ~result[1].bool().any(-1)).sum()), int(offered.sum())
         return result
@@ -91,27 +89,30 @@ class GuardHooks:
         if self._obstacle or self._is_syncing or not manager.replicas:
             yield
             return
-        is_tapped = False
-        with self._guard.checking("a weight sync"):
-            self._guard.expect_sync(_servers(manager))
-            if (sender := compat.sync_senders(manager)[0]) is not emptied:
-                workers.call_each([sender], sync_tap.start, self._dtype)
-            is_tapped = True
+        self._guard.expect_sync(_servers(manager))
+        sender = None
+        if self._retries.is_due("sync"):
+            with self._guard.checking("a weight sync"):
+                sender = self._tap(manager, emptied)
         with self.unwatched():
             yield
-        if is_tapped:
+        if sender is not None:
             with self._guard.checking("a weight sync"):
                 self._check(manager, sender, version)
+                self._retries = Throttle()
+
+    def _tap(self, manager: Any, emptied: object) -> Any:
+        sender = compat.sync_senders(manager)[0]
+        if sender is not emptied:
+            workers.call_each([sender], sync_tap.start, self._dtype, seconds=workers.STEP_SECONDS)
+        return sender
 
     def _check(self, manager: Any, sender: Any, version: int | None) -> None:
-        try:
-            with ThreadPoolExecutor(1) as beside:  # the trainer's fingerprint arrives while the engines take theirs
-                taking = beside.submit(workers.call_each, [sender], sync_tap.take_sent)
-                held = self._engine.read_weights(_servers(manager))
-        except (TimError, ray.exceptions.RayTaskError) as error:
-            self._give_up(f"reading the engine's weights failed: {str(error).strip().splitlines()[-1]}")
-            return
-        [(sent, seconds)], self._emptied = taking.result(), sender
+        with ThreadPoolExecutor(1) as beside:  # the trainer's fingerprint arrives while the engines take theirs
+            taking = beside.submit(workers.call_each, [sender], sync_tap.take_sent, seconds=workers.STEP_SECONDS)
+            held = self._engine.read_weights(_servers(manager))
+        [(sent, seconds)] = taking.result()
+        self._emptied = sender
         self._guard.seconds += seconds
         if sent.entries:
             self._guard.check_sync(sent, held, version)

@@ -1,7 +1,9 @@
 """Opens a veRL run's engine and trainer for a live diagnosis."""
 
 import functools
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -9,19 +11,21 @@ import ray
 import torch
 from torch import Tensor
 
-from tim_adapters.verl import compat
+from tim_adapters.verl import compat, workers
 from tim_adapters.verl.actor import live
 from tim_adapters.verl.engines.known import engine_named
 from tim_adapters.verl.engines.live import Access
 from tim_adapters.verl.engines.protocol import Servers
 from tim_adapters.verl.settings import Launch
-from tim_adapters.verl.workers import on_own_device
+from tim_adapters.verl.trainer.setup import Setup
 from tim_plugin.data.routes import RouteLayout
 from tim_plugin.doctor.live.sides import Job, Scores
+from tim_plugin.errors import BrokenJobError, TimError, describe
 from tim_plugin.guard.live import LiveJob
 from tim_plugin.hf.settings import Settings, read_settings
 
-_PATIENCE_SECONDS = 60
+# Ranks that are in step finish a job together. One that is this late after another's error is stuck in a collective.
+_IN_STEP_SECONDS = 15
 
 
 class Workers:
@@ -31,7 +35,7 @@ class Workers:
         self._actors, self._layout, self._dtype, self._vocabulary = actors, layout, dtype, vocabulary
 
     def settings(self) -> Settings:
-        return {key: value for rank in self._call(_PATIENCE_SECONDS, "settings") for key, value in rank.items()}
+        return {key: value for rank in self._call(0, "settings") for key, value in rank.items()}
 
     def run(self, job: Job, seconds: float) -> Scores:
         return Scores.joined(self._call(seconds, "run", ray.put(job)))
@@ -41,8 +45,41 @@ class Workers:
         return torch.cat([parts[number] for number in sorted(parts)], -1)[:, : self._vocabulary]
 
     def _call(self, seconds: float, *call: object) -> list[Any]:
-        calls = [actor.__ray_call__.remote(on_own_device, live.call, self._layout, *call) for actor in self._actors]
-        return [answer for answer in ray.get(calls, timeout=seconds) if answer is not None]
+        """A pass cannot be interrupted, so its outcome is awaited past the diagnosis's `seconds`."""
+        ranks = {
+            actor.__ray_call__.remote(workers.on_own_device, live.call, self._layout, *call): rank
+            for rank, actor in enumerate(self._actors)
+        }
+        pending = list(ranks)
+        replies: dict[int, live.Reply] = {}
+        failure = None
+        patience = seconds + workers.STEP_SECONDS
+        while pending:
+            done, pending = ray.wait(pending, timeout=_IN_STEP_SECONDS if failure else patience)
+            if not done:
+                waiting = ", ".join(str(ranks[late]) for late in pending)
+                if failure:
+                    raise BrokenJobError(f"{failure}, and rank {waiting} waits for it in a collective")
+                raise BrokenJobError(f"training rank {waiting} has not answered for {patience:.0f} s")
+            rank = ranks[done[0]]
+            reply = replies[rank] = _reply(done[0])
+            if reason := reply.error or reply.refusal:
+                failure = failure or f"training rank {rank} failed with {reason}"
+            if not reply.is_intact:
+                raise BrokenJobError(f"training rank {rank} failed with {reason}, and cannot be put back as it was")
+        if any(reply.error for reply in replies.values()):
+            raise RuntimeError(failure)
+        for reply in replies.values():
+            if reply.refusal:
+                raise TimError(reply.refusal)
+        return [replies[rank].answer for rank in sorted(replies) if replies[rank].answer is not None]
+
+
+def _reply(call: Any) -> live.Reply:
+    try:
+        return workers.wait([call])[0]
+    except ray.exceptions.RayError as error:
+        return live.Reply(error=describe(error), is_intact=not isinstance(error, ray.exceptions.RayActorError))
 
 
 class LiveHooks:
@@ -52,12 +89,13 @@ class LiveHooks:
         self,
         launch: Launch,
         trainer: Any,
-        layout: RouteLayout | None,
-        replays_sets: bool,
+        setup: Setup,
         unwatched: Callable[[], AbstractContextManager[object]],
     ) -> None:
-        self._launch, self._trainer, self._layout = launch, trainer, layout
-        self._replays_sets, self._unwatched = replays_sets, unwatched
+        self._launch = launch
+        self._trainer = trainer
+        self._setup = setup
+        self._unwatched = unwatched
 
     def open(self, version: int) -> LiveJob:
         launch, (manager, shares_devices) = self._launch, compat.serving_manager(self._trainer)
@@ -67,15 +105,15 @@ class LiveHooks:
         side = engine.live_side(Access(manager.replicas[0].server_handle, awake, is_idle), launch)
         config, dtype = self._checkpoint_config, compat.trainer_dtype(launch.config)
         declared = read_settings(config)
-        trainer = Workers(self._trainer.actor_rollout_wg.workers, self._layout, dtype, declared["vocab_size"])
+        trainer = Workers(self._setup.actors, self._setup.layout, dtype, declared["vocab_size"])
         media = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
         return LiveJob(
             side,
             trainer,
             declared,
             (getattr(torch, launch.get("rollout.dtype"), torch.bfloat16), dtype),
-            bool(launch.get("rollout.enable_rollout_routing_replay")),
-            self._replays_sets,
+            bool(launch.get("rollout.enable_rollout_routing_replay")) and "routing_replay" not in self._setup.off,
+            self._setup.replays_sets,
             frozenset(filter(None, media)),
         )
 
@@ -88,10 +126,27 @@ class LiveHooks:
         """As veRL does between two steps. An engine that sleeps has dropped its weights, so it gets the same again."""
         with ExitStack() as stack:
             if shares_devices and self._launch.get("rollout.free_cache_engine"):
-                stack.callback(manager.sleep_replicas)
                 with self._unwatched():
-                    manager.update_weights(version)
+                    _or_broken("waking the engine", manager.update_weights, version)
+                stack.callback(_or_broken, "sending the engine back to sleep", manager.sleep_replicas)
             if shares_devices and not is_synchronous:
-                stack.callback(manager.abort_replicas)
-                manager.resume_generation_replicas()
+                _or_broken("resuming the engine", manager.resume_generation_replicas)
+                stack.callback(_or_broken, "pausing the engine again", manager.abort_replicas)
             yield
+
+
+def _or_broken(what: str, call: Callable[..., object], *args: object) -> None:
+    """veRL's own calls wait without end, and one that stops halfway leaves ranks and engines in an unknown state."""
+    outcome: Future[object] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call(*args))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()  # a pool's thread would keep the process from ending
+    try:
+        outcome.result(workers.START_SECONDS)
+    except Exception as error:
+        raise BrokenJobError(f"{what} failed: {describe(error)}") from None

@@ -5,31 +5,31 @@ from collections.abc import Mapping, Sized
 from pathlib import Path
 
 from tim_adapters.verl import compat
-from tim_adapters.verl.agent.trace import Wanted
 from tim_adapters.verl.engines.known import engine_named
 from tim_adapters.verl.settings import Launch, conflicts, line
+from tim_adapters.verl.trainer.setup import Setup
 from tim_plugin import __version__
 from tim_plugin.corrections.registry import LOSSES
 from tim_plugin.data.capture import CaptureWriter
 
 
 def summary(
-    launch: Launch, roles: Mapping[str, Sized], wanted: Wanted, guard: str, capture: CaptureWriter | None, request: Path
+    launch: Launch, roles: Mapping[str, Sized], setup: Setup, guard: str, capture: CaptureWriter | None, request: Path
 ) -> str:
     tim, mode = launch.tim, conflicts.loss_mode(launch.config)
     confirmed = ", ".join(f"{len(actors)} {role}{'s' * (len(actors) != 1)}" for role, actors in roles.items())
     lines = [("rollout", f"log-probs from {launch.get('rollout.name')}")]
-    if tim.token_passthrough:
+    if tim.token_passthrough and setup.follows_agents:
         lines.append(("both", "token_passthrough: trained ids are checked against the engine's"))
     if tim.agent:
         lines.append(("rollout", f"agent: {tim.agent.function}, through an OpenAI endpoint on loopback"))
-    if layout := wanted.layout:
+    if layout := setup.layout:
         shape = f"top {layout.top_k} of {layout.experts} experts in {len(layout.moe_layers)} layers"
         lines.append(("both", f"routing_replay: the engine's {shape}"))
     if tim.fp32_lm_head:
         lines.append(("both", "fp32_lm_head: the output projection runs in float32"))
     if tim.sampling_replay:
-        over = "engine's kept tokens" if wanted.sets else "whole vocabulary"
+        over = "engine's kept tokens" if setup.replays_sets else "whole vocabulary"
         lines.append(("both", f"sampling_replay: log-probs are after the temperature, over the {over}"))
     if tim.sampling_replay == "kept_set" and launch.get("rollout.top_k") > 0:
         lines.append(("rollout", f"sampling_replay: a set is bounded by top_k={launch.get('rollout.top_k')}"))
@@ -56,13 +56,17 @@ def summary(
     lines.append(("trainer", f"denominator: {tim.denominator}" if tim.corrections else "no tim correction"))
     lines.append(("trainer", "metrics under tim/ at every step"))
     lines.append(("both", f"guard: {guard}"))
-    occasions = ["at an anomaly"] * (tim.diagnose.on_anomaly and tim.guard != "none")
+    occasions = []
+    if tim.diagnose.on_anomaly is True and tim.guard != "none":
+        occasions.append("at an anomaly")
+    elif tim.diagnose.on_anomaly and tim.guard == "stop":
+        occasions.append("before the guard stops the run")
     occasions += [f"at step {step}" for step in tim.diagnose.steps]
     occasions.append(f"when you create the file {socket.gethostname()}:{request}")
     lines.append(("both", f"diagnose: {', '.join(occasions)}"))
     where = f"{socket.gethostname()}:{capture.directory}" if capture else "off (++tim.capture.dir=FOLDER)"
     lines.append(("trainer", f"capture: {where}"))
-    heading = f"tim-plugin {__version__} is on, in veRL {compat.version()}; same version on {confirmed}"
+    heading = f"tim-plugin {__version__} is on, in veRL {compat.version()}; same version on {confirmed or 'no worker'}"
     return "\n".join([heading, *(line(side, text) for side, text in lines)])
 
 

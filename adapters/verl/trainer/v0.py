@@ -34,6 +34,15 @@ class Hooks:
         """What the engines call the weights that give the old log-probs."""
         return self._step() - 1
 
+    def _weigh(self, batch: DataProto) -> None:
+        def write(weights: list[torch.Tensor] | None) -> None:
+            if weights is not None:
+                batch.batch[WEIGHTS_FIELD] = padded(weights, batch.batch["responses"].shape[1])
+            if self._driver.bypass:
+                batch.batch[ROW_FIELD] = torch.arange(len(batch))
+
+        self._driver.weigh(lambda: _read(self._driver, batch, self._version()), write, self._step())
+
     def _end_update(self, output: DataProto) -> None:
         output.meta_info["metrics"].update(self._driver.end_step(self._step()))
 
@@ -69,7 +78,7 @@ class Hooks:
     def _ref_log_probs(self, original: Original, batch: DataProto) -> DataProto:
         """`bypass`: keeps the rollout's unusable log-probs out of a KL penalty in the reward."""
         output = original(batch)
-        if self._driver.bypass:
+        if self._driver.bypass and self._driver.rewrites_loss:
             batch.batch["old_log_probs"] = fill_unusable(batch.batch["old_log_probs"], output.batch["ref_log_prob"])
         return output
 
@@ -78,19 +87,16 @@ class Hooks:
         """Every recipe: measures the steps of a critic's warm-up, which update no actor."""
         output = original(batch)
         if self._trainer.config.trainer.critic_warmup > self._trainer.global_steps:
-            _weigh(self._driver, batch, self._step(), self._version())
+            self._weigh(batch)
             self._end_update(output)
         return output
 
     @patch(f"{V0_TRAINER}._update_actor", expects=("batch",))
     def _update_actor(self, original: Original, batch: DataProto) -> DataProto:
         """Every recipe: checks and weighs the batch, and adds the metrics."""
-        driver = self._driver
-        batch.batch[WEIGHTS_FIELD] = _weigh(driver, batch, self._step(), self._version())
-        if driver.bypass:
-            batch.batch[ROW_FIELD] = torch.arange(len(batch))
+        self._weigh(batch)
         output = original(batch)
-        driver.after_update()
+        self._driver.after_update()
         self._end_update(output)
         return output
 
@@ -106,40 +112,38 @@ def _keep_routes_signed(layout: RouteLayout, original: Original, data: TensorDic
     return data
 
 
-def _weigh(driver: Driver, batch: DataProto, step: int, version: int) -> torch.Tensor:
-    with driver.timed():
-        data = batch.batch
-        require_log_probs(data)
-        # Prompts are padded on the left, and responses on the right. Rows are views, so padding is never copied.
-        attended, start, width = data["attention_mask"], data["prompts"].shape[1], data["responses"].shape[1]
-        prompts, lengths = attended[:, :start].sum(-1).tolist(), attended[:, start:].sum(-1).tolist()
-        spans = [slice(start - prompt, start + length) for prompt, length in zip(prompts, lengths, strict=True)]
-        token_ids = [ids[span] for ids, span in zip(data["input_ids"], spans, strict=True)]
-        traces = batch.non_tensor_batch.get(TRACE_FIELD, [None] * len(batch))
-        audits, layout = list(map(read_trace, traces, token_ids)), driver.layout
-        for audit, ids in zip(audits, token_ids, strict=True):
-            if audit and not audit.versions and driver.is_synchronous:  # DAPO's syncs name no version
-                audit.versions.append((0, len(ids), version))
+def _read(driver: Driver, batch: DataProto, version: int) -> Rollouts:
+    data = batch.batch
+    require_log_probs(data)
+    # Prompts are padded on the left, and responses on the right. Rows are views, so padding is never copied.
+    attended, start, width = data["attention_mask"], data["prompts"].shape[1], data["responses"].shape[1]
+    prompts, lengths = attended[:, :start].sum(-1).tolist(), attended[:, start:].sum(-1).tolist()
+    spans = [slice(start - prompt, start + length) for prompt, length in zip(prompts, lengths, strict=True)]
+    token_ids = [ids[span] for ids, span in zip(data["input_ids"], spans, strict=True)]
+    traces = batch.non_tensor_batch.get(TRACE_FIELD, [None] * len(batch))
+    audits, layout = list(map(read_trace, traces, token_ids)), driver.layout
+    for audit, ids in zip(audits, token_ids, strict=True):
+        if audit and not audit.versions and driver.is_synchronous:  # DAPO's syncs name no version
+            audit.versions.append((0, len(ids), version))
 
-        def load_routes(rows: list[int]) -> list[torch.Tensor]:
-            assert layout
-            return [data["routed_experts"][row, spans[row]].to(layout.dtype) for row in rows]
+    def load_routes(rows: list[int]) -> list[torch.Tensor]:
+        assert layout
+        return [data["routed_experts"][row, spans[row]].to(layout.dtype) for row in rows]
 
-        def responses(column: torch.Tensor) -> list[torch.Tensor]:
-            return [values[:length] for values, length in zip(column, lengths, strict=True)]
+    def responses(column: torch.Tensor) -> list[torch.Tensor]:
+        return [values[:length] for values, length in zip(column, lengths, strict=True)]
 
-        rollouts = Rollouts(
-            ids=[f"{uid}_{row}" for row, uid in enumerate(batch.non_tensor_batch["uid"])],
-            token_ids=token_ids,
-            prompt_lengths=prompts,
-            mask=responses(data.pop(_SAMPLED_FIELD, data["response_mask"])),
-            rollout_log_probs=responses(data["rollout_log_probs"]),
-            old_log_probs=None if driver.bypass else responses(data["old_log_probs"]),
-            advantages=responses(data["advantages"]),
-            audits=audits,
-            trainer_version=version,
-            load_routes=load_routes if layout else None,
-            route_bytes=layout.token_bytes if layout else 0,
-            width=width,
-        )
-        return padded(driver.before_update(rollouts, step), width)
+    return Rollouts(
+        ids=[f"{uid}_{row}" for row, uid in enumerate(batch.non_tensor_batch["uid"])],
+        token_ids=token_ids,
+        prompt_lengths=prompts,
+        mask=responses(data.pop(_SAMPLED_FIELD, data["response_mask"])),
+        rollout_log_probs=responses(data["rollout_log_probs"]),
+        old_log_probs=None if driver.bypass else responses(data["old_log_probs"]),
+        advantages=responses(data["advantages"]),
+        audits=audits,
+        trainer_version=version,
+        load_routes=load_routes if layout else None,
+        route_bytes=layout.token_bytes if layout else 0,
+        width=width,
+    )

@@ -14,6 +14,7 @@ from tim_adapters.verl.agent.trace import read_trace
 from tim_adapters.verl.compat import V1_TRAINER
 from tim_adapters.verl.fields import ROW_FIELD, TRACE_FIELD, WEIGHTS_FIELD
 from tim_adapters.verl.trainer.driver import Driver, require_log_probs
+from tim_adapters.verl.workers import START_SECONDS
 from tim_plugin.data.batch import fill_unusable
 from tim_plugin.data.passthrough import Audit
 from tim_plugin.data.rollouts import Rollouts
@@ -57,7 +58,9 @@ class Hooks:
         self._reading = keys, tokens
         if driver.exact:
             # With several updates to a sync, the weights have moved on by the second.
-            current = trainer.parameter_sync_step == 1 and _sampled_by(batch, tokens.result(), trainer.global_steps - 1)
+            current = trainer.parameter_sync_step == 1 and _sampled_by(
+                batch, tokens.result(START_SECONDS), trainer.global_steps - 1
+            )
             driver.bypass = driver.exact.skips_recompute(current)
             if driver.bypass:
                 data = _get(batch, "rollout_log_probs")
@@ -70,7 +73,7 @@ class Hooks:
     def _ref_log_probs(self, original: Original, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
         """`bypass`: keeps the rollout's unusable log-probs out of a KL penalty in the reward."""
         batch = original(batch, metrics)
-        if self._driver.bypass and self._trainer.config.algorithm.use_kl_in_reward:
+        if self._driver.bypass and self._driver.rewrites_loss and self._trainer.config.algorithm.use_kl_in_reward:
             data = _get(batch, "old_log_probs", "ref_log_prob")
             old = data["old_log_probs"]
             values = fill_unusable(old.values(), data["ref_log_prob"].values())
@@ -80,10 +83,19 @@ class Hooks:
     @patch(f"{V1_TRAINER}._compute_advantage", expects=("batch", "metrics"))
     def _weigh(self, original: Original, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
         """Every recipe: checks and weighs the batch."""
-        batch, driver, step = original(batch, metrics), self._driver, self._trainer.global_steps
-        with driver.timed():
-            rollouts = read_batch(batch, self._tokens(batch), step - 1, driver.bypass, driver.layout)
-            return write_weights(batch, driver.before_update(rollouts, step), driver.bypass)
+        batch = original(batch, metrics)
+        driver = self._driver
+        step = self._trainer.global_steps
+
+        def read() -> Rollouts:
+            return read_batch(batch, self._tokens(batch), step - 1, driver.bypass, driver.layout)
+
+        def write(weights: list[torch.Tensor] | None) -> None:
+            nonlocal batch
+            batch = write_weights(batch, weights, driver.bypass)
+
+        driver.weigh(read, write, step)
+        return batch
 
     @patch(f"{V1_TRAINER}._update_actor", expects=("batch", "metrics"))
     def _update_actor(self, original: Original, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
@@ -96,7 +108,7 @@ class Hooks:
         """Those read during the recompute, unless a subclass has skipped that, or changed the rows since."""
         reading, self._reading = self._reading, None
         if reading and reading[0] == list(batch.keys):
-            return reading[1].result()
+            return reading[1].result(START_SECONDS)
         return read_tokens(batch.keys, batch.partition_id)
 
 
@@ -127,11 +139,13 @@ def read_batch(batch: KVBatchMeta, tokens: Tokens, version: int, bypass: bool, l
     )
 
 
-def write_weights(batch: KVBatchMeta, weights: list[torch.Tensor], bypass: bool) -> KVBatchMeta:
-    fields = {WEIGHTS_FIELD: torch.nested.as_nested_tensor(weights, layout=torch.jagged)}
+def write_weights(batch: KVBatchMeta, weights: list[torch.Tensor] | None, bypass: bool) -> KVBatchMeta:
+    fields = {}
+    if weights is not None:
+        fields[WEIGHTS_FIELD] = torch.nested.as_nested_tensor(weights, layout=torch.jagged)
     if bypass:
         fields[ROW_FIELD] = torch.arange(len(batch))
-    return _put(batch, **fields)
+    return _put(batch, **fields) if fields else batch
 
 
 def _get(batch: KVBatchMeta, *fields: str) -> TensorDict:

@@ -34,7 +34,7 @@ def guarded(monkeypatch, tmp_path):
     def guarded(*overrides):
         config = composed("+tim=monitor", *overrides)
         launch = Launch(config, prepare(config))
-        return GuardHooks(launch, Guard(launch.tim.guard == "stop", read_facts(launch), tmp_path))
+        return GuardHooks(launch, Guard(launch.tim.guard == "stop", read_facts(launch), None))
 
     return guarded
 
@@ -87,7 +87,7 @@ def calls(monkeypatch):
     """The actors are plain objects here. tests/runs has whole runs."""
     calls = []
 
-    def call_each(actors, function, *args):
+    def call_each(actors, function, *args, seconds):
         calls.append((function.__name__, len(actors)))
         return [function(each, *args) for each in actors]
 
@@ -130,6 +130,28 @@ def test_a_sync_takes_one_call_to_the_trainer_and_counts_nothing_that_was_sent_b
         CheckpointEngineManager.update_weights(manager, 2)
     weights.pop()
     assert verified(3) == 0.8
+
+
+def test_a_read_that_keeps_failing_is_tried_ever_less_often_and_the_tap_does_not_grow(guarded, syncing, monkeypatch):
+    (manager, _, _), hooks = syncing, guarded()
+    read, tried, is_broken = Vllm.read_weights, [], True
+
+    def read_weights(engine, servers):
+        tried.append(version)
+        if is_broken:
+            raise RuntimeError("the engine is busy")
+        return read(engine, servers)
+
+    monkeypatch.setattr(Vllm, "read_weights", read_weights)
+    verified = {}
+    for version in range(1, 36):
+        is_broken = version <= 20
+        CheckpointEngineManager.update_weights(manager, version)
+        verified[version] = hooks._guard.end_step()["tim/guard/sync_verified_ratio"]
+        if version == 31:
+            assert manager.actor_wg.workers[0].tim_tap._sent is None
+    assert tried == [1, 2, 4, 8, 16, 32, 33, 34, 35]
+    assert [version for version, share in verified.items() if share] == [32, 33, 34, 35]
 
 
 def test_replicas_that_hold_the_same_send_one_answer(calls, monkeypatch):

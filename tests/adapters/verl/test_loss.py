@@ -2,6 +2,7 @@
 
 import functools
 import math
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -52,10 +53,11 @@ def train(batch, block, mode="vanilla", aggregation="token-mean", nested=True, s
     loss_fn = functools.partial(ppo_loss, config=config)
     if block is not None:
         tim = parse_config(block)
-        old = None if tim.bypass else batch["old_log_probs"]
-        result = correct_batch(tim, batch["rollout_log_probs"], old, batch["mask"])
-        scale = result.loss_scale("sequences" if aggregation.startswith("seq") else "tokens")
-        batch = batch | {WEIGHTS_FIELD: result.weights * scale}
+        if tim.corrections or tim.rewrites_loss:  # as the driver does
+            old = None if tim.bypass else batch["old_log_probs"]
+            result = correct_batch(tim, batch["rollout_log_probs"], old, batch["mask"])
+            scale = result.loss_scale("sequences" if aggregation.startswith("seq") else "tokens")
+            batch = batch | {WEIGHTS_FIELD: result.weights * scale}
         loss_fn = CorrectedLoss(loss_fn, tim, OmegaConf.create({"clip_ratio": 0.2, "policy_loss": {"loss_mode": mode}}))
     theta = batch["log_probs"].clone().requires_grad_()
     size, total = size or len(theta), 0
@@ -92,12 +94,46 @@ def test_the_micro_batch_size_changes_neither_gradient_nor_metrics(mode, nested)
     assert metrics.report(split_report.sums) == pytest.approx(metrics.report(report.sums))
 
 
+def assert_same_bits(ours, stock):
+    torch.testing.assert_close(ours[:2], stock[:2], rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("mode", ["vanilla", "gspo"])
+@pytest.mark.parametrize("mode", STOCK_LOSSES)
 def test_monitoring_changes_no_bit_of_the_gradient(mode, dtype):
     batch = random_batch(5)
     batch |= {name: batch[name].to(dtype) for name in ("old_log_probs", "log_probs")}
-    assert torch.equal(train(batch, {}, mode)[1], train(batch, None, mode)[1])
+    assert_same_bits(train(batch, {}, mode), train(batch, None, mode))
+
+
+@LAYOUTS
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf, -9999.0])
+@pytest.mark.parametrize(
+    "field", ["rollout_log_probs", "old_log_probs", "log_probs", "advantages", "rollout_is_weights"]
+)
+@pytest.mark.parametrize("is_sampled", [True, False])
+def test_monitoring_hands_bad_values_on_as_they_are(field, value, is_sampled, nested):
+    batch = random_batch(5) | {"rollout_is_weights": torch.full((6, 12), 0.5)}
+    batch[field] = batch[field].clone()
+    batch[field][tuple((batch["mask"] == is_sampled).nonzero()[0])] = value
+    assert_same_bits(train(batch, {}, nested=nested), train(batch, None, nested=nested))
+
+
+def test_a_failure_in_measuring_leaves_the_loss_alone_and_is_counted(monkeypatch, capsys):
+    batch = random_batch(5)
+    monkeypatch.setattr(metrics, "tally_policy", Mock(side_effect=torch.OutOfMemoryError("no room")))
+    ours = train(batch, {}, size=2)
+    assert_same_bits(ours, train(batch, None, size=2))
+    assert ours[2].errors == 3
+    assert "a micro-batch is not measured: OutOfMemoryError: no room" in capsys.readouterr().err
+
+
+def test_an_advantage_that_is_not_finite_reaches_verl_which_skips_the_update():
+    batch = random_batch(5)
+    batch["advantages"] = batch["advantages"].masked_fill(batch["mask"], math.nan)
+    _, gradient, report = train(batch, {"corrections": {"tis": {}}})
+    assert not gradient.isfinite().all()
+    assert report.sums["non_finite_advantages"] == batch["mask"].sum()
 
 
 @pytest.mark.parametrize("mode", STOCK_LOSSES)

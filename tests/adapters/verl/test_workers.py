@@ -26,7 +26,7 @@ class Devices(threading.local):
 def test_a_call_runs_on_the_workers_own_device_when_ray_leaves_all_visible(kind, sees_all, expected, monkeypatch):
     devices, process = Devices(), object.__new__(kind)
     monkeypatch.setattr(device, "get_torch_device", lambda: devices)
-    monkeypatch.setattr(workers.ray, "get", lambda futures: [each.result() for each in futures])
+    monkeypatch.setattr(workers.ray, "get", lambda futures, timeout: [each.result() for each in futures])
     monkeypatch.setenv("LOCAL_RANK", "3")
     monkeypatch.setenv(NOSET, "1" if sees_all else "")
     with ThreadPoolExecutor(1) as thread:

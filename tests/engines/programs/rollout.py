@@ -91,9 +91,8 @@ def main():
 
     engine.align([server], launch)
     Driver(launch)._check_heads([server], AutoTokenizer.from_pretrained("model"))
-    temperature = rollout.temperature / engine.folded_temperature(launch)
     params = {
-        "temperature": temperature,
+        "temperature": rollout.temperature,
         "top_k": rollout.top_k,
         "max_tokens": 12,
         "logprobs": True,

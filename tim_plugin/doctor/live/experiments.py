@@ -18,7 +18,7 @@ from tim_plugin.doctor.locate.sites import FINAL
 from tim_plugin.doctor.locate.traces import Trace
 from tim_plugin.doctor.rows import Array, Row
 from tim_plugin.doctor.table import Table, is_finite
-from tim_plugin.errors import TimError
+from tim_plugin.errors import BrokenJobError, TimError, describe
 from tim_plugin.hf.settings import Settings
 
 # What one row's trace may hold, beyond the tokens that are examined.
@@ -27,6 +27,7 @@ _TRACE_BYTES = 32 << 20
 _TRACED_POSITIONS, _DECODED = 256, 48
 # Between two boundaries lie many roundings, which each framework makes in other places.
 _FUSED = 2
+_LEAST_SECONDS = 1e-3
 _LAST_NORM, _MLP_INPUT = f"{FINAL}/out", "mlp/in"
 
 
@@ -71,6 +72,7 @@ class Experiments:
         self.untested: list[str] = []
         self.location: Location | None = None
         self.decoded: tuple[Array, Array] | None = None  # new tokens' log-probs: as decoded, and by prefill
+        self._has_failed = False
         self._answers: list[Answer] = []
         self._decoding: Answer | None = None
         self._size = rounding(case.dtypes)
@@ -84,9 +86,12 @@ class Experiments:
 
     def run(self) -> None:
         """The engine goes first, since it may have to be woken, and then makes room for the trainer again."""
-        with self.attempt("the engine"), self._engine.awake():
-            self._ask_engine()
+        with self.attempt("the engine"):
+            self._require_time()
+            with self._engine.awake():
+                self._ask_engine()
         with self.attempt("the trainer"):
+            self._require_time()
             self._ask_trainer()
         if any(each.trace for each in self._answers):
             with self.attempt("the modules"):
@@ -96,17 +101,28 @@ class Experiments:
 
     @contextmanager
     def attempt(self, what: str) -> Iterator[None]:
+        """After a refusal, such as a head that is no plain matrix, the rest is still tried. After an error, not."""
         try:
             yield
+        except BrokenJobError:
+            raise
+        except TimError as error:
+            self.untested.append(f"{what}: {getattr(error, 'cause', error)}")
         except Exception as error:
-            reason = str(error).strip().splitlines() or [type(error).__name__]
-            self.untested.append(f"{what}: {reason[-1][:300]}")
+            self._has_failed = True
+            self.untested.append(f"{what}: {describe(error)}")
 
     @property
     def seconds_left(self) -> float:
-        if (left := self._deadline - time.monotonic()) <= 0:
+        """Each call to a side is given these."""
+        self._require_time()
+        return max(self._deadline - time.monotonic(), _LEAST_SECONDS)
+
+    def _require_time(self) -> None:
+        if time.monotonic() >= self._deadline:
             raise TimError("the time that tim.diagnose.seconds allows was up")
-        return left
+        if self._has_failed:
+            raise TimError("the diagnosis stops at its first error")
 
     def score(self, lines: Sequence[Line], **options: Any) -> Scores:
         job = Job(lines, **{"temperature": self.temperature, "size": self._size, **options})

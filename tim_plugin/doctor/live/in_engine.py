@@ -2,24 +2,43 @@
 
 import inspect
 import json
-from contextlib import ExitStack
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from dataclasses import asdict
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from tim_plugin.align.shadow import shadowed
 from tim_plugin.doctor.hypotheses import router_bias
-from tim_plugin.doctor.live.sides import ROUTER_BIAS, Watch
+from tim_plugin.doctor.live.sides import ROUTER_BIAS, SCORED_BLOCK, Watch
 from tim_plugin.doctor.locate.sites import boundaries, decoder_of
 from tim_plugin.doctor.locate.taps import Spot, Taps, flat_layout
 from tim_plugin.doctor.locate.traces import Trace
+from tim_plugin.errors import BrokenJobError, TimError, describe
 from tim_plugin.hf.settings import Settings, read_settings
 from tim_plugin.hf.structure import plain_modules
 
-_ATTRIBUTE = "tim_recorder"
+_RECORDER, _TRACE = "tim_recorder", "tim_trace"
+# Hooks that stay on an engine's model would slow every later rollout.
+_STOP_ATTEMPTS = 3
+# A context in which the engine scores a prompt `SCORED_BLOCK` tokens at a time.
+Blocks = Callable[[], AbstractContextManager[object]]
+# Sends a request for `answer` to each of an engine's ranks, and returns their results.
+Ask = Callable[[object], list[Any]]
+
+
+class Place(NamedTuple):
+    """A rank's tensor-parallel group, by any number that its members share, and its rank in that."""
+
+    group: int = 0
+    rank: int = 0
+
+
+_ALONE = Place()
 
 
 def held_settings(model: nn.Module) -> Settings:
@@ -30,40 +49,65 @@ def held_settings(model: nn.Module) -> Settings:
     return {ROUTER_BIAS: "bfloat16" if all(map(router_bias.is_rounded, biases)) else "float32"}
 
 
-def answer(model: nn.Module, request: str, group: Any = None) -> str:
-    """Carry out a request in JSON: "settings", a `Watch` that starts a trace, or "take", which ends and returns it.
+def answer(model: nn.Module, request: str, place: Place = _ALONE, blocks: Blocks | None = nullcontext) -> str:
+    """Carry out a request in JSON. The ranks exchange nothing, so that a failure on one cannot keep another waiting.
 
-    `group` holds this stage's tensor-parallel ranks, of which only the first returns a trace. Nothing is raised,
-    since that would end the engine: the reply is {"result": ...} or {"error": text}.
+    Nothing is raised, since that would end the engine: the reply has a `result`, a `refusal` or an `error`.
     """
     try:
-        return json.dumps({"result": _result(model, json.loads(request), group)})
+        return json.dumps({"result": _result(model, json.loads(request), place, blocks)})
+    except TimError as error:
+        return json.dumps({"refusal": str(error)})
     except Exception as error:
-        return json.dumps({"error": f"{type(error).__name__}: {error}"})
+        return json.dumps({"error": describe(error)})
 
 
-def _result(model: Any, request: Any, group: Any) -> object:
+def _result(model: Any, request: Any, place: Place, blocks: Blocks | None) -> object:
     if request == "settings":
         return read_settings(model.config) | held_settings(model)
-    recorder = vars(model).pop(_ATTRIBUTE, None)
-    trace = recorder.stop() if recorder else None
-    if request != "take":
-        vars(model)[_ATTRIBUTE] = Recorder(model, Watch(**request))
+    state = vars(model)
+    if recorder := state.pop(_RECORDER, None):
+        state[_TRACE] = recorder.stop()
+    if request == "stop":
+        return {"group": place.group, "norms": _norms(state.get(_TRACE))}
+    trace = state.pop(_TRACE, None)
+    if "take" in request:
+        return _encoded(trace, None if place.rank == 0 else request["take"])
+    watch = Watch(**request["watch"])
+    if blocks is None:
+        require_short(watch)
+    state[_RECORDER] = Recorder(model, watch, blocks or nullcontext)
+    return None
+
+
+def require_short(watch: Watch) -> None:
+    """For an engine that would hold the logits of a whole prompt."""
+    if len(watch.ids) > SCORED_BLOCK:
+        raise TimError(f"it cannot score a prompt in blocks here, so a row over {SCORED_BLOCK} tokens might not fit")
+
+
+def _norms(trace: Trace | None) -> dict[str, float]:
+    return {key: values.double().abs().nansum().item() for key, values in trace.values.items()} if trace else {}
+
+
+def _encoded(trace: Trace | None, keys: list[str] | None) -> str | None:
+    if trace is None:
         return None
-    if group is not None and dist.get_world_size(group) > 1:
-        trace = _whole(trace, group)
-    return trace.encode() if trace and trace.values else None
+    kept = [key for key in trace.values if keys is None or key in keys]
+    part = Trace(trace.positions, {key: trace.values[key] for key in kept}, {key: trace.seen[key] for key in kept})
+    return part.encode() if kept else None
 
 
 class Recorder:
     """Traces one request among those that the engine runs, from now until `stop`."""
 
-    def __init__(self, model: nn.Module, watch: Watch) -> None:
+    def __init__(self, model: nn.Module, watch: Watch, blocks: Blocks = nullcontext) -> None:
         self._watch, self._ids = watch, torch.tensor(watch.ids)
         self._trace, self._positions = Trace(torch.tensor(watch.positions)), torch.zeros(0, dtype=torch.long)
         self._layout = flat_layout(lambda count: self._positions if count == len(self._positions) else None)
         backbone = plain_modules(model)[decoder_of(model)[0]]
         with ExitStack() as stack:
+            stack.enter_context(blocks())
             stack.enter_context(Taps(boundaries([model]), self._record, whole=False).attached())
             stack.enter_context(shadowed(backbone, "forward", partial(self._forward, backbone.forward)))
             for module in model.modules():
@@ -84,12 +128,13 @@ class Recorder:
             self._trace.record(self._layout, spot, values)
 
     def _forward(self, forward: Any, *args: object, **kwargs: object) -> object:
-        given = dict(zip(inspect.signature(forward).parameters, args, strict=False)) | kwargs
-        ids, positions = given.get("input_ids"), given.get("positions", given.get("position_ids"))
         self._positions = torch.zeros(0, dtype=torch.long)
-        if isinstance(positions, Tensor) and positions.numel():
-            first_axis = positions.reshape(-1, positions.shape[-1])[0].cpu()  # of a multimodal model's three
-            self._positions = self._ours(first_axis, ids.flatten().cpu() if isinstance(ids, Tensor) else None)
+        with suppress(Exception):  # it would end the engine. This pass is then missing from the trace
+            given = dict(zip(inspect.signature(forward).parameters, args, strict=False)) | kwargs
+            ids, positions = given.get("input_ids"), given.get("positions", given.get("position_ids"))
+            if isinstance(positions, Tensor) and positions.numel():
+                first_axis = positions.reshape(-1, positions.shape[-1])[0].cpu()  # of a multimodal model's three
+                self._positions = self._ours(first_axis, ids.flatten().cpu() if isinstance(ids, Tensor) else None)
         return forward(*args, **kwargs)
 
     def _ours(self, positions: Tensor, ids: Tensor | None) -> Tensor:
@@ -107,34 +152,63 @@ class Recorder:
         return self._ids[positions].equal(ids.long())
 
 
-def _whole(trace: Trace | None, group: Any) -> Trace | None:
-    """Where the ranks hold the same, that is the tensor. Where not, each holds a part of its sum."""
-    own = {key: values.double().abs().nansum().item() for key, values in trace.values.items()} if trace else {}
-    ranks: list[Any] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(ranks, own, group=group)
-    whole = Trace(trace.positions if trace else torch.zeros(0))
-    for key in [key for key in ranks[0] if all(key in rank for rank in ranks)]:
-        assert trace
-        values = trace.values[key]
-        if len({rank[key] for rank in ranks}) > 1:
-            total = values.to(torch.float32, copy=True)
-            dist.all_reduce(total, group=group)
-            values = total.to(values.dtype)
-        whole.values[key], whole.seen[key] = values, trace.seen[key]
-    return None if dist.get_rank(group) else whole
-
-
 def read_answers(replies: list[str]) -> list[Any]:
     """Each rank's result, or the first error."""
     parsed = list(map(json.loads, replies))
-    for each in parsed:
-        if "error" in each:
-            raise RuntimeError(f"the engine answered {each['error']}")
-    return [each["result"] for each in parsed]
+    for rank, reply in enumerate(parsed):
+        if "error" in reply:
+            raise RuntimeError(f"the engine's rank {rank} answered {reply['error']}")
+        if "refusal" in reply:
+            raise TimError(reply["refusal"])
+    return [reply["result"] for reply in parsed]
 
 
-def joined_trace(texts: list[str | None]) -> Trace | None:
-    traces = [Trace.decode(text) for text in texts if text]
-    for other in traces[1:]:
-        traces[0].join(other)
-    return traces[0] if traces else None
+def traced(ask: Ask, watch: Watch, run: Callable[[], Any]) -> tuple[Any, Trace | None]:
+    """What `run` returns, and the trace of the request that it makes. The hooks come off whatever happens."""
+    try:
+        ask({"watch": asdict(watch)})
+        result = run()
+    finally:
+        ranks = _stop(ask)
+    return result, _take(ask, ranks)
+
+
+def _stop(ask: Ask) -> list[Any]:
+    for _ in range(_STOP_ATTEMPTS):
+        try:
+            return ask("stop")
+        except Exception as error:
+            reason = describe(error)
+    raise BrokenJobError(f"the engine has died, or its hooks cannot be taken off: {reason}")
+
+
+def _take(ask: Ask, ranks: list[Any]) -> Trace | None:
+    """Where a group's ranks hold the same, that is the tensor. Where not, each holds a part of its sum."""
+    groups: dict[int, list[int]] = defaultdict(list)
+    for index, rank in enumerate(ranks):
+        groups[rank["group"]].append(index)
+    # The keys that all of a group's ranks have, and whether each is a sum over them.
+    is_summed: dict[int, dict[str, bool]] = {}
+    for group, members in groups.items():
+        norms = [ranks[index]["norms"] for index in members]
+        shared = [key for key in norms[0] if all(key in others for others in norms)]
+        is_summed[group] = {key: len({others[key] for others in norms}) > 1 for key in shared}
+    texts = ask({"take": [key for keys in is_summed.values() for key in keys if keys[key]]})
+
+    whole = None
+    for group, members in groups.items():
+        parts = [Trace.decode(texts[index]) for index in members if texts[index]]
+        if not parts or not is_summed[group]:
+            continue
+        stage = Trace(parts[0].positions)
+        for key, is_sum in is_summed[group].items():
+            values = parts[0].values[key]
+            if is_sum:
+                values = torch.stack([part.values[key] for part in parts]).sum(0, dtype=torch.float32).to(values.dtype)
+            stage.values[key] = values
+            stage.seen[key] = parts[0].seen[key]
+        if whole is None:
+            whole = stage
+        else:
+            whole.join(stage)
+    return whole

@@ -62,8 +62,11 @@ class Bench:
             if job.together:
                 return Scores([row for _ in range(job.repeats) for row in self._forward(job.lines, job)])
             scores, sites = Scores(), self._sites()
+            errors: list[Exception] = []
             for line in job.lines:
-                self._run_alone(line, job, sites, scores)
+                self._run_alone(line, job, sites, scores, partial(Taps, whole=False, errors=errors))
+            if errors:
+                raise errors[0]
             return scores
 
     def _sites(self) -> list[Site]:
@@ -72,7 +75,7 @@ class Bench:
         except TimError:  # a stage of a pipeline may hold no layer
             return []
 
-    def _run_alone(self, line: Line, job: Job, sites: list[Site], scores: Scores) -> None:
+    def _run_alone(self, line: Line, job: Job, sites: list[Site], scores: Scores, taps: Callable[..., Taps]) -> None:
         kept = Trace(line.kept)
         visit: Callable[[Spot, Tensor], Tensor | None] = Shaker(job.size) if job.tap == "shake" else _leave
         feeder = Feeder(line.trace or Trace(line.kept), self._layout)
@@ -80,10 +83,10 @@ class Bench:
             visit = feeder
         last = [Site(each.key, each.name, each.module, each.layer) for each in sites if each.key == FINAL]
         with ExitStack() as stack:
-            stack.enter_context(Taps(last, partial(kept.record, self._layout), whole=False).attached())
-            stack.enter_context(Taps(sites * (visit is not _leave), visit, whole=False).attached())
+            stack.enter_context(taps(last, partial(kept.record, self._layout)).attached())
+            stack.enter_context(taps(sites * (visit is not _leave), visit).attached())
             if job.tap == "route":
-                stack.enter_context(Taps(_routers(sites), _inputs_only(feeder), whole=False).attached())
+                stack.enter_context(taps(_routers(sites), _inputs_only(feeder)).attached())
             scores.log_probs += self._forward([line], job)
             if job.tap == "compare":
                 feeder.shake(job.size)

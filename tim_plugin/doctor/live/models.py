@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +13,7 @@ from tim_plugin.align.head import fp32_linear
 from tim_plugin.align.routing import replay_routes
 from tim_plugin.doctor.live import in_engine
 from tim_plugin.doctor.live.in_trainer import Bench
-from tim_plugin.doctor.live.sides import Answer, Job, Line, Scores, Watch
-from tim_plugin.doctor.locate.traces import Trace
+from tim_plugin.doctor.live.sides import SCORED_BLOCK, Answer, Job, Line, Scores, Watch
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.engine.scheduler import Request, Scheduler
 from tim_plugin.errors import TimError
@@ -39,7 +38,9 @@ def plain_head(model: Model) -> nn.Linear:
 
 
 def _token_log_probs(logits: Tensor, ids: Tensor, temperature: float) -> Tensor:
-    chosen = (logits[: len(ids) - 1].float() / temperature).log_softmax(-1).gather(1, ids[1:, None].to(logits.device))
+    targets = ids[1:, None].to(logits.device)
+    blocks = zip(logits[: len(targets)].split(SCORED_BLOCK), targets.split(SCORED_BLOCK), strict=True)
+    chosen = torch.cat([(values.float() / temperature).log_softmax(-1).gather(1, part) for values, part in blocks])
     return nn.functional.pad(chosen[:, 0], (1, 0)).cpu()
 
 
@@ -55,35 +56,28 @@ class ModelEngine:
         return nullcontext()
 
     def settings(self) -> Settings:
-        return self._ask("settings")  # type: ignore[return-value]
+        return self._ask("settings")[0]
 
     @torch.no_grad()
     def prefill(self, watch: Watch, seconds: float = 0) -> Answer:
         ids = torch.tensor(watch.ids, device=self.model.device)
-        self._ask(asdict(watch))
-        try:
+        positions = torch.arange(len(ids), device=ids.device)[None]
+
+        def forward() -> Tensor:
             with fast_matmul(self.model):
-                positions = torch.arange(len(ids), device=ids.device)[None]
-                logits = self.model(input_ids=ids[None], position_ids=positions, use_cache=False).logits[0]
-        finally:
-            trace = self._take()
+                return self.model(input_ids=ids[None], position_ids=positions, use_cache=False).logits[0]
+
+        logits, trace = in_engine.traced(self._ask, watch, forward)
         return Answer(watch.ids, _token_log_probs(logits, ids, 1.0).tolist(), trace)
 
     def decode(self, watch: Watch, tokens: int, seconds: float = 0) -> Answer:
         request = Request(watch.ids, tokens, Sampling(), seed=0)
-        self._ask(asdict(watch))
-        try:
-            Scheduler(self.model).run([request])
-        finally:
-            trace = self._take()
+        _, trace = in_engine.traced(self._ask, watch, lambda: Scheduler(self.model).run([request]))
         row = request.trajectory()
         return Answer(list(row.token_ids), list(row.rollout_log_probs), trace)
 
-    def _ask(self, request: object) -> object:
-        return in_engine.read_answers([in_engine.answer(self.model, json.dumps(request))])[0]
-
-    def _take(self) -> Trace | None:
-        return in_engine.joined_trace([self._ask("take")])  # type: ignore[list-item]
+    def _ask(self, request: object) -> list[Any]:
+        return in_engine.read_answers([in_engine.answer(self.model, json.dumps(request))])
 
 
 class ModelTrainer:

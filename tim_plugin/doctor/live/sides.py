@@ -17,6 +17,10 @@ ROUTER_BIAS, DROPOUT = "router bias", "dropout keys"
 FOREIGN_CODE = "foreign code"
 # Among the changes of a `Job`: the modules' own numbers as the config gives them.
 RESTORED = "module attributes"
+# The ids of the plugin's own requests to an engine start with this.
+REQUEST_PREFIX = "tim-plugin-"
+# An engine holds the logits of this many tokens of a prompt at a time: 80 MB in float32 at a vocabulary of 152k.
+SCORED_BLOCK = 128
 
 
 @dataclass(frozen=True)

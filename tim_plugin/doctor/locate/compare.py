@@ -38,16 +38,20 @@ class Errors:
 
 
 class Shaker:
-    """Multiplies tensors by noise from a generator of its own. Ranks that hold the same tensor draw the same."""
+    """Multiplies tensors by noise that it draws on their device. Ranks that hold the same tensor draw the same."""
 
     def __init__(self, size: float) -> None:
-        self.size, self._generator = size, torch.Generator().manual_seed(0)
+        self.size = size
+        self._generators: dict[torch.device, torch.Generator] = {}
 
     def __call__(self, spot: Spot, values: Tensor) -> Tensor:
         if not values.is_floating_point():
             return values
-        noise = torch.randn(values.shape, generator=self._generator).to(values.device)
-        return (values * (1 + self.size * noise)).to(values.dtype)
+        device = values.device
+        if device not in self._generators:
+            self._generators[device] = torch.Generator(device).manual_seed(0)
+        noise = torch.randn(values.shape, generator=self._generators[device], device=device)
+        return noise.mul_(self.size).add_(1).mul_(values).to(values.dtype)
 
 
 class Feeder:

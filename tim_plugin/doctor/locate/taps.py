@@ -50,13 +50,17 @@ class Taps:
     """A failing visitor changes nothing, so that the ranks of a model stay in step. Its error is raised afterwards.
 
     With `whole`, every tensor that goes in or out is shown. Without, only the hidden states are.
+    A caller that has further passes to run with the other ranks gives `errors`, and raises the first of those itself.
     """
 
-    def __init__(self, sites: Sequence[Site], visit: Visitor, whole: bool) -> None:
+    def __init__(
+        self, sites: Sequence[Site], visit: Visitor, whole: bool, errors: list[Exception] | None = None
+    ) -> None:
         self._sites, self._visit, self._whole = sites, visit, whole
         self._calls: Counter[str] = Counter()
         self._running: list[Site] = []
-        self._error: Exception | None = None
+        self._raises = errors is None
+        self._errors = [] if errors is None else errors
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -67,16 +71,16 @@ class Taps:
                 stack.enter_context(hook)
                 stack.enter_context(site.module.register_forward_hook(partial(self._leave, site), with_kwargs=True))
             yield
-        if self._error:
-            raise self._error
+        if self._raises and self._errors:
+            raise self._errors[0]
 
     def _show(self, key: str, blame: str, layer: str, values: Any) -> Any:
-        if not isinstance(values, Tensor) or values.dim() < 2 or values.is_nested:
+        if not isinstance(values, Tensor) or values.dim() < 2 or values.is_nested or self._errors:
             return values
         try:
             changed = self._visit(Spot(key, blame, layer), values)
         except Exception as error:
-            self._error = error
+            self._errors.append(error)
             return values
         return values if changed is None else changed
 

@@ -1,8 +1,8 @@
 """The built-in engine under veRL, seen from the launcher and the driver."""
 
-import ray
 from omegaconf import DictConfig
 
+from tim_adapters.verl import workers
 from tim_adapters.verl.engines.built_in.live import BuiltInSide
 from tim_adapters.verl.engines.live import Access
 from tim_adapters.verl.engines.protocol import Engine, Held, NamedServers, Servers
@@ -21,7 +21,7 @@ class BuiltIn(Engine):
 
     def align(self, servers: Servers, launch: Launch) -> None:
         options = (launch.tim.fp32_lm_head, launch.tim.fp32_router, self.records_sets(launch), launch.top_log_probs)
-        ray.get([server.align.remote(*options) for server in servers])
+        workers.wait([server.align.remote(*options) for server in servers])
 
     def records_sets(self, launch: Launch) -> bool:
         return bool(launch.tim.sampling_replay)
@@ -34,7 +34,7 @@ class BuiltIn(Engine):
         return None
 
     def read_weights(self, servers: NamedServers) -> Held:
-        held = ray.get([server.fingerprint.remote() for server in servers.values()])
+        held = workers.wait([server.fingerprint.remote() for server in servers.values()], workers.STEP_SECONDS)
         return {name: [each] for name, each in zip(servers, held, strict=True)}
 
     def live_side(self, access: Access, launch: Launch) -> BuiltInSide:

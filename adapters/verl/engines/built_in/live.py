@@ -3,8 +3,7 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import ray
-
+from tim_adapters.verl import workers
 from tim_adapters.verl.engines.live import Access
 from tim_plugin.doctor.live.sides import Answer, Watch
 from tim_plugin.hf.settings import Settings
@@ -22,7 +21,7 @@ class BuiltInSide:
         return nullcontext()
 
     def settings(self) -> Settings:
-        return self._call(None, "settings")[0]
+        return self._call(workers.STEP_SECONDS, "settings")[0]
 
     def prefill(self, watch: Watch, seconds: float) -> Answer:
         answer, version = self._call(seconds, "prefill", watch)
@@ -32,5 +31,5 @@ class BuiltInSide:
     def decode(self, watch: Watch, tokens: int, seconds: float) -> Answer:
         return self._call(seconds, "decode", watch, tokens)[0]
 
-    def _call(self, seconds: float | None, *call: object) -> Any:
-        return ray.get(self._server.diagnose.remote(*call), timeout=seconds)
+    def _call(self, seconds: float, *call: object) -> Any:
+        return workers.wait([self._server.diagnose.remote(*call)], seconds)[0]
