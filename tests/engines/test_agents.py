@@ -10,6 +10,7 @@ import jsonschema
 import openai
 import pandas
 import pytest
+import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from examples.calculator import model, train
@@ -110,8 +111,8 @@ def test_demands_are_met_on_the_makers_servers_with_true_log_probs(calculator, t
             records.extend(httpx.get(f"{url}/sessions/one/trajectories").json())
 
     probed(tmp_path, stack, *engine(False), talk)
-    gap, agreement = compare(tmp_path / "model", records)
-    assert len(records) == 1 and records[0]["forced"] and gap < 0.2 and agreement > 0.95
+    gap, agreement = compare(tmp_path / "model", records, torch.bfloat16)
+    assert len(records) == 1 and records[0]["forced"] and gap < 0.02 and agreement > 0.95
 
 
 @pytest.fixture(scope="module", params=[VLLM, SGLANG], ids=["vllm", "sglang"])
@@ -141,8 +142,8 @@ def test_every_turn_of_every_loop_keeps_its_tokens_log_probs_and_routes(run):
     for count in (1, 2):  # veRL's tool loop, and ours
         several = [r for r in records if segments[r["id"].rpartition("_")[0]] == count and len(r["turns"]) > 1]
         assert any("<|im_start|>tool" in tokenizer.decode(record["token_ids"]) for record in several)
-    gap, agreement = compare(run.folder / "model", records)
-    assert gap < 0.2 and agreement > 0.95  # bf16 against float32
+    gap, agreement = compare(run.folder / "model", records, torch.bfloat16)
+    assert gap < 0.02 and agreement > 0.95  # bf16 against float32
     assert run.metric("tim/k3")[1] < 2e-3
     assert run.metric("tim/passthrough_checked_ratio") == [1, 1]
     assert all(0 <= share < 0.5 for share in run.metric("tim/reencoding_differs_ratio"))

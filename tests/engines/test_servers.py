@@ -85,8 +85,8 @@ def served(request, tmp_path_factory):
 def test_the_proxy_records_each_turn_s_tokens_log_probs_and_routes(served):
     model, _, _, records = served
     assert [len(record["turns"]) for record in records] == [3] * 8
-    gap, agreement = compare(model, records)
-    assert gap < 0.15 and agreement > 0.95  # bf16 against float32
+    gap, agreement = compare(model, records, torch.bfloat16)
+    assert gap < 0.02 and agreement > 0.95  # bf16 against float32
 
 
 def test_each_switch_lowers_the_mismatch(served):

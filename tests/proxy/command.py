@@ -52,17 +52,35 @@ def converse(url, stop, sessions=8):
 
 
 @torch.no_grad()
-def compare(folder, records):
-    """Against the model in float32: the gap in log-probs under replay, and the share of routes that agree.
+def compare(folder, records, engine_dtype=torch.float32):
+    """Against the model in float32: the largest gap in log-probs under replay, and the share of routes that agree.
 
-    The gap is the largest but for one token in a hundred, since bf16 now and then throws an unlikely one far.
+    Each token's gap is counted beyond what rounding to `engine_dtype` explains at that token. In a few contexts a
+    small trained model magnifies rounding a thousandfold, and transformers in bf16 is then 0.3 off as well.
     """
-    model, gaps, agree = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), [], []
+    model, trajectories, agree = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), [], []
     for record in records:
         log_probs, routes = [value or 0.0 for value in record["rollout_log_probs"]], decode_routes(record["routes"])
-        (scored,) = score(model, [Trajectory(record["token_ids"], record["mask"], log_probs, routes=routes)])
-        gaps.append((scored - torch.tensor(log_probs)).abs()[torch.tensor(record["mask"]).bool()].detach())
+        trajectories.append(Trajectory(record["token_ids"], record["mask"], log_probs, routes=routes))
         with record_routes(model) as recorder:
             model(torch.tensor([record["token_ids"]]))
         agree.append((recorder.routes[0, :-1].sort().values == routes[:-1].sort().values).all(-1))
-    return torch.cat(gaps).quantile(0.99).item(), torch.cat(agree).float().mean().item()
+    scored = torch.cat(score(model, trajectories))
+    sampled = torch.tensor([value for trajectory in trajectories for value in trajectory.rollout_log_probs])
+    noise = (_scores_with_rounding(model, trajectories, engine_dtype) - scored).square().mean(0).sqrt()
+    return ((scored - sampled).abs() - 6 * noise).max().item(), torch.cat(agree).float().mean().item()
+
+
+def _scores_with_rounding(model, trajectories, dtype, repeats=16):
+    """[repeats, tokens], with an error of the size of that type's rounding on each module's output."""
+    generator, half_step = torch.Generator().manual_seed(0), torch.finfo(dtype).eps / 2
+
+    def disturb(_module, _inputs, output):
+        if isinstance(output, torch.Tensor):
+            return output * torch.empty_like(output).uniform_(1 - half_step, 1 + half_step, generator=generator)
+
+    with contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            if not list(module.children()):
+                hooks.enter_context(module.register_forward_hook(disturb))
+        return torch.stack([torch.cat(score(model, trajectories)) for _ in range(repeats)])
