@@ -62,6 +62,16 @@ SGLANG = Stack(
     # Before 1.0, SGLang derives an unused gRPC port by adding 10,000 to its own, and fails if that is too high.
     _SGLANG_ON_CPU | {"SGLANG_GRPC_PORT": "50051"},
 )
+# SGLang with what will run of its GPU defaults: the overlap schedule, a memory saver that frees, and replayed decoding.
+GPU_LIKE_SGLANG = replace(
+    SGLANG,
+    settings=SGLANG.settings
+    | {
+        f"+{_ROLLOUT}.engine_kwargs.sglang.disable_overlap_schedule": False,
+        f"+{_ROLLOUT}.engine_kwargs.sglang.enable_memory_saver": True,
+    },
+    environment=SGLANG.environment | {"TIM_TEST_GPU_LIKE": "sglang"},
+)
 
 # Triton's interpreter runs the kernels for which an engine has no fallback. The list is SGLang's version of Triton.
 TRITON = Stack(("triton",), {}, {"TRITON_INTERPRET": "1"})

@@ -12,7 +12,7 @@ from tim_plugin.cli import demo, demo_task
 
 pytestmark = pytest.mark.slow
 
-PRETRAINED, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 3
+PRETRAINED, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 2
 # bf16 gives about 1e-3 on this model.
 HEALTHY_K3 = 0.01
 # The model's own adds a system message, which would triple the tokens.

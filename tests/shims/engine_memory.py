@@ -21,10 +21,9 @@ class SleepingMemory:
     def __init__(self):
         self._asleep = {}
 
-    def release(self, tag, tensors, offload):
+    def release(self, tag, storages, offload):
         if tag in self._asleep:
             return
-        storages = {tensor.untyped_storage() for tensor in tensors}
         blocks = [_Block(storage, storage.nbytes(), storage.clone() if offload else None) for storage in storages]
         for storage in storages:
             if storage.resizable():
@@ -46,10 +45,3 @@ class SleepingMemory:
                 else:
                     block.storage.copy_(block.saved)
             engine_events.record("wake", tag=tag)
-
-
-def tensors_of(model):
-    """Plain attributes too, since an engine's allocator takes all that is made while the model loads."""
-    for module in model.modules():
-        values = [*module.parameters(recurse=False), *module.buffers(recurse=False), *vars(module).values()]
-        yield from (value for value in values if isinstance(value, torch.Tensor))

@@ -16,3 +16,9 @@ SHIMS = {
 }
 if os.environ.get("TIM_TEST_GPU_LIKE") == "vllm":
     SHIMS |= {"vllm.platforms.cpu": "gpu_vllm_compile", "vllm.v1.worker.cpu_worker": "gpu_vllm_worker"}
+if os.environ.get("TIM_TEST_GPU_LIKE") == "sglang":
+    SHIMS |= {
+        "sglang.srt.utils.torch_memory_saver_adapter": "gpu_sglang_memory",
+        "sglang.srt.model_executor.model_runner": "gpu_sglang_graphs",
+        "sglang.srt.state_capturer.routed_experts": "gpu_sglang_overlap",
+    }

@@ -21,10 +21,12 @@ def install(cpu_worker):
 def _capture_after_warm_up(original, worker, args, kwargs):
     times = original(*args, **kwargs)
     runner = worker.model_runner
-    powers = {2**exponent for exponent in range(runner.max_num_reqs.bit_length())}
-    for size in sorted(powers | {runner.max_num_reqs}):
-        _graphs[size] = _capture(runner, size)
-    engine_events.record("start", graphs=len(_graphs), inductor_compiles=compilation_counter.num_inductor_compiles)
+    if not worker.use_v2_model_runner:  # that one has no graphs here
+        powers = {2**exponent for exponent in range(runner.max_num_reqs.bit_length())}
+        for size in sorted(powers | {runner.max_num_reqs}):
+            _graphs[size] = _capture(runner, size)
+    compiles = compilation_counter.num_inductor_compiles
+    engine_events.record("start", graphs=len(_graphs), inductor_compiles=compiles, v2=worker.use_v2_model_runner)
     return times
 
 

@@ -15,15 +15,20 @@ class _Allocator:
         self._memory = engine_memory.SleepingMemory()
 
     def sleep(self, offload_tags):
-        caches = tree_leaves(self._runner.kv_caches)
-        cache_storages = {cache.untyped_storage() for cache in caches}
-        tensors = engine_memory.tensors_of(self._runner.get_model())
-        weights = [tensor for tensor in tensors if tensor.untyped_storage() not in cache_storages]
+        caches = {cache.untyped_storage() for cache in tree_leaves(self._runner.kv_caches)}
+        weights = {tensor.untyped_storage() for tensor in _tensors_of(self._runner.get_model())} - caches
         self._memory.release("weights", weights, offload="weights" in offload_tags)
         self._memory.release("kv_cache", caches, offload="kv_cache" in offload_tags)
 
     def wake_up(self, tags):
         self._memory.restore(tags)
+
+
+def _tensors_of(model):
+    """Plain attributes too, since the allocator takes all that is made while the model loads."""
+    for module in model.modules():
+        values = [*module.parameters(recurse=False), *module.buffers(recurse=False), *vars(module).values()]
+        yield from (value for value in values if isinstance(value, torch.Tensor))
 
 
 def install(cpu_worker):

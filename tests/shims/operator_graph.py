@@ -1,7 +1,7 @@
 """Stands in for a CUDA graph."""
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 
@@ -17,7 +17,14 @@ class OperatorGraph(TorchDispatchMode):
         self.calls = []
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
+        return self._record(operator, args, kwargs or {})
+
+    def call_whole(self, function, *args, **kwargs):
+        """Records `function` as one operator."""
+        with _disable_current_modes():
+            return self._record(function, args, kwargs)
+
+    def _record(self, operator, args, kwargs):
         inputs = _pin((args, kwargs))
         result = operator(*args, **kwargs)
         self.calls.append((operator, inputs, tree_leaves(_pin(result))))
