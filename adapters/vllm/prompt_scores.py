@@ -77,7 +77,15 @@ def _are_ours(requests: Collection[str]) -> bool:
 
 
 def _in_blocks(score: Callable[[slice], tuple[Any, ...]], tokens: int) -> tuple[Tensor | None, ...]:
-    blocks = [score(slice(start, start + SCORED_BLOCK)) for start in range(0, tokens, SCORED_BLOCK)]
+    """A rank goes on after a block that fails, since the others wait for it in the next block's gather."""
+    blocks, problem = [], None
+    for start in range(0, tokens, SCORED_BLOCK):
+        try:
+            blocks.append(score(slice(start, start + SCORED_BLOCK)))
+        except Exception as error:
+            problem = describe(error)
+    if problem:
+        raise RuntimeError(problem)
     return tuple(None if parts[0] is None else torch.cat(parts) for parts in zip(*blocks, strict=True))
 
 

@@ -22,3 +22,5 @@ if os.environ.get("TIM_TEST_GPU_LIKE") == "sglang":
         "sglang.srt.model_executor.model_runner": "gpu_sglang_graphs",
         "sglang.srt.state_capturer.routed_experts": "gpu_sglang_overlap",
     }
+if "CALL_FAULTS" in os.environ:
+    SHIMS["tim_adapters.sglang.weights"] = "sglang_call_faults"

@@ -1,6 +1,7 @@
 """Wraps the actor's loss function: veRL's own runs inside, with our weights if there are any."""
 
 import functools
+import json
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from verl.workers.utils.padding import no_padding_2_padding
 from tim_adapters.patch import Original, patch
 from tim_adapters.verl.actor.entropy import detach_if_only_logged
 from tim_adapters.verl.compat import actor_worker
-from tim_adapters.verl.fields import CENTERED_LOSS, CENTRE_FIELDS, ROW_FIELD, WEIGHTS_FIELD
+from tim_adapters.verl.fields import BASELINES_FIELD, CENTERED_LOSS, CENTRE_FIELDS, ROW_FIELD, WEIGHTS_FIELD
 from tim_adapters.verl.settings.conflicts import loss_options
 from tim_plugin import Batch, TimConfig
 from tim_plugin.config import parse_config
@@ -98,6 +99,8 @@ class CorrectedLoss:
         unmeasured = self._may_skip_recompute and ROW_FIELD in data
         if unmeasured and len(self._first_log_probs) < data["global_batch_size"] // data["dp_size"]:
             self._first_log_probs.update(zip(data[ROW_FIELD].flatten().tolist(), log_probs.detach(), strict=True))
+        if BASELINES_FIELD in data:
+            self._stage.baselines = json.loads(data[BASELINES_FIELD])
         given = _driver_weights(data) if self._rewrites else None
         batch, weights = self._stage(
             padded["response_mask"] if given is None else given,

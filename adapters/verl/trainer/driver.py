@@ -1,6 +1,7 @@
 """What the hooks on all of veRL's trainers share: start-up, and the exchange with the workers around an update."""
 
 import functools
+import json
 import time
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, nullcontext
@@ -12,6 +13,7 @@ from tim_adapters.verl import compat, workers
 from tim_adapters.verl.actor import alignment, loss
 from tim_adapters.verl.engines.known import engine_named
 from tim_adapters.verl.engines.protocol import Servers
+from tim_adapters.verl.fields import BASELINES_FIELD
 from tim_adapters.verl.settings import Launch, conflicts
 from tim_adapters.verl.settings.facts import read_facts
 from tim_adapters.verl.trainer.exact import ExactRun
@@ -141,6 +143,10 @@ class Driver:
                 self._has_leftovers = False
         if self._guard:
             self._guard.check_filter()
+
+    def update_settings(self) -> dict[str, str]:
+        """What the loss needs beside the batch's rows."""
+        return {BASELINES_FIELD: json.dumps(self._run.baselines)} if self._run.baselines else {}
 
     def after_update(self) -> None:
         answers = []

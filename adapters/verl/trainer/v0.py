@@ -95,6 +95,7 @@ class Hooks:
     def _update_actor(self, original: Original, batch: DataProto) -> DataProto:
         """Every recipe: checks and weighs the batch, and adds the metrics."""
         self._weigh(batch)
+        batch.meta_info.update(self._driver.update_settings())
         output = original(batch)
         self._driver.after_update()
         self._end_update(output)

@@ -100,6 +100,7 @@ class Hooks:
     @patch(f"{V1_TRAINER}._update_actor", expects=("batch", "metrics"))
     def _update_actor(self, original: Original, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
         """Every recipe: collects what the training workers saw."""
+        batch.extra_info.update(self._driver.update_settings())
         batch = original(batch, metrics)
         self._driver.after_update()
         return batch
