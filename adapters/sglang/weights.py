@@ -60,8 +60,10 @@ def _live(scheduler: Any, action: str) -> tuple[bool, str]:
     place = in_engine.Place(group.first_rank, group.rank_in_group)
     processors = [module for module in model.modules() if hasattr(module, "logprobs_chunk_size")]
     # SGLang scores a prompt in one piece where data-parallel attention gathers all groups' tokens for the head.
-    can_chunk = processors and not any(getattr(module, _GATHERS, False) for module in processors)
-    blocks = partial(_scoring_in_blocks, processors) if can_chunk else None
+    gathers = any(getattr(module, _GATHERS, False) for module in processors)
+    # An adapter on the head plans its blocks by SGLang's own setting.
+    has_adapted_head = hasattr(getattr(model, "lm_head", None), "set_lm_head_pass")
+    blocks = partial(_scoring_in_blocks, processors) if processors and not gathers and not has_adapted_head else None
     return True, in_engine.answer(model, action.removeprefix(LIVE), place, blocks).replace("|", r"\u007c")
 
 

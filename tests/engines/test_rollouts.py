@@ -11,11 +11,13 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from tests.engines import tiny_moe
+from tests.engines.events import events
 from tests.engines.stacks import ENGINES, MOONCAKE, NIXL, TRITON, TWO_CORES, Stack
 from tests.launcher import environment, launch
 from tests.training import ROLLOUT
 from tim_plugin import SyncCheck, fingerprint
 from tim_plugin.cli.demo import as_overrides
+from tim_plugin.doctor.live.sides import SCORED_BLOCK
 from tim_plugin.guard.weights.fingerprints import Fingerprint
 
 pytestmark = pytest.mark.slow
@@ -183,6 +185,20 @@ def test_routes_are_the_policy_s_for_the_prompt_and_the_answer(served):
     agree = (torch.stack([row[2] for row in rows]).sort().values == expected.sort().values).all(-1).float()
     for part in agree.split(len(PROMPTS[0]), dim=1):
         assert part.mean((0, 1)).min() > 0.85  # in each layer; bf16 breaks a few near-ties the other way
+
+
+def test_a_diagnosis_has_a_long_prompt_scored_in_blocks_or_not_at_all(served):
+    folder, _, _ = served
+    if not (folder / "scores.pt").exists():
+        pytest.skip("this engine scores no prompt here")
+    whole, ours = torch.load(folder / "scores.pt")
+    sizes = [event["tokens"] for event in events(folder, "logits") if event["tokens"] <= len(whole) + 1]
+    if folder.name.startswith("sglang-lora"):
+        assert "cannot score a prompt in blocks" in ours
+        return
+    assert ours == pytest.approx(whole, abs=1e-3)
+    assert max(sizes) >= len(whole), "the engine's own code takes it in one piece"
+    assert max(sizes[-2:]) == SCORED_BLOCK
 
 
 def test_the_guard_reads_the_whole_model(served):

@@ -1,14 +1,34 @@
 """Variations on veRL's single-turn loop."""
 
 import asyncio
+import math
 
 from verl.experimental.agent_loop.single_turn_agent_loop import SingleTurnAgentLoop
+
+SPOILT_STEPS = ("a NaN log-prob", "a NaN reward", "filler", "other tokens", "none")
 
 
 class Seeded(SingleTurnAgentLoop):
     async def run(self, sampling_params, **kwargs):
         seed = f"{int(kwargs['index'])}/{kwargs['session_id']}"
         return await super().run(sampling_params | {"seed": seed}, **kwargs)
+
+
+class Spoilt(Seeded):
+    """Each step has one of `SPOILT_STEPS`. The rewards are made up, so that every step has advantages."""
+
+    async def run(self, sampling_params, **kwargs):
+        output = await super().run(sampling_params, **kwargs)
+        fault = SPOILT_STEPS[min(int(kwargs["global_steps"]), len(SPOILT_STEPS)) - 1]
+        is_first = kwargs["session_id"] == 0
+        output.reward_score = math.nan if is_first and fault == "a NaN reward" else float(kwargs["session_id"])
+        if fault == "filler":
+            output.response_logprobs = [0.0] * len(output.response_ids)
+        elif is_first and fault == "a NaN log-prob":
+            output.response_logprobs = [math.nan, *output.response_logprobs[1:]]
+        elif is_first and fault == "other tokens":
+            output.response_ids = [output.response_ids[0] ^ 1, *output.response_ids[1:]]
+        return output
 
 
 class TwoSegments(SingleTurnAgentLoop):

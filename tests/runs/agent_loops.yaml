@@ -2,3 +2,4 @@
 - {name: two_segments, _target_: tests.runs.agent_loops.TwoSegments}
 - {name: reencoding, _target_: tests.runs.agent_loops.Reencoding}
 - {name: staggered, _target_: tests.runs.agent_loops.Staggered}
+- {name: spoilt, _target_: tests.runs.agent_loops.Spoilt}

@@ -19,14 +19,20 @@ from tim_adapters.verl.actor.entropy import detach_if_only_logged
 from tim_adapters.verl.compat import actor_worker
 from tim_adapters.verl.fields import BASELINES_FIELD, CENTERED_LOSS, CENTRE_FIELDS, ROW_FIELD, WEIGHTS_FIELD
 from tim_adapters.verl.settings.conflicts import loss_options
-from tim_plugin import Batch, TimConfig
+from tim_plugin import Batch, TimConfig, TimError
 from tim_plugin.config import parse_config
 from tim_plugin.corrections.registry import LOSSES
 from tim_plugin.corrections.score_centering import Centre, centered_losses
 from tim_plugin.data.batch import clean
 from tim_plugin.data.tally import Sums
 from tim_plugin.failures import Failures
+from tim_plugin.log import Throttle, logger
 from tim_plugin.step.policy import PolicyStage
+
+_NO_WEIGHTS = (
+    f"a batch has reached the loss without the field {WEIGHTS_FIELD}, so the recipe would have no effect. The trainer "
+    "has to update the actor through its base class's `_update_actor`, and for V1 `_compute_advantage`"
+)
 
 
 class Report(NamedTuple):
@@ -55,6 +61,7 @@ class CorrectedLoss:
         self._first_log_probs: dict[int, Tensor] = {}
         self._seconds = 0.0
         self._failures = Failures("The plugin")
+        self._throttle = Throttle()
 
         mode = actor_config.policy_loss.get("loss_mode", "vanilla")
         self._centres, self._centre = mode == CENTERED_LOSS, list[Tensor]()
@@ -63,6 +70,8 @@ class CorrectedLoss:
             self._token_loss = lambda batch: centered_losses(batch, Centre(*self._centre), tim.corrections.get("tis"))
         elif mode in LOSSES:
             self._token_loss = functools.partial(LOSSES[mode], options=loss_options(tim, mode))
+        self._needs_weights = tim.rewrites_loss
+        self._expects_weights = bool(tim.corrections)
         self._rewrites = tim.rewrites_loss or mode in LOSSES
         if self._centres or mode in LOSSES:
             register_policy_loss(mode)(self._registered_loss)
@@ -84,6 +93,8 @@ class CorrectedLoss:
                 with self._failures.contained("a micro-batch is not weighted"):
                     if (weights := _driver_weights(data)) is not None:
                         data = _with_weights(data, weights)
+                    elif self._expects_weights and self._throttle.is_due(WEIGHTS_FIELD):
+                        logger.warning("A batch has reached the loss with no weights, and is trained uncorrected.")
             if self._changes_head:
                 model_output = detach_if_only_logged(self._inner, model_output)
             self._seconds += time.perf_counter() - started
@@ -102,6 +113,8 @@ class CorrectedLoss:
         if BASELINES_FIELD in data:
             self._stage.baselines = json.loads(data[BASELINES_FIELD])
         given = _driver_weights(data) if self._rewrites else None
+        if given is None and self._needs_weights:
+            raise TimError(_NO_WEIGHTS)
         batch, weights = self._stage(
             padded["response_mask"] if given is None else given,
             rollout_log_probs=padded["rollout_log_probs"],

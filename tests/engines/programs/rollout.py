@@ -1,6 +1,7 @@
 """Starts veRL's rollout servers as a launch configures them, with no trainer, and saves what they answer."""
 
 import asyncio
+import contextlib
 import os
 import sys
 
@@ -14,12 +15,16 @@ from verl.workers.rollout.replica import RolloutMode
 from tests.adapters.verl.configs import composed
 from tim_adapters.verl import workers
 from tim_adapters.verl.engines.known import engine_named
+from tim_adapters.verl.engines.live import Access
 from tim_adapters.verl.launch import launch as start_up
 from tim_adapters.verl.launch import prepare
 from tim_adapters.verl.settings import Launch
-from tim_adapters.verl.trainer.driver import Driver
+from tim_adapters.verl.trainer.head_check import heads_are_float32
+from tim_plugin import TimError
+from tim_plugin.doctor.live.sides import Watch
 
 HOST = "127.0.0.1"
+LONG_PROMPT = 240
 
 
 def vllm_server(launch, role):
@@ -74,6 +79,19 @@ def count_drafts(_server):
     return [counters[f"vllm:spec_decode_num_{kind}_tokens"].value for kind in ("accepted", "draft")]
 
 
+def score_long_prompt(engine, launch, server):
+    """The log-probs of a prompt of two blocks: from the engine's own code, and as a diagnosis asks for them."""
+    ids = [2 + index * index % 13 for index in range(LONG_PROMPT)]
+    params = {"max_tokens": 1, "prompt_logprobs": 0, "temperature": 0.0}
+    output = ray.get(server.generate.remote(ids, params, "whole"))
+    whole = [scores[0] for scores in output.extra_fields["prompt_logprobs"][:-1]]
+    side = engine.live_side(Access(server, contextlib.nullcontext, True), launch)
+    try:
+        return whole, side.prefill(Watch(ids, [0], ["/out"], True), 60).log_probs[1:]
+    except TimError as refusal:
+        return whole, str(refusal)
+
+
 def main():
     config = composed(*sys.argv[1:])
     start_up(config, on_cpu=True)
@@ -90,7 +108,8 @@ def main():
         workers.call_each([server], load_adapter, name, os.path.abspath("adapter"))
 
     engine.align([server], launch)
-    Driver(launch)._check_heads([server], AutoTokenizer.from_pretrained("model"))
+    if not engine.head_check_obstacle(launch):
+        assert heads_are_float32(launch, [server], AutoTokenizer.from_pretrained("model"))
     params = {
         "temperature": rollout.temperature,
         "top_k": rollout.top_k,
@@ -111,6 +130,8 @@ def main():
     ]
     if launch.get("rollout.engine_kwargs.vllm.speculative_config"):
         torch.save(*workers.call_each([server], count_drafts), "drafts.pt")
+    if not engine.head_check_obstacle(launch):
+        torch.save(score_long_prompt(engine, launch, server), "scores.pt")
     held = {} if engine.sync_obstacle(launch) else engine.read_weights({"engine": server})
     assert len(held) in (0, len(roles))
     torch.save((rows, [[rank.to_text() for rank in ranks] for ranks in held.values()]), "output.pt")
