@@ -1,7 +1,5 @@
 """`monitor` and `auto` beside stock veRL, on rollouts that go wrong in another way at each step."""
 
-import math
-
 import pytest
 import torch
 
@@ -40,7 +38,7 @@ def test_each_update_under_monitor_is_stock_verls_bit_for_bit(stock, monitored):
     for ours, theirs in zip(monitored.updates, stock.updates, strict=True):
         torch.testing.assert_close(ours["after"], theirs["after"], rtol=0, atol=0)
     norms = by_fault(stock, "actor/grad_norm")
-    assert math.isnan(norms.pop("a NaN reward")), "veRL skips that update"
+    assert norms.pop("a NaN reward") is None, "veRL skips that update, and logs a NaN as null"
     assert all(norm > 0 for norm in norms.values())
 
 
@@ -59,7 +57,7 @@ def test_auto_trains_through_all_of_them_and_through_rows_without_routes(tmp_pat
     run = train(tmp_path, tiny_moe, "+tim=auto", *SETTINGS, steps=STEPS + 1, env=last)
     faults = [*SPOILT_STEPS, "no routes"]
     norms = dict(zip(faults, run.metric("actor/grad_norm"), strict=True))
-    assert math.isnan(norms.pop("a NaN reward"))
+    assert norms.pop("a NaN reward") is None
     assert all(norm > 0 for norm in norms.values())
     shares = dict(zip(faults, run.metric("tim/fallback_row_ratio"), strict=True))
     assert {fault for fault, share in shares.items() if share} == {"filler", "other tokens", "no routes"}
