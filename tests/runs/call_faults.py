@@ -137,11 +137,17 @@ def _arm(case, driver, attached_with):
         request.touch()
 
 
-def _set_up_again(driver, attached_with):
+def _as_before_start_up(process):
     from tim_adapters.verl.actor import alignment
 
+    if "tim_alignment" in vars(process):
+        alignment.uninstall(process)
+        del process.tim_alignment
+
+
+def _set_up_again(driver, attached_with):
     setup = driver._setup
-    ray.get([actor.__ray_call__.remote(alignment.uninstall) for actor in setup.actors])
+    ray.get([actor.__ray_call__.remote(_as_before_start_up) for actor in setup.actors])
     setup.tim, setup.off = driver._launch.tim, []
     driver.attach(*attached_with)
     driver.check_servers(attached_with[0].tokenizer)
