@@ -37,7 +37,7 @@ def test_sglang_overlaps_frees_its_memory_and_replays_graphs(tmp_path):
     tiny_moe.write_model(tmp_path / "saved")
     run = train_and_check(tmp_path, GPU_LIKE_SGLANG)
     assert "replayed" in {event["kind"] for event in events(tmp_path, "forward")}
-    assert max(run.metric("tim/rerouted_ratio")) < 0.3
+    assert max(run.metric("tim/rerouted_ratio")) < 0.1
 
 
 def test_vllm_s_v2_runner_compiled_and_asleep(tmp_path):
