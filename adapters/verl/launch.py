@@ -15,7 +15,7 @@ from tim_adapters.verl import compat, ray_setup
 from tim_adapters.verl.engines.known import engine_named, require_unobstructed, sync_obstacle
 from tim_adapters.verl.engines.protocol import is_readable
 from tim_adapters.verl.fields import BUILT_IN, PRESENCE_CHECK
-from tim_adapters.verl.settings import ROOT, Launch, agent, alignment, auto, conflicts, exact, line, precision
+from tim_adapters.verl.settings import ROOT, Launch, agent, alignment, auto, conflicts, exact, line, precision, recipe
 from tim_plugin import TimConfig, TimError, __version__
 from tim_plugin.config import parse_config
 from tim_plugin.corrections.registry import LOSSES
@@ -23,6 +23,11 @@ from tim_plugin.log import logger
 
 _LAUNCHED = "tim_plugin_version"
 _RUNS_WITHOUT = "+tim=%s cannot work in this launch, which runs without the plugin: %s"
+_REMOVES_BIAS = "sampling_replay is on, as top-p or top-k biases the ratio. To keep it off: ++tim.sampling_replay=false"
+_KEEPS_BIAS = (
+    "top-p or top-k biases the ratio old / rollout, and the recipe's correction will act on that bias, since "
+    "sampling replay cannot be turned on: %s"
+)
 
 
 def launch(config: DictConfig, on_cpu: bool) -> None:
@@ -31,9 +36,9 @@ def launch(config: DictConfig, on_cpu: bool) -> None:
         try:
             _start(config)
         except TimError as error:
-            if not (recipe := _undemanding_recipe(_read_block(config))):
+            if not (name := _undemanding_recipe(_read_block(config))):
                 raise
-            logger.warning(_RUNS_WITHOUT, recipe, error)
+            logger.warning(_RUNS_WITHOUT, name, error)
             config.tim = None
     if on_cpu and "actor_rollout_ref" in config:
         from tim_adapters.verl.cpu.cluster import prepare_cluster
@@ -75,70 +80,26 @@ def prepare(config: DictConfig, in_driver: bool = True, quiet: bool = False) -> 
     if not isinstance(chooses := block.pop("auto", False), bool):
         raise TimError(f"tim.auto is {chooses!r}; expected true or false")
     announces = in_driver and not quiet
-    corrects = _corrects(block)
-    for note in _give_way(config, block):
-        if announces:
-            logger.info(line("trainer", note))
+    launch = Launch(config, parse_config({}))
+
+    def attempt(keys: dict[str, Any]) -> None:
+        _apply(copy.deepcopy(config), keys)
+
+    is_biased = recipe.corrects(block) and launch.truncates and "sampling_replay" not in block
+    lines = [line("trainer", note) for note in recipe.give_way(launch, block)]
     if chooses:
-        launch = Launch(config, parse_config({}))
-        block, decisions = auto.choose(launch, block, lambda keys: _apply(copy.deepcopy(config), keys), in_driver)
-        for feature, is_on, reason in decisions if announces else ():
-            logger.info(line("auto", f"{feature:<17} | {'on' if is_on else 'OFF':<3} | {reason}"))
-    elif corrects and "sampling_replay" not in block and Launch(config, parse_config({})).truncates:
-        return _apply_without_bias(config, block, announces)
+        block, decisions = auto.choose(launch, block, attempt, in_driver)
+        for feature, is_on, reason in decisions:
+            lines.append(line("auto", f"{feature:<17} | {'on' if is_on else 'OFF':<3} | {reason}"))
+    elif is_biased:
+        obstacle = recipe.add_sampling_replay(launch, block, attempt)
+        if not obstacle:
+            lines.append(line("both", _REMOVES_BIAS))
+        elif announces:
+            logger.warning(_KEEPS_BIAS, obstacle)
+    for text in lines if announces else ():
+        logger.info(text)
     return _apply(config, block)
-
-
-def _corrects(block: Mapping[str, Any]) -> bool:
-    """Whether these settings make the update depend on the rollout's log-probs."""
-    corrections = block.get("corrections")
-    switches = [*corrections.values()] if isinstance(corrections, dict) else []
-    switches += [block.get("bypass"), block.get("score_centering")]
-    return any(switch is not None and switch is not False for switch in switches)
-
-
-def _give_way(config: DictConfig, block: dict[str, Any]) -> list[str]:
-    """Leaves to veRL the parts of a recipe that it does by itself. Returns a line for each."""
-    notes = []
-    if theirs := conflicts.replacement_for_tis(config, block):
-        block["corrections"]["tis"] = None
-        notes.append(f"{theirs} takes the place of the recipe's tis")
-    # `auto` keeps the plugin's head, which is known to need no more memory than the stock one.
-    names_head = block.get("fp32_lm_head") is True and "fp32_lm_head" not in block.get("implied", ())
-    if names_head and conflicts.has_own_head(config, block):
-        block["fp32_lm_head"] = False
-        OmegaConf.update(config, f"{ROOT}.{conflicts.VERL_HEAD}", "float32")
-        notes.append(f"{conflicts.VERL_HEAD}=float32, veRL's own head, takes the place of fp32_lm_head")
-    return notes
-
-
-def _apply_without_bias(config: DictConfig, block: dict[str, Any], announces: bool) -> TimConfig:
-    """Under top-p or top-k only the engine normalises over the kept tokens, and a correction would act on that."""
-    is_centred = block.get("score_centering") not in (None, False)
-    implied = [*block.get("implied", ()), "sampling_replay"]
-    unbiased = block | {"sampling_replay": "kept_set" if is_centred else True, "implied": implied}
-    obstacle = _replay_obstacle(config, unbiased)
-    tim = _apply(config, block if obstacle else unbiased)
-    if announces and obstacle:
-        logger.warning(
-            "top-p or top-k biases the ratio old / rollout, and the recipe's correction will act on that bias, since "
-            "sampling replay cannot be turned on: %s",
-            obstacle,
-        )
-    elif announces:
-        note = "sampling_replay is on, since top-p or top-k biases the ratio (++tim.sampling_replay=false)"
-        logger.info(line("both", note))
-    return tim
-
-
-def _replay_obstacle(config: DictConfig, block: dict[str, Any]) -> str | None:
-    if manager := OmegaConf.select(config, f"{ROOT}.rollout.agent.agent_loop_manager_class"):
-        return f"{manager} may not use veRL's engine client. If it does, set ++tim.sampling_replay=true"
-    try:
-        _apply(copy.deepcopy(config), block)
-    except TimError as error:
-        return str(error)
-    return None
 
 
 def _apply(config: DictConfig, block: dict[str, Any]) -> TimConfig:
@@ -202,9 +163,9 @@ def refuse_unknown_trainer(block: object) -> None:
         f"this program's trainer is not built through the `__init__` of a trainer that the plugin knows in veRL "
         f"{compat.version()}"
     )
-    if not (isinstance(block, DictConfig) and (recipe := _undemanding_recipe(block))):
+    if not (isinstance(block, DictConfig) and (name := _undemanding_recipe(block))):
         raise TimError(f"the tim config would have no effect: {reason}. Subclass RayPPOTrainer, and call its __init__")
-    logger.warning(_RUNS_WITHOUT, recipe, reason)
+    logger.warning(_RUNS_WITHOUT, name, reason)
 
 
 def _undemanding_recipe(block: Mapping[Any, Any]) -> str | None:
