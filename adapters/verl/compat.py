@@ -110,6 +110,19 @@ def on_cpu() -> bool:
     return os.environ.get("VERL_PLATFORM", "").strip().lower() == "cpu"
 
 
+def on_npu(config: "DictConfig") -> bool:
+    from verl.utils.device import get_device_name
+
+    return "npu" in (config.trainer.get("device"), get_device_name())
+
+
+def distills_top_k(config: "DictConfig") -> bool:
+    """Whether the distillation loss reads the student's logits."""
+    from verl.trainer.distillation.losses import get_distillation_loss_settings
+
+    return get_distillation_loss_settings(config.distillation.distillation_loss.loss_mode).use_topk
+
+
 def is_synchronous(config: "DictConfig") -> bool:
     if not config.actor_rollout_ref.get("hybrid_engine", True):  # one step off, or fully async
         return False
@@ -200,6 +213,19 @@ def checkpoint_config(config: "DictConfig") -> "ModelConfig":
     return load_pretrained(
         "AutoConfig", copy_to_local(model.get("hf_config_path") or model.path), model.trust_remote_code
     )
+
+
+def bridge_settings(config: "DictConfig") -> dict[str, Any]:
+    """What Megatron-Bridge makes of the model's config, with veRL's own changes and without the launch's."""
+    from verl.utils.fs import copy_to_local
+
+    if config.actor_rollout_ref.actor.megatron.vanilla_mbridge:
+        raise LookupError("mbridge builds its config only once the ranks are up")
+    from verl.models.mcore.bridge import AutoBridge
+
+    model = config.actor_rollout_ref.model
+    bridge = AutoBridge.from_hf_pretrained(copy_to_local(model.path), trust_remote_code=model.trust_remote_code)
+    return vars(bridge.to_megatron_provider(load_weights=False)) | {"moe_router_load_balancing_type": "none"}
 
 
 def model_skeleton(config: "DictConfig") -> "Model":

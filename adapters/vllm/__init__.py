@@ -9,8 +9,7 @@ CONFIG_KEY = "tim"
 
 def register() -> None:
     if os.environ.get(ENABLE) == "1":
-        import tim_adapters.vllm.logits  # noqa: F401  (registers once, though vLLM may call this again)
-        from tim_adapters.vllm import prompt_scores, router, routes, temperature
+        from tim_adapters.vllm import logits, prompt_scores, router, routes, temperature
 
-        for part in (prompt_scores, router, routes, temperature):
+        for part in (logits, prompt_scores, router, routes, temperature):
             part.install()

@@ -1,42 +1,70 @@
-"""vLLM's logits processor, with a float32 head and a temperature of its own."""
+"""Gives vLLM's logits processor a float32 head and a temperature of its own.
 
+vLLM's one slot for another `LogitsProcessor` is left to hardware plugins, such as vllm-ascend.
+"""
+
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.compilation import backends
-from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.logits_processor import LogitsProcessor
 
+from tim_adapters.patch import Original, patch
 from tim_adapters.vllm import CONFIG_KEY
 from tim_plugin import TimError
 from tim_plugin.align.head import fp32_linear
 
+_PROCESSOR = "vllm.model_executor.layers.logits_processor:LogitsProcessor"
 
-@LogitsProcessor.register_oot
-class TimLogitsProcessor(LogitsProcessor):
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        super().__init__(*args, **kwargs)
-        settings = get_current_vllm_config().additional_config.get(CONFIG_KEY, {})
-        # A draft model's logits keep their type: vLLM stores them in it, to verify against what was proposed.
-        self.is_draft = backends.model_tag != "backbone"
-        self.temperature = settings.get("temperature", 1.0)
-        self.replaces_head = False
-        if settings.get("fp32_lm_head") and not self.is_draft:
-            if hasattr(self, "head_dtype"):  # vLLM's own, from 0.26
-                self.head_dtype = torch.float32
-            else:
-                self.replaces_head = True
 
-    def forward(self, lm_head: Any, *args: object, **kwargs: object) -> Tensor | None:
-        ours: Any = getattr(self, "base_layer", self)  # vLLM's LoRA wrapper calls this with itself as `self`
-        head = _in_float32(lm_head) if ours.replaces_head else lm_head
-        logits = LogitsProcessor.forward(self, head, *args, **kwargs)
-        if logits is None or ours.temperature == 1:
-            return logits
-        # vLLM's raw log-probs are then after the temperature and before top-k and top-p, as the trainer's are.
-        return (logits if ours.is_draft else logits.float()) / ours.temperature
+@dataclass
+class _Settings:
+    temperature: float
+    # A draft model's logits keep their type: vLLM stores them in it, to verify against what was proposed.
+    is_draft: bool
+    replaces_head: bool = False
+    is_running: bool = False
+
+
+def install() -> None:
+    _read_settings.install_on_import()
+
+
+@patch(f"{_PROCESSOR}.__init__", expects=("vocab_size",))
+def _read_settings(original: Original, processor: Any, *args: object, **kwargs: object) -> None:
+    """`fp32_lm_head` or `sampling_replay`, through `TIM_VLLM=1`: each logits processor reads the run's settings."""
+    from vllm.compilation import backends
+    from vllm.config import get_current_vllm_config
+
+    original(processor, *args, **kwargs)
+    given = get_current_vllm_config().additional_config.get(CONFIG_KEY, {})
+    settings = _Settings(given.get("temperature", 1.0), is_draft=backends.model_tag != "backbone")
+    if given.get("fp32_lm_head") and not settings.is_draft:
+        if hasattr(processor, "head_dtype"):  # vLLM's own, from 0.26
+            processor.head_dtype = torch.float32
+        else:
+            settings.replaces_head = True
+    processor.tim_settings = settings
+    _logits.install(on=type(processor))  # which may be a plugin's subclass, with a `forward` of its own
+
+
+@patch(f"{_PROCESSOR}.forward", expects=("lm_head",))
+def _logits(original: Original, caller: Any, lm_head: Any, *args: object, **kwargs: object) -> Tensor | None:
+    """`fp32_lm_head` or `sampling_replay`, through `TIM_VLLM=1`: projects in float32, and applies the temperature."""
+    processor = getattr(caller, "base_layer", caller)  # vLLM's LoRA wrapper calls this with itself as `self`
+    settings = processor.tim_settings
+    if settings.is_running:  # a subclass's `forward` has called its parent's
+        return original(caller, lm_head, *args, **kwargs)
+    settings.is_running = True
+    try:
+        logits = original(caller, _in_float32(lm_head) if settings.replaces_head else lm_head, *args, **kwargs)
+    finally:
+        settings.is_running = False
+    if logits is None or settings.temperature == 1:
+        return logits
+    # vLLM's raw log-probs are then after the temperature and before top-k and top-p, as the trainer's are.
+    return (logits if settings.is_draft else logits.float()) / settings.temperature
 
 
 def _in_float32(lm_head: Any) -> SimpleNamespace:

@@ -256,7 +256,7 @@ def test_reference_policy_gets_the_head_alone(run: dict) -> None:
         ("other top-k", "top_k=3"),
         ("no layout", "no MoE layers"),
         ("no routes", "no routed_experts"),
-        ("sinkhorn", "layer 0 replayed nothing"),
+        ("sinkhorn", "moe_router_load_balancing_type=sinkhorn"),
         ("later engine", "layer 0 replayed nothing"),
         ("recomputed twice", "recomputed more often"),
         ("rounded logits", "did not come from float32 logits"),

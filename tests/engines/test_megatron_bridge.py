@@ -1,4 +1,4 @@
-"""routing_replay and fp32_lm_head on Megatron-Bridge's models, on two simulated GPUs, against transformers in float32."""
+"""Routes and the float32 head on Megatron-Bridge's models, on two simulated GPUs, against transformers in float32."""
 
 import contextlib
 import dataclasses

@@ -24,3 +24,12 @@ MEGATRON = Stack(
     {"VERL_ENGINE_DEVICE": "cuda"},  # the only key under which veRL registers this engine
     ("actor_rollout_ref.actor.fsdp_config", "actor_rollout_ref.ref.fsdp_config"),
 )
+
+# Launch lines for programs/gpu_trainer.py, in which @ stands for `actor_rollout_ref.`.
+TRANSFORMER = "@actor.megatron.override_transformer_config"
+FSDP1_LINE = "@actor.strategy=fsdp"
+FSDP2_LINE = "@actor.strategy=fsdp2"
+MEGATRON_LINE = " ".join(["model_engine=megatron", *(f"+{TRANSFORMER}.{name}=false" for name in GPU_FUSIONS)])
+RECOMPUTE_LINE = " ".join(
+    f"{TRANSFORMER}.recompute_{setting}" for setting in ("granularity=full", "method=uniform", "num_layers=1")
+)

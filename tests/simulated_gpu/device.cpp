@@ -189,6 +189,9 @@ const std::set<std::string> kWaiting{
     "aten::_local_scalar_dense", "aten::_unique2", "aten::bincount",   "aten::equal",
     "aten::masked_select",       "aten::nonzero",  "aten::unique_dim", "aten::unique_consecutive"};
 
+// Tensor cores add these up in float32, and round once. Most processors' own 16-bit kernels are many times slower.
+const std::set<std::string> kProducts{"aten::mm", "aten::addmm", "aten::bmm"};
+
 // One call of a CPU kernel on the device's tensors.
 class HostCall {
  public:
@@ -209,7 +212,9 @@ class HostCall {
     bool is_scalar = tensor.dim() == 0 && !named("c10d");
     TORCH_CHECK(tensor.is_cuda() || is_scalar || is_index || named("_foreach"),
                 "Expected all tensors to be on the same device, but found cuda:0 and cpu in ", name_);
-    return arguments_.emplace_back(tensor, host_view(tensor)).second;
+    bool widens = kProducts.count(name_) && c10::isReducedFloatingType(tensor.scalar_type());
+    Tensor view = host_view(tensor);
+    return arguments_.emplace_back(tensor, widens ? view.to(kFloat) : view).second;
   }
 
   IValue to_device(const IValue& value) {
@@ -218,7 +223,7 @@ class HostCall {
     for (auto& [given, view] : arguments_) {
       if (!view.is_same(value.toTensor())) continue;
       bool was_resized = !given.numel() && given.sizes() != view.sizes();  // an empty `out=`
-      if (was_resized) host_view(gpu_resize(given, view.sizes())).copy_(view);
+      if (was_resized || given.dtype() != view.dtype()) host_view(gpu_resize(given, view.sizes())).copy_(view);
       return given;
     }
     return upload(value.toTensor());
@@ -238,10 +243,18 @@ class HostCall {
   }
 };
 
+void require_one_dtype(c10::ArrayRef<IValue> arguments) {
+  auto dtype = arguments[0].toTensor().dtype();
+  for (const IValue& value : arguments) {
+    TORCH_CHECK(!value.isTensor() || value.toTensor().dtype() == dtype, "the factors must have the same dtype");
+  }
+}
+
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& schema = op.schema();
   bool lacks_size = schema.name() == "aten::repeat_interleave" && stack->back().isNone();
   if (lacks_size || kWaiting.count(schema.name())) waits++;
+  if (kProducts.count(schema.name())) require_one_dtype(torch::jit::last(*stack, schema.arguments().size()));
   HostCall call(schema.name());
   for (auto value = stack->end() - schema.arguments().size(); value != stack->end(); value++) {
     *value = call.to_host(*value);

@@ -77,5 +77,25 @@ def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False
     fits_kernel = query.dim() == 4 and query.shape[-1] == value.shape[-1] and not dropout_p
     if not fits_kernel or any(tensor.stride(-1) != 1 for tensor in (query, key, value)):
         return _aten._scaled_dot_product_attention_math(*arguments, scale=scale, enable_gqa=enable_gqa)[0]
-    fused = _aten._scaled_dot_product_flash_attention_for_cpu
-    return fused(query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[0]
+    return _FusedAttention.apply(query, key, value, attn_mask, is_causal, scale)
+
+
+class _FusedAttention(torch.autograd.Function):
+    """The mask waits on the host for the backward pass, since FlashAttention takes packed rows without one."""
+
+    @staticmethod
+    def forward(ctx, query, key, value, mask, is_causal, scale):
+        kernel = _aten._scaled_dot_product_flash_attention_for_cpu
+        output, log_mass = kernel(query, key, value, 0.0, is_causal, attn_mask=mask, scale=scale)
+        ctx.save_for_backward(query, key, value, output, log_mass)
+        ctx.mask = None if mask is None else mask.to("cpu", non_blocking=True)
+        ctx.is_causal = is_causal
+        ctx.scale = scale
+        return output
+
+    @staticmethod
+    def backward(ctx, grad):
+        kernel = _aten._scaled_dot_product_flash_attention_for_cpu_backward
+        mask = None if ctx.mask is None else ctx.mask.to(grad.device, non_blocking=True)
+        grads = kernel(grad, *ctx.saved_tensors, 0.0, ctx.is_causal, attn_mask=mask, scale=ctx.scale)
+        return *grads, None, None, None

@@ -39,6 +39,7 @@ def head_log_probs(
     bias: Tensor | None = None,
     scale: float = 1.0,
     softcap: float | None = None,
+    vocabulary: int | None = None,
     sets: SamplingSets | None = None,
     others: Tensor | None = None,
     entropy: bool = True,
@@ -48,6 +49,7 @@ def head_log_probs(
     The logits are softcap(scale · (hidden_states @ weightᵀ + bias)) / temperature, which is a number or one for
     each token. `sets`, one for each token in flattened order, restrict the log-probs but not the entropy.
     With `others`, [..., k] more ids for each token, the log-probs are [..., 1 + k], the token's own first.
+    With `vocabulary`, the rows of `weight` after that many are padding, and have no logits.
     Without `entropy`, that is NaN. Its gradient is computed only if a backward pass reaches it.
     """
     if hidden_states.shape[:-1] != tokens.shape:
@@ -56,13 +58,15 @@ def head_log_probs(
         raise TimError(f"the logits are scaled by {scale}; fp32_lm_head needs a scale of 0 or more")
     temperatures = torch.as_tensor(temperature, dtype=torch.float32, device=tokens.device).expand(tokens.shape)
     scored = tokens[..., None] if others is None else torch.cat([tokens[..., None], others], -1)
+    vocabulary = min(vocabulary or len(weight), len(weight))
     _require(
-        ((scored >= 0) & (scored < len(weight)) & (temperatures[..., None] > 0)).all(),
-        f"expected token ids from 0 to {len(weight) - 1} and a temperature above 0",
+        ((scored >= 0) & (scored < vocabulary) & (temperatures[..., None] > 0)).all(),
+        f"expected token ids from 0 to {vocabulary - 1} and a temperature above 0",
     )
     hidden_states, weight, bias = operands(hidden_states, weight, bias)
     require_tensor_cores(weight)
     blocks = list(vocabulary_blocks(weight, _block_rows(tokens.numel(), len(weight))))
+    blocks = [slice(block.start, min(block.stop, vocabulary)) for block in blocks if block.start < vocabulary]
     head = _Head(
         tokens=scored.reshape(-1, scored.shape[-1]),
         factor=(softcap or scale) / temperatures.reshape(-1, 1),
@@ -184,6 +188,9 @@ class _LogProbs(torch.autograd.Function):
         grad_hidden = torch.zeros_like(hidden_states, dtype=torch.float32) if ctx.needs_input_grad[0] else None
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        for gradient_rows in (grad_weight, grad_bias):
+            if gradient_rows is not None:
+                gradient_rows[head.blocks[-1].stop :] = 0
         slope = head.factor if head.inner is None else head.factor * head.inner
         if grad_log_probs is None:
             grad_log_probs = torch.zeros_like(head.tokens, dtype=torch.float32)

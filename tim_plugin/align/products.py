@@ -34,11 +34,12 @@ def has_mixed_mm(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def require_tensor_cores(weight: Tensor) -> None:
-    """For training, where products in float32 would take a GPU over ten times as long."""
-    if weight.is_cuda and weight.dtype in LOW_PRECISION and not has_mixed_mm(weight.device, weight.dtype):
+    """For training, where products in float32 would take an accelerator over ten times as long."""
+    is_accelerator = weight.is_cuda or weight.device.type == "npu"
+    if is_accelerator and weight.dtype in LOW_PRECISION and not has_mixed_mm(weight.device, weight.dtype):
         raise TimError(
             f"fp32_lm_head and fp32_router multiply {weight.dtype} into float32, which torch {torch.__version__} "
-            "cannot do on this GPU. Use torch 2.8 or later, and for bfloat16 an A100 or newer; or switch them off"
+            "cannot do on this device. Use torch 2.8 or later, and for bfloat16 an A100 or newer; or switch them off"
         )
 
 

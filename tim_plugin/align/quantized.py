@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from tim_plugin.align.shadow import shadowed
 from tim_plugin.errors import TimError
@@ -37,6 +38,16 @@ class _StraightThrough(torch.autograd.Function):
 def straight_through(function: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
     """`function(values)`, with the gradient of the identity."""
     return _StraightThrough.apply(values, function)
+
+
+def rounding_again(forward: Callable[..., object], *args: object) -> object:
+    """`forward(*args)`, keeping only `args` for the backward pass, which makes the rounded copies anew.
+
+    Kept, they would take two more bytes a weight for each micro-batch in flight.
+    """
+    if not torch.is_grad_enabled():
+        return forward(*args)
+    return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False)
 
 
 def round_fused(scheme: Scheme, pattern: list[int], weight: Tensor) -> Tensor:
@@ -91,6 +102,9 @@ class _Rounded:
     names: list[str]
 
     def __call__(self, *args: Any, **kwargs: Any) -> object:
+        return rounding_again(functools.partial(self._forward, **kwargs), *args)
+
+    def _forward(self, *args: Any, **kwargs: Any) -> object:
         module, scheme = self.module, self.scheme
         forward = self.inner or functools.partial(type(module).forward, module)
         with ExitStack() as stack:

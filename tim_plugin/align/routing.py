@@ -37,8 +37,9 @@ def _backward_pass() -> int:
 class _Watcher:
     """Follows forward passes, and checks that each one met every router. May be entered again."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, on_error: Callable[[TimError], None] | None = None) -> None:
         self._routers = find_routers(model)
+        self._on_error = on_error
         self.layout = self._routers.layout
         self._unseen: set[int] = set()
         self._exits: list[ExitStack] = []
@@ -64,11 +65,17 @@ class _Watcher:
             return
         if self._unseen:
             name = next(router.name for router in self._routers.routers if router.index in self._unseen)
-            raise TimError(
+            message = (
                 f"the routes of {self._routers.model_name} cannot be replayed: the forward pass skipped {name}. "
                 "Switch off the kernel that replaces this MoE block, or routing_replay"
             )
+            self.fail(TimError(message))
         self._finish(output[0])
+
+    def fail(self, error: TimError) -> None:
+        if self._on_error is None:
+            raise error
+        self._on_error(error)
 
     def _start(self, hidden_states: Tensor) -> None:
         """The first MoE layer is about to run on these."""
@@ -108,8 +115,10 @@ class RouteRecorder(_Watcher):
 
 
 class RouteReplay(_Watcher):
-    def __init__(self, model: nn.Module, routes: object) -> None:
-        super().__init__(model)
+    """If `on_error` takes what a pass would raise, and returns, the routers concerned choose for themselves."""
+
+    def __init__(self, model: nn.Module, routes: object, on_error: Callable[[TimError], None] | None = None) -> None:
+        super().__init__(model, on_error)
         routes, layout = as_routes(routes, "routes"), self.layout
         if routes.dim() != 4 or routes.shape[2:] != (len(layout.moe_layers), layout.top_k):
             raise TimError(
@@ -120,7 +129,7 @@ class RouteReplay(_Watcher):
         check_experts(routes, layout, "routes")
         self._shape = routes.shape[:2]
         self._routes = routes.flatten(0, 1).transpose(0, 1).clone(memory_format=torch.contiguous_format)
-        self._counts = torch.zeros(2, dtype=torch.long)
+        self._counts = torch.zeros(2, dtype=torch.long, device=routes.device)
         self._live: dict[int, Tensor] = {}
         self._input: Tensor | None = None
 
@@ -136,9 +145,10 @@ class RouteReplay(_Watcher):
         differing, sites = self._counts.tolist()
         return differing / max(sites, 1)
 
-    def override(self, index: int, live: Tensor) -> Tensor:
+    def override(self, index: int, live: Tensor) -> Tensor | None:
         if len(live) != self._routes.shape[1]:
-            raise TimError(f"routes cover {self._routes.shape[1]} tokens, but a router saw {len(live)}")
+            self.fail(TimError(f"routes cover {self._routes.shape[1]} tokens, but a router saw {len(live)}"))
+            return None
         given = self._routes[index].to(live.device)
         if _backward_pass() < 0:
             self._live[index] = live.to(given.dtype)
@@ -146,18 +156,20 @@ class RouteReplay(_Watcher):
 
     def _start(self, hidden_states: Tensor) -> None:
         if hidden_states.shape[:2] != self._shape:
-            raise TimError(
+            message = (
                 f"routes cover [batch, tokens] = {list(self._shape)}, but the model runs on "
                 f"{list(hidden_states.shape[:2])}. Pad, pack and slice them as you do the token ids, with -1 as filler"
             )
+            self.fail(TimError(message))
+            self._routes = torch.full_like(self._routes, -1)
         self._routes = self._routes.to(hidden_states.device)
         self._live, self._input = {}, hidden_states
 
     def _finish(self, hidden_states: Tensor) -> None:
-        if self._live:  # empty while an inner replay has the say
+        if len(self._live) == len(self._routes):
             self._count()
-            if hidden_states.requires_grad:
-                _Recompute(self, self._input, hidden_states)
+        if self._live and hidden_states.requires_grad:  # there are none while an inner replay has the say
+            _Recompute(self, self._input, hidden_states)
         self._live, self._input = {}, None
 
     def _count(self) -> None:
@@ -199,3 +211,6 @@ class _Recompute:
 
     def observe(self, index: int, experts: Tensor) -> None:
         pass
+
+    def fail(self, error: TimError) -> None:
+        self._replay.fail(error)

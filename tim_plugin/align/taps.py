@@ -20,6 +20,9 @@ class Listener(Protocol):
     def observe(self, index: int, experts: Tensor) -> None:
         """Told the experts that the layer will use."""
 
+    def fail(self, error: TimError) -> None:
+        """Told that a router cannot be followed. The forward pass goes on unless this raises."""
+
 
 class Tap(TorchFunctionMode):
     """Stands in for a router's method while it has listeners.
@@ -46,11 +49,13 @@ class Tap(TorchFunctionMode):
         finally:
             self.masked = None
         if self.choices != 1:
-            raise TimError(
+            error = TimError(
                 f"the routes of {self.model_name} cannot be replayed: {self.router.name} took the top "
                 f"{self.layout.top_k} of {self.layout.experts} experts {self.choices} times; expected once. "
                 f"{SWITCH_OFF}, or any kernel that replaces this router"
             )
+            for listener in self.listeners:
+                listener.fail(error)
         return result
 
     def __torch_function__(

@@ -15,17 +15,22 @@ from tim_plugin.align.head_log_probs import head_log_probs
 from tim_plugin.align.logit_blocks import in_blocks, whole_scores
 from tim_plugin.align.shadow import shadowed
 from tim_plugin.data.sampling_sets import SamplingSets
-from tim_plugin.hf.structure import find_head, inside_fsdp
+from tim_plugin.hf.structure import find_head, inside_fsdp, whole_models
 
 # Logits that show what a model does after its head: one small enough to be linear, two between, and one past any cap.
 _PROBE = (1e-3, 1.001, -20.01, 1e6)
+NEEDS_WHOLE_LOGITS = (
+    "the head has an adapter, or the model changes its output in an unknown way, so the float32 logits would have to "
+    "exist whole, in more memory than veRL's"
+)
 
 
 class LogitScaling(NamedTuple):
-    """The model's logits are softcap(scale · the head's output)."""
+    """The model's logits are softcap(scale · the head's output), cut to the first `vocabulary` if that is given."""
 
     scale: float
     softcap: float | None
+    vocabulary: int | None = None
 
 
 def find_logit_scaling(model: nn.Module, forward: Callable[[], Any]) -> LogitScaling | None:
@@ -36,15 +41,44 @@ def find_logit_scaling(model: nn.Module, forward: Callable[[], Any]) -> LogitSca
     layer = _plain_head(model)
     if layer is None:
         return None
-    probe = torch.tensor(_PROBE)
-    with torch.no_grad(), shadowed(layer, "forward", lambda x: probe.to(x.device).repeat(*x.shape[:-1], 1)):
-        found = forward().logits.flatten(0, -2)[0].float().cpu()
-    if found.shape != probe.shape:
+    # The whole vocabulary, with no two alike, so that a model which cuts, masks or moves some logits shows it.
+    size = layer.out_features
+    probe = torch.tensor(_PROBE).repeat(size)[:size] * torch.linspace(1, 1.5, size)
+
+    def head(hidden_states: Tensor) -> Tensor:
+        device = "cpu" if hidden_states.is_meta else hidden_states.device
+        return probe.to(device, copy=True).view(*[1] * (hidden_states.dim() - 1), size)
+
+    with torch.no_grad(), shadowed(layer, "forward", head):
+        logits = forward().logits
+    if logits is None or not len(_PROBE) <= logits.numel() == logits.shape[-1] <= size:
         return None
+    found = logits.flatten().float().cpu()
     scale = (found[0] / probe[0]).item()
-    softcap = found[-1].item() if found[-1] < scale * probe[-1] / 2 else None
-    expected = (probe * scale / softcap).tanh() * softcap if softcap else probe * scale
-    return LogitScaling(scale, softcap) if torch.allclose(found, expected, rtol=1e-5) else None
+    expected = probe[: len(found)] * scale
+    largest = len(_PROBE) - 1
+    softcap = found[largest].item() if found[largest] < expected[largest] / 2 else None
+    if softcap:
+        expected = (expected / softcap).tanh() * softcap
+    if not (scale > 0 and torch.allclose(found, expected, rtol=1e-5)):
+        return None
+    return LogitScaling(scale, softcap, len(found) if len(found) < size else None)
+
+
+def skeleton_logit_scaling(model: nn.Module) -> LogitScaling | None:
+    """The same for a model on the meta device, whose decoder layers cannot run and are left out."""
+    whole, *_, decoder = whole_models(model)
+    ids = torch.zeros(1, 1, dtype=torch.long)
+    embedded = whole.get_input_embeddings()(ids.to("meta"))
+    with shadowed(decoder, "forward", lambda *_, **__: _DecoderOutput([embedded])):
+        return find_logit_scaling(whole, lambda: whole(input_ids=ids, use_cache=False))
+
+
+class _DecoderOutput(list[Tensor]):
+    """The last hidden state, by name or by index. Whatever else a model's own output class has is None."""
+
+    def __getattr__(self, name: str) -> Tensor | None:
+        return self[0] if name == "last_hidden_state" else None
 
 
 @contextmanager

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from tim_plugin.align.routing import record_routes
 from tim_plugin.engine.request import Request
+from tim_plugin.errors import TimError
 from tim_plugin.hf.precision import fast_matmul
+from tim_plugin.hf.structure import whole_models
 from tim_plugin.hf.types import Model
 
 
@@ -22,6 +24,8 @@ class PaddedRunner:
         self._mask = torch.empty(0)
         accepts_last_only = "logits_to_keep" in inspect.signature(model.forward).parameters
         self._last_only = {"logits_to_keep": 1} if accepts_last_only else {}
+        parameters = inspect.signature([*whole_models(model), model][0].forward).parameters
+        self._cache_name = "cache" if "cache" in parameters else "past_key_values"
 
     def run(self, requests: list[Request]) -> Tensor:
         """The logits after each request's last token. The first call of a batch runs the whole prompts."""
@@ -37,16 +41,27 @@ class PaddedRunner:
                 input_ids=ids,
                 attention_mask=self._mask,
                 position_ids=(self._mask.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :],
-                past_key_values=self._cache,
                 use_cache=True,
+                **{self._cache_name: self._cache},
                 **self._last_only,
             )
         if self._recorder:
             routes = self._recorder.routes.to(self._recorder.layout.dtype).cpu()
             for request, row in zip(requests, routes, strict=True):
                 request.route_parts.append(row if self._requests else row[request.routed - request.length :])
-        self._requests, self._cache = list(requests), output.past_key_values
+        self._cache = self._continued(getattr(output, self._cache_name, None))
+        self._requests = list(requests)
         return output.logits[:, -1]
+
+    def _continued(self, cache: Any) -> Any:
+        """A model's **kwargs swallow a cache under the wrong name. It would then see each token without the others."""
+        is_another = self._cache is not None and cache is not self._cache
+        if cache is None or (is_another and cache.get_seq_length() != self._mask.shape[1]):
+            raise TimError(
+                f"{type(self.model).__name__} does not go on from the cache that it is given as {self._cache_name}=, "
+                "so the built-in engine cannot decode with it. Sample with vLLM or SGLang"
+            )
+        return cache
 
     def release(self, requests: list[Request]) -> None:
         rows = [row for row, request in enumerate(self._requests) if request not in requests]

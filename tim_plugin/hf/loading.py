@@ -84,11 +84,23 @@ def _from_weights(
     return model
 
 
+class _OnlyMeta(torch.overrides.TorchFunctionMode):
+    """Some layers name their device, as Qwen3.5's norm does under `fla`. That would cost GPU 0 a whole context."""
+
+    def __torch_function__(
+        self, func: Any, types: object, args: tuple = (), kwargs: dict[str, Any] | None = None
+    ) -> object:
+        kwargs = dict(kwargs or {})
+        if kwargs.get("device") is not None and not str(kwargs["device"]).startswith("cpu"):
+            kwargs["device"] = "meta"
+        return func(*args, **kwargs)
+
+
 def skeleton(auto_class: Any, config: ModelConfig, trust_remote_code: bool) -> Model:
     """The model without its weights, which takes no memory."""
     options = {"attn_implementation": "eager", "trust_remote_code": trust_remote_code}
     try:
-        with torch.device("meta"):
+        with torch.device("meta"), _OnlyMeta():
             return auto_class.from_config(copy.deepcopy(config), **options)
     except Exception as error:  # a checkpoint's own code can raise anything
         raise TimError(f"cannot build the model {config.model_type} to look at its layers: {error!r:.300}") from error

@@ -1,6 +1,7 @@
 """The formats in which engines hold weights, each as the values that a matrix takes once it is stored and restored."""
 
 import functools
+import itertools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from tim_plugin.hf.precision import QUANTIZATIONS, UNQUANTIZED, quantize
 _FP8_MAX, _FP8_BLOCK, _INT4_GROUP = 448.0, 128, 32
 # The engines' kernels take no smaller magnitude for a group of activations.
 _LEAST_ACTIVATION = 1e-10
+# Rounding holds several float32 copies of what it works on, which is at most this many elements.
+_CHUNK_ELEMENTS = 2**24
 _OTHER_THAN_PROJECTIONS = re.compile(r"norm|\bconv1d\b|shared_expert_gate")
 # Given a matrix of whole blocks and their size: the FP8 codes, and a scale for each block.
 BlockQuantizer = Callable[[Tensor, tuple[int, int]], tuple[Tensor, Tensor]]
@@ -54,14 +57,24 @@ class Scheme:
         """`weight` as the engine holds it. Its outputs are those of `parts` projections, which the sync sends apart."""
         if transposed:
             return self.round(weight.mT, parts).mT
-        sent = weight.to(self.dtype).unflatten(-2, (parts, -1))
-        restored = _in_whole_blocks(self.format.restore, sent, self.format.rows, self.format.columns)
-        return restored.flatten(-3, -2).to(self.dtype).to(weight.dtype)
+        return self._rounded(self.format.restore, weight.unflatten(-2, (parts, -1)), self.format.rows).flatten(-3, -2)
 
     def round_input(self, values: Tensor) -> Tensor:
         assert self.format.activations
-        restored = _in_whole_blocks(self.format.activations, values.to(self.dtype)[None], 1, self.format.columns)
-        return restored[0].to(values.dtype)
+        return self._rounded(self.format.activations, values.reshape(-1, 1, values.shape[-1]), 1).view(values.shape)
+
+    def _rounded(self, function: Callable[[Tensor], Tensor], matrices: Tensor, rows: int) -> Tensor:
+        """[..., outputs, inputs], a few matrices or a few blocks of `rows` at a time."""
+        source = matrices.flatten(0, -3)
+        result = source.new_empty(source.shape)
+        _, height, width = source.shape
+        count = max(_CHUNK_ELEMENTS // max(height * width, 1), 1)
+        length = max(_CHUNK_ELEMENTS // (rows * width), 1) * rows
+        for first, start in itertools.product(range(0, len(source), count), range(0, height, length)):
+            chunk = (slice(first, first + count), slice(start, start + length))
+            restored = _in_whole_blocks(function, source[chunk].to(self.dtype), rows, self.format.columns)
+            result[chunk] = restored.to(self.dtype)
+        return result.view(matrices.shape)
 
 
 def sent_as(name: str, module: nn.Module | None) -> tuple[int, bool]:

@@ -1,21 +1,66 @@
-"""Switches alignment and exact mode on in a training worker."""
+"""Switches alignment and exact mode on and off in a training worker. Neither has a collective."""
 
+import functools
+from dataclasses import dataclass, field
 from typing import Any
 
 from tim_adapters.verl import compat
+from tim_adapters.verl.actor import stock
 from tim_adapters.verl.actor.draws import Reader
+from tim_adapters.verl.actor.features import Features
 from tim_plugin import TimConfig, TimError
 from tim_plugin.align.quantized import match_quantization
 from tim_plugin.align.router import use_fp32_router
+from tim_plugin.align.shadow import undone_by
 from tim_plugin.config import parse_config
 from tim_plugin.data.routes import RouteLayout
 from tim_plugin.data.tally import Sums, merge
 from tim_plugin.hf.quantization import Scheme
 
 
+@dataclass
+class _Installed:
+    features: Features = field(default_factory=Features)
+    counters: list[Any] = field(default_factory=list)
+    is_withdrawn: bool = False
+
+
 def install(process: Any, block: object, layout: RouteLayout | None, replays_sets: bool, scheme: Scheme | None) -> None:
     """The reference policy gets everything but the routes. With no switch on, a backend is left as it is."""
-    tim, process.tim_aligned = parse_config(block), []
+    installed = _installed(process)
+    if installed.is_withdrawn:
+        return
+    tim = parse_config(block)
+    installed.features = Features(tim)
+    try:
+        _install(process, tim, layout, replays_sets, scheme)
+    finally:
+        if installed.is_withdrawn:  # meanwhile, on another of the actor's threads
+            installed.features.close()
+
+
+def uninstall(process: Any) -> None:
+    """After any part of `install`, or none. It is final: an `install` that comes late does nothing."""
+    installed = _installed(process)
+    installed.is_withdrawn = True
+    installed.features.close()
+    stock.stop_verl_replay(process)
+    stock.restore_fused_kernel(process)
+
+
+def drain(process: Any) -> Sums:
+    """This rank's counts of routed sites since the last call, and `fallback/FEATURE` for what has fallen back."""
+    installed = _installed(process)
+    return merge(source.drain() for source in (installed.features, *installed.counters))
+
+
+def _installed(process: Any) -> _Installed:
+    return vars(process).setdefault("tim_alignment", _Installed())
+
+
+def _install(process: Any, tim: TimConfig, layout: RouteLayout | None, sets: bool, scheme: Scheme | None) -> None:
+    installed = _installed(process)
+    features = installed.features
     for role in ("actor", "ref"):
         for backend in compat.backends(process, role):
             if tim.fp16 and role == "actor":
@@ -23,24 +68,35 @@ def install(process: Any, block: object, layout: RouteLayout | None, replays_set
             if backend.engine_config.strategy == "megatron":
                 from tim_adapters.verl.actor import megatron
 
+                is_reference = role == "ref"
                 handle = megatron.install(
-                    backend, tim, layout, is_reference=role == "ref", sets=replays_sets, scheme=scheme
+                    backend, tim, layout, is_reference=is_reference, sets=sets, scheme=scheme, features=features
                 )
-                process.tim_aligned.append(handle)
+                installed.counters.append(handle)
             else:
-                process.tim_aligned += _on_fsdp(backend, tim, role == "actor", Reader.of(tim, replays_sets), scheme)
+                installed.counters += _on_fsdp(backend, tim, role == "actor", sets, scheme, features)
+            if tim.implied:
+                features.agree_before_passes(backend)
+    features.when_off("routing_replay", functools.partial(stock.stop_verl_replay, process))
+    if not (sets or tim.score_centering):  # which need the logits too
+        features.when_off("fp32_lm_head", functools.partial(stock.restore_fused_kernel, process))
 
 
-def _on_fsdp(backend: Any, tim: TimConfig, is_actor: bool, reader: Reader, scheme: Scheme | None) -> list[object]:
+def _on_fsdp(
+    backend: Any, tim: TimConfig, is_actor: bool, sets: bool, scheme: Scheme | None, features: Features
+) -> list[object]:
     if scheme:
-        match_quantization(backend.module, scheme)
+        with features.starting("match_quantization") as undo, undone_by(undo, backend.module):
+            match_quantization(backend.module, scheme)
     if tim.fp32_router:
-        use_fp32_router(backend.module)
-    if not (tim.routing_replay or tim.fp32_lm_head or tim.exact or reader.sets or reader.centres):
+        with features.starting("fp32_router") as undo, undone_by(undo, backend.module):
+            use_fp32_router(backend.module)
+    if not (tim.routing_replay or tim.fp32_lm_head or tim.exact or sets or tim.score_centering):
         return []
     from tim_adapters.verl.actor.fsdp import AlignedFsdp
 
-    return [AlignedFsdp(backend, tim.routing_replay and is_actor, tim.fp32_lm_head, reader, tim.exact)]
+    reader = Reader.of(tim, sets, backend, features)
+    return [AlignedFsdp(backend, tim.routing_replay and is_actor, tim.fp32_lm_head, reader, tim.exact, features)]
 
 
 def _require_loss_scaling(backend: Any) -> None:
@@ -53,7 +109,3 @@ def _require_loss_scaling(backend: Any) -> None:
             "tim.fp16 is on, but veRL does not scale the loss on this device, so small gradients would vanish. "
             "Set ++tim.fp16=false"
         )
-
-
-def drain(process: Any) -> Sums:
-    return merge(each.drain() for each in getattr(process, "tim_aligned", ()))

@@ -1,23 +1,22 @@
 """What the engine recorded of each draw in a micro-batch, laid out as a backend lays out its tokens."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 from verl.utils import tensordict_utils as tu
 
+from tim_adapters.verl.actor.features import Features
 from tim_adapters.verl.fields import CENTRE_FIELDS, SETS_FIELD, TOP_FIELD
-from tim_plugin import TimConfig
+from tim_plugin import TimConfig, TimError
 from tim_plugin.corrections.registry import Options
 from tim_plugin.corrections.score_centering import centre
 from tim_plugin.data.sampling_sets import SamplingSets
 from tim_plugin.data.set_codec import decode_sets, decode_top
 from tim_plugin.data.top_log_probs import TopLogProbs
-
-Column = TypeVar("Column", SamplingSets, TopLogProbs)
 
 
 class Laid(NamedTuple):
@@ -35,20 +34,35 @@ class Reader:
     sets: bool = False
     centres: bool = False
     tis: Options | None = None
+    vocabulary: int = 2**31
+    features: Features = field(default_factory=Features)
 
     @classmethod
-    def of(cls, tim: TimConfig, sets: bool) -> "Reader":
-        return cls(sets, tim.score_centering is not None, tim.corrections.get("tis"))
+    def of(cls, tim: TimConfig, sets: bool, backend: Any, features: Features) -> "Reader":
+        vocabulary = getattr(backend.model_config.hf_config.get_text_config(), "vocab_size", cls.vocabulary)
+        return cls(sets, tim.score_centering is not None, tim.corrections.get("tis"), vocabulary, features)
 
     def read(self, micro_batch: TensorDict, places: Tensor) -> Laid:
         """`places` holds each position's next token, counted through all rows, or 0, which is never a sampled one."""
         laid, flat = Laid(), places.flatten().cpu()
         if self.sets:
-            laid = Laid(SamplingSets.cat(_rows(micro_batch, SETS_FIELD, decode_sets, SamplingSets.whole))[flat])
+            laid = Laid(SamplingSets.cat(self._sets(*row) for row in _rows(micro_batch, SETS_FIELD))[flat])
         if self.centres and torch.is_grad_enabled():  # the recompute has no loss
-            top = TopLogProbs.cat(_rows(micro_batch, TOP_FIELD, decode_top, TopLogProbs.none))[flat]
+            top = TopLogProbs.cat(_top(*row) for row in _rows(micro_batch, TOP_FIELD))[flat]
             laid = Laid(laid.sets, *(column.unflatten(0, places.shape) for column in top.dense(places.device)))
         return laid
+
+    def _sets(self, text: str | None, ids: Tensor, is_padding: bool) -> SamplingSets:
+        """Under a fallback, a row whose sets are unusable is scored over the whole vocabulary."""
+        if not is_padding:
+            try:
+                sets = decode_sets(_require(text, SETS_FIELD))
+                if self.features.falls_back("sampling_replay"):  # else the head checks them, in the pass
+                    sets.members(ids.cpu(), self.vocabulary)
+                return sets
+            except TimError as error:
+                self.features.skip("sampling_replay", error)
+        return SamplingSets.whole(len(ids))
 
     def centre(self, laid: Laid, trainer: Tensor) -> dict[str, Tensor]:
         """From the trainer's log-probs of `laid.top_ids`: three numbers for each position, for the loss."""
@@ -61,14 +75,24 @@ def next_places(ids: Tensor) -> Tensor:
     return torch.arange(len(ids.values()), device=ids.device).roll(-1)
 
 
-def _rows(
-    micro_batch: TensorDict, field: str, decode: Callable[[str], Column], empty: Callable[[int], Column]
-) -> list[Column]:
-    if field in micro_batch:
-        texts = tu.get(micro_batch, field)
+def _rows(micro_batch: TensorDict, name: str) -> Iterator[tuple[str | None, Tensor, bool]]:
+    """Each row's text under `name`, its ids, and whether it only pads the batch, with another row's fields."""
+    if name in micro_batch:
+        texts = tu.get(micro_batch, name)
+    elif "extra_fields" in micro_batch:
+        texts = [(fields or {}).get(name) for fields in tu.get(micro_batch, "extra_fields")]
     else:
-        texts = [fields[field] for fields in tu.get(micro_batch, "extra_fields")]
-    rows = zip(texts, micro_batch["loss_mask"].unbind(), micro_batch["input_ids"].unbind(), strict=True)
-    return [
-        decode(text) if mask.any() else empty(len(ids)) for text, mask, ids in rows
-    ]  # padding copies a row's fields
+        texts = [None] * len(micro_batch)
+    masks = micro_batch["loss_mask"].unbind()
+    for text, ids, mask in zip(texts, micro_batch["input_ids"].unbind(), masks, strict=True):
+        yield text, ids, not mask.any()
+
+
+def _top(text: str | None, ids: Tensor, is_padding: bool) -> TopLogProbs:
+    return TopLogProbs.none(len(ids)) if is_padding else decode_top(_require(text, TOP_FIELD))
+
+
+def _require(text: str | None, name: str) -> str:
+    if text is None:
+        raise TimError(f"a row reached the actor with no {name}. Have the agent loop pass on its extra_fields")
+    return text

@@ -1,5 +1,6 @@
 """Patches one of veRL's FSDP backends to replay routes and sets, and use the float32 head and exact kernels."""
 
+import functools
 import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,46 +11,76 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 from verl.utils import tensordict_utils as tu
 from verl.utils.activation_offload import ActivationHandler
+from verl.utils.device import get_device_id
 from verl.utils.ulysses import slice_input_tensor
 
-from tim_adapters.patch import Original, install_methods, patch
+from tim_adapters.patch import Original, patch
 from tim_adapters.verl.actor.draws import Laid, Reader, next_places
+from tim_adapters.verl.actor.features import Features
+from tim_adapters.verl.actor.routes import ROUTES, read_routes
 from tim_adapters.verl.compat import FSDP_BACKEND, as_fused_output, packed_padding
-from tim_plugin import TimError, make_exact, replay_routes, use_fp32_lm_head
+from tim_plugin import TimError, make_exact, use_fp32_lm_head
 from tim_plugin.align.head_check import watch_lm_head
-from tim_plugin.align.token_scores import LogitScaling, find_logit_scaling, token_scores
-from tim_plugin.data.routes import no_route
+from tim_plugin.align.products import require_tensor_cores
+from tim_plugin.align.routing import RouteReplay
+from tim_plugin.align.shadow import undone_by
+from tim_plugin.align.token_scores import NEEDS_WHOLE_LOGITS, LogitScaling, find_logit_scaling, token_scores
 from tim_plugin.data.tally import Sums
 from tim_plugin.exact.scores import exact_scores
+from tim_plugin.hf.routers import route_layout
 from tim_plugin.hf.structure import find_head
 
+_HEAD = "fp32_lm_head"
 # With either of these, veRL reads the logits themselves.
 _NEED_LOGITS = ("calculate_sum_pi_squared", "distillation_use_topk")
 
 
 class AlignedFsdp:
     def __init__(
-        self, backend: Any, routing_replay: bool, fp32_lm_head: bool, reader: Reader, exact: bool = False
+        self,
+        backend: Any,
+        routing_replay: bool,
+        fp32_lm_head: bool,
+        reader: Reader,
+        exact: bool = False,
+        features: Features | None = None,
     ) -> None:
-        self._backend, self._exact = backend, exact
-        self._replays_routes, self._reader, self._laid = routing_replay, reader, Laid()
+        self._backend = backend
+        self._reader = reader
+        self._exact = exact
+        self._features = features or Features()
+        self._replays_routes = routing_replay
         self._unchecked_head = fp32_lm_head
+        self._laid = Laid()
         self._scaling: LogitScaling | None = None
-        self._counts: list[Tensor] = []
+        self._counts: Tensor | None = None
         self._contexts = ExitStack()
-        install_methods(self, on=backend)
+        self._features.attach(self, on=backend)
+        model = backend.module
+        if routing_replay:
+            with self._features.starting(ROUTES):
+                self._layout = route_layout(model)
         if fp32_lm_head:
-            if backend.model_config.enable_activation_offload:
-                _take_out_of_offload(find_head(backend.module))
-            use_fp32_lm_head(backend.module)
+            with self._features.starting(_HEAD) as undo, undone_by(undo, model):
+                if not exact:  # which has kernels of its own
+                    require_tensor_cores(torch.empty(0, dtype=self._dtype, device=get_device_id()))
+                if backend.model_config.enable_activation_offload:
+                    _take_out_of_offload(find_head(model))
+                use_fp32_lm_head(model)
         if exact:
-            make_exact(backend.module)
+            with self._features.starting("exact") as undo, undone_by(undo, model):
+                make_exact(model)
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return getattr(self._backend, "_autocast_dtype", torch.bfloat16)  # as veRL reads it
 
     def drain(self) -> Sums:
-        counts, self._counts = self._counts, []
-        if not counts:
+        counts = self._counts
+        self._counts = None
+        if counts is None:
             return {}
-        return dict(zip(("rerouted_sites", "replayed_sites"), torch.stack(counts).sum(0).tolist(), strict=True))
+        return dict(zip(("rerouted_sites", "replayed_sites"), counts.tolist(), strict=True))
 
     @patch(f"{FSDP_BACKEND}.disable_adapter", expects=())
     @contextmanager
@@ -72,6 +103,12 @@ class AlignedFsdp:
     def _inputs(self, original: Original, micro_batch: TensorDict) -> object:
         """Alignment or `exact`: replays routes and sets, and scores with the float32 head or the exact kernels."""
         inputs, output_args = original(micro_batch=micro_batch)
+        if self._unchecked_head and self._features.is_on(_HEAD):
+            self._check_head(inputs)
+        is_fused = tu.get_non_tensor_data(micro_batch, "use_fused_kernels", False)
+        if self._backend.engine_config.use_fused_kernels and not is_fused:  # the kernel has come back in this pass
+            tu.assign_non_tensor(micro_batch, use_fused_kernels=True)
+            inputs, output_args = original(micro_batch=micro_batch)
         model, ids = self._backend.module, micro_batch["input_ids"]
         lengths = ids.offsets().diff()
 
@@ -82,10 +119,8 @@ class AlignedFsdp:
             values = torch.cat([values, values.new_full((padding, *values.shape[1:]), fill)])[None]
             return slice_input_tensor(values, dim=1, padding=False) if self._backend.use_ulysses_sp else values
 
-        if self._unchecked_head:
-            self._check_head(inputs)
         needs_logits = any(tu.get_non_tensor_data(micro_batch, key, False) for key in _NEED_LOGITS)
-        scaling = None if needs_logits else self._scaling
+        scaling = self._scaling if self._features.is_on(_HEAD) and not needs_logits else None
         if scaling or self._reader.sets or self._reader.centres or self._exact:
             temperature = torch.as_tensor(micro_batch["temperature"], dtype=torch.float32, device=ids.device)
             temperature = lay_out(temperature.expand(len(lengths)).repeat_interleave(lengths), 1.0)
@@ -96,13 +131,15 @@ class AlignedFsdp:
             self._contexts.enter_context(
                 token_scores(model, tokens, temperature, laid.sets, scaling, from_logits, laid.top_ids, entropy)
             )
-        if self._replays_routes:
-            routes = micro_batch["routed_experts"].values()
-            if routes.shape[-1] > 1:  # the rows that veRL pads a batch with
-                routes = routes.masked_fill((routes == 0).all(-1, keepdim=True), no_route(routes))
-            replay = self._contexts.enter_context(replay_routes(model, lay_out(routes, no_route(routes))))
-            self._contexts.callback(lambda: self._counts.append(replay.counts))
+        if self._replays_routes and self._features.is_on(ROUTES):
+            routes = lay_out(read_routes(micro_batch, self._layout, self._features), -1)
+            replay = RouteReplay(model, routes, functools.partial(self._features.fail, ROUTES))
+            self._contexts.enter_context(replay)
+            self._contexts.callback(self._count, replay)
         return inputs, output_args
+
+    def _count(self, replay: RouteReplay) -> None:
+        self._counts = replay.counts if self._counts is None else self._counts + replay.counts
 
     @patch(f"{FSDP_BACKEND}.prepare_model_outputs", expects=("output", "output_args", "micro_batch"))
     def _outputs(self, original: Original, output: object, micro_batch: TensorDict, **kwargs: Any) -> object:
@@ -124,11 +161,11 @@ class AlignedFsdp:
 
     def _check_head(self, inputs: dict[str, Any]) -> None:
         """One more forward pass, once, on every rank alike."""
-        self._unchecked_head, model = False, self._backend.module
-        dtype = getattr(self._backend, "_autocast_dtype", torch.bfloat16)  # as veRL reads it
+        self._unchecked_head = False
+        model = self._backend.module
 
         def forward() -> object:
-            with torch.autocast(inputs["input_ids"].device.type, dtype, enabled=dtype != torch.float32):
+            with torch.autocast(inputs["input_ids"].device.type, self._dtype, enabled=self._dtype != torch.float32):
                 return model(**inputs, use_cache=False)
 
         with torch.no_grad(), watch_lm_head(model) as watch, ExitStack() as stack:
@@ -136,13 +173,17 @@ class AlignedFsdp:
             model.eval()  # in training, activation offload expects a backward pass after each forward one
             # A head that runs a block at a time sums in another order than the engine.
             self._scaling = None if self._exact else find_logit_scaling(model, forward)
-            if self._scaling is None:
+            if self._scaling is None and self._features.falls_back(_HEAD):
+                self._features.fail(_HEAD, TimError(NEEDS_WHOLE_LOGITS))
+            elif self._scaling is None:
                 forward()
         if not watch.float32:
-            raise TimError(
+            message = (
                 "tim.fp32_lm_head is on, but the trainer's forward pass does not take float32 logits from its output "
                 "head. Turn off the kernel that replaces the head, or set ++tim.fp32_lm_head=false"
             )
+            self._features.fail(_HEAD, TimError(message))
+        self._features.agree()
 
 
 def _take_out_of_offload(head: nn.Module) -> None:

@@ -7,20 +7,21 @@ from megatron.core import parallel_state, tensor_parallel
 from tensordict import TensorDict
 from torch import Tensor
 
-from tim_adapters.patch import Original, install_methods, patch
+from tim_adapters.patch import Original, patch
 from tim_adapters.verl.actor.draws import Reader, next_places
+from tim_adapters.verl.actor.features import Features
 from tim_adapters.verl.compat import MEGATRON_BACKEND
 from tim_plugin import TimError
 from tim_plugin.align.logit_blocks import shard_log_probs
 
 
-def read_draws(backend: Any, reader: Reader) -> None:
+def read_draws(backend: Any, reader: Reader, features: Features) -> None:
     if backend.engine_config.use_fused_kernels:
         raise TimError(
             "sampling sets and score centering need the logits, which the fused kernel keeps to itself. "
             "Set actor_rollout_ref.model.use_fused_kernels=False"
         )
-    install_methods(_Draws(reader), on=backend)
+    features.attach(_Draws(reader), on=backend)
 
 
 @patch("verl.models.mcore:get_mcore_engine_forward_fn", expects=("hf_config",))

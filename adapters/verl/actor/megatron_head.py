@@ -1,5 +1,6 @@
 """Makes the output layer of veRL's Megatron backend project in float32, and checks that it did."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,34 +9,38 @@ from megatron.core import tensor_parallel
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import Module
+from verl.utils.device import get_device_id
 from verl.utils.megatron.tensor_parallel import vocab_parallel_log_probs_from_logits
 from verl.utils.megatron_utils import unwrap_model
 
-from tim_adapters.patch import Original, install_methods, patch
+from tim_adapters.patch import Original, patch
+from tim_adapters.verl.actor.features import Features
 from tim_adapters.verl.compat import MEGATRON_BACKEND
 from tim_plugin import TimError
 from tim_plugin.align.head import fp32_linear
 from tim_plugin.align.head_check import logits_are_float32
+from tim_plugin.align.products import require_tensor_cores
 
+_HEAD = "fp32_lm_head"
 # Their logits take 40 MB with a vocabulary of 150,000.
 _CHECKED_TOKENS = 64
 # Two float32 heads that add in different orders give log-probs about this far apart.
 _SUMMING_ERROR = 1e-5
 
 
-def use_fp32_head(backend: Any) -> None:
+def use_fp32_head(backend: Any, features: Features, undo: ExitStack) -> None:
     if backend.engine_config.use_fused_kernels:
-        _check_fused_kernel.install(_FusedKernel())
+        undo.callback(_check_fused_kernel.uninstall)
+        _check_fused_kernel.install(_FusedKernel(features))
         return
-    if backend.tf_config.defer_embedding_wgrad_compute:
-        raise TimError(
-            "fp32_lm_head computes the head's gradient at once, and cannot defer it. "
-            "Remove defer_embedding_wgrad_compute from override_transformer_config"
-        )
+    config = backend.tf_config
+    require_tensor_cores(torch.empty(0, dtype=config.params_dtype, device=get_device_id()))
     for chunk in unwrap_model(backend.module):
         if chunk.post_process:
-            _project.install(on=_output_layer(chunk))
-    install_methods(_HeadCheck(copies=backend.engine_config.use_megatron_fsdp), on=backend)
+            layer = _output_layer(chunk)
+            undo.callback(_project.uninstall, on=layer)
+            _project.install(not config.mtp_num_layers, on=layer)
+    features.attach(_HeadCheck(features), backend, undo)
 
 
 def _output_layer(chunk: Module) -> Module:
@@ -51,6 +56,7 @@ def _output_layer(chunk: Module) -> Module:
 
 @patch("megatron.core.tensor_parallel:ColumnParallelLinear._forward_impl", expects=("input", "weight"))
 def _project(
+    rows_first: bool,
     original: Original,
     input: Tensor,
     weight: Tensor,
@@ -65,6 +71,8 @@ def _project(
 
     Megatron fuses these collectives into its matmul. The weight's gradient reaches `main_grad` through the
     data-parallel wrapper's hook, as it does for any layer without gradient accumulation fusion.
+    With `rows_first`, the logits lie as the model returns them, which would else copy them. Its multi-token
+    prediction needs them by position.
     """
     if sequence_parallel:
         input = tensor_parallel.gather_from_sequence_parallel_region(
@@ -72,37 +80,54 @@ def _project(
         )
     elif allreduce_dgrad:
         input = tensor_parallel.copy_to_tensor_model_parallel_region(input, group=tp_group)
+    if rows_first and input.dim() == 3:
+        return fp32_linear(input.transpose(0, 1), weight, bias).transpose(0, 1)
     return fp32_linear(input, weight, bias)
+
+
+class _Unviewed(torch.autograd.Function):
+    """The same memory, which autograd no longer takes for a view."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
 
 
 class _HeadCheck:
     """Looks where the logits become log-probs, so that rounding anywhere after the projection shows too."""
 
-    def __init__(self, copies: bool) -> None:
-        self._confirmed, self._copies = False, copies
+    def __init__(self, features: Features) -> None:
+        self._features = features
+        self._confirmed = False
 
     @patch(f"{MEGATRON_BACKEND}._lm_head_logits_processor", expects=("logits",))
     def _look(self, original: Original, logits: Tensor, *args: object, **kwargs: object) -> object:
         """`fp32_lm_head`: notes whether the logits are float32."""
         self._confirmed = self._confirmed or logits_are_float32(logits)
-        # Megatron-FSDP starts each backward pass from a hook on the logits. Ours may be a view, which loses its hooks
-        # when veRL divides it in place, and earlier micro-batches' gradients would then be added again.
-        return original(logits.clone() if self._copies else logits, *args, **kwargs)
+        # Ours are a view, where stock's are a widened copy, and veRL divides them in place. On a view, that costs two
+        # more copies in the backward pass, and loses the hook from which Megatron-FSDP starts it.
+        return original(_Unviewed.apply(logits), *args, **kwargs)
 
     @patch(f"{MEGATRON_BACKEND}.forward_step", expects=("batch_iter", "model"))
     def _step(self, original: Original, batch_iter: object, model: Module, *args: object, **kwargs: object) -> object:
-        """`fp32_lm_head`: ends the run if they were not."""
+        """`fp32_lm_head`: fails if they were not."""
         output = original(batch_iter, model, *args, **kwargs)
         if not self._confirmed and unwrap_model(model).post_process:
-            raise TimError(
+            message = (
                 "fp32_lm_head is on, but Megatron's log-probs did not come from float32 logits: the model or another "
                 "library skips the output layer, or rounds its result. Switch that or fp32_lm_head off"
             )
+            self._features.fail(_HEAD, TimError(message))
         return output
 
 
 @dataclass
 class _FusedKernel:
+    features: Features
     is_checked: bool = False
 
 
@@ -122,8 +147,9 @@ def _check_fused_kernel(
             )
             found = log_probs.flatten()[:_CHECKED_TOKENS]
         if (found - wide).abs().mean() > (rounded - wide).abs().mean() / 2 + _SUMMING_ERROR:
-            raise TimError(
+            message = (
                 "fp32_lm_head is on, but the fused kernel's log-probs are not those of float32 logits. "
                 "Set actor_rollout_ref.model.use_fused_kernels=False"
             )
+            kernel.features.fail(_HEAD, TimError(message))
     return log_probs, entropy

@@ -4,20 +4,21 @@ Megatron fuses projections and shards them, where the engine's quantiser sees ea
 """
 
 import functools
+import itertools
 import re
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from verl.utils.device import get_device_name
 from verl.utils.megatron_utils import unwrap_model
 
 from tim_adapters.patch import Original, patch
 from tim_plugin import TimError
-from tim_plugin.align.quantized import round_fused, straight_through
+from tim_plugin.align.quantized import round_fused, rounding_again, straight_through
 from tim_plugin.hf.quantization import Scheme
 
 _WEIGHT = re.compile(r"weight\d*")
@@ -29,27 +30,24 @@ _LAYERS = {
     "linear_fc1": (("gate_proj", "up_proj"), 0),
     "linear_fc2": (("down_proj",), 1),
 }
+_PATHS = ("self_attention.linear_qkv", "self_attention.linear_proj", "mlp.linear_fc2", "mlp.experts.linear_fc2")
 
 
-def match_quantization(backend: Any, scheme: Scheme) -> None:
-    config, matched = backend.tf_config, 0
+def match_quantization(backend: Any, scheme: Scheme, undo: ExitStack) -> None:
+    config = backend.tf_config
     if config.gradient_accumulation_fusion:
         raise TimError("match_quantization needs gradient_accumulation_fusion=False in override_transformer_config")
-    if not config.gated_linear_unit or getattr(config, "attention_output_gate", False):
-        raise TimError(f"match_quantization does not know how Megatron fuses this model's projections. {_OFF}")
+    # Of the whole model, since this pipeline stage may hold none of them.
+    layers = itertools.product(range(config.num_layers), _PATHS)
+    if not any(_is_covered(scheme, number, path) for number, path in layers):
+        raise TimError(f"the rollout's quantisation covers no layer of this model: {scheme.format.description}")
     for chunk in unwrap_model(backend.module):
-        for number, layer in (
-            (each.layer_number - 1, each) for each in getattr(chunk, "language_model", chunk).decoder.layers
-        ):
+        for layer in getattr(chunk, "language_model", chunk).decoder.layers:
             for path, module in layer.named_modules():
                 names = [name for name, weight in module.named_parameters(recurse=False) if _is_matrix(name, weight)]
-                if names and not path.endswith("router") and _is_covered(scheme, number, path):
+                if names and not path.endswith("router") and _is_covered(scheme, layer.layer_number - 1, path):
+                    undo.callback(_forward.uninstall, on=module)
                     _forward.install(_Layer(module, path, names, scheme, config), on=module)
-                    matched += 1
-    counts = torch.tensor(matched, device=get_device_name())
-    torch.distributed.all_reduce(counts)  # a pipeline stage may have none
-    if not counts:
-        raise TimError(f"the rollout's quantisation covers no layer of this model: {scheme.format.description}")
 
 
 def _is_matrix(name: str, weight: Tensor) -> bool:
@@ -120,8 +118,14 @@ class _Layer:
 
 
 @patch("megatron.core.tensor_parallel:ColumnParallelLinear.forward", expects=())
-def _forward(layer: _Layer, original: Original, values: Tensor, *args: object, **kwargs: object) -> object:
+def _forward(layer: _Layer, original: Original, values: Tensor, *args: Any, **kwargs: Any) -> object:
     """`match_quantization`: each projection, of this class or another, rounds its weight and any activations."""
+    forward = functools.partial(_rounded, layer, original, **kwargs)
+    is_recompute = torch._C._current_graph_task_id() >= 0  # whose backward pass follows at once
+    return forward(values, *args) if is_recompute else rounding_again(forward, values, *args)
+
+
+def _rounded(layer: _Layer, original: Original, values: Tensor, *args: object, **kwargs: object) -> object:
     # Among the parameters, so that a layer finds the rounded weights however it looks them up.
     parameters = layer.module._parameters
     saved = {name: parameters[name] for name in layer.names}

@@ -6,11 +6,12 @@ from omegaconf import OmegaConf
 
 from tim_adapters.verl import compat
 from tim_adapters.verl.fields import CENTERED_LOSS
-from tim_adapters.verl.settings import ROOT, SWITCHES, Launch
+from tim_adapters.verl.settings import ROOT, SWITCHES, Launch, device, megatron
 
+# Under `actor_rollout_ref`: the launch's own values of what a switch has replaced, for a worker to go back to.
+REPLACED = "tim_replaced"
 _ROUTES, _HEAD, _SETS = ("routing_replay",), ("fp32_lm_head",), ("sampling_replay",)
 _CENTERING, _LOSS_MODE = ("score_centering",), "actor.policy_loss.loss_mode"
-_TRANSFORMER = "actor.megatron.override_transformer_config"
 # These run a Hugging Face model through veRL's FSDP backend.
 _FSDP_FAMILY = ("fsdp", "fsdp2", "veomni")
 
@@ -26,8 +27,6 @@ _RECORDS = "which replays the trainer's own routes in place of the engine's"
 _MEGATRON_CONFLICTS = (
     _Conflict(_ROUTES, "actor.megatron.router_replay.mode", ("disabled", "R3"), _RECORDS),
     _Conflict(_ROUTES, "actor.megatron.pad_to_length", (False,), "under which veRL replays no routes"),
-    _Conflict(_ROUTES, f"{_TRANSFORMER}.moe_expert_capacity_factor", ("null",), "which drops replayed experts"),
-    _Conflict(_HEAD, f"{_TRANSFORMER}.defer_embedding_wgrad_compute", (False,), "which needs the stock head's buffers"),
     _Conflict(_ROUTES + _HEAD, "actor.megatron.dynamic_context_parallel", (False,), "on which it has never run"),
 )
 _VEOMNI_REPLAY = "actor.veomni.router_replay.mode"
@@ -38,6 +37,7 @@ def derive(launch: Launch, replays_sets: bool) -> None:
     tim, get, refuse, strategy = launch.tim, launch.get, launch.refuse, launch.get("actor.strategy")
     if strategy not in (*_FSDP_FAMILY, "megatron"):
         refuse(SWITCHES, f"the trainer {strategy!r}", "Train with fsdp, fsdp2, veomni or megatron")
+    device.refuse_unsupported(launch)
     # These take the log-probs from the logits by themselves.
     scorers = (*(_SETS if replays_sets else ()), *(_CENTERING if tim.score_centering else ()))
     if get("actor.calculate_sum_pi_squared") or launch.distills:
@@ -52,8 +52,10 @@ def derive(launch: Launch, replays_sets: bool) -> None:
         launch.set(_VEOMNI_REPLAY, "disabled")  # ours takes its place, and knows of tokens that have no route
     if strategy == "megatron":
         _derive_megatron(launch, scorers)
-    if scorers or (tim.fp32_lm_head and strategy != "megatron"):
-        launch.set("model.use_fused_kernels", False)  # they read the head's weight themselves; ours take their place
+    takes_head = scorers or (tim.fp32_lm_head and strategy != "megatron")
+    if takes_head and get("model.use_fused_kernels"):  # they read the head's weight themselves
+        launch.set(f"{REPLACED}.use_fused_kernels", True)
+        launch.set("model.use_fused_kernels", False)
 
 
 def _derive_centering(launch: Launch, replays_sets: bool) -> None:
@@ -77,7 +79,11 @@ def _derive_megatron(launch: Launch, scorers: tuple[str, ...]) -> None:
     )
     for conflict in _MEGATRON_CONFLICTS:
         _refuse(launch, conflict)
-    if launch.tim.routing_replay:
+    for switch in SWITCHES:
+        if getattr(launch.tim, switch):
+            megatron.require_supported(switch, megatron.from_launch(launch))
+    if launch.tim.routing_replay and launch.get("actor.megatron.router_replay.mode") != "R3":
+        launch.set(f"{REPLACED}.router_replay", "disabled")
         launch.set("actor.megatron.router_replay.mode", "R3")
 
 

@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 from tim_adapters.verl import compat
-from tim_adapters.verl.settings import Launch, conflicts
+from tim_adapters.verl.fields import BUILT_IN
+from tim_adapters.verl.settings import Launch, conflicts, device, megatron
 from tim_adapters.verl.settings.facts import read_facts
 from tim_adapters.verl.settings.precision import check_layers
 from tim_plugin import TimError, use_fp32_lm_head
+from tim_plugin.align.token_scores import NEEDS_WHOLE_LOGITS, skeleton_logit_scaling
 from tim_plugin.config.recipes import load_recipes
 from tim_plugin.hf.routers import route_layout
+from tim_plugin.hf.types import Model
 
 Block = dict[str, Any]
 _ROUTES, _HEAD, _SETS = "routing_replay", "fp32_lm_head", "sampling_replay"
@@ -31,7 +33,10 @@ def choose(
 ) -> tuple[Block, list[Decision]]:
     """The keys that are `given` stay. `attempt` raises the refusal that a named recipe with some keys would get."""
     block, decisions = dict(given), []
-    unfit = {**(_unfit_for_model(launch) if reads_model else {}), **_unfit_for_launch(launch, given)}
+    unfit = _unfit_for_model(launch) if reads_model else {}
+    unfit |= device.unproved(launch) | _costs_memory(launch) | _unfit_for_launch(launch, given)
+    if _sets_cost_memory(launch, given, unfit):
+        unfit.setdefault(_SETS, "it would take the fused kernel away, and so need more memory than veRL")
     corrections = given.get("corrections") or {}
     features: dict[str, tuple[Block, str]] = {
         _SETS: (
@@ -67,6 +72,8 @@ def _unfit_for_launch(launch: Launch, given: Mapping[str, object]) -> dict[str, 
     unfit: dict[str, str] = {}
     if manager := get("rollout.agent.agent_loop_manager_class"):
         unfit |= dict.fromkeys(("token_passthrough", _ROUTES, _SETS), f"{manager} may not use veRL's engine client")
+    if get(f"actor.{get('actor.strategy')}.router_replay.mode") == "R3":
+        unfit[_ROUTES] = "the launch replays routes already, with veRL's own R3"
     if not launch.truncates:
         unfit[_SETS] = "neither top-p nor top-k is set"
     if not read_facts(launch).quantization:
@@ -80,18 +87,58 @@ def _unfit_for_launch(launch: Launch, given: Mapping[str, object]) -> dict[str, 
     return unfit
 
 
+def _costs_memory(launch: Launch) -> dict[str, str]:
+    """Megatron widens its logits anyway. On FSDP, ours are the smaller only where they never exist whole."""
+    get = launch.get
+    if get("actor.strategy") == "megatron":
+        return {}
+    if get("actor.calculate_sum_pi_squared") or (launch.distills and compat.distills_top_k(launch.config)):
+        return {_HEAD: "the loss reads whole logits, which would take more memory in float32"}
+    if get("model.lora_rank") and "lm_head" in str(get("model.target_modules")):
+        return {_HEAD: NEEDS_WHOLE_LOGITS}
+    return {}
+
+
+def _sets_cost_memory(launch: Launch, given: Block, unfit: Mapping[str, str]) -> bool:
+    """The built-in engine's sets need whole logits, or else FSDP's float32 head."""
+    if launch.get("rollout.name") != BUILT_IN or given.get("exact") or given.get("score_centering"):
+        return False
+    has_head = given.get(_HEAD, _HEAD not in unfit) and launch.get("actor.strategy") != "megatron"
+    return launch.get("model.use_fused_kernels") and not has_head
+
+
 def _unfit_for_model(launch: Launch) -> dict[str, str]:
     try:
         model = compat.model_skeleton(launch.config)
     except Exception as error:  # a model's own code may need what only the workers have
         return dict.fromkeys((_HEAD, _ROUTES, _MATCH), f"the driver cannot look at the model: {error}")
     unfit = {}
-    for feature, check in ((_HEAD, use_fp32_lm_head), (_ROUTES, route_layout), (_MATCH, partial(check_layers, launch))):
+    for feature, check in ((_HEAD, _check_head), (_ROUTES, _check_routes), (_MATCH, check_layers)):
         try:
-            check(model)
+            check(launch, model)
         except TimError as error:
             unfit[feature] = _reason(error)
     return unfit
+
+
+def _check_head(launch: Launch, model: Model) -> None:
+    use_fp32_lm_head(model)
+    if launch.get("actor.strategy") == "megatron":
+        return
+    try:
+        scaling = skeleton_logit_scaling(model)
+    except Exception:  # its forward pass needs real values, so the workers' first one has to tell
+        return
+    if scaling is None:
+        raise TimError(NEEDS_WHOLE_LOGITS)
+
+
+def _check_routes(launch: Launch, model: Model) -> None:
+    layout = route_layout(model)
+    if launch.get("actor.strategy") == "megatron":
+        transformer = megatron.from_bridge(launch, model.config, layout)
+        megatron.require_supported(_ROUTES, transformer)
+        megatron.require_layout(transformer, layout)
 
 
 def _reason(error: TimError) -> str:
