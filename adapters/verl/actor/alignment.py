@@ -1,6 +1,7 @@
 """Switches alignment and exact mode on and off in a training worker. Neither has a collective."""
 
 import functools
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,30 +23,45 @@ from tim_plugin.hf.quantization import Scheme
 class _Installed:
     features: Features = field(default_factory=Features)
     counters: list[Any] = field(default_factory=list)
-    is_withdrawn: bool = False
+    # Holds those of veRL's own settings that are back in place.
+    restored: ExitStack = field(default_factory=ExitStack)
 
 
 def install(process: Any, block: object, layout: RouteLayout | None, replays_sets: bool, scheme: Scheme | None) -> None:
-    """The reference policy gets everything but the routes. With no switch on, a backend is left as it is."""
-    installed = _installed(process)
-    if installed.is_withdrawn:
-        return
+    """The reference policy gets everything but the routes. It takes the place of any earlier call."""
     tim = parse_config(block)
-    installed.features = Features(tim)
-    try:
-        _install(process, tim, layout, replays_sets, scheme)
-    finally:
-        if installed.is_withdrawn:  # meanwhile, on another of the actor's threads
-            installed.features.close()
+    earlier = _installed(process)
+    earlier.features.close()
+    earlier.restored.close()
+    features = Features(tim)
+    installed = process.tim_alignment = _Installed(features)
+    for role in ("actor", "ref"):
+        for backend in compat.backends(process, role):
+            if tim.fp16 and role == "actor":
+                _require_loss_scaling(backend)
+            if backend.engine_config.strategy == "megatron":
+                from tim_adapters.verl.actor import megatron
+
+                is_ref = role == "ref"
+                handle = megatron.install(
+                    backend, tim, layout, is_reference=is_ref, sets=replays_sets, scheme=scheme, features=features
+                )
+                installed.counters.append(handle)
+            else:
+                installed.counters += _on_fsdp(backend, tim, role == "actor", replays_sets, scheme, features)
+            if tim.implied:
+                features.agree_before_passes(backend)
+    features.when_off("routing_replay", functools.partial(stock.stop_verl_replay, process, installed.restored))
+    if not (replays_sets or tim.score_centering or tim.exact):  # which need the logits too
+        features.when_off("fp32_lm_head", functools.partial(stock.restore_fused_kernel, process, installed.restored))
 
 
 def uninstall(process: Any) -> None:
-    """After any part of `install`, or none. It is final: an `install` that comes late does nothing."""
+    """After any part of `install`, or none."""
     installed = _installed(process)
-    installed.is_withdrawn = True
     installed.features.close()
-    stock.stop_verl_replay(process)
-    stock.restore_fused_kernel(process)
+    stock.stop_verl_replay(process, installed.restored)
+    stock.restore_fused_kernel(process, installed.restored)
 
 
 def drain(process: Any) -> Sums:
@@ -56,30 +72,6 @@ def drain(process: Any) -> Sums:
 
 def _installed(process: Any) -> _Installed:
     return vars(process).setdefault("tim_alignment", _Installed())
-
-
-def _install(process: Any, tim: TimConfig, layout: RouteLayout | None, sets: bool, scheme: Scheme | None) -> None:
-    installed = _installed(process)
-    features = installed.features
-    for role in ("actor", "ref"):
-        for backend in compat.backends(process, role):
-            if tim.fp16 and role == "actor":
-                _require_loss_scaling(backend)
-            if backend.engine_config.strategy == "megatron":
-                from tim_adapters.verl.actor import megatron
-
-                is_reference = role == "ref"
-                handle = megatron.install(
-                    backend, tim, layout, is_reference=is_reference, sets=sets, scheme=scheme, features=features
-                )
-                installed.counters.append(handle)
-            else:
-                installed.counters += _on_fsdp(backend, tim, role == "actor", sets, scheme, features)
-            if tim.implied:
-                features.agree_before_passes(backend)
-    features.when_off("routing_replay", functools.partial(stock.stop_verl_replay, process))
-    if not (sets or tim.score_centering):  # which need the logits too
-        features.when_off("fp32_lm_head", functools.partial(stock.restore_fused_kernel, process))
 
 
 def _on_fsdp(

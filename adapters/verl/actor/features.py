@@ -36,8 +36,11 @@ class Features:
             self.fail(feature, error)
 
     def when_off(self, feature: str, callback: Callable[[], None]) -> None:
+        """At once, if it is not on."""
         if self.is_on(feature):
             self._undo[feature].callback(callback)
+        else:
+            callback()
 
     def attach(self, state: object, on: object, undo: ExitStack | None = None) -> None:
         """`install_methods`, until `undo` closes, or else until all features end."""
