@@ -148,7 +148,7 @@ def test_the_share_that_reencoding_would_change_is_logged():
 
 def test_tokens_that_could_not_be_checked_are_reported(capsys):
     assert step(start({}), rollouts(audits=[Audit(None, []), None, None]))["tim/passthrough_checked_ratio"] == 0.5
-    assert "1 of 2 trajectories did not come through" in capsys.readouterr().err
+    assert "1 of 2 trajectories were not followed through" in capsys.readouterr().err
 
 
 def test_a_run_that_rejects_everything_warns_and_then_stops_with_advice(capsys):

@@ -37,13 +37,16 @@ class Matrix:
         return self.run.steps[step], self.run.steps[step + 1]
 
 
-def in_ci(calls):
-    """Each call in one of the modes."""
-    return [f"{call}:{MODES[index % len(MODES)]}" for index, call in enumerate(calls)]
+def in_ci(recipe, engine):
+    return [
+        *("_install_agents:fails", "loss.install:late", "alignment.install:oom", "scoring:oom"),
+        *("_drain:fails", "fingerprint:late", "fingerprints:fails", "live.decode:late", "live.layer:oom"),
+    ]
 
 
-def in_full(calls):
-    return [f"{call}:{mode}" for call in calls for mode in MODES]
+def in_full(recipe, engine):
+    cases = [f"{call}:{mode}" for call in fault_matrix.calls(recipe, engine) for mode in MODES]
+    return [*cases, *DIAGNOSIS, *["live.scoring:oom"] * (engine == "vllm")]
 
 
 @pytest.fixture(
@@ -61,7 +64,7 @@ def in_full(calls):
 def matrix(request, tmp_path_factory):
     recipe, engine, choose = request.param
     folder = tmp_path_factory.mktemp("faults")
-    cases = [*choose(fault_matrix.calls(recipe, engine)), *DIAGNOSIS, *["live.scoring:oom"] * (engine == "vllm")]
+    cases = choose(recipe, engine)
     tiny_moe.write_model(model := folder / "saved")
     options = {"stacks": STACKS[engine], "watchers": ["call_faults"], "env": {"CALL_FAULTS": " ".join(cases)}}
     run = train(folder, model, f"+tim={recipe}", steps=2 * len(cases) + 1, settings=SETTINGS, **options)
@@ -78,7 +81,7 @@ def test_every_step_trains(matrix):
 def test_each_fault_took_place_and_the_matrix_has_every_call(matrix):
     fired, made = (set((matrix.run.folder / name).read_text().split()) for name in ("fired.txt", "calls.txt"))
     assert set(matrix.cases) <= fired
-    assert made - {case.partition(":")[0] for case in matrix.cases} == {"abort"}
+    assert made - {case.partition(":")[0] for case in in_full(matrix.recipe, matrix.engine)} == {"abort"}
 
 
 def test_each_failure_is_counted(matrix):

@@ -23,6 +23,7 @@ from tests.runs.fault_matrix import START_UP
 _FOLDER = Path(os.environ["TIM_TEST_FOLDER"])
 _ARMED = _FOLDER / "armed.txt"
 _DEADLINE_SECONDS = 3
+_OWN_FRAMES = ("_callers", "_intercept", "<listcomp>")
 _has_been_late = set()
 
 
@@ -81,8 +82,9 @@ def _name(method, args, kwargs):
 
 def _intercept(remote, method, args, kwargs):
     """Notes each remote call that the plugin makes, and spoils the one that is armed."""
-    modules = (frame.f_globals["__name__"] for frame in _callers())
-    if not next(name for name in modules if not name.startswith(("wrapt", __name__))).startswith("tim_adapters."):
+    modules = (frame.f_globals["__name__"] for frame in _callers() if frame.f_code.co_name not in _OWN_FRAMES)
+    caller = next(name for name in modules if not name.startswith("wrapt"))
+    if not caller.startswith("tim_adapters.") or args[:1] == (_in_actor,):
         return remote(*args, **kwargs)
     call = _name(method._method_name, args, kwargs)
     _note("calls.txt", call)

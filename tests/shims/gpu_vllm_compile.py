@@ -11,6 +11,7 @@ def install(cpu):
     platform.use_custom_op_collectives = classmethod(lambda _: True)
     wrapt.wrap_function_wrapper(platform, "check_and_update_config", _keep_mode)
     wrapt.register_post_import_hook(_hide_experts, "vllm.model_executor.layers.fused_moe.runner.moe_runner")
+    wrapt.register_post_import_hook(_reduce_into_a_copy, "vllm.distributed.device_communicators.cpu_communicator")
     wrapt.register_post_import_hook(_skip_kernel_fixes, "vllm.compilation.passes.utility.fix_functionalization")
 
 
@@ -32,6 +33,14 @@ def _hide_experts(moe_runner):
         return operators.moe_forward if runner._shared_experts is None else operators.moe_forward_shared
 
     moe_runner.MoERunner._select_forward = select_forward
+
+
+def _reduce_into_a_copy(communicators):
+    """The compiler takes that operator to return a new tensor, as a GPU's does, and reuses the memory of its input."""
+
+    @wrapt.patch_function_wrapper(communicators.CpuCommunicator, "all_reduce")
+    def all_reduce(original, _communicator, args, _kwargs):
+        return original(args[0].clone())
 
 
 def _skip_kernel_fixes(passes):

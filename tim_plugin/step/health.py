@@ -95,9 +95,9 @@ def concerns(config: TimConfig, sums: Mapping[str, float]) -> dict[str, str]:
         found["advantages"] = problem
     if sums.get("checked", 0) < sums.get("trajectories", 0):
         found["unchecked"] = (
-            f"{sums['trajectories'] - sums['checked']:.0f} of {sums['trajectories']:.0f} trajectories did not come "
-            "through the framework's engine client, so their tokens were not checked and their weight versions "
-            "are unknown."
+            f"{sums['trajectories'] - sums['checked']:.0f} of {sums['trajectories']:.0f} trajectories were not "
+            "followed through the framework's engine client, so their tokens were not checked and their weight "
+            "versions are unknown."
         )
     if config.corrections.get("tis", {}).get("level") == "sequence" and sums.get("sequences"):
         spread = math.sqrt(2 * sums["k2"] / sums["sequences"] + (sums["k1"] / sums["sequences"]) ** 2)

@@ -11,7 +11,7 @@ from verl import DataProto
 from verl.utils.ray_utils import auto_await
 
 from tim_adapters.patch import Original, patch
-from tim_adapters.verl import compat
+from tim_adapters.verl import compat, workers
 from tim_adapters.verl.trainer import v0
 from tim_adapters.verl.trainer.setup import Samplers
 
@@ -34,7 +34,7 @@ class Hooks(v0.Hooks):
         """Every recipe: sets up the workers, the rollouter's among them."""
         trainer, driver = self._trainer, self._driver
         await original()
-        samplers = await trainer.rollouter.__ray_call__.remote(_samplers)
+        [samplers] = await asyncio.to_thread(workers.call_each, [trainer.rollouter], _samplers)
         await asyncio.to_thread(driver.attach, trainer, samplers)
         if driver.exact:
             driver.exact.skips_recompute(current=False)
