@@ -11,7 +11,7 @@ class TimError(ValueError):
 
 
 class BrokenJobError(RuntimeError):
-    """A live diagnosis has left a rank or an engine in a state from which training cannot go on."""
+    """One of the plugin's calls has left a rank or an engine in a state from which training cannot go on."""
 
 
 class TimWarning(UserWarning):

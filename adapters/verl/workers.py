@@ -3,7 +3,7 @@
 import asyncio
 import os
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import ray
@@ -24,7 +24,7 @@ def wait(calls: list[Any], seconds: float | None = None) -> list[Any]:
     try:
         return ray.get(calls, timeout=seconds)
     except ray.exceptions.GetTimeoutError:
-        raise TimeoutError(f"a worker did not answer within {seconds:.3g} s") from None
+        raise _late(seconds) from None
 
 
 def call_each(
@@ -32,6 +32,27 @@ def call_each(
 ) -> list[Answer]:
     """`function(actor instance, *args)` in each actor's process."""
     return wait([actor.__ray_call__.remote(on_own_device, function, *args) for actor in actors], seconds)
+
+
+def errors_of(
+    actors: Mapping[int, ActorHandle], function: Callable[..., object], *args: object
+) -> dict[int, Exception]:
+    """`call_each`, for a caller that has to know on which ranks it failed. A late one has a `TimeoutError`."""
+    calls = {rank: actor.__ray_call__.remote(on_own_device, function, *args) for rank, actor in actors.items()}
+    ray.wait(list(calls.values()), num_returns=len(calls), timeout=START_SECONDS)
+    errors: dict[int, Exception] = {}
+    for rank, call in calls.items():
+        try:
+            ray.get(call, timeout=0)
+        except ray.exceptions.GetTimeoutError:
+            errors[rank] = _late(START_SECONDS)
+        except Exception as error:
+            errors[rank] = error
+    return errors
+
+
+def _late(seconds: float) -> TimeoutError:
+    return TimeoutError(f"a worker did not answer within {seconds:.4g} s")
 
 
 def on_own_device(process: object, function: Callable[..., Answer], *args: object) -> Answer:

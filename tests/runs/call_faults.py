@@ -35,7 +35,7 @@ def _note(file, text):
 def _mode(call):
     armed, _, mode = (_ARMED.read_text() if _ARMED.exists() else "").partition(":")
     if (armed, call) == ("uninstall", "alignment.install"):  # which is what makes the driver uninstall
-        return "oom"
+        return "fails"
     return mode if armed == call else None
 
 
@@ -69,6 +69,8 @@ def _name(method, args, kwargs):
         return method
     function = args[1] if args[0].__name__ == "on_own_device" else args[0]
     name, module = function.__name__, function.__module__.rpartition(".")[2]
+    if name == "_align":
+        return "alignment.install"
     if name == "install":
         return f"{module}.install"
     if name == "in_server_loop":
@@ -139,17 +141,8 @@ def _arm(case, driver, attached_with):
         request.touch()
 
 
-def _as_before_start_up(process):
-    from tim_adapters.verl.actor import alignment
-
-    if "tim_alignment" in vars(process):
-        alignment.uninstall(process)
-        del process.tim_alignment
-
-
 def _set_up_again(driver, attached_with):
     setup = driver._setup
-    ray.get([actor.__ray_call__.remote(_as_before_start_up) for actor in setup.actors])
     setup.tim, setup.off = driver._launch.tim, []
     driver.attach(*attached_with)
     driver.check_servers(attached_with[0].tokenizer)

@@ -95,10 +95,10 @@ class Features:
                 self._undo.pop(feature).close()
 
     def drain(self) -> Sums:
-        """Each feature that has failed, or has been skipped since the last call."""
-        found = self._failed | self._skipped
+        """`fallback/` for each feature that has failed or was skipped since the last call, and `off/` for the first."""
+        sums = {f"fallback/{feature}": 1.0 for feature in sorted(self._failed | self._skipped)}
         self._skipped = set()
-        return {f"fallback/{feature}": 1.0 for feature in sorted(found)}
+        return sums | {f"off/{feature}": 1.0 for feature in sorted(self._failed)}
 
     def close(self) -> None:
         """Switch everything off, with no collective."""

@@ -35,8 +35,8 @@ from tim_plugin.step.apply import MeanOver
 
 # These average over sequences whatever `loss_agg_mode` says.
 _SEQUENCE_MEAN_LOSSES = ("sapo", "geo_mean")
-# In a training worker's sums, followed by a feature that the ranks have turned off by themselves.
-_FALLBACK = "fallback/"
+# In a training worker's sums, before a feature that it has done without for some rows, and one that it has turned off.
+_FALLBACK, _OFF = "fallback/", "off/"
 
 
 class Driver:
@@ -54,6 +54,7 @@ class Driver:
         self._guard = GuardHooks(launch, self._run.guard) if self._run.guard else None
         self._unchecked_servers: Servers = []
         self._counts: list[Sums] = []
+        self._fallbacks: set[str] = set()
         self._seconds = 0.0
         # Whether a rank may still hold the totals of an earlier update, because fetching those failed.
         self._has_leftovers = False
@@ -158,7 +159,8 @@ class Driver:
                 answers = self._call_ranks(_drain)
                 self._has_leftovers = False
             counts = merge([*self._counts, *(sums for _, sums in answers)])
-            self._setup.turn_off(key.removeprefix(_FALLBACK) for key in counts if key.startswith(_FALLBACK))
+            self._fallbacks.update(key for key in counts if key.startswith(_FALLBACK))
+            self._setup.turn_off(key.removeprefix(_OFF) for key in counts if key.startswith(_OFF))
             reports = [report for report, _ in answers if report and not is_stale]
             first_log_probs = {row: values for report in reports for row, values in report.first_log_probs.items()}
             with self._failures.contained("this update is not measured", is_fatal=tim.needs_sound_rollouts):
@@ -171,7 +173,9 @@ class Driver:
         is_fatal = self._setup.tim.needs_sound_rollouts
         with self._timed(), self._failures.contained("this step has no tim/ metrics", is_fatal):
             metrics = self._run.end_step()
-        metrics |= {f"tim/{_FALLBACK}{feature}": 1.0 for feature in self._setup.off}
+        self._fallbacks.update(_FALLBACK + feature for feature in self._setup.off)
+        metrics |= {f"tim/{key}": 1.0 for key in self._fallbacks}
+        self._fallbacks = set()
         metrics["tim/seconds"] = self._seconds
         self._seconds = 0.0
         if self.exact:

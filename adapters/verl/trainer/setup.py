@@ -15,6 +15,7 @@ from tim_adapters.verl.settings import SWITCHES, Launch, conflicts
 from tim_plugin import TimConfig, TimError
 from tim_plugin.config import AgentConfig, parse_config
 from tim_plugin.data.routes import RouteLayout
+from tim_plugin.errors import BrokenJobError, describe
 from tim_plugin.failures import Failures
 from tim_plugin.hf.routers import route_layout
 from tim_plugin.log import logger
@@ -45,6 +46,7 @@ class Setup:
         self.off: list[str] = []
         self.actors: Servers = []
         self.follows_agents = False
+        self._aligned: set[int] = set()
         self._launch = launch
         self._failures = failures
         self._engine = engine_named(launch.get("rollout.name"))
@@ -157,15 +159,35 @@ class Setup:
             return
         with self._needed_by(features, "the trainer's model"):
             scheme = self._engine.scheme(self._launch) if self.tim.match_quantization else None
-            workers.call_each(self.actors, alignment.install, self._block(), self.layout, self.replays_sets, scheme)
+            ranks = dict(enumerate(self.actors))
+            errors = workers.errors_of(ranks, _align, self._block(), self.layout, self.replays_sets, scheme)
+            self._aligned = {rank for rank in ranks if rank not in errors or isinstance(errors[rank], TimeoutError)}
+            for error in errors.values():
+                raise error
         if features[0] in self.off:
             self._restore_backends()
 
     def _restore_backends(self) -> None:
+        """Ranks that differ in their features would wait for each other in different collectives."""
+        pending = dict(enumerate(self.actors))
         for _ in range(_UNINSTALL_ATTEMPTS):
-            with self._failures.contained("a training rank may still have a feature that is off"):
-                workers.call_each(self.actors, alignment.uninstall)
-                return
+            errors = workers.errors_of(pending, alignment.uninstall)
+            pending = {rank: pending[rank] for rank in errors}
+            if not pending:
+                break
+        for rank in self._aligned.intersection(errors):
+            if not isinstance(errors[rank], TimeoutError):  # a late call still comes before veRL's next one
+                raise BrokenJobError(f"training rank {rank} cannot turn its features off: {describe(errors[rank])}")
+        self._aligned = set()
+
+
+def _align(process: object, *args: Any) -> None:
+    """A rank on which this fails is left as it was."""
+    try:
+        alignment.install(process, *args)
+    except Exception:
+        alignment.uninstall(process)
+        raise
 
 
 def _install_agents(worker: object, wanted: trace.Wanted, agent: AgentConfig | None) -> None:
