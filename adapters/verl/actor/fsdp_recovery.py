@@ -50,15 +50,19 @@ class FsdpRecovery:
 
     @contextmanager
     def attached(self) -> Iterator[None]:
+        """The inner units are wrapped anew for each pass, outside whatever a feature has put in their place for it."""
         with ExitStack() as stack:
-            for unit in self._units:
-                # FSDP1 calls a module of its own, with that one's hooks. FSDP2 hooks into the module itself.
-                inner = inside_fsdp(unit)
-                method = "forward" if inner is unit else "_call_impl"
-                stack.enter_context(shadowed(inner, method, partial(self._run_unit, unit, getattr(inner, method))))
-                stack.enter_context(unit.register_forward_pre_hook(self._open, prepend=True))
-                stack.enter_context(unit.register_forward_hook(self._raise_if_failed))
+            for root in self._units[:1]:
+                self._wrap(root, self._run_root, stack)
             yield
+
+    def _wrap(self, unit: nn.Module, run: Callable[..., Any], stack: ExitStack) -> None:
+        # FSDP1 calls a module of its own, with that one's hooks. FSDP2 hooks into the module itself.
+        inner = inside_fsdp(unit)
+        method = "forward" if inner is unit else "_call_impl"
+        stack.enter_context(shadowed(inner, method, partial(run, unit, getattr(inner, method))))
+        stack.enter_context(unit.register_forward_pre_hook(self._open, prepend=True))
+        stack.enter_context(unit.register_forward_hook(self._raise_if_failed))
 
     @contextmanager
     def one_pass(self) -> Iterator[None]:
@@ -73,6 +77,12 @@ class FsdpRecovery:
 
     def _open(self, *_: object) -> None:
         self._open_units += 1
+
+    def _run_root(self, root: nn.Module, *args: Any, **kwargs: object) -> Any:
+        with ExitStack() as stack:
+            for unit in self._units[1:]:
+                self._wrap(unit, self._run_unit, stack)
+            return self._run_unit(root, *args, **kwargs)
 
     def _run_unit(self, unit: nn.Module, forward: Callable[..., Any], *args: object, **kwargs: object) -> Any:
         self._open_units -= 1
