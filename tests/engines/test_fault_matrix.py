@@ -18,6 +18,7 @@ SETTINGS = SMALL | {
     f"{ROLLOUT}.tensor_model_parallel_size": 2,
     f"{ROLLOUT}.temperature": 0.7,
     f"{ACTOR}.optim.lr": 1e-4,
+    "data.max_response_length": 6,
     "++tim.diagnose.rows": 2,
 }
 # Rounding to bf16 gives about 2e-4 here, and without routing replay up to ten times that.
