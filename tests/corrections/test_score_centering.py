@@ -120,7 +120,7 @@ def test_float32_logits_never_exist_whole(source, monkeypatch):
         elif source == "logits":
             scored = logit_blocks.in_blocks(logit_blocks.whole_scores, hidden @ weight.T, tokens, temperature, None)[0]
         else:
-            scored = logit_blocks.shard_log_probs(hidden @ weight.T, tokens, temperature, None, 0, 1, lambda x: x)
+            scored = logit_blocks.shard_scores(hidden @ weight.T, tokens, temperature, None, 0, 1, lambda x: x)[0]
         centre(scored[:, 1:], torch.full((rows, 8), -3.0), None).term.sum().backward()
     assert weight.grad.any() and 0 < largest.elements <= rows * vocabulary / 16
 

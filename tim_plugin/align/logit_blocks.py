@@ -40,7 +40,7 @@ def whole_scores(
     return log_probs.gather(-1, tokens), logits.logsumexp(-1) - (logits.softmax(-1) * logits).sum(-1)
 
 
-def shard_log_probs(
+def shard_scores(
     logits: Tensor,
     tokens: Tensor,
     temperature: Tensor,
@@ -48,25 +48,35 @@ def shard_log_probs(
     rank: int,
     ranks: int,
     add_up: Callable[[Tensor], Tensor],
-) -> Tensor:
-    """The log-probs of `tokens`, [..., n] with the sampled one first, where each rank has a slice of the vocabulary.
+    entropy: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """`whole_scores`, where each rank has a slice of the vocabulary, and `tokens` are [..., n].
 
     `add_up` sums a tensor over the ranks, and passes its gradient through.
     """
     size = logits.shape[-1]
 
-    def local(logits: Tensor, tokens: Tensor, temperature: Tensor, sets: SamplingSets | None) -> tuple[Tensor, Tensor]:
-        logits, columns = logits.float() / temperature[:, None], tokens - rank * size
+    def local(logits: Tensor, tokens: Tensor, temperature: Tensor, sets: SamplingSets | None) -> tuple[Tensor, ...]:
+        logits = logits.float() / temperature[:, None]
+        columns = tokens - rank * size
         chosen = logits.gather(1, columns.clamp(0, size - 1)).where((columns >= 0) & (columns < size), 0.0)
+        # The entropy is over the whole vocabulary. It follows from each slice's mass and mean logit.
+        for_entropy = [logits.logsumexp(-1), (logits.softmax(-1) * logits).sum(-1)] if entropy else []
         if sets:
             positions, ids, whole = sets.members(tokens[:, 0], size * ranks)
-            outside, here = (~whole)[:, None].repeat(1, size), ids // size == rank
+            outside = (~whole)[:, None].repeat(1, size)
+            here = ids // size == rank
             outside[positions[here], ids[here] % size] = False
             # Finite, since a slice may hold none of a set, and a row of -inf has a NaN gradient.
             logits = logits.masked_fill(outside, torch.finfo(torch.float32).min)
-        return chosen, logits.logsumexp(-1, keepdim=True)
+        return chosen, torch.stack([logits.logsumexp(-1), *for_entropy], -1)
 
-    chosen, total = in_blocks(local, logits, tokens, temperature, sets)
-    totals = torch.nn.functional.pad(total, (rank, ranks - 1 - rank))
-    chosen, totals = add_up(torch.cat([chosen, totals], -1)).split([tokens.shape[-1], ranks], -1)
-    return chosen - totals.logsumexp(-1, keepdim=True)
+    chosen, own = in_blocks(local, logits, tokens, temperature, sets)
+    by_rank = torch.nn.functional.pad(own[..., None], (rank, ranks - 1 - rank))
+    summed = add_up(torch.cat([chosen, by_rank.flatten(-2)], -1))
+    chosen, kept_mass, *for_entropy = summed.split([tokens.shape[-1], *[ranks] * own.shape[-1]], -1)
+    log_probs = chosen - kept_mass.logsumexp(-1, keepdim=True)
+    if not entropy:
+        return log_probs, None
+    mass, mean_logit = for_entropy
+    return log_probs, mass.logsumexp(-1) - (mass.softmax(-1) * mean_logit).sum(-1)

@@ -12,7 +12,7 @@ from tim_adapters.verl.actor.draws import Reader, next_places
 from tim_adapters.verl.actor.features import Features
 from tim_adapters.verl.compat import MEGATRON_BACKEND
 from tim_plugin import TimError
-from tim_plugin.align.logit_blocks import shard_log_probs
+from tim_plugin.align.logit_blocks import shard_scores
 
 
 def read_draws(backend: Any, reader: Reader, features: Features) -> None:
@@ -60,16 +60,17 @@ class _Draws:
         **options: Any,
     ) -> dict[str, Tensor]:
         """Sets or `score_centering`: takes the log-probs from this rank's slice of the vocabulary."""
-        laid, scores = self._reader.read(batch, places), {}
+        laid = self._reader.read(batch, places)
         temperature = temperature.where(temperature > 0, 1.0)  # padding has 0
-        if options["calculate_entropy"]:  # veRL's own, which works in place
-            scores = original(logits.clone(), label, temperature, batch=batch, **options | {"distillation_only": True})
         tokens = label[..., None] if laid.top_ids is None else torch.cat([label[..., None], laid.top_ids], -1)
-        group, add_up = (
-            parallel_state.get_tensor_model_parallel_group(),
-            tensor_parallel.reduce_from_tensor_model_parallel_region,
+        group = parallel_state.get_tensor_model_parallel_group()
+        add_up = tensor_parallel.reduce_from_tensor_model_parallel_region
+        log_probs, entropy = shard_scores(
+            logits, tokens, temperature, laid.sets, group.rank(), group.size(), add_up, options["calculate_entropy"]
         )
-        log_probs = shard_log_probs(logits, tokens, temperature, laid.sets, group.rank(), group.size(), add_up)
+        scores = {"log_probs": log_probs[..., 0].contiguous()}
+        if entropy is not None:
+            scores["entropy"] = entropy
         if laid.top_ids is not None:
             scores |= self._reader.centre(laid, log_probs[..., 1:])
-        return scores | {"log_probs": log_probs[..., 0].contiguous()}
+        return scores

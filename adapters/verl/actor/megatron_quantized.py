@@ -120,7 +120,7 @@ class _Layer:
 @patch("megatron.core.tensor_parallel:ColumnParallelLinear.forward", expects=())
 def _forward(layer: _Layer, original: Original, values: Tensor, *args: Any, **kwargs: Any) -> object:
     """`match_quantization`: each projection, of this class or another, rounds its weight and any activations."""
-    forward = functools.partial(_rounded, layer, original, **kwargs)
+    forward: Original = functools.partial(_rounded, layer, original, **kwargs)
     is_recompute = torch._C._current_graph_task_id() >= 0  # whose backward pass follows at once
     return forward(values, *args) if is_recompute else rounding_again(forward, values, *args)
 
