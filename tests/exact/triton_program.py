@@ -1,8 +1,7 @@
-"""Checks the Triton kernels without a GPU: `interpret` runs them, and `compile` builds them for two generations."""
+"""Checks the Triton kernels without a GPU: `interpret` runs them on a simulated one, and `compile` builds them."""
 
 import sys
 
-import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -24,13 +23,11 @@ def interpret():
     from tests.align.models import tiny
     from tim_plugin import generate, make_exact, score
 
-    # The interpreter's stand-in for a tensor core. On some processors numpy's BLAS rounds a row by its place.
-    np.matmul = lambda a, b, dtype: np.einsum("...ik,...kj->...ij", a, b, dtype=dtype)
     for check in odd_sizes.CHECKS:  # the interpreter works in numpy, which has no bf16
-        check(torch.float32, "cpu")
-    odd_sizes.check_linear(torch.float16, "cpu")
-    odd_sizes.check_attention(torch.float16, "cpu", [(9, 64, 64)])
-    model = tiny(num_hidden_layers=1, num_attention_heads=4, norm_topk_prob=True)
+        check(torch.float32, "cuda")
+    odd_sizes.check_linear(torch.float16, "cuda")
+    odd_sizes.check_attention(torch.float16, "cuda", [(9, 64, 64)])
+    model = tiny(num_hidden_layers=1, num_attention_heads=4, norm_topk_prob=True).cuda()
     make_exact(model)
     trajectories = generate(model, [[5, 6, 7, 8, 9], [4]], 3)
     for trajectory, scores in zip(trajectories, score(model, trajectories), strict=True):
@@ -63,6 +60,7 @@ def compile_all():
                 assert "mma" in binary.asm["ptx"]  # tensor cores
         built.add(kernel.__name__)
 
+    kernels.BACKENDS["cpu"] = kernels.BACKENDS["cuda"]
     cuda.launch = build
     x, weight, q, k = randoms(torch.bfloat16, "cpu", (3, 256), (4, 256, 256), (3, 8, 128), (3, 2, 128))
     kernels.linear(x, weight[0].T, x[0], dtype=torch.float32)
@@ -80,5 +78,4 @@ def compile_all():
 
 
 if __name__ == "__main__":
-    kernels.BACKENDS["cpu"] = kernels.BACKENDS["cuda"]
     {"interpret": interpret, "compile": compile_all}[sys.argv[1]]()

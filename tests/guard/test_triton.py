@@ -8,8 +8,8 @@ PROGRAM = "tests.guard.triton_program"
 
 
 @pytest.mark.slow
-def test_in_the_interpreter_the_kernel_gives_torchs_fingerprint(tmp_path):
-    assert "interpreted" in run("interpret", tmp_path, PROGRAM, TRITON_INTERPRET="1")
+def test_on_the_simulated_gpu_the_kernel_gives_the_host_s_fingerprint(tmp_path):
+    assert "interpreted" in run("interpret", tmp_path, PROGRAM)
 
 
 @pytest.mark.slow

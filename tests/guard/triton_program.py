@@ -1,4 +1,4 @@
-"""Runs where Triton can be imported: the fingerprint's kernel, interpreted or compiled."""
+"""Runs where Triton can be imported: the fingerprint's kernel, on a simulated GPU or compiled."""
 
 import sys
 from unittest import mock
@@ -9,14 +9,14 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from tim_plugin import fingerprint
-from tim_plugin.guard.weights import fused_sums, host_sums, triton_sums
+from tim_plugin.guard.weights import fused_sums, triton_sums
 from tim_plugin.guard.weights.sums import Cut
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 POINTERS = {torch.int16: "*i16", FP16: "*fp16", FP32: "*fp32", torch.int32: "*i32"}
 
 
-def weights(dtype):
+def weights(dtype, device="cpu"):
     torch.manual_seed(0)
     # Ties of both roundings, overflows, subnormals and zeros.
     edges = [1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11, 65520, -3.4e38, torch.inf, 1e-7, -1e-40, 0, -0.0]
@@ -24,29 +24,31 @@ def weights(dtype):
         "wide": torch.randn(3, 530),
         "tall": torch.randn(530, 3),
         "turned": torch.randn(20, 33).T,
-        "sliced": torch.randn(40, 64)[3::2, 5:40],
+        "sliced": torch.randn(40, 64).to(device, dtype)[3::2, 5:40],
         "edges": torch.tensor(edges),
         "one": torch.ones(1),
         "empty": torch.ones(0),
         "mlp.experts.gate_up_proj": torch.randn(5, 32, 48),
         **{f"moe.experts.{index}.down_proj.weight": torch.randn(16, 16) for index in range(7)},
     }
-    return {name: values.to(dtype) for name, values in tensors.items()}
+    return {name: values.to(device, dtype) for name, values in tensors.items()}
 
 
 def interpret():
-    host_sums.take_words = lambda *_: None
     fused_sums.WAITING = 200  # so that the experts fill several slabs
     for own, dtypes in [(BF16, ()), (BF16, (FP16,)), (FP16, (BF16,)), (FP32, (BF16,)), (FP32, (BF16, FP16))]:
-        expected, spy = fingerprint(weights(own), dtypes).to_bytes(), mock.Mock(wraps=triton_sums.add_lines)
-        with mock.patch.object(fused_sums, "find_kernel", return_value=spy):
-            assert fingerprint(weights(own), dtypes).to_bytes() == expected, (own, dtypes)
-        assert spy.call_count == len(weights(own))
+        expected = fingerprint(weights(own), dtypes).to_bytes()
+        fused_sums.checked_kernel.cache_clear()
+        with mock.patch.object(triton_sums, "add_lines", wraps=triton_sums.add_lines) as spy:
+            assert fingerprint(weights(own, "cuda"), dtypes).to_bytes() == expected, (own, dtypes)
+        assert spy.call_count == len(weights(own)) + fused_sums.checked_kernel.cache_info().misses
+        with mock.patch.object(fused_sums, "find_kernel", return_value=None):
+            assert fingerprint(weights(own, "cuda"), dtypes).to_bytes() == expected, (own, dtypes)
 
     check = fused_sums.checked_kernel.__wrapped__
-    assert check(torch.device("cpu"), FP32, (BF16,)) is triton_sums.add_lines
+    assert check(torch.device("cuda"), FP32, (BF16,)) is triton_sums.add_lines
     with mock.patch.object(triton_sums, "SAMPLE_STRIDE", 1):
-        assert check(torch.device("cpu"), FP32, (BF16,)) is None
+        assert check(torch.device("cuda"), FP32, (BF16,)) is None
     print("interpreted")
 
 

@@ -4,15 +4,21 @@ import re
 import shutil
 
 import pytest
+import torch
 import verl
-from transformers import LlamaConfig, Qwen3VLMoeConfig
+from transformers import AutoConfig, LlamaConfig, Qwen3MoeForCausalLM, Qwen3VLMoeConfig
 
 from tests.adapters.verl.test_alignment_settings import configured
+from tests.align.models import FAMILIES
 from tim_adapters.verl.launch import launch, prepare
 from tim_plugin import TimError
 
 THEIRS = "algorithm.rollout_correction"
 ALL = {"token_passthrough", "fp32_lm_head", "routing_replay", "tis"}
+MEGATRON = "model_engine=megatron @actor.megatron"
+TRANSFORMER = "model_engine=megatron +@actor.megatron.override_transformer_config"
+BUILT_IN = "@rollout.name=tim @rollout.tensor_model_parallel_size=1"
+TOP_K = "distillation.enabled=true distillation.distillation_loss.loss_mode=forward_kl_topk"
 
 
 @pytest.fixture
@@ -46,6 +52,21 @@ def test_for_a_moe_it_is_the_moe_recipe(start, overrides):
         ("model_engine=veomni distillation.enabled=true", set(), ""),
         ("@model.enable_activation_offload=true", set(), ""),
         ("model_engine=megatron @actor.megatron.pad_to_length=true", {"routing_replay"}, "^it does not .*=False$"),
+        (f"{MEGATRON}.router_replay.mode=R3", {"routing_replay"}, "veRL's own R3"),
+        (
+            f"{MEGATRON}.tensor_model_parallel_size=2 @actor.megatron.sequence_parallel=false",
+            {"routing_replay"},
+            "unless sequence_parallel=True",
+        ),
+        (f"{TRANSFORMER}.cuda_graph_impl=local", {"routing_replay"}, "CUDA graph"),
+        (f"{TRANSFORMER}.enable_cuda_graph=true", {"routing_replay"}, "CUDA graph"),
+        (f"{TRANSFORMER}.cuda_graph_impl=none", set(), ""),
+        (f"{TRANSFORMER}.moe_router_load_balancing_type=sinkhorn", {"routing_replay"}, "sinkhorn"),
+        (f"{TRANSFORMER}.moe_router_topk=3", {"routing_replay"}, "top_k=3"),
+        (f"{TRANSFORMER}.fp8_output_proj=true", {"fp32_lm_head"}, "MXFP8"),
+        ("@actor.calculate_sum_pi_squared=true", {"fp32_lm_head"}, "more memory"),
+        ("@model.lora_rank=4 @model.target_modules=[q_proj,lm_head]", {"fp32_lm_head"}, "more memory"),
+        ("trainer.device=npu", {"fp32_lm_head", "routing_replay"}, "an NPU"),
         ("model_engine=torchtitan", {"fp32_lm_head", "routing_replay"}, "the trainer 'torchtitan'"),
         ("@rollout.name=trtllm", {"fp32_lm_head", "routing_replay"}, "the rollout engine 'trtllm'"),
         ("+@rollout.agent.agent_loop_manager_class=my.Manager", {"token_passthrough", "routing_replay"}, "my.Manager"),
@@ -82,6 +103,54 @@ def test_the_model_decides_the_rest(start, tiny_moe, tmp_path):
     (remote / "config.json").write_text(json.dumps(settings))
     (remote / "mine.py").write_text("import a_kernel_that_only_workers_have")
     assert "cannot build the model" in start("@model.trust_remote_code=true", remote)[2]["routing_replay"]
+
+
+@pytest.mark.parametrize(
+    ("family", "reason"), [("nemotron_h", "where veRL finds"), ("deepseek_v4", "score_function=sqrtsoftplus")]
+)
+def test_routes_that_only_fsdp_can_replay_are_left_off_on_megatron(start, tmp_path, family, reason):
+    config = AutoConfig.for_model(family, **FAMILIES[family])
+    config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
+    config.save_pretrained(tmp_path)
+    assert start(model=tmp_path)[1] == ALL
+    assert reason in start("model_engine=megatron", tmp_path)[2]["routing_replay"]
+
+
+def test_a_model_that_masks_some_logits_keeps_the_stock_head(start, monkeypatch):
+    forward = Qwen3MoeForCausalLM.forward
+
+    def masking(*args, **kwargs):
+        output = forward(*args, **kwargs)
+        output.logits[..., 7] = -torch.inf
+        return output
+
+    monkeypatch.setattr(Qwen3MoeForCausalLM, "forward", masking)
+    assert "more memory" in start()[2]["fp32_lm_head"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "off"),
+    [
+        (f"model_engine=veomni {TOP_K}", "fp32_lm_head"),
+        (f"model_engine=megatron {BUILT_IN} @rollout.top_p=0.9", "sampling_replay"),
+    ],
+)
+def test_a_fused_kernel_stays_where_nothing_as_small_would_take_its_place(start, overrides, off):
+    config, _, reasons = start(f"@model.use_fused_kernels=true {overrides}")
+    assert config.actor_rollout_ref.model.use_fused_kernels
+    assert "more memory" in reasons[off]
+
+
+def test_a_torch_that_may_not_multiply_into_float32_is_known_at_start_up(start, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    assert "ROCm" in start()[2]["fp32_lm_head"]
+    assert "fp32_lm_head" in start("++tim.fp32_lm_head=true")[1]
+
+    monkeypatch.setattr(torch.version, "hip", None)
+    monkeypatch.setattr(torch.ops.aten.mm, "_overload_names", ["", "out"])  # as in torch 2.7
+    assert "no mm(out_dtype=)" in start()[2]["fp32_lm_head"]
+    with pytest.raises(TimError, match=r"torch 2\.8 or later"):
+        start(recipe="moe")
 
 
 def test_other_recipes_combine_with_it_and_keep_their_word(start):

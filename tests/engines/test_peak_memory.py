@@ -1,0 +1,32 @@
+"""`auto` raises no rank's peak memory above stock veRL's."""
+
+import pytest
+
+from tests.engines.peak_memory import CASES, STAGES, measure, worst_rank
+
+BOUND = 1.02
+IN_CI = (
+    "FSDP1, dense, fused",
+    "FSDP2, MoE, offload",
+    "Megatron, dense, TP",
+    "Megatron, MoE, PP, FP8",
+)
+GROUPS = [
+    pytest.param(IN_CI, id="CI", marks=pytest.mark.slow),
+    pytest.param([name for name in CASES if name not in IN_CI], id="the rest", marks=pytest.mark.sweep),
+]
+
+
+@pytest.mark.parametrize("names", GROUPS)
+def test_peaks_are_within_the_bound_with_every_feature_on(tmp_path, names):
+    ratios = {}
+    for name, arms in measure(tmp_path, names).items():
+        for rank in arms["auto"]:
+            assert "fp32_lm_head" in rank["features"]
+            assert ("match_quantization" in rank["features"]) == ("FP8" in name)
+            assert bool(rank["sums"].get("replayed_sites")) == ("MoE" in name)
+            assert not [key for key in rank["sums"] if key.startswith("fallback/")]
+        for stage in STAGES:
+            stock, auto = worst_rank(arms, stage)
+            ratios[name, stage] = auto / stock
+    assert {key: ratio for key, ratio in ratios.items() if ratio > BOUND} == {}
