@@ -140,7 +140,7 @@ def test_a_head_that_fails_on_one_rank_is_stock_s_on_both(run, backend):
 
 def test_a_gpu_that_refuses_mixed_products_is_found_before_the_first_rollout(run):
     for stock, ours in zip(run["FSDP2", "stock"], run["FSDP2", "no_mixed_product"], strict=True):
-        assert ours["before the rollout"] == {HEAD: 1}
+        assert ours["before the rollout"] == {HEAD: 1, "off/fp32_lm_head": 1}
         assert_same(ours["next"], stock)
 
 

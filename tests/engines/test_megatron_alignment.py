@@ -182,6 +182,12 @@ def test_routers_choose_with_the_adapter_off_or_rows_of_no_route(run: dict, case
     assert (own - run["expected"]["moe"]["log_probs"]).abs().max() > 5 * TOLERANCE
 
 
+@pytest.mark.parametrize("case", REPLAYING)
+def test_routes_wait_only_for_a_recompute_and_at_one_byte_each(run: dict, case: str) -> None:
+    is_recomputed = "transformer" in REPLAYING[case][1]
+    assert run[case][-1]["queued"] == ({1} if is_recomputed else set())
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_head_is_float32_before_and_after_an_update(run: dict, case: str) -> None:
     before, after = run[case][-1]["scored"], run[case][-1]["updated"]

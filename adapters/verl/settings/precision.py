@@ -77,6 +77,8 @@ def check_layers(launch: Launch, skeleton: Model) -> None:
     if launch.get("actor.strategy") == "megatron":
         for path in (path for path in paths if not _ON_MEGATRON.search(path)):
             raise TimError(f"on Megatron it has no match for {path}")
+        if not any(path.endswith(("gate_proj", "experts")) for path in paths):
+            raise TimError("on Megatron it has no match for an MLP with no gate")
 
 
 def _require_trainer(launch: Launch, switch: tuple[str]) -> None:

@@ -11,7 +11,7 @@ from mbridge.models.qwen3moe import Qwen3MoEBridge
 from megatron.core import parallel_state
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer.moe.router import TopKRouter
-from verl.utils.megatron.router_replay_patch import apply_router_replay_patch
+from verl.utils.megatron.router_replay_patch import RouterReplay, apply_router_replay_patch
 from verl.utils.megatron_utils import unwrap_model
 from verl.utils.tensordict_utils import get_tensordict
 from verl.workers import config
@@ -143,8 +143,15 @@ def train(model, layout, inputs, dynamic=False, **settings):
         as_bytes = [torch.full(rows.shape, 255, dtype=torch.uint8) for rows in inputs["routed_experts"]]
         record("no routes in uint8", routed_experts=as_bytes)
         record("scored")
+        result["queued"] = set()
+
+        def loss(**arguments):
+            queues = (replay.replay_backward_list for replay in RouterReplay.router_instances)
+            result["queued"] |= {routes.element_size() for queue in queues for routes in queue}
+            return summed_log_probs(**arguments)
+
         with engine.train_mode():
-            output = engine.forward_backward_batch(batch(inputs, dynamic=dynamic), summed_log_probs)
+            output = engine.forward_backward_batch(batch(inputs, dynamic=dynamic), loss)
             result["trained"] = {"log_probs": log_probs(output), "counts": handle.drain()}
             result["gradients"] = gradients(engine)
             engine.optimizer_step()
