@@ -105,25 +105,45 @@ class _Rounded:
         return rounding_again(functools.partial(self._forward, **kwargs), *args)
 
     def _forward(self, *args: Any, **kwargs: Any) -> object:
-        module, scheme = self.module, self.scheme
+        module = self.module
+        if self.scheme.format.activations and is_packed_experts(module):
+            return self._experts(*args, **kwargs)
         forward = self.inner or functools.partial(type(module).forward, module)
         with ExitStack() as stack:
             for name in self.names:
-                if (weight := getattr(module, name)).dim() > 1:
-                    parts, transposed = sent_as(name, module)
-                    rounded = functools.partial(scheme.round, parts=parts, transposed=transposed)
-                    stack.enter_context(shadowed(module, name, straight_through(rounded, weight)))
-            if scheme.format.activations and is_packed_experts(module):
-                return self._experts(*args, **kwargs)
-            if scheme.format.activations and module.weight.dim() > 1:
-                args = (straight_through(scheme.round_input, args[0]), *args[1:])
+                stack.enter_context(shadowed(module, name, self.weight(name)))
+            if self.scheme.format.activations and module.weight.dim() > 1:
+                args = (self.round_input(args[0]), *args[1:])
             return forward(*args, **kwargs)
+
+    def weight(self, name: str) -> Tensor:
+        weight = getattr(self.module, name)
+        if weight.dim() == 1:
+            return weight
+        parts, transposed = sent_as(name, self.module)
+        return straight_through(functools.partial(self.scheme.round, parts=parts, transposed=transposed), weight)
+
+    def round_input(self, values: Tensor) -> Tensor:
+        return straight_through(self.scheme.round_input, values)
 
     def _experts(self, hidden_states: Tensor, *args: object, **kwargs: object) -> Tensor:
         """Always grouped: the other implementations have no place for the input of the second projection."""
         from transformers.integrations.moe import grouped_mm_experts_forward
 
-        method = "_apply_gate" if self.module.has_gate else "act_fn"
-        activate, rounded = getattr(self.module, method), functools.partial(straight_through, self.scheme.round_input)
-        with shadowed(self.module, method, lambda values: rounded(activate(values))):
-            return grouped_mm_experts_forward(self.module, rounded(hidden_states), *args, **kwargs)
+        return grouped_mm_experts_forward(_RoundedExperts(self), self.round_input(hidden_states), *args, **kwargs)
+
+
+class _RoundedExperts:
+    """Stands in for an experts module. A weight is rounded as it is read, so one copy goes when the next is made."""
+
+    def __init__(self, rounded: _Rounded) -> None:
+        self._rounded = rounded
+
+    def __getattr__(self, name: str) -> Any:
+        rounded = self._rounded
+        if name in rounded.names:
+            return rounded.weight(name)
+        value = getattr(rounded.module, name)
+        if name in ("_apply_gate", "act_fn"):
+            return lambda values: rounded.round_input(value(values))
+        return value
