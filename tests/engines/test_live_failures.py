@@ -43,6 +43,7 @@ def test_a_diagnosis_needs_no_more_memory_than_the_step(results, backend):
 @on_each_backend
 def test_a_rank_that_runs_out_of_memory_says_so_and_the_next_step_is_unchanged(results, backend):
     ranks = results[backend]
+    assert not any(rank["turned off"] for rank in ranks)
     for ending, on_all in CASES[backend][2]:
         for number, rank in enumerate(ranks):
             for job in ("alone", "together", "shaken"):

@@ -70,6 +70,10 @@ def drain(process: Any) -> Sums:
     return merge(source.drain() for source in (installed.features, *installed.counters))
 
 
+def features_of(process: Any) -> Features:
+    return _installed(process).features
+
+
 def _installed(process: Any) -> _Installed:
     return vars(process).setdefault("tim_alignment", _Installed())
 

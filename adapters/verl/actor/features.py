@@ -26,6 +26,7 @@ class Features:
         self._failed: set[str] = set()
         self._skipped: set[str] = set()
         self._warned: set[str] = set()
+        self._pass_has_failed: Callable[[], bool] | None = None
 
     @contextmanager
     def starting(self, feature: str) -> Iterator[ExitStack]:
@@ -55,8 +56,19 @@ class Features:
 
     def fail(self, feature: str, error: TimError) -> None:
         """The pass goes on. The feature ends when the ranks next agree, so that they stay in the same collectives."""
+        if self._pass_has_failed and self._pass_has_failed():
+            return
         self._warn(feature, error, "is off from now on")
         self._failed.add(feature)
+
+    @contextmanager
+    def excused_when(self, pass_has_failed: Callable[[], bool]) -> Iterator[None]:
+        """A diagnosis skips the layers after an error. That says nothing about the features that they serve."""
+        self._pass_has_failed = pass_has_failed
+        try:
+            yield
+        finally:
+            self._pass_has_failed = None
 
     def skip(self, feature: str, error: TimError) -> None:
         """The caller does without the feature for some rows, in a way that changes no collective."""

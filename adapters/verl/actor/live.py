@@ -11,6 +11,7 @@ from verl.utils import tensordict_utils as tu
 from verl.utils.device import get_torch_device
 
 from tim_adapters.verl import compat
+from tim_adapters.verl.actor.alignment import features_of
 from tim_adapters.verl.actor.fsdp_recovery import FsdpRecovery
 from tim_adapters.verl.fields import SETS_FIELD
 from tim_plugin.data.routes import RouteLayout
@@ -67,8 +68,9 @@ class _PassError(Exception):
 
 
 class Fsdp(Parallelism):
-    def __init__(self, backend: Any) -> None:
+    def __init__(self, process: Any, backend: Any) -> None:
         self.chunks = [backend.module]
+        self._process = process
         self._backend = backend
         self._recovery: FsdpRecovery | None = None
 
@@ -79,7 +81,7 @@ class Fsdp(Parallelism):
         layers_communicate = backend.use_ulysses_sp or backend.engine_config.strategy not in ("fsdp", "fsdp2")
         self._recovery = recovery = FsdpRecovery(backend.module, layers_communicate)
         try:
-            with recovery.attached():
+            with recovery.attached(), features_of(self._process).excused_when(lambda: bool(recovery.error)):
                 yield
         except Exception:
             if not recovery.error:
@@ -126,7 +128,7 @@ class Worker:
 
             self._parts = Megatron(self._backend)
         else:
-            self._parts = Fsdp(self._backend)
+            self._parts = Fsdp(process, self._backend)
         self._bench = Bench(self._parts.chunks, self._forward, self._parts.positions)
 
     def settings(self) -> Settings:

@@ -64,6 +64,7 @@ def diagnosed(line, faults):
                 reply = call("run", Job(lines, 1.0, **options))
             found[ending, name] = reply.error, reply.is_intact
         found[ending] = step()
+    found["turned off"] = [name for name in trainer.drain() if name.startswith("off/")]
     return found
 
 
