@@ -20,10 +20,14 @@ UNUSED = {
     ),
     "sglang-0.5.8": ("LogitsProcessor.",),  # it loads no plugins
     "sglang-1.0.1": ("SchedulerDisaggregationPrefillMixin.",),  # it returns a prompt's routes by itself
-    "vllm-0.12.0": ("FusedMoEExperts.", "GPUModelRunner.", "VllmConfig."),  # it records no routes
+    "vllm-0.12.0": (
+        *("FusedMoEExperts.", "GPUModelRunner.", "VllmConfig."),  # it records no routes
+        *("PromptLogprobsWorker.", "compute_prompt_logprobs_"),  # the diagnosis scores no prompt on its V2 runner
+    ),
     "vllm-0.18.0": ("VllmConfig.",),  # it refuses no draft model
     "vllm-0.36.0": ("GPUModelRunner.",),  # it keeps a draft model's routes apart by itself
     "transformers-5.27.1": ("PreTrainedModel.forward",),  # inherited from torch, whose source is not read
+    "trl-1.20.0": ("LLM", "ChunkedLogProbFunction.apply"),  # the same, from vLLM and from torch
 }
 
 

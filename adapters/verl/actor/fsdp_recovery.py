@@ -78,7 +78,7 @@ class FsdpRecovery:
     def _open(self, *_: object) -> None:
         self._open_units += 1
 
-    def _run_root(self, root: nn.Module, *args: Any, **kwargs: object) -> Any:
+    def _run_root(self, root: nn.Module, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             for unit in self._units[1:]:
                 self._wrap(unit, self._run_unit, stack)
