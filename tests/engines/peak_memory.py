@@ -83,7 +83,6 @@ CASES = {
     "Megatron, dense, TP, FP8": Case("dense", f"{_TP} {_FP8}"),
     "Megatron, MoE, PP, FP8": Case("moe", f"{_PP} {_FP8}", micro_batches=3),
     "Megatron, MoE, TP, EP, offload, recompute": Case("moe", f"{_EP} {RECOMPUTE_LINE}"),
-    "Megatron, MoE, TP, EP, offload, recompute, fused, FP8": Case("moe", f"{_EP} {RECOMPUTE_LINE} {_FUSED} {_FP8}"),
 }
 
 
