@@ -44,6 +44,7 @@ benchmark: install
 	$(BIN)/python -m benchmarks.step_overhead --model distilbert/distilgpt2 --steps 5
 	$(BIN)/python -m benchmarks.routing
 	$(BIN)/python -m benchmarks.head
+	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.precision
 	$(BIN)/python -m benchmarks.proxy
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.exact

@@ -23,6 +23,8 @@ class _Settings:
     temperature: float
     # A draft model's logits keep their type: vLLM stores them in it, to verify against what was proposed.
     is_draft: bool
+    # Under `auto`, a quantised head stays as it is. The driver's check of the log-probs then finds that out.
+    head_is_optional: bool
     replaces_head: bool = False
     is_running: bool = False
 
@@ -39,7 +41,8 @@ def _read_settings(original: Original, processor: Any, *args: object, **kwargs: 
 
     original(processor, *args, **kwargs)
     given = get_current_vllm_config().additional_config.get(CONFIG_KEY, {})
-    settings = _Settings(given.get("temperature", 1.0), is_draft=backends.model_tag != "backbone")
+    is_draft = backends.model_tag != "backbone"
+    settings = _Settings(given.get("temperature", 1.0), is_draft, given.get("head_is_optional", False))
     if given.get("fp32_lm_head") and not settings.is_draft:
         if hasattr(processor, "head_dtype"):  # vLLM's own, from 0.26
             processor.head_dtype = torch.float32
@@ -56,9 +59,11 @@ def _logits(original: Original, caller: Any, lm_head: Any, *args: object, **kwar
     settings = processor.tim_settings
     if settings.is_running:  # a subclass's `forward` has called its parent's
         return original(caller, lm_head, *args, **kwargs)
+    if settings.replaces_head:
+        lm_head = _in_float32(lm_head, settings.head_is_optional)
     settings.is_running = True
     try:
-        logits = original(caller, _in_float32(lm_head) if settings.replaces_head else lm_head, *args, **kwargs)
+        logits = original(caller, lm_head, *args, **kwargs)
     finally:
         settings.is_running = False
     if logits is None or settings.temperature == 1:
@@ -67,11 +72,13 @@ def _logits(original: Original, caller: Any, lm_head: Any, *args: object, **kwar
     return (logits if settings.is_draft else logits.float()) / settings.temperature
 
 
-def _in_float32(lm_head: Any) -> SimpleNamespace:
+def _in_float32(given: Any, is_optional: bool) -> Any:
     """A stand-in that multiplies by the head's current weight, so that it follows every update."""
-    lm_head = getattr(lm_head, "base_layer", lm_head)  # vLLM adds an adapter's share to the logits afterwards
+    lm_head = getattr(given, "base_layer", given)  # vLLM adds an adapter's share to the logits afterwards
     method = type(getattr(lm_head, "quant_method", None)).__name__
     if not method.startswith("Unquantized"):
+        if is_optional:
+            return given
         raise TimError(
             f"fp32_lm_head needs a plain output head in vLLM, and found a {type(lm_head).__name__} with {method}. "
             "Leave the head unquantised, or switch fp32_lm_head off"

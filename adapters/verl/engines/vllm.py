@@ -44,6 +44,8 @@ class Vllm(Engine):
         if self._changes_logits(launch):
             ours = {"fp32_lm_head": launch.tim.fp32_lm_head, "temperature": self.folded_temperature(launch)}
             launch.set(f"{_OPTIONS}.additional_config.{CONFIG_KEY}", ours)
+        if launch.tim.fp32_lm_head and launch.tim.falls_back("fp32_lm_head"):
+            launch.set(f"{_OPTIONS}.additional_config.{CONFIG_KEY}.head_is_optional", True)
         if launch.tim.fp32_router:
             launch.set(f"{_OPTIONS}.additional_config.{CONFIG_KEY}.fp32_router", True)
         if self._needs_plugin(launch):
