@@ -55,6 +55,11 @@ def _callers():
     return [frame for frame, _ in traceback.walk_stack(None)]
 
 
+def _module_of(frame):
+    """Generated code has none."""
+    return frame.f_globals.get("__name__", "")
+
+
 def _in_actor(process, call, mode, function, *args):
     """Of the training ranks only the last is hit, unless the call goes to the first alone."""
     is_spared = hasattr(process, "worker_dict") and not _is_last_rank() and call not in ("start", "take_sent")
@@ -84,7 +89,7 @@ def _name(method, args, kwargs):
 
 def _intercept(remote, method, args, kwargs):
     """Notes each remote call that the plugin makes, and spoils the one that is armed."""
-    modules = (frame.f_globals["__name__"] for frame in _callers() if frame.f_code.co_name not in _OWN_FRAMES)
+    modules = (_module_of(frame) for frame in _callers() if frame.f_code.co_name not in _OWN_FRAMES)
     caller = next(name for name in modules if not name.startswith("wrapt"))
     if not caller.startswith("tim_adapters.") or args[:1] == (_in_actor,):
         return remote(*args, **kwargs)
@@ -162,7 +167,7 @@ def _spoil(target, call, inside=None, is_hit=_is_last_rank):
     def spoilt(original, _, args, kwargs):
         run = functools.partial(original, *args, **kwargs)
         mode = _mode(call)
-        if not mode or not is_hit() or (inside and inside not in (frame.f_globals["__name__"] for frame in _callers())):
+        if not mode or not is_hit() or (inside and inside not in (_module_of(frame) for frame in _callers())):
             return run()
         return _go_wrong(call, mode, run)
 
