@@ -202,11 +202,6 @@ def install(process: object, block: object) -> None:
     worker.set_loss_fn(CorrectedLoss(inner, parse_config(block), worker.config.actor, worker.distillation_enabled))
 
 
-def set_baselines(process: object, baselines: Sums) -> None:
-    """Gives an `auto` threshold in the forward pass the level of the run's earlier updates, over all ranks."""
-    actor_worker(process).actor.loss_fn._stage.baselines = baselines
-
-
 def drain(process: object) -> Report | None:
     """None on the ranks that only repeat another's tokens, under tensor, pipeline or sequence parallelism."""
     actor = actor_worker(process).actor

@@ -142,9 +142,6 @@ class Driver:
             with self._failures.contained("the training ranks' totals are not reset"):
                 self._call_ranks(_drain)
                 self._has_leftovers = False
-        if self._run.baselines and tim.active_corrections(needs_policy=True):
-            with self._failures.contained("an automatic threshold keeps its earlier level"):
-                self._call_ranks(functools.partial(loss.set_baselines, baselines=self._run.baselines))
         if self._guard:
             self._guard.check_filter()
 
