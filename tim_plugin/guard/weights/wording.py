@@ -6,13 +6,18 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tim_plugin.data.findings import Finding
-from tim_plugin.doctor.hypotheses import stale_weights
 from tim_plugin.guard.weights.entries import Entry
 from tim_plugin.guard.weights.holdings import Holding
 from tim_plugin.guard.weights.layouts import Outcome
 from tim_plugin.guard.weights.sums import MODULUS
 
+_STALE = "stale_weights"
 _WRONG = "wrong_weights"
+_FIX_STALE = (
+    "Repair the weight sync: check that it runs after every update and reaches every replica, that waking from sleep "
+    "does not reload the checkpoint, and that a LoRA adapter is sent and used, or merged with "
+    "actor_rollout_ref.model.lora.merge=true."
+)
 _FIX_WRONG = (
     "The engine's loader put other values there than it was sent. Check how it maps these names, the order of "
     "shards and experts, the dtype in transit, and what it does to weights after loading or on waking from sleep."
@@ -31,11 +36,11 @@ _FIX_UNSENT = "Have the trainer export these tensors, under names that the engin
 class Kind(enum.Enum):
     """The cause, what the engine does, and the fix."""
 
-    NO_ADAPTER = stale_weights.CAUSE, "holds no LoRA adapter, so it samples from the base model", stale_weights.FIX
-    NO_MATCH = stale_weights.CAUSE, "holds no tensor under a name that was sent, so nothing is checked", _FIX_UNSENT
-    STALE = stale_weights.CAUSE, "still holds version {version} of {names}", stale_weights.FIX
-    FROZEN = stale_weights.CAUSE, "still holds what it made of version {version} of {names}", _FIX_FROZEN
-    UNSENT = stale_weights.CAUSE, "was sent nothing for {names}", _FIX_UNSENT
+    NO_ADAPTER = _STALE, "holds no LoRA adapter, so it samples from the base model", _FIX_STALE
+    NO_MATCH = _STALE, "holds no tensor under a name that was sent, so nothing is checked", _FIX_UNSENT
+    STALE = _STALE, "still holds version {version} of {names}", _FIX_STALE
+    FROZEN = _STALE, "still holds what it made of version {version} of {names}", _FIX_FROZEN
+    UNSENT = _STALE, "was sent nothing for {names}", _FIX_UNSENT
     WRONG = _WRONG, "holds other values than were sent in {names}", _FIX_WRONG
     BUFFER = _WRONG, "has other values than at first in the buffer {names}", _FIX_BUFFER
 
