@@ -2,6 +2,7 @@
 
 import copy
 import json
+from fnmatch import fnmatch
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -104,6 +105,20 @@ def skeleton(auto_class: Any, config: ModelConfig, trust_remote_code: bool) -> M
             return auto_class.from_config(copy.deepcopy(config), **options)
     except Exception as error:  # a checkpoint's own code can raise anything
         raise TimError(f"cannot build the model {config.model_type} to look at its layers: {error!r:.300}") from error
+
+
+def buffers_of_type(model: Model, dtype: torch.dtype) -> set[str]:
+    """The buffers that would have the 16-bit `dtype` had the model been loaded in it. RoPE's frequencies would not."""
+    try:
+        with torch.device("meta"), _OnlyMeta():
+            empty = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype, attn_implementation="eager")
+    except Exception as error:  # a checkpoint's own code can raise anything
+        raise TimError(f"cannot build {type(model).__name__} in {dtype}: {error!r:.300}") from error
+    kept = set(empty._keep_in_fp32_modules_strict or ())
+    if dtype == torch.float16:
+        kept |= set(empty._keep_in_fp32_modules or ())
+    names = [name for name, buffer in empty.named_buffers(remove_duplicate=False) if buffer.dtype == dtype]
+    return {name for name in names if not any(fnmatch(name, f"*{pattern}*") for pattern in kept)}
 
 
 def native_config(config: ModelConfig) -> ModelConfig | None:
