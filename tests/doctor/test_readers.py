@@ -13,7 +13,7 @@ from tim_plugin import TimError
 from tim_plugin.data.capture import write_capture
 from tim_plugin.data.route_codec import encode_routes
 from tim_plugin.doctor import survey
-from tim_plugin.doctor.readers import json_lines, read_rows
+from tim_plugin.doctor.readers import NoRowsError, json_lines, read_rows
 
 RECORDS = noisy(ragged=True, step=3)
 TEXT = lines(RECORDS)
@@ -245,7 +245,7 @@ def tq_batch(path):
     torch.save({"tensordict": TensorDict(nested | {"extra_fields": extra}, len(IDS)), "global_steps": 3}, path)
 
 
-def data_proto(path):
+def padded_data_proto(**meta):
     from verl import DataProto
 
     def padded(rows, left=0):
@@ -253,13 +253,57 @@ def data_proto(path):
 
     tensors = {name: padded(rows) for name, rows in VERL.items()}
     tensors |= {"input_ids": padded(IDS, 2), "attention_mask": padded(list(map(torch.ones_like, IDS)), 2)}
-    DataProto.from_dict(tensors, {"uid": np.array(["u"] * len(IDS), object)}, {"temperature": 1.0}).save_to_disk(path)
+    return DataProto.from_dict(tensors, {"uid": np.array(["u"] * len(IDS), object)}, {"temperature": 1.0} | meta)
+
+
+def jagged_data_proto(**meta):
+    from tensordict import TensorDict
+    from verl import DataProto
+
+    nested = {k: torch.nested.as_nested_tensor(v, layout=torch.jagged) for k, v in (VERL | {"input_ids": IDS}).items()}
+    return DataProto(TensorDict(nested, len(IDS)), meta_info=meta)
+
+
+def data_proto(path):
+    padded_data_proto().save_to_disk(path)
 
 
 @pytest.mark.parametrize("write", [nemo, slime, older_slime, tq_batch, data_proto])
 def test_other_frameworks_dumps_read_like_the_same_capture(tim, tmp_path, clean, write):
     write(tmp_path / "dump")
     assert tim("doctor", tmp_path / "dump") == clean
+
+
+@pytest.mark.parametrize("method", ["torch", "numpy"])
+@pytest.mark.parametrize("make", [padded_data_proto, jagged_data_proto])
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_a_data_proto_is_read_however_it_was_saved(tmp_path, monkeypatch, protocol, make, method):
+    monkeypatch.setenv("VERL_DATAPROTO_SERIALIZATION_METHOD", method)
+    batch = make(global_steps=np.int64(3), temperature=np.float32(0.5), code=MakesAFolder(tmp_path / "ran"))
+    torch.save(batch, tmp_path / "a.pt", pickle_protocol=protocol)
+    (tmp_path / "b.pkl").write_bytes(pickle.dumps(batch, protocol))
+    rows = list(read_rows(tmp_path, []))
+    for row, record in zip(rows, RECORDS * 2, strict=True):
+        assert row.token_ids.tolist() == record["token_ids"]
+        assert row.rollout[row.mask].tolist() == record["rollout_log_probs"][3:]
+        assert row.trainer[row.mask].tolist() == record["trainer_log_probs"][3:]
+        assert row.step == 3
+        assert row.temperature == 0.5
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("write", "name"), [(nemo, "a.jsonl"), (slime, "a.pt"), (older_slime, "a.pt"), (tq_batch, "a.pt")]
+)
+def test_a_dump_is_found_in_a_folder_by_its_content(tmp_path, write, name):
+    write(tmp_path / name)
+    assert [row.token_ids.tolist() for row in read_rows(tmp_path, [])] == [record["token_ids"] for record in RECORDS]
+
+
+def test_a_data_proto_without_the_engine_s_log_probs_has_no_rows(tmp_path):
+    torch.save(padded_data_proto().select(["input_ids", "response_mask"]), tmp_path / "prompts.pt")
+    with pytest.raises(NoRowsError, match="rollout_log_probs is missing"):
+        list(read_rows(tmp_path / "prompts.pt", []))
 
 
 def test_a_dump_s_errors_use_its_own_names(tim, tmp_path):
@@ -284,3 +328,12 @@ def test_no_code_in_a_pickle_runs(tim, tmp_path, clean):
     assert not marker.exists()
     torch.load(tmp_path / "dump", weights_only=False)
     assert marker.exists(), "an ordinary load would have run it"
+
+
+def test_nemo_rl_s_padding_is_cut_off_where_whole_numbers_have_a_point(tmp_path):
+    nemo(tmp_path / "dump")
+    save(
+        tmp_path / "dump", [json.loads(line, parse_int=float) for line in (tmp_path / "dump").read_text().splitlines()]
+    )
+    rows = read_rows(tmp_path / "dump", [])
+    assert [row.token_ids.tolist() for row in rows] == [record["token_ids"] for record in RECORDS]

@@ -1,23 +1,34 @@
 """Reads captures and other frameworks' dumps, recognised by their content, one row at a time."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tim_plugin.data.diagnoses import LiveDiagnosis
-from tim_plugin.doctor.readers import dumps, json_lines
+from tim_plugin.doctor.readers import dumps, folders, json_lines, pickles, ranks
+from tim_plugin.doctor.readers.errors import NoRowsError
+from tim_plugin.doctor.readers.json_lines import Entry
 from tim_plugin.doctor.rows import Array, Row, parse_row
 from tim_plugin.errors import TimError
 
-_SUFFIXES = (".jsonl", ".ndjson", ".gz", ".pt", ".bin", ".pkl", ".dp")
+__all__ = ["NoRowsError", "read_diagnoses", "read_rows", "with_neighbours"]
+
 _UNPACKED_NEIGHBOURS, _PACK_ROWS, _OPEN_PACKS = 7, 256, 4096  # these bound the memory
+_MOST_REASONS = 3
 
 
 def read_rows(path: Path, notes: list[str]) -> Iterator[Row]:
-    """The rows of a file or folder that have a sampled token. What was passed over is added to `notes`."""
+    """The rows of a file or folder that have a sampled token. What may have been lost is added to `notes`.
+
+    A folder with no such row raises `NoRowsError`.
+    """
     try:
-        for file in _files(path):
-            yield from with_neighbours(_read_file(file, notes))
+        if path.is_dir():
+            yield from _read_folder(path, notes)
+        elif folders.is_run_record(path) and path.exists():
+            raise NoRowsError(f"{path} is a run's record, which holds no trajectory. Pass its folder")
+        else:
+            yield from _rows(_read_file(path, notes))
     except OSError as error:
         raise TimError(f"cannot read {error.filename or path}: {error.strerror or error}") from None
 
@@ -28,25 +39,37 @@ def read_diagnoses(path: Path) -> list[LiveDiagnosis]:
     return [row.diagnosis for file in files for row in read_rows(file, []) if row.diagnosis]
 
 
-def _files(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
-    found = [file for file in sorted(path.rglob("*")) if file.suffix.lower() in _SUFFIXES and file.is_file()]
-    files = [file for file in found if not file.name.startswith(".")]
+def _read_folder(folder: Path, notes: list[str]) -> Iterator[Row]:
+    earlier_notes = len(notes)
+    listing = folders.list_folder(folder, notes)
+    has_rows = False
     # The guard's captures repeat rows of the others, and are no fair sample.
-    files = [file for file in files if "anomalies" not in file.relative_to(path).parts] or files
-    if not files:
-        raise TimError(f"{path} holds no capture: no file in it ends in {', '.join(_SUFFIXES)}")
-    return files
+    for sources in (listing.sources, listing.anomalies):
+        for source in sources:
+            entries = ranks.read(source.files, notes) if source.is_by_rank else _read_file(source.files[0], notes)
+            try:
+                for row in _rows(entries):
+                    has_rows = True
+                    yield row
+            except NoRowsError as error:
+                notes.append(f"{error}. It was left out.")
+        if has_rows:
+            return
+    reasons = notes[earlier_notes:][:_MOST_REASONS] or [listing.why_empty()]
+    raise NoRowsError(f"{folder} holds no capture, and no trajectory was read. {' '.join(reasons)}")
 
 
-def _read_file(path: Path, notes: list[str]) -> Iterator[Row]:
+def _read_file(path: Path, notes: list[str]) -> Iterator[Entry]:
     with path.open("rb") as file:
-        is_binary = file.peek(2).startswith((b"PK", b"\x80"))
-        for record, where, names in dumps.read(path, file) if is_binary else json_lines.read(path, file, notes):
-            row = parse_row(record, where, names)
-            if row.mask.any():
-                yield row
+        if pickles.is_pickle(file):
+            yield from dumps.read(path, file)
+        else:
+            yield from json_lines.read(path, file, notes)
+
+
+def _rows(entries: Iterable[Entry]) -> Iterator[Row]:
+    rows = (parse_row(*entry) for entry in entries)
+    return with_neighbours(row for row in rows if row.mask.any())
 
 
 def with_neighbours(rows: Iterator[Row]) -> Iterator[Row]:

@@ -18,7 +18,8 @@ from tim_plugin.errors import TimError
 Entry = tuple[Mapping[str, object], str, Mapping[str, str]]
 # Characters that the longest row can take: for its lists, and for the routes of 96 layers with 8 experts of 2 bytes.
 MAX_LINE, _MAX_ROUTES = 64 * MAX_TOKENS, 2048 * MAX_TOKENS
-_PADDING = "\ufeff\0\x1a \t\n"  # joined files have a byte-order mark in the middle, and a crash can leave zeros
+PADDING = "\ufeff\0\x1a \t\n"  # joined files have a byte-order mark in the middle, and a crash can leave zeros
+TEXT_ONLY = "veRL's rollout_data_dir holds only text; write a capture with ++tim.capture.dir=FOLDER"
 _NEMO = {
     "token_ids": "token_ids",
     "mask": "token_loss_mask",
@@ -33,19 +34,20 @@ def read(path: Path, file: io.BufferedReader, notes: list[str]) -> Iterator[Entr
             raise TimError(f"{where}: expected a JSON object with token_ids, mask and rollout_log_probs")
         if "generation_logprobs" in value:
             yield _from_nemo(value, path), where, _NEMO | {"advantage": "advantages"}
-        elif "token_ids" not in value and {"input", "output"} <= value.keys():
-            raise TimError(
-                f"{where}: token_ids is missing. veRL's rollout_data_dir holds only text; "
-                "write a capture with ++tim.capture.dir=FOLDER"
-            )
+        elif is_text_rollout(value):
+            raise TimError(f"{where}: token_ids is missing. {TEXT_ONLY}")
         else:
             yield value, where, {}
+
+
+def is_text_rollout(value: object) -> bool:
+    return isinstance(value, dict) and "token_ids" not in value and {"input", "output"} <= value.keys()
 
 
 def _values(path: Path, file: io.BufferedReader, notes: list[str]) -> Iterator[tuple[object, str]]:
     number, is_first = 0, True
     try:
-        text = _as_text(file)
+        text = as_text(file)
         while True:
             start = text.tell() if file.seekable() else None
             if not (line := text.readline(MAX_LINE + 1)):
@@ -60,7 +62,7 @@ def _values(path: Path, file: io.BufferedReader, notes: list[str]) -> Iterator[t
                 line += "" if line.endswith("\n") else text.readline(limit + 1 - len(line))
             if len(line) > limit:
                 raise TimError(f"{where} is longer than {limit >> 20} MiB. Write one trajectory a line")
-            if not (line := line.strip(_PADDING)):
+            if not (line := line.strip(PADDING)):
                 continue
             try:
                 value = from_json(line, allow_inf_nan=True)
@@ -84,16 +86,16 @@ def _values(path: Path, file: io.BufferedReader, notes: list[str]) -> Iterator[t
         raise TimError(f"{path}, line {number + 1}: the gzip data is damaged: {error}") from None
 
 
-def _as_text(file: io.BufferedReader) -> io.TextIOWrapper:
+def as_text(file: io.BufferedReader) -> io.TextIOWrapper:
     stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
     return io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors="replace")
 
 
 def _routes_at(path: Path, start: int, where: str) -> str:
     try:
-        with path.open("rb") as file, _as_text(file) as text:
+        with path.open("rb") as file, as_text(file) as text:
             text.seek(start)
-            return from_json(text.readline().strip(_PADDING), allow_inf_nan=True)["routes"]
+            return from_json(text.readline().strip(PADDING), allow_inf_nan=True)["routes"]
     except (OSError, EOFError, ValueError, LookupError, TypeError) as error:
         raise TimError(f"{where} cannot be read again for its routes. Has the file changed? {error}") from None
 
@@ -106,8 +108,8 @@ def _from_nemo(line: dict[str, object], path: Path) -> dict[str, object]:
         return value[0] if isinstance(value, list) and len(value) == 1 else value
 
     record, length = {key: field(name) for key, name in _NEMO.items()}, field("input_lengths")
-    if isinstance(length, int):
-        record |= {key: values[:length] for key, values in record.items() if isinstance(values, list)}
+    if isinstance(length, int | float) and length % 1 == 0:
+        record |= {key: values[: int(length)] for key, values in record.items() if isinstance(values, list)}
     if isinstance(mask := record["mask"], list) and mask:
         mask[0] = 0  # position 0 has no log-prob
         advantages = field("advantages")

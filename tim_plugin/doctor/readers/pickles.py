@@ -8,12 +8,15 @@ import io
 import itertools
 import mmap
 import pickle
+import pickletools
+import re
 import struct
 import warnings
 import zipfile
 from collections.abc import Sequence
 from typing import IO, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,7 +33,12 @@ _STORAGES = {
     "Bool": torch.bool,
 }
 _ZIP_HEADER = struct.Struct("<26xHH")  # ends in the lengths of the name and the extra field that follow it
-_DTYPES = {str(dtype): dtype for dtype in _STORAGES.values()}
+DTYPES = {str(dtype): dtype for dtype in _STORAGES.values()}
+_NUMPY_NUMBER = re.compile(r"[biuf][1248]")
+# A dump names its kind in its first keys. A zip file's first header takes up to about 400 of these bytes.
+_HEAD_BYTES = 2048
+_FIRST_LITERALS = 16
+_LITERAL = re.compile(r"GLOBAL|(SHORT_)?BINUNICODE|BININT\d?|LONG1")
 
 
 class Inert:
@@ -76,6 +84,33 @@ class _Unpickler(pickle.Unpickler):
             return torch.frombuffer(self.data[start : start + entry.file_size], dtype=dtype)
 
 
+def is_pickle(file: io.BufferedReader) -> bool:
+    return file.peek(2).startswith((b"PK", b"\x80"))
+
+
+def first_literals(file: IO[bytes]) -> list[str | int]:
+    """The first strings, integers and names of classes in a pickle, which is not run. Raises ValueError if damaged."""
+    head = file.read(_HEAD_BYTES)
+    start = 0
+    if head.startswith(b"PK") and len(head) >= _ZIP_HEADER.size:  # torch.save writes the pickle first
+        start = _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack_from(head))
+    if not head.startswith(pickle.PROTO, start):
+        raise ValueError("no pickle starts here")
+    stream = io.BytesIO(head[start:])
+    literals: list[Any] = []
+    try:
+        for opcode, argument, _ in pickletools.genops(stream):
+            if _LITERAL.fullmatch(opcode.name):
+                literals.append(str(argument).split()[-1] if opcode.name == "GLOBAL" else argument)
+            if len(literals) == _FIRST_LITERALS:
+                break
+    except ValueError:
+        only_head_ended = len(head) == _HEAD_BYTES and not stream.read(1)
+        if not only_head_ended:
+            raise
+    return literals
+
+
 def load(file: IO[bytes]) -> Any:
     is_archive = file.read(2) == b"PK"
     file.seek(0)
@@ -95,23 +130,59 @@ def load(file: IO[bytes]) -> Any:
 
 
 def tensor(value: object) -> Any:
-    """A tensor, or a list of them for a nested one. Anything else is returned as it is."""
+    """A tensor, a list of them for a nested one, or a numpy array of numbers. Anything else is returned as it is."""
     if not isinstance(value, Inert):
         return value
+    if value.name == "_reconstruct":
+        _, shape, dtype, is_fortran, data = value.state
+        return _array(value, data, dtype, shape, "F" if is_fortran else "C")
+    if value.name == "_frombuffer":
+        return _array(value, *value.args[:4])
+    if value.name == "scalar":
+        return _array(value, value.args[1], value.args[0], (), "C")
     if value.name == "_rebuild_from_type_v2":
         return tensor(value.args[0](*value.args[2]))
     if value.name == "_rebuild_tensor_v2":
         storage, offset, shape, strides = value.args[:4]
         return storage.as_strided(shape, strides, offset)
     if value.name == "_rebuild_njt":
-        values, offsets = tensor(value.args[0]["values"]), tensor(value.args[0]["offsets"])
-        return [values[start:stop] for start, stop in itertools.pairwise(offsets.tolist())]
+        return _jagged(tensor(value.args[0]["values"]), tensor(value.args[0]["offsets"]))
     if value.name == "_rebuild_nested_tensor":
         values, shapes, strides, offsets = map(tensor, value.args)
         return [
             values.as_strided(*part) for part in zip(shapes.tolist(), strides.tolist(), offsets.tolist(), strict=True)
         ]
     return value
+
+
+def _jagged(values: Tensor, offsets: Tensor) -> list[Tensor]:
+    return [values[start:stop] for start, stop in itertools.pairwise(offsets.tolist())]
+
+
+def _array(value: Inert, data: object, dtype: Inert, shape: tuple[int, ...], order: Any) -> object:
+    if not _NUMPY_NUMBER.fullmatch(dtype.args[0]):
+        return value
+    byte_order = ">" if dtype.state[1] == ">" else "<"
+    return np.frombuffer(as_bytes(data), byte_order + dtype.args[0]).reshape(shape, order=order)
+
+
+def plain(value: object) -> Any:
+    """Python's own numbers and lists in place of torch's and numpy's. Any other object becomes None."""
+    value = tensor(value)
+    if isinstance(value, Tensor | np.ndarray):
+        return value.tolist()
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return None if isinstance(value, Inert) else value
+
+
+def as_bytes(value: object) -> bytes:
+    """Protocol 2, which `torch.save` uses, has no bytes. It writes a call that would make them from Latin-1 text."""
+    if isinstance(value, Inert) and value.name in ("encode", "bytes"):
+        return value.args[0].encode("latin-1") if value.args else b""
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise TypeError(f"expected bytes, and found {type(value).__name__}")
+    return bytes(value)
 
 
 def columns(tensordict: Inert, wanted: Sequence[str]) -> dict[str, object]:
@@ -123,6 +194,10 @@ def columns(tensordict: Inert, wanted: Sequence[str]) -> dict[str, object]:
 
     def leaf(name: str) -> Tensor:
         dtype, shape, start, stop, padding = leaves[name]
-        return data[start : stop - padding].view(_DTYPES[dtype]).view(shape)
+        return data[start : stop - padding].view(DTYPES[dtype]).view(shape)
 
-    return {name: leaf(name) for name in wanted if name in leaves}
+    found: dict[str, object] = {name: leaf(name) for name in wanted if name in leaves}
+    for name in wanted:
+        if f"<NJT_VALUES>{name}" in leaves:
+            found[name] = _jagged(leaf(f"<NJT_VALUES>{name}"), leaf(f"<NJT_OFFSETS>{name}"))
+    return found
