@@ -53,7 +53,7 @@ def require_supported(feature: str, transformer: Transformer) -> None:
         value = transformer.get(obstacle.key)
         if feature in obstacle.features and value is not None and obstacle.applies(value):
             raise _refusal(feature, f"Megatron's {obstacle.key}={value}, {obstacle.reason}")
-    is_split = transformer.get("tensor_model_parallel_size", 1) > 1
+    is_split = (transformer.get("tensor_model_parallel_size") or 1) > 1
     if feature == _ROUTES and is_split and not transformer.get("sequence_parallel"):
         what = "tensor parallelism unless sequence_parallel=True, since veRL always splits the routes over those ranks"
         raise _refusal(feature, what)

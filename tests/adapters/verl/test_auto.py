@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 import verl
+from omegaconf import open_dict
 from transformers import AutoConfig, LlamaConfig, Qwen3MoeForCausalLM, Qwen3VLMoeConfig
 
 from tests.adapters.verl.test_alignment_settings import configured
@@ -42,6 +43,10 @@ def test_for_a_moe_it_is_the_moe_recipe(start, overrides):
     (ours, on, _), (named, _, _) = start(overrides), start(overrides, recipe="moe")
     assert on == ALL == set(prepare(ours).implied)
     assert prepare(ours).model_copy(update={"implied": []}) == prepare(named)
+    if not overrides:  # only under auto may vLLM go without the head
+        [block] = ours.actor_rollout_ref.rollout.engine_kwargs.vllm.additional_config.values()
+        with open_dict(block):
+            assert block.pop("head_is_optional")
     assert (ours.actor_rollout_ref, ours.ray_kwargs) == (named.actor_rollout_ref, named.ray_kwargs)
 
 

@@ -92,7 +92,7 @@ def test_verls_settings_are_derived_and_paths_made_absolute(tmp_path, monkeypatc
 def test_a_trainer_with_another_plugin_version_or_none_cannot_read_the_config(monkeypatch):
     config = composed("+tim=tis")
     launch(config, on_cpu=False)
-    monkeypatch.setattr("tim_adapters.verl.workers.__version__", "0.0.1")
+    monkeypatch.setattr("tim_plugin.__version__", "0.0.1")
     with pytest.raises(Exception, match=r"the trainer on .* has tim-plugin 0.0.1"):
         OmegaConf.resolve(config)
     code = "import sys; from omegaconf import OmegaConf; OmegaConf.resolve(OmegaConf.create(sys.stdin.read()))"
