@@ -1,15 +1,17 @@
 import json
 import math
 import re
+import tempfile
+from unittest.mock import ANY
 
 import pytest
 import torch
 
 from tim_plugin import TimError
 from tim_plugin.config import parse_config
-from tim_plugin.data.facts import Facts
 from tim_plugin.data.passthrough import Audit
 from tim_plugin.data.rollouts import Rollouts
+from tim_plugin.data.run_info import RunInfo
 from tim_plugin.run import EMPTY_STEP_LIMIT, Run
 
 REJECT_ALL = {"corrections": {"sequence_rejection": {"threshold": 0}}, "denominator": "kept"}
@@ -38,7 +40,7 @@ def in_a_scratch_folder(tmp_path_factory, monkeypatch):
 
 
 def start(block, **facts):
-    return Run(parse_config(block), Facts(0.7, **facts), "tokens", ".")
+    return Run(parse_config(block), RunInfo(0.7, **facts), "tokens", tempfile.mkdtemp())
 
 
 def step(run, batch, number=6):
@@ -191,6 +193,8 @@ def test_captures_line_up_with_the_tokens_and_leave_padding_out(tmp_path):
         "top_p": 1.0,
         "top_k": 0,
         "fp32_lm_head": False,
+        "sampling_replay": False,
+        "record": ANY,
     }
     assert (second["token_ids"], second["advantage"]) == ([7, 4, 5], -1)
 

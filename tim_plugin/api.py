@@ -7,7 +7,7 @@ from tim_plugin.config import TimConfig
 from tim_plugin.corrections.registry import register_correction, register_loss
 from tim_plugin.data.batch import Batch
 from tim_plugin.data.trajectory import Trajectory
-from tim_plugin.doctor.calibrate.yardstick import format_ranking, rank_corrections
+from tim_plugin.doctor.calibrate.gradient_error import format_ranking, rank_corrections
 from tim_plugin.doctor.locate.models import locate
 from tim_plugin.engine.offline import generate, score
 from tim_plugin.engine.selftest import self_test

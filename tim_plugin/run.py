@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,8 +11,9 @@ from torch.nn.functional import pad
 
 from tim_plugin.config import TimConfig
 from tim_plugin.data.capture import CaptureWriter
-from tim_plugin.data.facts import Facts
+from tim_plugin.data.record import FOLDER, RecordWriter, Settings, read_record, record_files
 from tim_plugin.data.rollouts import Rollouts, Rows
+from tim_plugin.data.run_info import RunInfo
 from tim_plugin.data.tally import Sums, merge
 from tim_plugin.errors import TimError
 from tim_plugin.failures import Failures
@@ -24,6 +26,7 @@ from tim_plugin.step.apply import MeanOver
 from tim_plugin.step.audits import audit_sums, measurable, unsound_rows
 from tim_plugin.step.auto_threshold import remember
 from tim_plugin.step.packed import correct_rows, measure_rows
+from tim_plugin.version import __version__
 
 # The run stops after this many steps in a row with nothing left to train on.
 EMPTY_STEP_LIMIT = 5
@@ -34,16 +37,16 @@ class Run:
 
     Args:
         mean_over: what the policy loss is a mean over.
-        output_dir: where the guard's folder `anomalies` goes, if not beside the captures.
+        output_dir: where the run's record goes, and the guard's folder `anomalies` if not beside the captures.
         writes: false on ranks that repeat another's work, and so leave the files to it.
     """
 
     def __init__(
-        self, config: TimConfig, facts: Facts, mean_over: MeanOver, output_dir: str | Path, writes: bool = True
+        self, config: TimConfig, info: RunInfo, mean_over: MeanOver, output_dir: str | Path, writes: bool = True
     ) -> None:
         self.config = config
         self.failures = Failures("The plugin")
-        self._facts = facts
+        self._info = info
         self._mean_over = mean_over
         wanted = config.capture
         self.capture = None
@@ -51,9 +54,12 @@ class Run:
             self.capture = CaptureWriter(wanted.dir, "step", wanted.step_bytes, wanted.total_bytes)
         self._folder = Path(wanted.dir or output_dir)
         self._files = AnomalyFiles(self._folder, wanted)
+        self._output_dir = Path(output_dir).expanduser().absolute()
+        self._record = RecordWriter(self._output_dir if writes else None)
+        self._record_settings()
         self.guard = None
         if config.guard != "none":
-            self.guard = Guard(config.guard == "stop", facts, self._files if writes else None)
+            self.guard = Guard(config.guard == "stop", info, self._files if writes else None, self._record)
         self.baselines: Sums = {}  # what an `auto` threshold knows of the earlier batches
         self._updates: list[Sums] = []
         self._rollouts: Rollouts | None = None
@@ -63,13 +69,31 @@ class Run:
 
     def allow_diagnosis(self, open_job: Callable[[int], LiveJob]) -> Diagnoser:
         """For a framework whose engine and trainer can be asked during the run."""
-        self._diagnoser = Diagnoser(self.config.diagnose, self._facts, self._folder, open_job, self._files)
+        self._diagnoser = Diagnoser(self.config.diagnose, self._info, self._folder, open_job, self._files)
         if self.guard:
             self.guard.diagnoser = self._diagnoser
         return self._diagnoser
 
+    def reconfigure(self, config: TimConfig, info: RunInfo) -> None:
+        """After a feature has been turned off."""
+        self.config = config
+        self._info = info
+        if self.guard:
+            self.guard.info = info
+        if self._diagnoser:
+            self._diagnoser.info = info
+        self._record_settings()
+
+    def record_metrics(self, step: int, metrics: Mapping[str, object], keys: Mapping[str, str]) -> None:
+        """From what the framework logs. `keys` has its own for `reward`, `entropy`, `length` and `grad_norm`."""
+        with self.failures.contained("this step's metrics are not recorded"):
+            values: Mapping[str, Any] = metrics
+            self._record.add_step(step, {name: float(values[key]) for name, key in keys.items() if key in metrics})
+
     def before_update(self, rollouts: Rollouts, step: int) -> list[Tensor]:
         """Check and measure a whole batch. Returns each row's weights that need no θ, times the denominator's scale."""
+        if not self._step and step > 1:
+            self._resume(step)
         self._step = step
         is_first = not self._updates
         unsound = unsound_rows(self.config, rollouts)
@@ -114,6 +138,7 @@ class Run:
                 f"{health.drop_advice(self.config, sums)}"
             )
         report = metrics.report(sums)
+        self._record_step(report, sums)
         report["tim/errors"] = float(self.failures.take_count())
         if self.capture:
             report["tim/capture_failures"] = float(self.capture.failures)
@@ -124,8 +149,24 @@ class Run:
         return report
 
     def close(self) -> None:
+        self._record.wait()
         if self.capture and not self.capture.wait():
             logger.warning("Gave up waiting for the last capture in %s.", self.capture.directory)
+
+    def _record_settings(self) -> None:
+        captures = str(self.capture.directory) if self.capture else None
+        self._record.add(Settings(__version__, self.config.features, self.config.guard, self._info, captures))
+
+    def _record_step(self, report: Mapping[str, float], sums: Sums) -> None:
+        values = {name: report.get(f"tim/{name}") for name in ("k3", "k3_on_policy", "abs_diff_mean")}
+        self._record.add_step(self._step, values | {"on_policy_tokens": sums.get("on_policy_tokens")})
+
+    def _resume(self, step: int) -> None:
+        if self.guard:
+            with self.failures.contained("the guard's baseline starts afresh"):
+                earlier = read_record(record_files(self._output_dir / FOLDER), [])
+                earlier.forget_from(step)
+                self.guard.resume(earlier.steps)
 
     def _weigh(self, rollouts: Rollouts, unsound: dict[int, str], sums: Sums) -> list[Tensor]:
         """Each row's weights. The batch's totals are added to `sums`."""
@@ -150,7 +191,7 @@ class Run:
         return weights
 
     def _bad_log_probs(self, totals: Sums) -> str | None:
-        problem = health.bad_log_probs(totals, self._facts.top_p)
+        problem = health.bad_log_probs(totals, self._info.top_p)
         if problem and (self.config.rewrites_loss or self.config.guard == "stop"):
             raise TimError(problem)
         return problem
@@ -177,8 +218,8 @@ class Run:
         if self.capture and step % wanted.every == 0:
             # A uniform sample, so that statistics of a capture estimate the batch's.
             sample = random.Random(step).sample(rows, min(wanted.sequences, len(rows)))
-            verified = self.guard.sync_verified if self.guard else None
-            facts = vars(self._facts) | {"sync_verified": verified}
+            facts = self.guard.capture_facts() if self.guard else vars(self._info)
+            facts = facts | {"record": str(self._record.path)}
             with self.failures.contained("this step is not captured"):
                 self.capture.write_rows(step, rollouts, trainer, sample, in_batch_order=True, **facts)
         if self.guard:

@@ -14,14 +14,15 @@ from tim_plugin import TimConfig, TimError, __version__
 from tim_plugin.config.recipes import Recipe, load_recipes
 from tim_plugin.data.batch import clean
 from tim_plugin.data.calls import EngineCall
-from tim_plugin.data.facts import Facts
 from tim_plugin.data.rollouts import padded
+from tim_plugin.data.run_info import RunInfo
 from tim_plugin.log import logger
 from tim_plugin.run import Run
 from tim_plugin.step.apply import MeanOver
 from tim_plugin.step.policy import PolicyStage
 
 _WEIGHTS, _ROW = "tim_weights", "tim_row"
+_RECORDED = {"reward": "reward", "entropy": "entropy", "length": "completions/mean_length", "grad_norm": "grad_norm"}
 _SEQUENCE_MEAN_LOSSES = ("grpo", "sapo", "luspo")
 
 
@@ -61,9 +62,9 @@ class GRPOTrainer(trl.GRPOTrainer):
             self._warn_of_bias(config)
 
         # TRL scores the old policy with the very weights that it has just sampled with, so no lag is by design.
-        facts = Facts(self.temperature, self.top_p, self.top_k, max_lag=0, fp32_lm_head=config.fp32_lm_head)
+        info = RunInfo(self.temperature, self.top_p, self.top_k, max_lag=0, fp32_lm_head=config.fp32_lm_head)
         mean_over: MeanOver = "sequences" if self.loss_type in _SEQUENCE_MEAN_LOSSES else "tokens"
-        self._run = Run(config, facts, mean_over, self.args.output_dir, self.accelerator.is_main_process)
+        self._run = Run(config, info, mean_over, self.args.output_dir, self.accelerator.is_main_process)
         self._stage = PolicyStage(config, (1 - self.epsilon_low, 1 + self.epsilon_high))
         self._calls: list[EngineCall] = []
         self._first_log_probs: dict[int, Tensor] = {}
@@ -152,6 +153,12 @@ class GRPOTrainer(trl.GRPOTrainer):
             for name, value in self._run.end_step().items():
                 self._metrics["train"][name].append(value)
         return loss
+
+    def log(self, logs: dict[str, float], *args: object, **kwargs: object) -> None:
+        """TRL adds its own metrics to `logs` on their way to the history."""
+        super().log(logs, *args, **kwargs)
+        if self._run and self.state.log_history:
+            self._run.record_metrics(self.state.global_step, self.state.log_history[-1], _RECORDED)
 
     def train(self, *args: object, **kwargs: object) -> object:
         try:

@@ -19,10 +19,11 @@ from benchmarks.meters import medians, peak_resident_bytes, seconds
 from benchmarks.traffic import count
 from tim_plugin import TimConfig, correct
 from tim_plugin.data.capture import CaptureWriter
-from tim_plugin.data.facts import Facts
+from tim_plugin.data.record import RecordWriter
 from tim_plugin.data.rollouts import Rollouts, padded
 from tim_plugin.data.routes import RouteLayout
-from tim_plugin.guard.batches import BatchCheck
+from tim_plugin.data.run_info import RunInfo
+from tim_plugin.guard.alarms import Guard
 from tim_plugin.run import Run
 
 Call = Callable[[], object]
@@ -38,14 +39,14 @@ def _config(correction: str) -> TimConfig:
 
 
 def _weigh(rollouts: Rollouts, correction: str) -> Call:
-    run = Run(_config(correction), Facts(1.0), "tokens", ".")
+    run = Run(_config(correction), RunInfo(1.0), "tokens", ".", writes=False)
     return lambda: (run.before_update(replace(rollouts), 1), run.end_step())
 
 
 def _check(rollouts: Rollouts) -> Call:
     assert rollouts.old_log_probs is not None
-    check = BatchCheck(Facts(1.0))
-    return functools.partial(check.examine, rollouts, rollouts.old_log_probs, rollouts.real_rows, 1, 1.0)
+    guard = Guard(False, RunInfo(1.0), None, RecordWriter(None))
+    return functools.partial(guard.check_batch, rollouts, rollouts.old_log_probs, rollouts.real_rows)
 
 
 def _capture(rollouts: Rollouts, layout: RouteLayout, budget: int | None) -> Callable[[], int]:

@@ -19,10 +19,11 @@ from benchmarks.doctor.faults import FAULTS, HEALTHY, Fault, vary
 from benchmarks.doctor.models import ARCHITECTURES, Checkpoints, train
 from benchmarks.doctor.system import System
 from benchmarks.hardware import describe
-from tim_plugin.doctor.diagnosis import Diagnosis, diagnose
+from tim_plugin.doctor.diagnosis import Diagnosis, RunOutput, diagnose
+from tim_plugin.doctor.evidence.captures import CaptureStats
 from tim_plugin.doctor.readers import with_neighbours
+from tim_plugin.doctor.rescore.scorer import Reference
 from tim_plugin.doctor.rows import parse_row
-from tim_plugin.doctor.survey import Survey
 
 CAUSES = list(dict.fromkeys(fault.cause for fault in FAULTS))
 
@@ -36,11 +37,11 @@ def capture(checkpoints: Checkpoints, faults: Sequence[Fault], seed: str) -> lis
 
 
 def examine(records: Sequence[dict[str, Any]], checkpoints: Checkpoints | None) -> Diagnosis:
-    survey = Survey.of(with_neighbours(parse_row(each, f"line {n}", {}) for n, each in enumerate(records, 1)))
+    stats = CaptureStats.of(with_neighbours(parse_row(each, f"line {n}", {}) for n, each in enumerate(records, 1)))
     if checkpoints is None:
-        return diagnose(survey)
+        return diagnose(RunOutput(stats))
     *earlier, model = checkpoints.versions
-    return diagnose(survey, model, {f"version {index}": each for index, each in enumerate(earlier)})
+    return diagnose(RunOutput(stats), Reference(model, {f"version {index}": old for index, old in enumerate(earlier)}))
 
 
 def cases(checkpoints: Checkpoints, args: argparse.Namespace) -> Iterator[Sequence[Fault]]:
@@ -71,7 +72,7 @@ def measure(checkpoints: Checkpoints, args: argparse.Namespace) -> Iterator[dict
         for mode, models in (("model", checkpoints), ("capture", None)):
             diagnosis = examine(records, models)
             result[mode] = [(finding.cause, finding.side) for finding in diagnosis.findings]
-        yield result | {"k3": diagnosis.survey.metrics["tim/k3"]}
+        yield result | {"k3": diagnosis.stats.metrics["tim/k3"]}
 
 
 def report(results: Sequence[dict[str, Any]]) -> str:

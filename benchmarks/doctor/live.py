@@ -26,10 +26,11 @@ from benchmarks.hardware import describe
 from tim_plugin import use_fp32_lm_head
 from tim_plugin.config import TimConfig
 from tim_plugin.data.diagnoses import LiveDiagnosis
-from tim_plugin.data.facts import Facts
+from tim_plugin.data.findings import Finding
 from tim_plugin.data.passthrough import Audit
 from tim_plugin.data.rollouts import Rollouts
 from tim_plugin.data.route_codec import decode_routes
+from tim_plugin.data.run_info import RunInfo
 from tim_plugin.doctor.live.models import ModelEngine, ModelTrainer
 from tim_plugin.doctor.live.sides import Job, Line
 from tim_plugin.guard.files import AnomalyFiles
@@ -96,7 +97,7 @@ def diagnose(system: System, folder: Path, hides: bool = False, fp32_lm_head: bo
     trainer = (_LeakingTrainer if system.leaks else ModelTrainer)(system.trainer.load(checkpoints))
     dtypes = system.engine.dtype, system.trainer.dtype
     job = LiveJob(engine, trainer, declared, dtypes, replays_sets=system.replays_sets)
-    facts = Facts(**system.configured, max_lag=None if lags else 0, fp32_lm_head=fp32_lm_head)
+    facts = RunInfo(**system.configured, max_lag=None if lags else 0, fp32_lm_head=fp32_lm_head)
     config = TimConfig.model_validate({})
     diagnoser = Diagnoser(config.diagnose, facts, folder, lambda _: job, AnomalyFiles(folder, config.capture))
     diagnoser.diagnose(rollouts, STEP)
@@ -111,11 +112,16 @@ def planted(case: Reported, seed: int, steps: int = 250) -> System:
     return system
 
 
+def _named(finding: Finding) -> str:
+    """Where no setting is at fault, the right answer is an unknown cause in the right module."""
+    return "module" if finding.module and not finding.is_named else finding.cause
+
+
 def grade(case: Reported, found: LiveDiagnosis) -> str:
     if any(each.side not in (case.side, "unknown") for each in found.findings):
         return "wrong side"
     first = next(iter(found.findings), None)
-    if first and (first.cause, first.side) == (case.cause, case.side) and case.words in first.evidence:
+    if first and (_named(first), first.side) == (case.cause, case.side) and case.words in first.evidence:
         return "right"
     return f"{first.cause}, side {first.side}" if first else "missed"
 

@@ -54,7 +54,7 @@ def judge(checkpoints: Checkpoints, fault: Fault, records: Records, before: Sequ
     if before:
         diagnoses["steps"] = examine(history, None)
     verdicts = {given: each.findings[0].cause if each.findings else "healthy" for given, each in diagnoses.items()}
-    return {"name": fault.name, "cause": fault.cause, "k3": diagnoses["alone"].survey.metrics["tim/k3"], **verdicts}
+    return {"name": fault.name, "cause": fault.cause, "k3": diagnoses["alone"].stats.metrics["tim/k3"], **verdicts}
 
 
 def kept(path: Path, make: Callable[..., Any], *arguments: object) -> Any:

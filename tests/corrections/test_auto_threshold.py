@@ -14,7 +14,7 @@ from tests.step.test_chunks import SIZES, as_rollouts, in_chunks_of
 from tim_plugin import correct
 from tim_plugin.config import parse_config
 from tim_plugin.config.recipes import built_in_recipes, load_recipes
-from tim_plugin.data.facts import Facts
+from tim_plugin.data.run_info import RunInfo
 from tim_plugin.run import Run
 from tim_plugin.step.policy import PolicyStage
 
@@ -77,7 +77,7 @@ def rejected(weights, batch):
 
 
 def start(corrections):
-    return Run(parse_config({"corrections": corrections, "guard": "none"}), Facts(1.0), "tokens", ".")
+    return Run(parse_config({"corrections": corrections, "guard": "none"}), RunInfo(1.0), "tokens", ".", writes=False)
 
 
 def update(run, stages, batch, micro_batch):

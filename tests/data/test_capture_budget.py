@@ -7,10 +7,10 @@ import torch
 from tim_plugin import TimError
 from tim_plugin.config import parse_config
 from tim_plugin.data.capture_budget import fit
-from tim_plugin.data.facts import Facts
 from tim_plugin.data.passthrough import Audit
 from tim_plugin.data.rollouts import Rollouts
 from tim_plugin.data.route_codec import decode_routes
+from tim_plugin.data.run_info import RunInfo
 from tim_plugin.doctor.readers import read_rows
 from tim_plugin.run import Run
 
@@ -44,7 +44,7 @@ def batch(rows=16, tokens=200, loaded=None):
 
 def train(folder, steps, rollouts, **capture):
     config = parse_config({"guard": "none", "capture": {"dir": str(folder), **capture}})
-    run = Run(config, Facts(1.0), "tokens", folder)
+    run = Run(config, RunInfo(1.0), "tokens", folder)
     for step in steps:
         run.before_update(rollouts, step)
         assert run.end_step()["tim/capture_failures"] == 0
@@ -111,7 +111,7 @@ def test_a_full_folder_loses_routes_and_then_steps_and_nothing_is_deleted(tmp_pa
 def test_captures_resume_once_the_user_has_made_room(tmp_path):
     (old := tmp_path / "step-0000001-old.jsonl").write_bytes(bytes(1_001_000))
     config = parse_config({"guard": "none", "capture": {"dir": str(tmp_path), "total_bytes": 10**6}})
-    run = Run(config, Facts(1.0), "tokens", tmp_path)
+    run = Run(config, RunInfo(1.0), "tokens", tmp_path)
     old.unlink()
     for step in (2, 3, 4):
         run.before_update(batch(rows=2, tokens=20), step)

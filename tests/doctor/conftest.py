@@ -17,6 +17,12 @@ def moe():
 
 
 @pytest.fixture
+def as_if_large(monkeypatch):
+    """A checkpoint is then held in its own type."""
+    monkeypatch.setattr("tim_plugin.doctor.rescore.models._HELD_IN_FLOAT32", 0)
+
+
+@pytest.fixture
 def tim(capsys):
     """Runs a command with --json. Returns its exit code, and its result or its error."""
 

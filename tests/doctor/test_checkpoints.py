@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.doctor.records import causes, save
-from tim_plugin.doctor.rescore.models import load_models
+from tim_plugin.doctor.rescore.models import load_reference
 from tim_plugin.hf.loading import load_model
 from tim_plugin.hf.widening import as_held
 
@@ -51,7 +51,7 @@ def buffer_types(model):
 @pytest.mark.parametrize("family", ["falcon_h1", "minimax", "xglm", "glm4_moe"])
 def test_a_float32_checkpoint_with_rounded_weights_computes_as_if_loaded_in_bfloat16(tmp_path, family):
     folder = checkpoint(tmp_path, family, torch.float32)
-    model, _ = load_models(folder, [], "cpu", False)
+    model = load_reference(folder, [], "cpu", False).model
     expected = load_model(folder, torch.bfloat16)
     before = buffer_types(model)
     for weight in model.parameters():
@@ -63,9 +63,9 @@ def test_a_float32_checkpoint_with_rounded_weights_computes_as_if_loaded_in_bflo
 
 
 @torch.no_grad()
-def test_a_head_whose_input_is_cast_to_its_weight_s_type_computes_in_float32(tmp_path):
+def test_a_head_whose_input_is_cast_to_its_weight_s_type_computes_in_float32(tmp_path, as_if_large):
     folder = checkpoint(tmp_path, "falcon_mamba", torch.bfloat16)
-    model, _ = load_models(folder, [], "cpu", False)
+    model = load_reference(folder, [], "cpu", False).model
     torch.testing.assert_close(model(IDS).logits, load_model(folder, torch.float32)(IDS).logits)
     model.base_model(IDS)
     assert {weight.dtype for weight in model.parameters()} == {torch.bfloat16}

@@ -16,7 +16,7 @@ from tests.launcher import ROOT, launch
 from tim_plugin import TimError
 from tim_plugin.cli import main
 from tim_plugin.doctor.advice import advise
-from tim_plugin.doctor.rescore.models import load_models
+from tim_plugin.doctor.rescore.models import load_reference
 from tim_plugin.hf.loading import load_model
 from tim_plugin.log import progress
 
@@ -44,15 +44,15 @@ def test_two_runs(tmp_path, tim, capsys):
 
 @torch.no_grad()
 @pytest.mark.parametrize("family", ["llama", "granitemoehybrid"])
-def test_a_model_is_held_in_its_own_type_and_computes_in_float32(tmp_path, family):
+def test_a_large_model_is_held_in_its_own_type_and_computes_in_float32(tmp_path, family, as_if_large):
     tiny(family, torch.bfloat16).save_pretrained(tmp_path)
-    model, _ = load_models(str(tmp_path), [], "cpu", False)
+    model = load_reference(str(tmp_path), [], "cpu", False).model
     logits = model(token_ids(), use_cache=False).logits
     assert {weight.dtype for weight in model.parameters()} == {torch.bfloat16}
     torch.testing.assert_close(logits, load_model(tmp_path, torch.float32)(token_ids(), use_cache=False).logits)
 
 
-def test_a_cause_is_found_with_a_16_bit_checkpoint(tmp_path, dense, tim):
+def test_a_cause_is_found_with_a_16_bit_checkpoint(tmp_path, dense, tim, as_if_large):
     copy.deepcopy(dense.versions[-1]).bfloat16().save_pretrained(tmp_path / "model")
     records = System(dense, random.Random(0), rows=8, tokens=24, engine=Side(temperature=0.8)).run()
     result = tim("doctor", save(tmp_path / "a.jsonl", records), "--model", tmp_path / "model")[1]

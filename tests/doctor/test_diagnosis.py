@@ -18,7 +18,7 @@ from benchmarks.doctor.faults import FAULTS, HEALTHY
 from benchmarks.doctor.models import UPDATES, Checkpoints
 from benchmarks.doctor.system import Side, System
 from tests.doctor.records import causes, noisy, save
-from tim_plugin.doctor import shapes
+from tim_plugin.doctor.evidence import patterns
 from tim_plugin.doctor.report import page, terminal
 from tim_plugin.hf.precision import quantize
 
@@ -37,33 +37,34 @@ def found(diagnosis):
 
 
 @pytest.mark.parametrize(
-    ("name", "evidence"),
+    ("name", "setting"),
     [
-        ("trainer +1", "1 place earlier"),
-        ("second start token", "one more start token"),
-        ("last 12 padded", "96 of 192 sampled tokens"),
-        ("reported before 0.6", "temperature is 1.00, not 0.6"),
-        ("engine uses 0.87", "temperature is 0.87, not 1"),
+        ("trainer +1", "shift=-1"),
+        ("second start token", "the start of the prompt"),
+        ("last 12 padded", None),
+        ("reported before 0.6", "temperature=1.00"),
+        ("engine uses 0.87", "temperature=0.87"),
         ("configured {'top_k': 5}", "top_k=5"),
-        ("repetition 1.3", "repetition penalty of 1.30"),
+        ("repetition 1.3", "repetition_penalty=1.30"),
         ("1 behind", "version 3"),
-        ("one replica of two", "version 2, in 4 of 8 rows"),
-        ("packs named", "in 6 of 8 rows|packed before"),
-        ("rope_theta 1000", "rope_theta is 1000, not 10000"),
+        ("one replica of two", "version 2"),
+        ("packs named", None),
+        ("rope_theta 1000", "rope_theta"),
         ("4-bit weights", "int4"),
-        ("presence 1.0", "presence penalty of 1.0"),
-        ("frequency 0.4", "frequency penalty of 0.4"),
+        ("presence 1.0", "presence_penalty=1.00"),
+        ("frequency 0.4", "frequency_penalty=0.40"),
         ("configured {'top_p': 0.8, 'top_k': 20}", "top_p=0.8, top_k=20"),
-        ("linear RoPE scaling", "scaled linearly by 2"),
-        ("decode one ahead", "off by 1"),
-        ("packs unnamed", "packed before"),
+        ("linear RoPE scaling", "rope_scaling"),
+        ("decode one ahead", "position_ids"),
+        ("packs unnamed", None),
+        ("shards swapped", "model.layers.*.mlp.down_proj.weight"),
     ],
 )
-def test_rescoring_names_the_cause_the_side_and_the_setting(dense, name, evidence):
-    fault, diagnosis = BY_NAME[name], examine(run(dense, name), dense)
-    assert found(diagnosis) == [(fault.cause, fault.side)]
-    [finding] = diagnosis.findings
-    assert re.search(evidence, finding.evidence) and finding.share > 0.7
+def test_rescoring_names_the_cause_the_side_and_the_setting(dense, name, setting):
+    fault = BY_NAME[name]
+    [finding] = examine(run(dense, name), dense).findings
+    assert (finding.cause, finding.side, finding.setting) == (fault.cause, fault.side, setting)
+    assert finding.share > 0.7
     assert fault.cause == "precision" or not re.search("correction|tis|calibrate", finding.fix)
 
 
@@ -111,7 +112,7 @@ def without_routes(records, but=0):
 def test_a_thinned_capture_is_rescored_on_the_rows_that_have_routes(moe):
     records = without_routes(run(moe, "routes one token late"), but=6)
     [finding] = examine(records, Checkpoints(moe.architecture, moe.versions[-1:])).findings
-    assert finding.cause == "routing" and "moved by +1 token" in finding.evidence
+    assert (finding.cause, finding.setting) == ("routing", "shift=1")
 
 
 def test_a_healthy_capture_with_no_room_for_routes_names_no_cause_and_says_what_it_lacks(moe):
@@ -123,14 +124,14 @@ def test_a_healthy_capture_with_no_room_for_routes_names_no_cause_and_says_what_
 
 def test_routes_that_are_replayed_a_token_late(moe):
     [finding] = examine(run(moe, "routes one token late"), Checkpoints(moe.architecture, moe.versions[-1:])).findings
-    assert (finding.cause, finding.side) == ("routing", "trainer") and "moved by +1 token" in finding.evidence
+    assert (finding.cause, finding.side, finding.setting) == ("routing", "trainer", "shift=1")
 
 
 @pytest.mark.parametrize(
-    ("setting", "evidence"),
-    [("8-bit weights", "rounded to fp8"), ("fp8 KV cache", "KV cache"), ("int8", "int8"), ("min_p", "min_p=0.1")],
+    ("setting", "named"),
+    [("8-bit weights", "fp8_tensor"), ("fp8 KV cache", "kv_cache_dtype"), ("int8", "int8"), ("min_p", "min_p=0.1")],
 )
-def test_finer_roundings_and_min_p_are_reproduced_in_a_float32_run(dense, setting, evidence):
+def test_finer_roundings_and_min_p_are_reproduced_in_a_float32_run(dense, setting, named):
     def int8(model):
         for name, weight in model.named_parameters():
             if "proj" in name:
@@ -141,18 +142,18 @@ def test_finer_roundings_and_min_p_are_reproduced_in_a_float32_run(dense, settin
         engine.processors.append(lambda logits, ids, _: MinPLogitsWarper(0.1)(ids, logits))
     records = run(dense, *{setting} & BY_NAME.keys(), engine=engine, trainer=Side(torch.float32))
     [finding] = examine(records, Checkpoints("qwen3", dense.versions[-1:])).findings
-    assert finding.side == "engine" and evidence in finding.evidence
+    assert (finding.side, finding.setting) == ("engine", named)
 
 
 @pytest.mark.parametrize(
-    ("cause", "evidence", "noise"),
+    ("cause", "noise"),
     [
-        ("position_ids", "clean before position 29", lambda place: 0.6 * (place >= 30)),
-        ("stale_prefix_cache", "then fades", lambda place: 0.8 * 0.93**place),
-        ("retokenized", "First turns are clean", lambda place: 0.6 * (place > 30)),
+        ("position_ids", lambda place: 0.6 * (place >= 30)),
+        ("stale_prefix_cache", lambda place: 0.8 * 0.93**place),
+        ("retokenized", lambda place: 0.6 * (place > 30)),
     ],
 )
-def test_the_capture_alone_shows_where_in_a_row_the_gap_lies(cause, evidence, noise):
+def test_where_in_a_row_the_gap_lies_makes_a_suspect_and_names_no_cause(cause, noise):
     records, rng = noisy(32, 60), np.random.default_rng(0)
     for record in records:
         record["mask"][30] = int(cause != "retokenized")
@@ -161,7 +162,7 @@ def test_the_capture_alone_shows_where_in_a_row_the_gap_lies(cause, evidence, no
                 record["trainer_log_probs"][place] + rng.normal(0, noise(place)), 0
             )
     [finding] = examine(records, None).findings
-    assert finding.cause == cause and evidence in finding.evidence and not finding.tested
+    assert (finding.cause, finding.suspects[0], finding.basis) == ("unknown", cause, "pattern")
 
 
 def test_a_shift_of_three_and_filler_of_any_one_value():
@@ -169,15 +170,15 @@ def test_a_shift_of_three_and_filler_of_any_one_value():
     for record in shifted:
         record["rollout_log_probs"][3:] = np.roll(record["rollout_log_probs"][3:], 3).tolist()
     filled[0]["rollout_log_probs"][15:] = [-1.0] * 12
-    assert "3 places earlier" in examine(shifted, None).findings[0].evidence
+    assert examine(shifted, None).findings[0].setting == "shift=-3"
     assert found(examine(filled, None)) == [("filler_log_probs", "engine")]
 
 
 def test_at_most_16_rows_are_rescored_and_a_sample_is_searched_while_the_metrics_cover_all(dense, monkeypatch):
-    monkeypatch.setattr(shapes, "_MOST_TOKENS", 500)
+    monkeypatch.setattr(patterns, "_MOST_TOKENS", 500)
     diagnosis = examine(run(dense) * 5, Checkpoints("qwen3", dense.versions[-1:]))
     assert "of the 40 rows" in diagnosis.notes[0] and " in 16 rows" in diagnosis.notes[1]
-    assert diagnosis.survey.sums["tokens"] == 40 * 24
+    assert diagnosis.stats.sums["tokens"] == 40 * 24
 
 
 def test_a_prefix_cache_that_survives_an_update_on_half_the_rows(dense):
@@ -187,7 +188,7 @@ def test_a_prefix_cache_that_survives_an_update_on_half_the_rows(dense):
     checkpoints = Checkpoints(dense.architecture, [older, *dense.versions[1:]])
     diagnosis = examine(run(checkpoints, "50% of rows"), checkpoints)
     assert found(diagnosis) == [("stale_prefix_cache", "engine")]
-    assert "version 0, in 4 of 8 rows" in diagnosis.findings[0].evidence
+    assert diagnosis.findings[0].setting == "version 0"
 
 
 def test_what_nothing_explains_is_unknown(dense):
@@ -204,11 +205,14 @@ def test_an_engine_that_stays_at_step_0_is_seen_over_the_steps_and_matched_to_it
         system = System(dense, random.Random(version), rows=8, tokens=24)
         system.engine.version, system.trainer.version = 0, version
         records += [record | {"step": version + 1} for record in system.run()]
-    assert found(examine(records, None)) == [("stale_weights", "engine")]
+    [finding] = examine(records, None).findings
+    assert (finding.cause, finding.side, finding.suspects[0]) == ("unknown", "unknown", "stale_weights")
     [finding] = examine(records, dense).findings
-    assert (finding.cause, finding.tested) == ("stale_weights", True) and "version 0" in finding.evidence
+    assert (finding.cause, finding.basis, finding.setting) == ("stale_weights", "rescoring", "version 0")
+    # With the first checkpoint alone, a trainer that has moved on cannot be told from one that has gone wrong.
     [finding] = examine(records, Checkpoints("qwen3", dense.versions[:1])).findings
-    assert "The engine matches --model" in finding.evidence
+    assert (finding.cause, finding.side) == ("unknown", "unknown")
+    assert "stale_weights" in finding.suspects
 
 
 def test_declared_versions_may_lag_but_not_stand_still(tim, tmp_path):
@@ -238,7 +242,7 @@ def test_an_engine_that_never_gets_the_adapter(dense, tim, tmp_path):
     system.engine.version, system.trainer.version = 0, 1
     code, result = tim("doctor", save(tmp_path / "capture", system.run()), "--model", tmp_path / "adapter")
     assert (code, causes(result)) == (1, ["stale_weights"])
-    assert "the base model without its adapter" in result["findings"][0]["evidence"]
+    assert result["findings"][0]["setting"].endswith("the base model without its adapter")
 
 
 @pytest.mark.parametrize(("names", "expected"), [((), []), (("last 12 padded",), ["filler_log_probs"])])
@@ -252,7 +256,7 @@ def test_a_model_that_neither_side_matches_adds_nothing_to_the_capture(dense, na
 def test_the_model_stands_in_for_a_missing_trainer(dense, names, expected):
     diagnosis = examine([record | {"trainer_log_probs": None} for record in run(dense, *names)], dense)
     assert found(diagnosis) == expected
-    assert diagnosis.survey.metrics["tim/k3"] > 0 and "stands in" in diagnosis.notes[0]
+    assert diagnosis.stats.metrics["tim/k3"] > 0 and "stands in" in diagnosis.notes[0]
 
 
 @pytest.mark.parametrize("copies", [1, 100])

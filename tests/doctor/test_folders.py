@@ -65,7 +65,6 @@ def run(tmp_path):
         "latest_checkpointed_iteration.txt": b"3",
         "metrics.jsonl": lines([{"step": 1, "data": {"rollout_log_probs": -0.3}}]).encode(),
         "prompts.jsonl.gz": gzip.compress(lines([{"prompt": 'Explain "rollout_log_probs": [...]'}]).encode()),
-        "record-20270101T090000-a1b2c3.jsonl": b'{"token_ids": [1], "rollout_log_probs": [0]}\n{"cut',
     }
     for name, content in files.items():
         write(folder / name, content)
@@ -90,7 +89,7 @@ def test_the_command_reads_an_output_folder(tim, run):
 
 
 def test_nothing_to_read_is_an_error_of_its_own(run):
-    for path in (run, run / "global_step_3" / "actor", next(run.glob("record-*"))):
+    for path in (run, run / "global_step_3" / "actor"):
         with pytest.raises(NoRowsError):
             read(path)
     write(run / "rollouts" / "1.jsonl", lines([{"input": "2+2", "output": "4"}]).encode())

@@ -15,11 +15,13 @@ from benchmarks.doctor.faults import HEALTHY
 from benchmarks.doctor.reported import EARLY, LATE
 from benchmarks.doctor.system import Side, System
 from tests.doctor.records import causes, noisy, save
+from tests.doctor.test_search import hides_an_id, sample
 from tests.training import captures, diagnoses
 from tim_plugin import TimError
 from tim_plugin.cli import main
 from tim_plugin.config import parse_config
-from tim_plugin.data.facts import Facts
+from tim_plugin.data.findings import Finding
+from tim_plugin.data.run_info import RunInfo
 from tim_plugin.doctor.live.models import ModelEngine, ModelTrainer
 from tim_plugin.errors import BrokenJobError
 from tim_plugin.guard.live import LiveJob
@@ -50,7 +52,8 @@ def system(name=None, model="llama", **settings):
 @pytest.mark.parametrize("name", QUICK)
 def test_a_reported_fault_is_named_with_its_side(tmp_path, name):
     found = live.diagnose(system(name), tmp_path, hides=True)
-    assert live.grade(CASES[name], found) == "right" and len(found.causes) == 1
+    assert live.grade(CASES[name], found) == "right"
+    assert len(found.findings) == 1
     assert found.split[0].source in ("the fault", "sampling settings")
 
 
@@ -84,8 +87,47 @@ def test_foreign_code_in_the_trainer_leaves_the_side_open(tmp_path):
         model.model.layers[1].mlp.register_forward_hook(lambda _, __, output: 2 * output)
 
     [finding] = live.diagnose(system(trainer=Side(edits=[doubled])), tmp_path).findings
-    assert (finding.cause, finding.side) == ("module", "unknown")
-    assert "model.layers.1.mlp" in finding.evidence and "doubled" in finding.evidence
+    assert (finding.cause, finding.side) == ("unknown", "unknown")
+    assert finding.module == "model.layers.1.mlp"
+    assert "doubled" in finding.evidence
+
+
+def test_a_trainer_that_masks_the_pad_id_is_held_against_plain_inputs(tmp_path):
+    [finding] = live.diagnose(system(trainer=Side(edits=[hides_an_id])), tmp_path).findings
+    assert (finding.cause, finding.side, finding.basis) == ("attention_mask", "trainer", "live")
+
+
+def test_so_is_one_whose_mask_was_built_before_its_own_code(tmp_path, dense):
+    job = Job(tmp_path, System(dense, random.Random(0)), steps=1)
+    job.step(1, live.as_rollouts(sample(dense, trainer=[hides_an_id]), has_routes=False))
+    [finding] = diagnoses(tmp_path)[0]["findings"]
+    assert (finding["cause"], finding["side"], finding["setting"]) == ("attention_mask", "trainer", "pad_token_id=97")
+
+
+def test_a_decode_that_reads_a_moved_weight_is_not_hidden_by_the_routes_that_it_gives(tmp_path):
+    def garbled_in_decode(model):
+        def hook(_, __, output):
+            return 3 * output.flip(-1) if output.shape[1] == 1 else output
+
+        model.model.layers[0].self_attn.o_proj.register_forward_hook(hook)
+
+    run = system(model="deepseek_v3", engine=Side(edits=[garbled_in_decode]), records_routes=True, replays_routes=True)
+    assert [(finding.cause, finding.side) for finding in live.diagnose(run, tmp_path).findings] == [
+        ("decode", "engine")
+    ]
+
+
+def test_a_sync_s_proof_stands_though_the_experiments_find_nothing(tmp_path):
+    job = Job(tmp_path, system(rows=4), steps=1)
+    job.run.guard.report_sync([Finding("stale_weights", "engine", 1, "It holds version 1.", "Repair it.", "proof")], 0)
+    job.step(1)
+    assert [finding["cause"] for finding in diagnoses(tmp_path)[0]["findings"]] == ["stale_weights"]
+
+
+def test_a_few_tokens_get_no_split(tmp_path):
+    found = live.diagnose(system(tokens=1, rows=8), tmp_path)
+    assert not found.split
+    assert any("too few" in gap for gap in found.untested)
 
 
 class Job:
@@ -97,7 +139,7 @@ class Job:
         self.trainer = ModelTrainer(system.trainer.load(system.checkpoints))
         block = {"guard": guard, "diagnose": diagnose, "capture": {"dir": str(folder)}, "token_passthrough": False}
         config = parse_config(block)
-        self.run = Run(config, Facts(**system.configured, max_lag=0), "tokens", folder)
+        self.run = Run(config, RunInfo(**system.configured, max_lag=0), "tokens", folder)
         self.diagnoser = self.run.allow_diagnosis(self.open)
 
     def open(self, _):
@@ -233,7 +275,7 @@ def test_the_summary_shows_the_split_and_the_layers(tmp_path, capsys):
     capsys.readouterr()
     assert main(["doctor", str(tmp_path)]) == 1
     output = capsys.readouterr().out
-    assert output.startswith("Mismatch. Likeliest cause: module.") and "comes from:" in output
+    assert output.startswith("A gap that I cannot explain.") and "comes from:" in output
     assert "layer 0    ########|#" in output and "model.layers.0.self_attn" in output
 
 
@@ -269,4 +311,4 @@ def test_updates_that_the_engine_s_rounding_loses(tmp_path):
 
     run = system(engine=Side(edits=[rounded]), trainer=Side(torch.float32, edits=[rounded, updated]))
     [finding] = live.diagnose(run, tmp_path).findings
-    assert (finding.cause, finding.side, finding.tested) == ("precision", "engine", False)
+    assert (finding.cause, finding.side, finding.suspects) == ("unknown", "unknown", ("precision",))

@@ -12,7 +12,7 @@ from tests.doctor.records import causes, lines, noisy, save
 from tim_plugin import TimError
 from tim_plugin.data.capture import write_capture
 from tim_plugin.data.route_codec import encode_routes
-from tim_plugin.doctor import survey
+from tim_plugin.doctor.evidence import captures
 from tim_plugin.doctor.readers import NoRowsError, json_lines, read_rows
 
 RECORDS = noisy(ragged=True, step=3)
@@ -44,7 +44,7 @@ def test_the_metrics_equal_a_float64_reference_however_the_file_is_cut_into_bloc
         "tim/experimental/contribution_total_negative": np.mean([math.expm1(d) for d, a in pairs if a == -1]),
     }
     for block in (1, 4000, 1 << 20):
-        monkeypatch.setattr(survey, "_BLOCK_BYTES", block)
+        monkeypatch.setattr(captures, "_BLOCK_BYTES", block)
         code, result = tim("doctor", save(tmp_path / "capture.jsonl", RECORDS))
         assert (code, result["healthy"], result["findings"]) == (0, True, [])
         assert {name: result["metrics"][name] for name in expected} == pytest.approx(expected, rel=1e-9)

@@ -10,9 +10,10 @@ import torch
 from tests.align.models import VOCABULARY, tiny
 from tim_plugin import Trajectory, generate, score
 from tim_plugin.data.capture import capture_record
-from tim_plugin.doctor.diagnosis import diagnose
+from tim_plugin.doctor.diagnosis import RunOutput, diagnose
+from tim_plugin.doctor.evidence.captures import CaptureStats
+from tim_plugin.doctor.rescore.scorer import Reference
 from tim_plugin.doctor.rows import parse_row
-from tim_plugin.doctor.survey import Survey
 from tim_plugin.hf.settings import Variants, omissions, read_settings
 
 
@@ -38,7 +39,7 @@ def examine(trajectories, scores, model, step=5):
     pairs = zip(trajectories, scores, strict=True)
     records = [capture_record(one, values.tolist(), step=step, temperature=1.0) for one, values in pairs]
     rows = [parse_row(record, f"row {index}", {}) for index, record in enumerate(records)]
-    return diagnose(Survey.of(rows), model).findings
+    return diagnose(RunOutput(CaptureStats.of(rows)), model and Reference(model)).findings
 
 
 @torch.no_grad()
@@ -100,11 +101,11 @@ def test_dropout_in_the_trainer(is_declared):
     assert (finding.cause, finding.side) == ("dropout", "trainer") and "attention_dropout=0.0" in finding.fix
 
 
-def test_dropout_shows_without_a_model_where_rows_share_a_prompt():
+def test_dropout_is_a_suspect_without_a_model_where_rows_share_a_prompt():
     model = as_saved(tiny("llama", attention_dropout=0.1, initializer_range=0.4))
     trajectories = generate(half(model), prompts(4, 8), 24)
     [finding] = examine(trajectories, in_training_mode(model, trajectories), None)
-    assert (finding.cause, finding.side) == ("dropout", "trainer")
+    assert (finding.cause, finding.suspects[0]) == ("unknown", "dropout")
 
 
 @pytest.mark.parametrize("step", [0.008, 0.016, 0.03])
@@ -114,7 +115,9 @@ def test_a_trainer_that_has_moved_on_is_not_taken_for_one_with_dropout(step, rat
     moved = copy.deepcopy(model)
     for weight in moved.parameters():
         weight.data += step * torch.randn(weight.shape)
-    assert [each.cause for each in compare(model, moved, model, prompts(4, group))] == ["stale_weights"]
+    [finding] = compare(model, moved, model, prompts(4, group))
+    assert (finding.cause, finding.side) == ("unknown", "trainer")
+    assert "stale_weights" in finding.suspects
 
 
 @pytest.mark.parametrize("with_model", [True, False])

@@ -3,6 +3,7 @@
 import copy
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -13,7 +14,7 @@ from tests.doctor.records import causes, noisy, save
 from tests.doctor.test_diagnosis import found, run
 from tim_plugin import use_fp32_lm_head
 from tim_plugin.data.route_codec import encode_routes
-from tim_plugin.doctor import survey
+from tim_plugin.doctor.evidence import captures
 from tim_plugin.doctor.report import page, terminal
 
 ROUTES = encode_routes(torch.ones(103, 1, 1, dtype=torch.int16))
@@ -40,6 +41,16 @@ def test_the_limit_follows_the_kind_of_run_and_stays_under_the_reported_collapse
     assert above["limit"]["basis"] in above["findings"][0]["evidence"] and "--model" in above["findings"][0]["fix"]
 
 
+def test_float16_on_both_sides_has_a_lower_limit():
+    assert examine(with_k3(0.002, engine_dtype="bfloat16", trainer_dtype="float32"), None).healthy
+    assert not examine(with_k3(0.002, engine_dtype="float16", trainer_dtype="float16"), None).healthy
+
+
+def test_an_eightfold_creep_is_not_healthy_though_every_step_is_within_the_limit():
+    result = examine(steps(*np.geomspace(0.03, 0.03 * 8**0.5, 40)), None).as_json()
+    assert (result["healthy"], result["jumps"], len(result["creeps"])) == (False, [], 1)
+
+
 def test_a_gap_on_one_token_in_a_hundred_is_not_healthy():
     records = noisy(16, 100)
     for record in records:
@@ -60,14 +71,14 @@ def test_one_large_step_is_not_lost_in_the_mean():
         ([0.03, 0.03 * 3**0.5], [(2, 2)]),
         ([0.02] * 3 + [0.05] + [0.02] * 9 + [0.05] * 2, [(4, 4), (14, 15)]),
         ([0.04] * 60, []),
-        ([0.03 + 0.001 * step for step in range(30)], []),
+        ([0.03 + 0.0005 * step for step in range(30)], []),
         ([0.06, 0.02, 0.02], []),
         ([0, 0, 0.001], []),
     ],
     ids=range(8),
 )
 def test_a_jump_is_reported_with_its_step(noises, jumps, monkeypatch):
-    monkeypatch.setattr(survey, "_BLOCK_BYTES", 30_000)  # which cuts through steps
+    monkeypatch.setattr(captures, "_BLOCK_BYTES", 30_000)  # which cuts through steps
     diagnosis = examine(steps(*noises), None)
     assert [(jump["step"], jump["last_step"]) for jump in diagnosis.as_json()["jumps"]] == jumps
     assert diagnosis.healthy == (not jumps)
@@ -169,18 +180,17 @@ def test_under_a_float32_head_a_stale_prefix_cache_on_distilgpt2_shows_though_it
 
 
 @pytest.mark.parametrize(
-    ("noises", "verified", "cause"),
+    ("noises", "verified", "suspects"),
     [
-        ((0.028, 0.167, 0.19), None, "stale_weights"),
-        ((0.028, 0.167, 0.19), 0.5, "stale_weights"),
-        ((0.028, 0.167, 0.19), 1, "precision"),
-        ((0.028, 0.028, 0.19), 1, "unknown"),
+        ((0.028, 0.167, 0.19), None, ("stale_weights",)),
+        ((0.028, 0.167, 0.19), 0.5, ("stale_weights",)),
+        ((0.028, 0.167, 0.19), 1, ("precision",)),
+        ((0.028, 0.028, 0.19), 1, ()),
     ],
 )
-def test_weights_that_the_guard_verified_are_not_called_stale(tim, tmp_path, noises, verified, cause):
-    capture = save(tmp_path / "capture", steps(*noises, sync_verified=verified))
-    assert causes(tim("doctor", capture)[1]) == [cause]
-    assert tim("calibrate", capture)[0] == (cause == "stale_weights")
+def test_a_gap_that_opens_has_suspects_and_verified_weights_are_none(noises, verified, suspects):
+    [finding] = examine(steps(*noises, sync_verified=verified), None).findings
+    assert (finding.cause, finding.side, finding.suspects) == ("unknown", "unknown", suspects)
 
 
 @pytest.mark.parametrize("name", ["4 behind", "shards swapped"])
@@ -205,7 +215,7 @@ def test_updates_that_are_lost_in_the_engine_s_rounding_are_precision_though_the
 def test_two_shifted_rows_show_among_twelve_long_ones_whose_routes_outweigh_the_sample(tim, tmp_path, monkeypatch):
     """Rows of 2,400 tokens against a tenth of the room: the proportions of rows of 24,000."""
     for name in ("_SAMPLE_BYTES", "_WORST_BYTES", "_BLOCK_BYTES"):
-        monkeypatch.setattr(survey, name, getattr(survey, name) // 10)
+        monkeypatch.setattr(captures, name, getattr(captures, name) // 10)
     records = noisy(12, 2400, routes=encode_routes(torch.full((2403, 60, 8), 383, dtype=torch.int16)))
     for record in records[5:7]:
         record["rollout_log_probs"][3:] = [*record["rollout_log_probs"][4:], -1.0]

@@ -36,7 +36,7 @@ def run(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory
     folder, stacks = tmp_path_factory.mktemp(request.param), STACKS[request.param]
     tiny_moe.write_model(model := folder / "saved")
     options = {"settings": SETTINGS, "prompts": 8 * STEPS, "stacks": stacks, "watchers": ["wrong_routes"]}
-    return train(folder, model, "+tim=auto", "++tim.diagnose.steps=2", steps=STEPS, **options)
+    return train(folder, model, "+tim=auto", "++tim.diagnose.steps=[1,2]", steps=STEPS, **options)
 
 
 def k3(run: Run, step: int, sampled: str, reference: str | None = None) -> float:

@@ -15,11 +15,12 @@ from benchmarks.doctor.system import System
 from tests.doctor.records import causes, noisy, save
 from tim_plugin import TimError, fingerprint
 from tim_plugin.config import parse_config
-from tim_plugin.data.facts import Facts
 from tim_plugin.data.passthrough import Audit
+from tim_plugin.data.record import read_record, record_files
 from tim_plugin.data.rollouts import Rollouts
-from tim_plugin.doctor import shapes
+from tim_plugin.data.run_info import RunInfo
 from tim_plugin.doctor.readers import read_rows
+from tim_plugin.guard import alarms
 from tim_plugin.guard.alarms import Guard
 from tim_plugin.run import Run
 
@@ -54,7 +55,7 @@ def step(run, records, number=5, dtype=torch.float32):
 @pytest.fixture
 def start(tmp_path):
     def start(block, **facts):
-        return Run(parse_config(block), Facts(1.0, **facts), "tokens", tmp_path)
+        return Run(parse_config(block), RunInfo(1.0, **facts), "tokens", tmp_path)
 
     return start
 
@@ -166,10 +167,10 @@ def test_memory_stays_flat_under_an_alarm_at_every_step(start, steps):
     assert growth < 8_000
 
 
-def test_a_gap_that_opens_is_put_down_to_the_sync_when_that_cannot_be_read(dense, start):
+def test_a_gap_that_opens_makes_the_sync_a_suspect_when_that_cannot_be_read(dense, start):
     run = start({"guard": "stop"})
     step(run, sample(dense), 4)
-    with pytest.raises(TimError, match=r"stale_weights.*parted by step 5"):
+    with pytest.raises(TimError, match=r"cause is unknown.*at step 5.*Suspect, not shown: stale_weights"):
         step(run, sample(dense, "4 behind"))
 
 
@@ -197,7 +198,7 @@ def test_log_probs_of_any_type_are_examined_in_a_batch_larger_than_the_sample(st
 
 
 def test_a_failure_of_the_guard_ends_only_a_run_that_is_set_to_stop(start, monkeypatch, capsys):
-    monkeypatch.setattr(shapes, "certain_findings", lambda survey: 1 / 0)
+    monkeypatch.setattr(alarms, "judge", lambda _: 1 / 0)
     metrics = step(start({}), noisy())
     assert metrics["tim/guard/errors"] == 1 and metrics["tim/k3"] > 0
     assert "so this batch is not checked: ZeroDivisionError" in capsys.readouterr().err
@@ -208,7 +209,7 @@ def test_a_failure_of_the_guard_ends_only_a_run_that_is_set_to_stop(start, monke
 def test_anomalies_are_kept_apart_from_the_captures_and_written_by_one_rank(tmp_path):
     config = parse_config({"capture": {"dir": str(tmp_path)}})
     for writes in (True, False):
-        run = Run(config, Facts(1.0), "tokens", "unused", writes)
+        run = Run(config, RunInfo(1.0), "tokens", tmp_path / "checkpoints", writes)
         assert step(run, noisy(noise=0.5))["tim/guard/anomalies"] == 1
         run.close()
     assert [path.name[:4] for path in tmp_path.glob("*.jsonl")] == ["step"]
@@ -271,16 +272,17 @@ def test_truncation_without_replay_is_an_anomaly_though_it_is_configured(dense, 
         step(start({"guard": "stop"}, top_k=5), sample(dense, "configured {'top_k': 5}"))
 
 
-@pytest.mark.parametrize(("verified", "cause"), [(1.0, "unknown"), (0.3, "stale_weights"), (None, "stale_weights")])
+@pytest.mark.parametrize(("verified", "suspects"), [(1.0, ()), (0.3, ("stale_weights",)), (None, ("stale_weights",))])
 def test_the_guard_s_record_rules_out_stale_weights_and_goes_into_each_capture(
-    start, tmp_path, monkeypatch, capsys, verified, cause
+    start, tmp_path, monkeypatch, verified, suspects
 ):
     monkeypatch.setattr(Guard, "sync_verified", verified)
     run = start({"capture": {"dir": str(tmp_path), "every": 1}})
     step(run, noisy(), 4)
     step(run, noisy(noise=0.3))
     run.close()
-    assert f"Likely cause: {cause}." in capsys.readouterr().err
+    [incident] = read_record(record_files(tmp_path), []).incidents
+    assert (incident.finding.cause, incident.finding.suspects) == ("unknown", suspects)
     for folder in (tmp_path, tmp_path / "anomalies"):
         assert {row.sync_verified for row in read_rows(folder, [])} == {verified}
 
@@ -288,7 +290,7 @@ def test_the_guard_s_record_rules_out_stale_weights_and_goes_into_each_capture(
 @pytest.mark.parametrize("name", ["engine uses 0.87", "repetition 1.3"])
 def test_a_gap_that_quantisation_explains_is_not_put_down_to_the_sampler(tmp_path, dense, name):
     def anomalies(quantization):
-        facts = Facts(1.0, max_lag=0, quantization=quantization)
+        facts = RunInfo(1.0, max_lag=0, quantization=quantization)
         return step(Run(parse_config({}), facts, "tokens", tmp_path), sample(dense, name))["tim/guard/anomalies"]
 
     assert (anomalies(None), anomalies("int4")) == (1, 0)

@@ -184,7 +184,7 @@ _spoil("tim_plugin.guard.weights.fingerprints:of_engine", "fingerprints", is_hit
 _spoil("vllm.v1.sample.sampler:Sampler.gather_logprobs", "scoring", _SCORES, lambda: not _is_last_rank())
 _spoil("vllm.v1.sample.sampler:Sampler.gather_logprobs", "live.scoring", _SCORES)
 _spoil("tim_plugin.doctor.live.in_engine:Recorder._record", "live.record")
-_spoil("tim_plugin.doctor.locate.compare:Shaker.__call__", "live.noise", _DIAGNOSIS)
+_spoil("tim_plugin.doctor.locate.compare:NoiseInjector.__call__", "live.noise", _DIAGNOSIS)
 _spoil("torch.nn.functional:scaled_dot_product_attention", "live.layer", _DIAGNOSIS)
 _spoil("verl.workers.engine.fsdp.transformer_impl:FSDPEngineWithLMHead.prepare_model_outputs", "live.head", _DIAGNOSIS)
 _spoil("verl.workers.engine.fsdp.transformer_impl:FSDPEngineWithLMHead.prepare_model_inputs", "live.inputs", _DIAGNOSIS)

@@ -12,6 +12,7 @@ SHIMS = {
     "sglang.srt.speculative.draft_utils": "cpu_sglang_drafts",
     "sglang.srt.mem_cache.memory_pool": "cpu_sglang_offload",
     "vllm.model_executor.layers.logits_processor": "logit_rows",
+    "vllm.lora.layers.logits_processor": "logit_rows",
     "sglang.srt.layers.logits_processor": "logit_rows",
     "sglang.kernels": "cpu_sglang_kernels",
     "sglang.srt.state_capturer.base": "cpu_sglang",

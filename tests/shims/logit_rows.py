@@ -7,7 +7,9 @@ _MANY = 100
 
 
 def install(module):
-    @wrapt.patch_function_wrapper(module.LogitsProcessor, "_get_logits")
+    processor = getattr(module, "LogitsProcessorWithLoRA", None) or module.LogitsProcessor
+
+    @wrapt.patch_function_wrapper(processor, "_get_logits")
     def noted(original, _, args, kwargs):
         if len(args[0]) > _MANY:
             engine_events.record("logits", tokens=len(args[0]))

@@ -3,28 +3,23 @@
 import argparse
 import json
 import sys
-from collections.abc import Iterable
 from dataclasses import asdict
 
 from tim_plugin.cli.doctor import add_shared_arguments
 from tim_plugin.doctor.calibrate.calibration import Calibrator
+from tim_plugin.doctor.calibrate.gradient_error import format_ranking
 from tim_plugin.doctor.calibrate.ranking import StepSample
-from tim_plugin.doctor.calibrate.yardstick import format_ranking
 from tim_plugin.doctor.diagnosis import diagnose
-from tim_plugin.doctor.readers import read_rows
+from tim_plugin.doctor.judge import is_bug
+from tim_plugin.doctor.output import read_output
 from tim_plugin.doctor.report import terminal
-from tim_plugin.doctor.rescore.models import load_models
-from tim_plugin.doctor.rows import Row
-from tim_plugin.doctor.survey import Survey
+from tim_plugin.doctor.rescore.models import load_reference
 from tim_plugin.errors import TimError
-from tim_plugin.log import progress
 
 # Below this, a share as small as a budget is a matter of a few rows.
 _FEW_ROWS = 200
 # One step's share of rejections is this far above the budget only by a rare chance.
 _UNEVEN = 0.4
-# Corrections are meant for rounding and for gaps with no pattern, and non-finite tokens are dropped in any case.
-_NO_BUGS = ("precision", "unknown", "non_finite")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,22 +37,22 @@ def share(text: str) -> float:
 
 
 def run(args: argparse.Namespace) -> int:
-    notes: list[str] = []
-    return propose(progress(read_rows(args.capture, notes), "Reading", "row"), notes, args)
-
-
-def propose(rows: Iterable[Row], notes: list[str], args: argparse.Namespace) -> int:
-    """0 with a proposal, and 1 if the rows show a bug, which no threshold should hide."""
+    """0 with a proposal, and 1 if the run shows a bug, which no threshold should hide."""
     if args.step is not None and not args.model:
         raise TimError("--step needs --model")
-    calibrator, sample = Calibrator(), StepSample(args.step)
-    survey = Survey.of(sample.watch(calibrator.watch(rows)))
-    if survey.rows and not survey.is_compared:
-        raise TimError(f"{survey.sample[0].where}: trainer_log_probs is missing, and thresholds need both sides")
-    findings = diagnose(survey).findings
+    calibrator = Calibrator()
+    sample = StepSample(args.step)
+    output = read_output(args.capture, watch=lambda rows: sample.watch(calibrator.watch(rows)))
+    stats = output.stats
+    notes = output.notes
+    if not stats.rows and output.record.launches:
+        raise TimError(f"{args.capture} holds no capture. A run saves them with ++tim.capture.dir=FOLDER")
+    if stats.rows and not stats.is_compared:
+        raise TimError(f"{stats.sample[0].where}: trainer_log_probs is missing, and thresholds need both sides")
+    findings = diagnose(output).findings
     calibration = calibrator.propose(args.budget)
-    bugs = [finding for finding in findings if finding.cause not in _NO_BUGS]
-    notes += [f"The capture shows {each.cause}. {each.evidence} Fix: {each.fix}" for each in findings]
+    bugs = list(filter(is_bug, findings))
+    notes += [f"The capture shows {found.cause}. {found.evidence} Fix: {found.fix}" for found in findings]
     if calibration.rows < _FEW_ROWS:
         notes.append(f"{calibration.rows} trajectories are few, so other batches may drop more or less than this.")
     step, lost = calibrator.hardest_hit(calibration.rejection.threshold) or (None, 0.0)
@@ -69,7 +64,7 @@ def propose(rows: Iterable[Row], notes: list[str], args: argparse.Namespace) -> 
     overrides = [] if bugs and not args.force else calibration.overrides
     ranking = None
     if args.model and overrides:
-        ranking = sample.rank(load_models(args.model, (), args.device, args.trust_remote_code)[0], calibration)
+        ranking = sample.rank(load_reference(args.model, (), args.device, args.trust_remote_code).model, calibration)
     for note in notes:
         print(terminal.printable(note), file=sys.stderr)
     if args.json:

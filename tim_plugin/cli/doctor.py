@@ -2,27 +2,22 @@
 
 import argparse
 import json
-import reprlib
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
 
 from tim_plugin.doctor import comparison
 from tim_plugin.doctor.diagnosis import diagnose
-from tim_plugin.doctor.readers import read_diagnoses, read_rows
+from tim_plugin.doctor.output import read_output
 from tim_plugin.doctor.report import page, terminal
-from tim_plugin.doctor.rescore.models import load_models, load_tokenizer
-from tim_plugin.doctor.rows import Row
-from tim_plugin.doctor.survey import Survey
+from tim_plugin.doctor.rescore.models import load_reference, load_tokenizer
 from tim_plugin.errors import TimError
-from tim_plugin.log import progress
 
 
 def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     """Those that `tim calibrate` has too."""
     add = parser.add_argument
-    add("capture", metavar="CAPTURE", type=Path, help="a capture, a dump of slime, NeMo-RL or veRL, or a folder")
+    add("capture", metavar="CAPTURE", type=Path, help="a run's folder, a capture, or a dump of slime, NeMo-RL or veRL")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="default: %(default)s")
     add("--trust-remote-code", action="store_true", help="run the code in the model's repository")
 
@@ -57,11 +52,8 @@ def run(args: argparse.Namespace) -> int:
     tokenizer = load_tokenizer(source, args.trust_remote_code) if source else None
     if source and args.tokenizer and tokenizer is None:
         raise TimError(f"--tokenizer {args.tokenizer} has no tokenizer that transformers can load")
-    model, earlier = (
-        load_models(args.model, args.earlier, args.device, args.trust_remote_code) if args.model else (None, {})
-    )
-    survey, notes = _survey(args.capture, args.step)
-    diagnosis = diagnose(survey, model, earlier, notes)
+    reference = load_reference(args.model, args.earlier, args.device, args.trust_remote_code) if args.model else None
+    diagnosis = diagnose(read_output(args.capture, args.step), reference)
     if args.html:
         try:
             args.html.write_text(page.render(diagnosis, str(args.capture), tokenizer), "utf-8", "replace")
@@ -71,32 +63,11 @@ def run(args: argparse.Namespace) -> int:
     return 0 if diagnosis.healthy else 1
 
 
-def _survey(path: Path, step: int | None) -> tuple[Survey, list[str]]:
-    notes: list[str] = []
-    steps: set[int | None] = set()
-
-    def wanted(rows: Iterable[Row]) -> Iterator[Row]:
-        for row in progress(rows, "Reading", "row"):
-            steps.add(row.step)
-            if step in (None, row.step):
-                yield row
-
-    survey = Survey.of(wanted(read_rows(path, notes)))
-    if not survey.rows and (path / "anomalies").is_dir():  # a step that only the guard has saved
-        survey = Survey.of(wanted(read_rows(path / "anomalies", notes)))
-    if steps and not survey.rows:
-        known = sorted(each for each in steps if each is not None)
-        held = f"Its steps are {reprlib.repr(known)}, the last being {known[-1]}" if known else "Its rows name no step"
-        raise TimError(f"{path} has no step {step}. {held}")
-    survey.diagnoses = [each for each in (*survey.diagnoses, *read_diagnoses(path)) if step in (None, each.step)]
-    return survey, notes
-
-
 def _compare(args: argparse.Namespace) -> int:
     if args.model or args.html:
         raise TimError("--model and --html are for one run. Leave them out, or pass one capture")
     paths = args.capture, args.other
-    runs = [diagnose(survey, notes=notes) for survey, notes in (_survey(path, args.step) for path in paths)]
+    runs = [diagnose(read_output(path, args.step)) for path in paths]
     if args.json:
         sides = [run.as_json() | {"settings": comparison.settings(run)} for run in runs]
         result = {"verdict": comparison.verdict(runs), "differing": comparison.differing(runs), "runs": sides}

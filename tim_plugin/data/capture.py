@@ -133,6 +133,8 @@ class CaptureWriter:
         try:
             loaded = rollouts.load_routes(share.routed) if rollouts.load_routes and share.routed else ()
             routes = dict(zip(share.routed, loaded, strict=True))
+            sizes = rollouts.load_kept_sizes(share.rows) if rollouts.load_kept_sizes else ()
+            kept_sizes = {row: own.tolist() for row, own in zip(share.rows, sizes, strict=False) if own is not None}
             advantages = dict(zip(share.rows, rollouts.mean_advantages(share.rows), strict=True))
         except Exception as error:
             self.fail(step, f"{type(error).__name__}: {error}")
@@ -148,6 +150,7 @@ class CaptureWriter:
                     trainer_version=rollouts.trainer_version,
                     advantage=advantages[row] if math.isfinite(advantages[row]) else None,
                     routes_omitted=True if rollouts.load_routes and row not in routes else None,
+                    kept_sizes=kept_sizes.get(row),
                     **facts,
                     **(extras or {}).get(row, {}),
                 )

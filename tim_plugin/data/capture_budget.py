@@ -11,6 +11,7 @@ from tim_plugin.data.rollouts import Rollouts
 ANOMALIES = "anomalies"
 # The most text that a token takes: an id, a mask, two log-probs, a version and half a turn. Then a row's other keys.
 _SAMPLED_BYTES, _PROMPT_BYTES, _ROW_BYTES = 72, 24, 1024
+_SIZE_BYTES = 7  # of its sampling set
 # Routes are nearly all of a capture, so they go first: once the folder has taken this share of its budget.
 _ROUTES_SHARE = 0.5
 # Past the folder's budget, the time between captures doubles with each further such share of it, up to a limit.
@@ -40,7 +41,8 @@ def held_bytes(folder: Path) -> Held:
 def row_bytes(rollouts: Rollouts, row: int) -> int:
     """The most that a row takes without its routes."""
     prompt = rollouts.prompt_lengths[row]
-    return _ROW_BYTES + _PROMPT_BYTES * prompt + _SAMPLED_BYTES * (len(rollouts.token_ids[row]) - prompt)
+    sizes = _SIZE_BYTES * len(rollouts.token_ids[row]) if rollouts.load_kept_sizes else 0
+    return _ROW_BYTES + sizes + _PROMPT_BYTES * prompt + _SAMPLED_BYTES * (len(rollouts.token_ids[row]) - prompt)
 
 
 def fit(rollouts: Rollouts, rows: Sequence[int], budget: int | None, with_routes: bool = True) -> Share:

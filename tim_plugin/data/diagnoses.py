@@ -1,6 +1,6 @@
 """What a live diagnosis and `locate` conclude, as a capture stores it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from pydantic import ConfigDict
@@ -80,7 +80,12 @@ class LiveDiagnosis:
     @property
     def causes(self) -> list[Finding]:
         """The findings that have a name and account for some of the gap."""
-        return [each for each in self.findings if each.share and each.cause != "unknown"]
+        return [finding for finding in self.findings if finding.share and finding.is_named]
+
+    @property
+    def dated_findings(self) -> list[Finding]:
+        asked = f"Asked in the live run at step {self.step}."
+        return [replace(finding, evidence=f"{asked} {finding.evidence}") for finding in self.findings]
 
     @property
     def parts(self) -> list[Part]:

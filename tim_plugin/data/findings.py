@@ -1,31 +1,89 @@
-"""What the doctor concludes."""
+"""What the judge concludes, and the incidents that a run records."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal, get_args
 
 Side = Literal["engine", "trainer", "unknown"]
+# The kinds of evidence, strongest first.
+Basis = Literal["proof", "live", "rescoring", "pattern"]
+# A gap is only reported by the doctor. The guard also tells of a suspicion, and `guard: stop` ends the run on a fault.
+Severity = Literal["gap", "suspicion", "fault"]
+UNKNOWN = "unknown"
+_CAPTIONS = {
+    "proof": "proved",
+    "live": "shown in the live run",
+    "rescoring": "shown by rescoring",
+    "pattern": "from the capture",
+}
 
 
 @dataclass(frozen=True)
 class Finding:
-    """`share` is the part of the gap, the mean of |d|, that this cause explains. `tested` means by rescoring."""
+    """One cause of a gap, or a gap whose cause is `UNKNOWN`.
+
+    Attributes:
+        share: the part of the gap, the mean of |d|, that it accounts for.
+        setting: the key or the value that reproduces the side, if there is one.
+        module: the first that differs between the two sides, where a live diagnosis found it.
+        suspects: causes that some of the evidence points to, and that were not shown.
+        ruled_out: causes that were tried, and did not reproduce the side.
+        tested: whether it rests on more than a pattern.
+    """
 
     cause: str
     side: Side
     share: float
     evidence: str
     fix: str
-    tested: bool = False
+    basis: Basis = "pattern"
+    severity: Severity = "fault"
+    setting: str | None = None
+    module: str | None = None
+    suspects: tuple[str, ...] = ()
+    ruled_out: tuple[str, ...] = ()
+    tested: bool = field(init=False, default=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "share", round(min(max(float(self.share), 0.0), 1.0), 4))
+        object.__setattr__(self, "tested", self.basis != "pattern")
+
+    @property
+    def is_named(self) -> bool:
+        return self.cause != UNKNOWN
 
     @property
     def caption(self) -> str:
         side = "side unknown" if self.side == "unknown" else f"in the {self.side}"
-        return f"{side}, {self.share:.0%} of the gap, {'shown by rescoring' if self.tested else 'from the capture'}"
+        if self.basis == "proof":
+            return f"{side}, {_CAPTIONS[self.basis]}"
+        return f"{side}, {self.share:.0%} of the gap, {_CAPTIONS[self.basis]}"
 
 
-def ranked(findings: list[Finding]) -> list[Finding]:
-    """By share, but for an infinite gap, which comes first, and what has no name, which comes last."""
-    return sorted(findings, key=lambda each: (each.cause != "non_finite", each.cause == "unknown", -each.share))
+@dataclass
+class Incident:
+    """A finding that held for the batches of `first_step` to `last_step`. It is `open` if it held at the run's end."""
+
+    finding: Finding
+    first_step: int
+    last_step: int
+    state: Literal["open", "repaired", "passed"] = "open"
+
+    def covers(self, step: int | None) -> bool:
+        return step is not None and self.first_step <= step <= self.last_step
+
+    @property
+    def steps(self) -> str:
+        if self.first_step == self.last_step:
+            return f"step {self.first_step}"
+        return f"steps {self.first_step} to {self.last_step}"
+
+
+def strength(finding: Finding) -> int:
+    """Of its evidence: higher is stronger."""
+    return -get_args(Basis).index(finding.basis)
+
+
+def ranked(findings: Iterable[Finding]) -> list[Finding]:
+    """Proofs first, then an infinite gap, and then the rest by share."""
+    return sorted(findings, key=lambda found: (found.basis != "proof", found.cause != "non_finite", -found.share))

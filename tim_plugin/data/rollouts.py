@@ -25,6 +25,7 @@ class Rollouts:
     `audits` is None for a row whose engine calls were not seen. `trainer_version` is the version of the weights
     behind `old_log_probs`, which is None under bypass. `load_routes` fetches the routes of some rows, which take
     `route_bytes` for each token. `width` is what the framework pads responses to, if that is more than the longest.
+    `load_kept_sizes` fetches the size of each token's sampling set, where the trainer replays those.
     """
 
     ids: Sequence[str]
@@ -39,6 +40,7 @@ class Rollouts:
     load_routes: Callable[[list[int]], Sequence[Tensor]] | None = None
     route_bytes: int = 0
     width: int = 0
+    load_kept_sizes: Callable[[list[int]], Sequence[Tensor | None]] | None = None
 
     @cached_property
     def real_rows(self) -> list[int]:
@@ -67,6 +69,24 @@ class Rollouts:
         """Over each row's sampled tokens. `advantages` may be a function that fetches some rows of them."""
         found = self.advantages(rows) if callable(self.advantages) else [self.advantages[row] for row in rows]
         return [float(values[self.mask[row].bool()].float().mean()) for row, values in zip(rows, found, strict=True)]
+
+    def copy_of(self, rows: Sequence[int], trainer: Rows) -> "Rollouts":
+        """Some rows that hold on to none of the batch's memory. They have no routes, and their advantages are NaN."""
+
+        def copied(column: Rows) -> list[Tensor]:
+            return [column[row].clone() for row in rows]
+
+        return Rollouts(
+            [self.ids[row] for row in rows],
+            copied(self.token_ids),
+            [self.prompt_lengths[row] for row in rows],
+            copied(self.mask),
+            copied(self.rollout_log_probs),
+            copied(trainer),
+            [torch.tensor(torch.nan).expand(self.lengths[row]) for row in rows],
+            [self.audits[row] for row in rows],
+            self.trainer_version,
+        )
 
     def spread(self, row: int, values: Tensor) -> list[float]:
         """One row of a response tensor, lined up with `token_ids`; 0 where nothing was sampled."""

@@ -29,6 +29,11 @@ def decode_sets(text: str) -> SamplingSets:
     return _unpack(text)[0]
 
 
+def decode_sizes(text: str | None) -> Tensor | None:
+    """Of the sets in a row that has any."""
+    return decode_sets(text).sizes if text else None
+
+
 def decode_top(text: str) -> TopLogProbs:
     tokens, rest = _unpack(text)
     return TopLogProbs(tokens, torch.from_numpy(np.frombuffer(rest, "<f4").astype(np.float32)))

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 
 from tim_plugin.doctor.diagnosis import Diagnosis
-from tim_plugin.doctor.levels import Level
+from tim_plugin.doctor.kl_stats import KLStats
 
-_FACTS = ("temperature", "top_p", "top_k", "quantization", "fp32_lm_head", "max_lag")
 _METRICS = {"k3": "tim/k3", "k1": "tim/k1", "mean |d|": "tim/abs_diff_mean", "max |d|": "tim/abs_diff_max"}
 
 
 def settings(diagnosis: Diagnosis) -> dict[str, str]:
     """A setting that changes within the run has each of its values."""
-    rows = diagnosis.survey.sample
-    columns = {name: [getattr(row, name) for row in rows] for name in _FACTS}
+    rows = diagnosis.stats.sample
+    infos = [row.info for row in rows] or [diagnosis.info]
+    columns = {name: [getattr(info, name) for info in infos] for name in vars(infos[0])}
     columns["routing replay"] = [row.is_replayed for row in rows]
     columns["sync verified"] = [row.is_verified for row in rows]
     found = {name: " or ".join(sorted(set(map(str, values)))) for name, values in columns.items()}
@@ -22,13 +22,13 @@ def settings(diagnosis: Diagnosis) -> dict[str, str]:
 
 
 def gap(diagnosis: Diagnosis) -> dict[str, str]:
-    survey, live = diagnosis.survey, diagnosis.live
-    steps = sorted(step for step in survey.steps if step >= 0)
+    stats, live = diagnosis.stats, diagnosis.live
+    steps = sorted(step for step in stats.steps if step >= 0)
     found = {"steps": f"{steps[0]} to {steps[-1]}"} if steps else {}
-    found["sampled tokens"] = str(survey.sampled)
-    found |= {name: f"{survey.metrics[key]:.2e}" for name, key in _METRICS.items() if key in survey.metrics}
+    found["sampled tokens"] = str(stats.sampled)
+    found |= {name: f"{stats.metrics[key]:.2e}" for name, key in _METRICS.items() if key in stats.metrics}
     found |= {f"k3 from {part.source}": f"{part.k3:.1e}" for part in (live.parts if live else ())}
-    causes = [f"{each.cause} ({each.side})" for each in diagnosis.findings]
+    causes = [f"{finding.cause} ({finding.side})" for finding in diagnosis.findings]
     return found | {"findings": ", ".join(causes) or "none"}
 
 
@@ -39,7 +39,7 @@ def differing(runs: Sequence[Diagnosis]) -> list[str]:
 
 def verdict(runs: Sequence[Diagnosis]) -> str:
     """Of the tokens from current weights, without each step's worst."""
-    levels = [Level.pooled(list(run.survey.by_step.levels().values())) for run in runs]
+    levels = [KLStats.pooled(level.kl for level in run.levels.values()) for run in runs]
     sentence = "Neither gap is clearly larger than the other."
     for (name, level), other in zip(zip("AB", levels, strict=True), reversed(levels), strict=True):
         if level.tokens and level.exceeds(other):

@@ -1,11 +1,12 @@
 """One trajectory as the doctor holds it, and the checks that every reader's records go through."""
 
+import functools
 import math
 import reprlib
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,12 +15,14 @@ from torch import Tensor
 
 from tim_plugin.data.capture import FORMAT
 from tim_plugin.data.diagnoses import LiveDiagnosis
-from tim_plugin.data.findings import Finding
+from tim_plugin.data.findings import Finding, Incident
 from tim_plugin.data.route_codec import decode_routes
+from tim_plugin.data.run_info import RunInfo
 from tim_plugin.errors import TimError
 from tim_plugin.step.health import LOG_PROB_LIMIT
 
 Array = NDArray[Any]
+_Stored = TypeVar("_Stored")
 MAX_TOKENS = 1 << 22
 _GREEDY = 1e-5  # vLLM samples greedily below this temperature, and far below it the logits overflow
 _VERIFIED = 0.99  # of the weights. Where more is unchecked, a fault may lie there
@@ -32,7 +35,8 @@ class Row:
     """Arrays of one length, prompt included. `lag` is how many versions older than the trainer a token's weights are.
 
     `neighbours` are the ids of the rows before this one: those of its pack, or else of the file. `routes` are
-    encoded, or are a function that reads them so from the file.
+    encoded, or are a function that reads them so from the file. `kept_sizes` are those of the sampling sets that the
+    trainer replayed, where 0 is the whole vocabulary.
     """
 
     where: str
@@ -41,14 +45,10 @@ class Row:
     rollout: Array
     trainer: Array | None = None
     lag: Array | None = None
-    max_lag: int | None = None
+    info: RunInfo = RunInfo()  # noqa: RUF009
     step: int | None = None
     trainer_version: int | None = None
-    temperature: float | None = None
-    top_p: float = 1.0
-    top_k: int = 0
-    quantization: str | None = None
-    fp32_lm_head: bool = False
+    kept_sizes: Array | None = None
     advantage: float = math.nan
     routes: str | Callable[[], str] | None = None
     routes_omitted: bool = False
@@ -57,6 +57,8 @@ class Row:
     sync_verified: float | None = None
     neighbours: tuple[Array, ...] = ()
     diagnosis: LiveDiagnosis | None = None
+    incident: Incident | None = None
+    record: str | None = None
 
     def read_routes(self) -> Tensor | None:
         if not self.routes:
@@ -78,13 +80,9 @@ class Row:
         return int(self.mask.argmax())
 
     @property
-    def divisor(self) -> float:
-        """Of the logits. Greedy decoding reports the plain log-probs."""
-        return self.temperature or 1.0
-
-    @property
-    def truncates(self) -> bool:
-        return self.top_p < 1 or self.top_k > 0
+    def step_key(self) -> int:
+        """Its step, or -1 if it names none."""
+        return -1 if self.step is None else self.step
 
 
 def parse_row(record: Mapping[str, object], where: str, names: Mapping[str, str]) -> Row:
@@ -112,11 +110,11 @@ def _parse(record: Mapping[str, object], where: str) -> Row:
     if record.get("trainer_log_probs") is not None:
         row.trainer = _log_probs(record, "trainer_log_probs", mask)
     row.step, row.trainer_version = _whole(record, "step"), _whole(record, "trainer_version")
-    row.max_lag, row.top_k = _whole(record, "max_lag"), max(_whole(record, "top_k") or 0, 0)
-    row.temperature = _number(record, "temperature", 0, _HOTTEST)
-    if row.temperature and row.temperature < _GREEDY:
-        row.temperature = 0
-    row.top_p = _number(record, "top_p", _LEAST_TOP_P, 1) or 1.0
+    row.info = _run_info(record)
+    if record.get("kept_sizes") is not None:
+        sizes = _numbers(record, "kept_sizes", len(ids))
+        _require(sizes, "kept_sizes", (sizes >= 0) & (sizes <= np.iinfo(np.int32).max), "a number of tokens")
+        row.kept_sizes = sizes.astype(np.int32)
     advantage = record.get("advantage")
     if not isinstance(advantage, int | float | None) or advantage in (math.inf, -math.inf):
         raise _BadField("advantage", f" is {reprlib.repr(advantage)}; expected one finite number, or null")
@@ -132,25 +130,58 @@ def _parse(record: Mapping[str, object], where: str) -> Row:
     routes = record.get("routes")
     row.routes = routes if callable(routes) else _text(record, "routes")
     row.routes_omitted = record.get("routes_omitted") is True
-    row.quantization, row.sync_verified = _text(record, "quantization"), _number(record, "sync_verified", 0, 1)
-    row.fp32_lm_head = record.get("fp32_lm_head") is True
+    row.record = _text(record, "record")
+    row.sync_verified = _number(record, "sync_verified", 0, 1)
     row.pack = None if record.get("pack") is None else str(record["pack"])
     if (fault := record.get("sync_fault")) is not None:
         if not isinstance(fault, dict) or not all(isinstance(fault.get(k), str) for k in ("cause", "evidence", "fix")):
             raise _BadField("sync_fault", f" is {reprlib.repr(fault)}; expected cause, evidence and fix as text")
-        row.sync_fault = Finding(fault["cause"], "engine", 1, fault["evidence"], fault["fix"])
+        row.sync_fault = Finding(fault["cause"], "engine", 1, fault["evidence"], fault["fix"], "proof")
     if record.get("diagnosis") is not None:
-        row.diagnosis = _diagnosis(record["diagnosis"])
+        row.diagnosis = _stored(LiveDiagnosis, "diagnosis", _with_bases(record["diagnosis"]))
+    if record.get("incident") is not None:
+        row.incident = _stored(Incident, "incident", record["incident"])
     return row
 
 
-def _diagnosis(given: object) -> LiveDiagnosis:
+def _run_info(record: Mapping[str, object]) -> RunInfo:
+    temperature = _number(record, "temperature", 0, _HOTTEST)
+    return RunInfo(
+        temperature=0 if temperature and temperature < _GREEDY else temperature,
+        top_p=_number(record, "top_p", _LEAST_TOP_P, 1) or 1.0,
+        top_k=_whole(record, "top_k") or 0,
+        max_lag=_whole(record, "max_lag"),
+        quantization=_text(record, "quantization"),
+        fp32_lm_head=record.get("fp32_lm_head") is True,
+        matched_quantization=_text(record, "matched_quantization"),
+        kv_cache_dtype=_text(record, "kv_cache_dtype"),
+        engine_dtype=_text(record, "engine_dtype"),
+        trainer_dtype=_text(record, "trainer_dtype"),
+        sampling_replay=record.get("sampling_replay") is True,
+    )
+
+
+def _with_bases(diagnosis: object) -> object:
+    """A stored finding that has no `basis` says only whether the live run `tested` it."""
+    if not isinstance(diagnosis, dict) or not isinstance(diagnosis.get("findings"), list):
+        return diagnosis
+    findings = [
+        {"basis": "live"} | finding if isinstance(finding, dict) and finding.get("tested") else finding
+        for finding in diagnosis["findings"]
+    ]
+    return diagnosis | {"findings": findings}
+
+
+_adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
+
+
+def _stored(kind: type[_Stored], key: str, given: object) -> _Stored:
     try:
-        return TypeAdapter(LiveDiagnosis).validate_python(given)
+        return _adapter(kind).validate_python(given)
     except ValidationError as error:
         problem = error.errors()[0]
         path = "".join(f".{part}" for part in problem["loc"])
-        raise _BadField("diagnosis", f"{path} is {reprlib.repr(problem['input'])}: {problem['msg']}") from None
+        raise _BadField(key, f"{path} is {reprlib.repr(problem['input'])}: {problem['msg']}") from None
 
 
 def _numbers(record: Mapping[str, object], key: str, length: int | None) -> Array:

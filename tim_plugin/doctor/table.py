@@ -7,13 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from tim_plugin.data.batch import FLOOR, LOG_RATIO_LIMIT
+from tim_plugin.data.run_info import RunInfo
 from tim_plugin.doctor.rows import Array, Row
+from tim_plugin.doctor.thresholds import alarm_k3
 
-# Only above this k3 do most patterns tell a cause, and does the guard object: GPT-2, whose logits are large, comes
-# near it in bfloat16. What counts as healthy is less, and is in limits.py.
-NOISE_K3 = 0.015
-# Quantisation explains a k3 up to this.
-QUANTIZED_K3 = 0.3
 # A row whose mean |d| is above this is broken, however small a share of the batch it is.
 _BROKEN_ROW, _BROKEN_ROW_TOKENS = 0.7, 16
 _QUANTIZED_ROW, _TOKEN_CAP = 3, 3  # times that limit: for a quantised engine, and the most that one token counts
@@ -22,7 +19,6 @@ _ODD_SHARE, _ODD_GAP, _ODD_FACTOR = 0.4, 0.25, 10
 _WILD_TOKENS, _WILD_ONE_IN, _WILD_AT_MOST = 3, 100, 20  # outliers: 3 tokens or 1 in 100, but at most 1 in 20
 _SURE = -0.1  # a log-prob of 90%
 _LEVEL_TOKENS, _LEAST_LEVEL = 8, 1e-6  # a median needs a few tokens, and a ratio of two medians needs no zero
-_COLDEST = 0.5  # below this temperature the limit stops growing, or it would hide real faults
 TINY = 1e-30  # stands in for a zero divisor
 Means = dict[int, tuple[int, float, float]]  # for each key of a profile: tokens, k3 and the mean of |d|
 
@@ -65,6 +61,16 @@ class Table:
     def __len__(self) -> int:
         return len(self.row)
 
+    @property
+    def info(self) -> RunInfo:
+        return self.rows[0].info
+
+    @cached_property
+    def token_ids(self) -> Array:
+        lengths = np.array([len(row.mask) for row in self.rows])
+        starts = lengths.cumsum() - lengths
+        return np.concatenate([row.token_ids for row in self.rows])[starts[self.row] + self.position]
+
     def where(self, keep: Array) -> "Table":
         if keep.dtype == bool and keep.all():
             return self
@@ -104,14 +110,19 @@ class Table:
         return np.minimum(self.rollout, self.trainer) < _SURE
 
     @property
+    def uncertainty(self) -> Array:
+        """1 - p, by the trainer or the engine, whichever is surer of the token."""
+        return -np.expm1(np.maximum(self.rollout, self.trainer).clip(max=0))
+
+    @property
     def is_large(self) -> bool:
         """Whether the gap is beyond rounding, leaving out the few tokens that one flipped expert can throw far."""
         kept = len(self) - wild_tokens(len(self))
-        return kept > 0 and bool(np.partition(self.k3, kept - 1)[:kept].mean() > noise_k3(self.rows))
+        return kept > 0 and bool(np.partition(self.k3, kept - 1)[:kept].mean() > alarm_k3(self.info))
 
     @property
     def broken_rows(self) -> Array:
-        limit = _BROKEN_ROW * (_QUANTIZED_ROW if noise_k3(self.rows) == QUANTIZED_K3 else 1)
+        limit = _BROKEN_ROW * (_QUANTIZED_ROW if self.info.unmatched_quantization else 1)
         return (self.row_means(self.gap.clip(max=_TOKEN_CAP * limit)) > limit) & (self.row_sums() >= _BROKEN_ROW_TOKENS)
 
     def odd_rows(self, usual: float) -> Array:
@@ -133,17 +144,6 @@ class Table:
 def wild_tokens(tokens: int, at_most_one_in: int = _WILD_AT_MOST) -> int:
     """How many of so many tokens one flipped expert can throw far."""
     return min(tokens // at_most_one_in, max(_WILD_TOKENS, tokens // _WILD_ONE_IN))
-
-
-def noise_k3(rows: Sequence[Row]) -> float:
-    if any(row.quantization for row in rows):
-        return QUANTIZED_K3
-    return NOISE_K3 * magnification(rows[0])
-
-
-def magnification(row: Row) -> float:
-    """Of k3. A low temperature magnifies errors in the logits."""
-    return 1 / min(max(row.divisor, _COLDEST), 1) ** 2
 
 
 def k3_of(d: Array) -> Array:

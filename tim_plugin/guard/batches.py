@@ -1,17 +1,19 @@
-"""Watches a live run: the cheap hypotheses on each step's batch."""
+"""Picks the rows of each step's batch that the guard examines, and keeps a few from the latest steps."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tim_plugin.data.facts import Facts
-from tim_plugin.data.findings import Finding, ranked
 from tim_plugin.data.rollouts import Rollouts, Rows, as_array
-from tim_plugin.doctor import shapes
+from tim_plugin.data.run_info import RunInfo
+from tim_plugin.doctor.evidence.captures import CaptureStats
+from tim_plugin.doctor.kl_stats import KLStats
 from tim_plugin.doctor.rows import Row
-from tim_plugin.doctor.survey import Survey
+from tim_plugin.doctor.trend import StepKL
 
 # Each step examines a uniform sample of at most this many rows and tokens, and the worst rows of the whole batch.
 _ROWS, _TOKENS, _WORST = 64, 1 << 17, 4
@@ -19,42 +21,64 @@ _ROWS, _TOKENS, _WORST = 64, 1 << 17, 4
 _MOST_WORST, _STANDS_OUT = 16, 3
 # However long they are, fewer rows than this show no pattern across rows.
 _FEWEST_ROWS = 8
-# Non-finite tokens are dropped and warned of in any case. More than this share is an anomaly.
-_NON_FINITE = 0.01
+# So many sound batches are held in memory, each with at most so many rows and tokens.
+_HELD_BATCHES = 3
+_HELD_ROWS = 8
+_HELD_TOKENS = 1 << 15
 
 
-class BatchCheck:
-    def __init__(self, facts: Facts) -> None:
-        self._facts = facts
-        self._first_step: dict[int, tuple[int, float, float]] = {}
+@dataclass(frozen=True)
+class Examined:
+    """`trainer` is shaped like the batch. `rows` are those that `stats` is of, worst first.
 
-    def examine(
-        self, rollouts: Rollouts, trainer: Rows, rows: Sequence[int], step: int, sync_verified: float | None
-    ) -> tuple[list[Finding], list[int]]:
-        """The findings, and the rows that show them. `trainer` is shaped like the batch, and filled in at `rows`."""
-        if not rows:
-            return [], []
-        count = min(_ROWS, max(_FEWEST_ROWS, _TOKENS // max(rollouts.lengths)))
-        chosen = list(rows)
-        if len(rows) > count:
-            worst = worst_rows(rollouts, trainer, list(rows))
-            chosen = list(dict.fromkeys([*worst, *random.Random(step).sample(chosen, count)]))
+    `level` is of the `uniform` sample among them, since the worst rows would bias it.
+    """
 
-        survey = Survey.of(rows_of(rollouts, trainer, chosen, step, self._facts, sync_verified=sync_verified))
-        findings = [
-            each for each in shapes.certain_findings(survey) if each.cause != "non_finite" or each.share > _NON_FINITE
-        ]
-        steps = survey.by_step.means()
-        shape = shapes.from_shape(survey, self._first_step | steps)
-        if shape:
-            findings.append(shape)
-        elif not self._first_step:
-            self._first_step = steps
-        return ranked(findings), chosen
+    rollouts: Rollouts
+    trainer: Rows
+    rows: list[int]
+    uniform: list[int]
+    stats: CaptureStats
+    level: StepKL | None
+
+
+def examine(rollouts: Rollouts, trainer: Rows, rows: Sequence[int], step: int, info: RunInfo, **sync: Any) -> Examined:
+    """`trainer` is filled in at `rows`."""
+    count = min(_ROWS, max(_FEWEST_ROWS, _TOKENS // max(rollouts.lengths)))
+    uniform = list(rows)
+    chosen = uniform
+    if len(rows) > count:
+        uniform = random.Random(step).sample(uniform, count)
+        chosen = list(dict.fromkeys([*worst_rows(rollouts, trainer, list(rows)), *uniform]))
+    parsed = dict(zip(rows_of(rollouts, trainer, chosen, step, info, **sync), chosen, strict=True))
+    stats = CaptureStats.of(parsed)
+    sound = stats.sound_tokens(list(parsed))
+    current = sound.where((sound.lag == 0) & sound.spread([parsed[row] in uniform for row in sound.rows]))
+    level = StepKL(KLStats.of(current.k3), float(current.uncertainty.mean())) if len(current) else None
+    return Examined(rollouts, trainer, chosen, uniform, stats, level)
+
+
+class RecentBatches:
+    """Copies of a few rows of the latest sound steps, to be saved when an incident opens."""
+
+    def __init__(self) -> None:
+        self._held: deque[tuple[int, Rollouts, Mapping[str, object]]] = deque(maxlen=_HELD_BATCHES)
+
+    def hold(self, step: int, examined: Examined, facts: Mapping[str, object]) -> None:
+        rows = examined.uniform[:_HELD_ROWS]
+        lengths = np.cumsum([len(examined.rollouts.token_ids[row]) for row in rows])
+        rows = rows[: max(int(np.searchsorted(lengths, _HELD_TOKENS)), 1)]
+        self._held.append((step, examined.rollouts.copy_of(rows, examined.trainer), facts))
+
+    def take(self) -> list[tuple[int, Rollouts, Mapping[str, object]]]:
+        """Each step with its rows and its facts, the latest first."""
+        held = list(reversed(self._held))
+        self._held.clear()
+        return held
 
 
 def rows_of(
-    rollouts: Rollouts, trainer: Rows | None, rows: Sequence[int], step: int, facts: Facts, **sync: Any
+    rollouts: Rollouts, trainer: Rows | None, rows: Sequence[int], step: int, info: RunInfo, **sync: Any
 ) -> Iterator[Row]:
     """Some rows of a batch, as the doctor holds them, with what is known of the last `sync`."""
     columns = rollouts.mask, rollouts.rollout_log_probs, rollouts.rollout_log_probs if trainer is None else trainer
@@ -65,7 +89,7 @@ def rows_of(
         versions = audit.versions if audit else []
         for start, end, version in versions:
             lag[start:end] = max(rollouts.trainer_version - version, 0)
-        if not versions and facts.max_lag != 0:
+        if not versions and info.max_lag != 0:
             lag[:] = 1  # in an asynchronous run, a token of unknown age may well be old
         row = Row(
             f"trajectory {rollouts.ids[index]}",
@@ -74,7 +98,7 @@ def rows_of(
             engine,
             None if trainer is None else old,
             lag,
-            **vars(facts),
+            info,
             **sync,
         )
         row.step, row.trainer_version = step, rollouts.trainer_version if versions else None

@@ -12,10 +12,10 @@ import torch
 
 from tim_plugin.config.schema import DiagnoseConfig
 from tim_plugin.data.diagnoses import LiveDiagnosis
-from tim_plugin.data.facts import Facts
 from tim_plugin.data.rollouts import Rollouts, Rows
+from tim_plugin.data.run_info import RunInfo
+from tim_plugin.doctor.inquiry import inquire
 from tim_plugin.doctor.live.experiments import Case
-from tim_plugin.doctor.live.inquiry import inquire
 from tim_plugin.doctor.live.sides import EngineSide, TrainerSide
 from tim_plugin.doctor.report.terminal import live_summary
 from tim_plugin.doctor.table import k3_of
@@ -52,14 +52,14 @@ class Diagnoser:
     def __init__(
         self,
         config: DiagnoseConfig,
-        facts: Facts,
+        info: RunInfo,
         folder: Path,
         open_job: Callable[[int], LiveJob],
         files: AnomalyFiles,
     ) -> None:
         self.request = folder.expanduser().absolute() / REQUEST
         self._config = config
-        self._facts = facts
+        self.info = info
         self._open_job = open_job
         self._files = files
         self._is_pending = False
@@ -123,11 +123,11 @@ class Diagnoser:
     def _diagnose(self, rollouts: Rollouts, step: int, sync: dict[str, Any]) -> None:
         job, old = self._open_job(rollouts.trainer_version), rollouts.old_log_probs
         chosen = self._choose(rollouts, step, job.unscorable)
-        rows = list(rows_of(rollouts, old, chosen, step, self._facts, **sync))
+        rows = list(rows_of(rollouts, old, chosen, step, self.info, **sync))
         routes = dict(zip(rows, rollouts.load_routes(chosen), strict=True)) if rollouts.load_routes else None
         if routes is None and job.replays_routes:
             routes = {}
-        k3 = (None, None, None) if old is None else _batch_k3(rollouts, old, self._facts.max_lag == 0)
+        k3 = (None, None, None) if old is None else _batch_k3(rollouts, old, self.info.max_lag == 0)
         case = Case(rows, job.declared, job.dtypes, routes, job.replays_sets, self._config.max_length, *k3)
         self._latest, columns = inquire(case, job.engine, job.trainer, self._config.seconds)
         extras: dict[int, dict[str, object]] = {
@@ -135,7 +135,8 @@ class Diagnoser:
         }
         extras[chosen[0]]["diagnosis"] = asdict(self._latest)
         message = live_summary(self._latest)
-        facts = vars(self._facts) | {"sync_verified": sync.get("sync_verified")}
+        fault = sync.get("sync_fault")
+        facts = vars(self.info) | {"sync_verified": sync.get("sync_verified"), "sync_fault": fault and asdict(fault)}
         try:
             path = self._files.save("diagnosis", step, rollouts, old, chosen, extras, facts)
             message += f"\nTo read this again: tim doctor {shlex.quote(str(path))}"

@@ -41,7 +41,12 @@ def load_pretrained(kind: str, name: str | Path, trust_remote_code: bool = False
 
 
 def load_model(
-    name: str | Path, dtype: torch.dtype | str, device: str = "cpu", trust_remote_code: bool = False, **options: object
+    name: str | Path,
+    dtype: torch.dtype | str,
+    device: str = "cpu",
+    trust_remote_code: bool = False,
+    kind: str = "AutoModelForCausalLM",
+    **options: object,
 ) -> Model:
     """A causal language model without dropout. A PEFT adapter's folder gives its base with the adapter merged.
 
@@ -53,9 +58,9 @@ def load_model(
         require_device(device)
     base, folder = adapter_base(name), hugging_face_folder(name)
     if weights := sharded_weights(name):
-        model = _from_weights(folder, weights, dtype, trust_remote_code, options)
+        model = _from_weights(kind, folder, weights, dtype, trust_remote_code, options)
     else:
-        model = load_pretrained("AutoModelForCausalLM", base or folder, trust_remote_code, dtype=dtype, **options)
+        model = load_pretrained(kind, base or folder, trust_remote_code, dtype=dtype, **options)
     if any(weight.is_meta for weight in model.parameters()):
         raise TimError(f"{name} does not fit the GPUs. Pass --device cpu")
     if base:
@@ -69,15 +74,20 @@ def load_model(
 
 
 def _from_weights(
-    folder: str | Path, weights: dict[str, Tensor], dtype: torch.dtype | str, trusted: bool, options: dict[str, Any]
+    kind: str,
+    folder: str | Path,
+    weights: dict[str, Tensor],
+    dtype: torch.dtype | str,
+    trusted: bool,
+    options: dict[str, Any],
 ) -> Model:
     config = load_pretrained("AutoConfig", folder, trusted)
     if dtype == "auto":  # the config's is that of the model which the run started from
         dtype = max(weights.values(), key=Tensor.numel).dtype
-    kind = type(skeleton(require_transformers().AutoModelForCausalLM, config, trusted))
+    model_class = type(skeleton(getattr(require_transformers(), kind), config, trusted))
     options = options | {"config": config, "state_dict": weights, "dtype": dtype, "output_loading_info": True}
     try:
-        model, report = kind.from_pretrained(None, **options)
+        model, report = model_class.from_pretrained(None, **options)
     except Exception as error:
         raise TimError(f"the shards do not fit the config in {folder}: {error}") from error
     if missing := sorted(report["missing_keys"]):

@@ -35,6 +35,13 @@ class Format:
     restore: Callable[[Tensor], Tensor]
     activations: Callable[[Tensor], Tensor] | None = None
 
+    @property
+    def name(self) -> str:
+        """Its key in `FORMATS`, or else its description."""
+        return next(
+            (name for name, known in FORMATS.items() if known.description == self.description), self.description
+        )
+
 
 def is_projection(name: str) -> bool:
     """Whether vLLM and SGLang would quantise this weight: not an embedding, the head, a router or a norm."""
@@ -68,6 +75,7 @@ class Scheme:
         source = matrices.flatten(0, -3)
         result = source.new_empty(source.shape)
         _, height, width = source.shape
+        rows = rows or height
         count = max(_CHUNK_ELEMENTS // max(height * width, 1), 1)
         length = max(_CHUNK_ELEMENTS // (rows * width), 1) * rows
         for first, start in itertools.product(range(0, len(source), count), range(0, height, length)):
@@ -118,6 +126,16 @@ def _restore_integers(limit: int, group: int, least: float, weight: Tensor) -> T
     return codes.float().mul_(scale).flatten(-2)
 
 
+def _restore_as_one(scheme: str, weight: Tensor) -> Tensor:
+    return quantize(weight.flatten(-2), scheme).view(weight.shape)
+
+
+def unscaled(dtype: torch.dtype, values: Tensor) -> Tensor:
+    """`values` after a cast to an 8-bit float and back."""
+    largest = torch.finfo(dtype).max
+    return values.clamp(-largest, largest).to(dtype).to(values.dtype)
+
+
 def block_fp8(quantizer: BlockQuantizer = _fp8_blocks) -> Format:
     """Where the sync's own `quantizer` is given, the codes are the engine's on any device."""
     restore = functools.partial(_restore_fp8_blocks, quantizer)
@@ -134,6 +152,19 @@ FORMATS = {
     "int8_channel": Format("INT8 weights, by channel", 1, 0, functools.partial(_restore_integers, 127, 0, 0.0)),
     "int4_group": Format(
         "INT4 weights in groups of 32", 1, _INT4_GROUP, functools.partial(_restore_integers, 7, _INT4_GROUP, 1e-6)
+    ),
+}
+# Those that only other engines have.
+FOREIGN_FORMATS = {
+    **{
+        f"{name}_tensor": Format(
+            f"{name.upper()} weights, a scale for each matrix", 0, 0, functools.partial(_restore_as_one, name)
+        )
+        for name in QUANTIZATIONS
+    },
+    "fp8_unscaled": Format("FP8 weights with no scale", 1, 0, functools.partial(unscaled, torch.float8_e4m3fn)),
+    "int4_group_128": Format(
+        "INT4 weights in groups of 128", 1, 128, functools.partial(_restore_integers, 7, 128, 1e-6)
     ),
 }
 

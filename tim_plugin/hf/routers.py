@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from tim_plugin.data.routes import RouteLayout
 from tim_plugin.errors import TimError
@@ -103,3 +103,14 @@ def _size(names: tuple[str, ...], module: nn.Module, config: ModelConfig) -> int
             if isinstance(value, int) and (owner is module or name != "top_k"):
                 return value
     return 0
+
+
+def router_biases(model: nn.Module) -> list[Tensor]:
+    """Those that are added to the experts' scores before the top k are picked."""
+    named = (*model.named_buffers(), *model.named_parameters())
+    return [values for name, values in named if name.endswith(("correction_bias", "expert_bias"))]
+
+
+def in_bfloat16(values: Tensor) -> Tensor:
+    """Rounded, in their own type."""
+    return values.bfloat16().to(values.dtype)

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import reprlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -34,6 +35,9 @@ _KEYS = {
 }
 NO_WINDOW = 1 << 24
 _USUAL_EPSILONS = (1e-5, 1e-6)
+_OTHER_EPSILONS = (1e-12, 1e-4, 1e-3)
+_USUAL_CAPS = (30.0, 50.0)
+_ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh", "quick_gelu", "relu")
 _PLAIN = bool | int | float | str | None
 
 
@@ -57,8 +61,8 @@ class HeadSettings:
         return (logits / self.cap).tanh() * self.cap if self.cap else logits
 
 
-def read_settings(config: ModelConfig) -> Settings:
-    """Those that may bear on the language model's log-probs."""
+def read_settings(config: ModelConfig, with_lists: bool = False) -> Settings:
+    """Those that may bear on the language model's log-probs. Lists of plain values come as tuples."""
 
     def flat(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         for key, value in table.items():
@@ -68,8 +72,18 @@ def read_settings(config: ModelConfig) -> Settings:
                 yield from flat(value, f"{prefix}{key}.")
             elif isinstance(value, _PLAIN):
                 yield f"{prefix}{key}", value
+            elif with_lists and isinstance(value, list | tuple) and all(isinstance(item, _PLAIN) for item in value):
+                yield f"{prefix}{key}", tuple(value)
 
     return dict(flat(config.get_text_config().to_dict(), ""))
+
+
+def in_words(key: str, value: object, declared: object) -> str:
+    if value is None or value == NO_WINDOW:
+        return f"{key}={reprlib.repr(declared)} is left out"
+    if isinstance(value, tuple):
+        return f"every entry of {key} is {value[0]}"
+    return f"{key} is {value:g}, not {declared}" if isinstance(value, float) else f"{key} is {value}, not {declared}"
 
 
 def is_applied_by(key: str, module: str) -> bool:
@@ -91,6 +105,8 @@ def omissions(settings: Settings) -> list[tuple[str, Any]]:
         if value is None or key in (head.scale_key, head.cap_key, "model_type"):
             continue
         others = list(_neutral(key, value, width))
+        if "." in key and not key.endswith(("rope_type", "rope_theta")):  # the model's code then has its own default
+            others.append(None)
         # Whole numbers are sizes, but config.json may also write a float without its point.
         if isinstance(defaults.get(key), float | str) and "rope_type" not in key:
             others.append(defaults[key])
@@ -98,7 +114,26 @@ def omissions(settings: Settings) -> list[tuple[str, Any]]:
     return found
 
 
+def additions(settings: Settings) -> list[tuple[str, Any]]:
+    """Values that a side may turn on or put in, where the config has none or another."""
+    found: list[tuple[str, Any]] = []
+    for key, value in settings.items():
+        if re.search("(hidden_act|activation)(_function|ivation)?$", key) and isinstance(value, str):
+            found += [(key, other) for other in _ACTIVATIONS if other != value]
+        elif re.search("experts_per_tok|moe_top_?k", key) and value:
+            found += [(key, other) for other in sorted({1, value - 1, value + 1, 2 * value} - {0, value})]
+        elif value is None and "softcap" in key and key not in _CAPS:
+            found += [(key, cap) for cap in _USUAL_CAPS]
+        elif re.search("_eps$|epsilon$", key) and value:
+            found += [(key, other) for other in _OTHER_EPSILONS if other != value]
+    return found
+
+
 def _neutral(key: str, value: Any, head_width: int) -> tuple[Any, ...]:
+    if isinstance(value, tuple):  # a value for each layer or frequency, of which a side uses one for all
+        if any(isinstance(item, float) for item in value):
+            return ((1.0,) * len(value),)
+        return tuple((item,) * len(value) for item in dict.fromkeys(value)) if len(set(value)) == 2 else ()
     if isinstance(value, bool):
         return (not value,)
     if key.endswith("rope_type"):
@@ -135,10 +170,10 @@ class Variants:
         modules, config = plain_modules(self._model), self._model.config.get_text_config()
         with ExitStack() as stack:
             for key, value in _top_level(config, changes).items():
-                stack.enter_context(_assigned(config, key, value))
+                stack.enter_context(assigned(config, key, value))
             for (name, attribute), value in after.items():
                 if name in modules and not _same(value, before.get((name, attribute))):
-                    stack.enter_context(_assigned(modules[name], attribute, value))
+                    stack.enter_context(assigned(modules[name], attribute, value))
             yield
 
     def departures(self) -> dict[tuple[str, str], tuple[Any, Any]]:
@@ -156,7 +191,7 @@ class Variants:
         modules = plain_modules(self._model)
         with ExitStack() as stack:
             for (name, attribute), (_, wanted) in self.departures().items():
-                stack.enter_context(_assigned(modules[name], attribute, wanted))
+                stack.enter_context(assigned(modules[name], attribute, wanted))
             yield
 
     def _attributes(self, changes: Settings) -> dict[tuple[str, str], Any]:
@@ -194,9 +229,10 @@ def _derived(skeleton: nn.Module) -> dict[tuple[str, str], Any]:
 
 
 def _top_level(config: ModelConfig, changes: Settings) -> Settings:
-    """Nested tables are copied, with their changes."""
+    """Nested tables are copied, with their changes. In those, None takes the key out."""
     values: Settings = {}
     for key, value in changes.items():
+        value = list(value) if isinstance(value, tuple) else value
         top, *path = key.split(".")
         if not path:
             values[top] = value
@@ -205,6 +241,8 @@ def _top_level(config: ModelConfig, changes: Settings) -> Settings:
         for part in path[:-1]:
             table = table[part]
         table[path[-1]] = value
+        if value is None:
+            del table[path[-1]]
     return values
 
 
@@ -217,7 +255,7 @@ def _same(left: Any, right: Any) -> bool:
 
 
 @contextmanager
-def _assigned(owner: Any, name: str, value: Any) -> Iterator[None]:
+def assigned(owner: Any, name: str, value: Any) -> Iterator[None]:
     before = getattr(owner, name, None)
     try:
         setattr(owner, name, value.to(before.device) if isinstance(before, Tensor) else value)

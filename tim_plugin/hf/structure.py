@@ -55,3 +55,19 @@ def stop_ids(*configs: object) -> frozenset[int]:
         ids = getattr(config, "eos_token_id", None)
         found.update([ids] if isinstance(ids, int) else ids or ())
     return frozenset(found)
+
+
+def media_ids(config: object) -> frozenset[int]:
+    """The ids that stand for a part of an image, a video or a sound."""
+    ids = (
+        getattr(config, f"{kind}_token_{end}", None) for kind in ("image", "video", "audio") for end in ("id", "index")
+    )
+    return frozenset(filter(None, ids))
+
+
+def special_ids(config: object) -> list[int]:
+    """The ids that a model's config has for padding, for the end of a sequence and for its start."""
+    ids = [getattr(config, "pad_token_id", None), *sorted(stop_ids(config)), getattr(config, "bos_token_id", None)]
+    return [
+        token for token in dict.fromkeys(ids) if token is not None and 0 <= token < getattr(config, "vocab_size", 0)
+    ]

@@ -14,8 +14,8 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from tim_plugin.align.shadow import shadowed
+from tim_plugin.doctor.locate.hooks import hidden_argument
 from tim_plugin.doctor.locate.sites import decoder_of
-from tim_plugin.doctor.locate.taps import hidden_argument
 from tim_plugin.errors import describe
 from tim_plugin.hf.structure import find_head, inside_fsdp, plain_modules
 

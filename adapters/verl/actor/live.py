@@ -15,7 +15,7 @@ from tim_adapters.verl.actor.alignment import features_of
 from tim_adapters.verl.actor.fsdp_recovery import FsdpRecovery
 from tim_adapters.verl.fields import SETS_FIELD
 from tim_plugin.data.routes import RouteLayout
-from tim_plugin.doctor.live.in_trainer import Bench
+from tim_plugin.doctor.live.in_trainer import RankScorer
 from tim_plugin.doctor.live.models import plain_head, project
 from tim_plugin.doctor.live.sides import Job, Line, Scores
 from tim_plugin.errors import TimError, describe
@@ -129,15 +129,16 @@ class Worker:
             self._parts = Megatron(self._backend)
         else:
             self._parts = Fsdp(process, self._backend)
-        self._bench = Bench(self._parts.chunks, self._forward, self._parts.positions)
+        splits_rows = getattr(self._backend, "use_ulysses_sp", False)
+        self._scorer = RankScorer(self._parts.chunks, self._forward, self._parts.positions, splits_rows)
 
     def settings(self) -> Settings:
         with self._backend.eval_mode():
-            return self._parts.settings() | self._bench.settings()
+            return self._parts.settings() | self._scorer.settings()
 
     def run(self, job: Job) -> Scores | None:
         with self._backend.eval_mode(), self._parts.random_state_kept(), self._parts.one_job():
-            scores = self._bench.run(job)
+            scores = self._scorer.run(job)
         return scores if self._backend.get_data_parallel_rank() == 0 else None
 
     @torch.no_grad()

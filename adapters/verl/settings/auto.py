@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from tim_adapters.verl import compat
 from tim_adapters.verl.fields import BUILT_IN
 from tim_adapters.verl.settings import Launch, conflicts, device, megatron
-from tim_adapters.verl.settings.facts import read_facts
 from tim_adapters.verl.settings.precision import check_layers
+from tim_adapters.verl.settings.run_info import read_run_info
 from tim_plugin import TimError, use_fp32_lm_head
 from tim_plugin.align.token_scores import NEEDS_WHOLE_LOGITS, skeleton_logit_scaling
 from tim_plugin.config.recipes import load_recipes
@@ -76,7 +76,7 @@ def _unfit_for_launch(launch: Launch, given: Mapping[str, object]) -> dict[str, 
         unfit[_ROUTES] = "the launch replays routes already, with veRL's own R3"
     if not launch.truncates:
         unfit[_SETS] = "neither top-p nor top-k is set"
-    if not read_facts(launch).quantization:
+    if not read_run_info(launch).quantization:
         unfit[_MATCH] = "the rollout is not quantised"
     if given.get("exact"):
         unfit |= dict.fromkeys((_HEAD, _ROUTES), "exact mode leaves it nothing to remove")

@@ -9,22 +9,24 @@ from typing import Any
 
 from torch import Tensor
 
+from tim_adapters.patch import Original, patch
 from tim_adapters.verl import compat, workers
 from tim_adapters.verl.actor import alignment, loss
 from tim_adapters.verl.engines.known import engine_named
 from tim_adapters.verl.engines.protocol import Servers
 from tim_adapters.verl.fields import BASELINES_FIELD
 from tim_adapters.verl.settings import Launch, conflicts
-from tim_adapters.verl.settings.facts import read_facts
+from tim_adapters.verl.settings.run_info import read_run_info
 from tim_adapters.verl.trainer.exact import ExactRun
 from tim_adapters.verl.trainer.guard import GuardHooks
 from tim_adapters.verl.trainer.head_check import heads_are_float32
 from tim_adapters.verl.trainer.live import LiveHooks
 from tim_adapters.verl.trainer.setup import Samplers, Setup
 from tim_adapters.verl.trainer.summary import summary
-from tim_plugin import TimError
+from tim_plugin import TimConfig, TimError
 from tim_plugin.data.rollouts import Rollouts
 from tim_plugin.data.routes import RouteLayout
+from tim_plugin.data.run_info import RunInfo
 from tim_plugin.data.tally import Sums, merge
 from tim_plugin.failures import Failures
 from tim_plugin.guard.live import LiveJob
@@ -37,6 +39,12 @@ from tim_plugin.step.apply import MeanOver
 _SEQUENCE_MEAN_LOSSES = ("sapo", "geo_mean")
 # In a training worker's sums, before a feature that it has done without for some rows, and one that it has turned off.
 _FALLBACK, _OFF = "fallback/", "off/"
+_RECORDED = {
+    "reward": "critic/score/mean",
+    "entropy": "actor/entropy",
+    "length": "response_length/mean",
+    "grad_norm": "actor/grad_norm",
+}
 
 
 class Driver:
@@ -49,7 +57,7 @@ class Driver:
         self.exact = ExactRun(launch) if launch.tim.exact else None
         self._launch = launch
         self._engine = engine_named(launch.get("rollout.name"))
-        self._run = Run(launch.tim, read_facts(launch), _mean_over(launch), config.trainer.default_local_dir)
+        self._run = Run(launch.tim, self._run_info(launch.tim), _mean_over(launch), config.trainer.default_local_dir)
         self._setup = Setup(launch, self._run.failures)
         self._guard = GuardHooks(launch, self._run.guard) if self._run.guard else None
         self._unchecked_servers: Servers = []
@@ -58,6 +66,21 @@ class Driver:
         self._seconds = 0.0
         # Whether a rank may still hold the totals of an earlier update, because fetching those failed.
         self._has_leftovers = False
+        self._log.install(self)
+
+    def _run_info(self, tim: TimConfig) -> RunInfo:
+        launch = Launch(self._launch.config, tim)
+        return read_run_info(launch, self._engine.scheme(launch) if tim.match_quantization else None)
+
+    @patch(f"{compat.TRACKING}.log", expects=("data", "step"))
+    def _log(self, original: Original, tracking: object, data: Any, step: int, *args: Any, **kwargs: Any) -> object:
+        """Every recipe: copies the reward, entropy, length and gradient norm into the run's record."""
+        self._run.record_metrics(step, data, _RECORDED)
+        return original(tracking, data, step, *args, **kwargs)
+
+    @property
+    def replays_sets(self) -> bool:
+        return self._setup.replays_sets
 
     @property
     def layout(self) -> RouteLayout | None:
@@ -132,7 +155,9 @@ class Driver:
 
     def weigh(self, read: Callable[[], Rollouts], write: Callable[[list[Tensor] | None], None], step: int) -> None:
         """Check and measure the batch that `read` gives. `write` gets its weights, or None if the loss takes none."""
-        tim = self._run.config = self._setup.tim
+        tim = self._setup.tim
+        if tim is not self._run.config:
+            self._run.reconfigure(tim, self._run_info(tim))
         self._counts = []
         consequence = "this batch is trained as without the plugin"
         with self._timed(), self._failures.contained(consequence, is_fatal=tim.needs_sound_rollouts):

@@ -14,7 +14,7 @@ from tim_adapters.verl.actor import sync_tap
 from tim_adapters.verl.engines.known import engine_named, require_unobstructed, sync_obstacle
 from tim_adapters.verl.settings import Launch
 from tim_plugin.data.findings import Finding
-from tim_plugin.doctor.hypotheses import stale_weights
+from tim_plugin.doctor.causes import stale_weights
 from tim_plugin.guard.alarms import Guard
 from tim_plugin.log import Throttle, logger
 
@@ -96,10 +96,14 @@ class GuardHooks:
                 sender = self._tap(manager, emptied)
         with self.unwatched():
             yield
+        is_checked = False
         if sender is not None:
             with self._guard.checking("a weight sync"):
                 self._check(manager, sender, version)
+                is_checked = True
                 self._retries = Throttle()
+        if not is_checked:
+            self._guard.report_sync([], version)
 
     def _tap(self, manager: Any, emptied: object) -> Any:
         sender = compat.sync_senders(manager)[0]
@@ -118,7 +122,9 @@ class GuardHooks:
             self._guard.check_sync(sent, held, version)
         else:
             evidence = f"The sync of version {version} took no tensor from the trainer."
-            self._guard.report_sync([Finding(stale_weights.CAUSE, "engine", 1, evidence, stale_weights.FIX, True)])
+            self._guard.report_sync(
+                [Finding(stale_weights.NAME, "engine", 1, evidence, stale_weights.FIX, "proof")], version
+            )
 
     def _give_up(self, obstacle: str) -> None:
         require_unobstructed(self._tim, obstacle)

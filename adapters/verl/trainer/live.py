@@ -23,6 +23,7 @@ from tim_plugin.doctor.live.sides import Job, Scores
 from tim_plugin.errors import BrokenJobError, TimError, describe
 from tim_plugin.guard.live import LiveJob
 from tim_plugin.hf.settings import Settings, read_settings
+from tim_plugin.hf.structure import media_ids
 
 # Ranks that are in step finish a job together. One that is this late after another's error is stuck in a collective.
 _IN_STEP_SECONDS = 15
@@ -106,7 +107,6 @@ class LiveHooks:
         config, dtype = self._checkpoint_config, compat.trainer_dtype(launch.config)
         declared = read_settings(config)
         trainer = Workers(self._setup.actors, self._setup.layout, dtype, declared["vocab_size"])
-        media = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
         return LiveJob(
             side,
             trainer,
@@ -114,7 +114,7 @@ class LiveHooks:
             (getattr(torch, launch.get("rollout.dtype"), torch.bfloat16), dtype),
             bool(launch.get("rollout.enable_rollout_routing_replay")) and "routing_replay" not in self._setup.off,
             self._setup.replays_sets,
-            frozenset(filter(None, media)),
+            media_ids(config),
         )
 
     @functools.cached_property

@@ -11,11 +11,12 @@ from verl import DataProto
 from tim_adapters.patch import Original, patch
 from tim_adapters.verl.agent.trace import read_trace
 from tim_adapters.verl.compat import UNPAD_BATCH, V0_TRAINER
-from tim_adapters.verl.fields import ROW_FIELD, TRACE_FIELD, WEIGHTS_FIELD
+from tim_adapters.verl.fields import ROW_FIELD, SETS_FIELD, TRACE_FIELD, WEIGHTS_FIELD
 from tim_adapters.verl.trainer.driver import Driver, require_log_probs
 from tim_plugin.data.batch import fill_unusable
 from tim_plugin.data.rollouts import Rollouts, padded
 from tim_plugin.data.routes import RouteLayout, signed
+from tim_plugin.data.set_codec import decode_sizes
 
 _SAMPLED_FIELD = "tim_sampled"
 
@@ -131,6 +132,10 @@ def _read(driver: Driver, batch: DataProto, version: int) -> Rollouts:
         assert layout
         return [data["routed_experts"][row, spans[row]].to(layout.dtype) for row in rows]
 
+    def load_kept_sizes(rows: list[int]) -> list[torch.Tensor | None]:
+        texts = batch.non_tensor_batch.get(SETS_FIELD, [None] * len(batch))
+        return [decode_sizes(texts[row]) for row in rows]
+
     def responses(column: torch.Tensor) -> list[torch.Tensor]:
         return [values[:length] for values, length in zip(column, lengths, strict=True)]
 
@@ -147,4 +152,5 @@ def _read(driver: Driver, batch: DataProto, version: int) -> Rollouts:
         load_routes=load_routes if layout else None,
         route_bytes=layout.token_bytes if layout else 0,
         width=width,
+        load_kept_sizes=load_kept_sizes if driver.replays_sets else None,
     )

@@ -12,13 +12,14 @@ from transfer_queue import KVBatchMeta
 from tim_adapters.patch import Original, patch
 from tim_adapters.verl.agent.trace import read_trace
 from tim_adapters.verl.compat import V1_TRAINER
-from tim_adapters.verl.fields import ROW_FIELD, TRACE_FIELD, WEIGHTS_FIELD
+from tim_adapters.verl.fields import ROW_FIELD, SETS_FIELD, TRACE_FIELD, WEIGHTS_FIELD
 from tim_adapters.verl.trainer.driver import Driver, require_log_probs
 from tim_adapters.verl.workers import START_SECONDS
 from tim_plugin.data.batch import fill_unusable
 from tim_plugin.data.passthrough import Audit
 from tim_plugin.data.rollouts import Rollouts
 from tim_plugin.data.routes import RouteLayout
+from tim_plugin.data.set_codec import decode_sizes
 
 Metrics = dict[str, float]
 
@@ -88,7 +89,10 @@ class Hooks:
         step = self._trainer.global_steps
 
         def read() -> Rollouts:
-            return read_batch(batch, self._tokens(batch), step - 1, driver.bypass, driver.layout)
+            rollouts = read_batch(batch, self._tokens(batch), step - 1, driver.bypass, driver.layout)
+            if driver.replays_sets:
+                rollouts.load_kept_sizes = functools.partial(_kept_sizes, batch)
+            return rollouts
 
         def write(weights: list[torch.Tensor] | None) -> None:
             nonlocal batch
@@ -167,6 +171,12 @@ def _some_rows(batch: KVBatchMeta, field: str, dtype: torch.dtype, rows: list[in
     keys = [batch.keys[row] for row in rows]
     data = tq.kv_batch_get(keys=keys, partition_id=batch.partition_id, select_fields=[field])
     return [values.to(dtype) for values in data[field].unbind()]
+
+
+def _kept_sizes(batch: KVBatchMeta, rows: list[int]) -> list[torch.Tensor | None]:
+    keys = [batch.keys[row] for row in rows]
+    data = tq.kv_batch_get(keys=keys, partition_id=batch.partition_id, select_fields=["extra_fields"])
+    return [decode_sizes(fields.get(SETS_FIELD)) for fields in data["extra_fields"]]
 
 
 def _put(batch: KVBatchMeta, **fields: torch.Tensor) -> KVBatchMeta:

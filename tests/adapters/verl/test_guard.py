@@ -13,9 +13,10 @@ from tim_adapters.verl.engines.held import read_servers
 from tim_adapters.verl.engines.vllm import Vllm
 from tim_adapters.verl.launch import prepare
 from tim_adapters.verl.settings import Launch
-from tim_adapters.verl.settings.facts import read_facts
+from tim_adapters.verl.settings.run_info import read_run_info
 from tim_adapters.verl.trainer.guard import GuardHooks
 from tim_plugin import SyncCheck, TimError, fingerprint
+from tim_plugin.data.record import RecordWriter
 from tim_plugin.guard.alarms import Guard
 from tim_plugin.guard.weights.fingerprints import of_engine
 
@@ -34,7 +35,7 @@ def guarded(monkeypatch, tmp_path):
     def guarded(*overrides):
         config = composed("+tim=monitor", *overrides)
         launch = Launch(config, prepare(config))
-        return GuardHooks(launch, Guard(launch.tim.guard == "stop", read_facts(launch), None))
+        return GuardHooks(launch, Guard(launch.tim.guard == "stop", read_run_info(launch), None, RecordWriter(None)))
 
     return guarded
 
@@ -78,7 +79,7 @@ def test_the_engines_are_left_alone_with_no_guard(engine):
 )
 def test_what_is_configured_is_passed_on_as_fact(override, expected):
     config = composed("+tim=monitor", override)
-    facts = read_facts(Launch(config, prepare(config)))
+    facts = read_run_info(Launch(config, prepare(config)))
     assert (facts.max_lag, facts.quantization, facts.top_k) == (*expected, 0)
 
 

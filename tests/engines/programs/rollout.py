@@ -21,7 +21,7 @@ from tim_adapters.verl.launch import prepare
 from tim_adapters.verl.settings import Launch
 from tim_adapters.verl.trainer.head_check import heads_are_float32
 from tim_plugin import TimError
-from tim_plugin.doctor.live.sides import Watch
+from tim_plugin.doctor.live.sides import TraceRequest
 
 HOST = "127.0.0.1"
 LONG_PROMPT = 240
@@ -87,7 +87,7 @@ def score_long_prompt(engine, launch, server):
     whole = [scores[0] for scores in output.extra_fields["prompt_logprobs"][:-1]]
     side = engine.live_side(Access(server, contextlib.nullcontext, True), launch)
     try:
-        return whole, side.prefill(Watch(ids, [0], ["/out"], True), 60).log_probs[1:]
+        return whole, side.prefill(TraceRequest(ids, [0], ["/out"], True), 60).log_probs[1:]
     except TimError as refusal:
         return whole, str(refusal)
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tim_plugin.doctor.evidence.captures import blocks
 from tim_plugin.doctor.rows import Array, Row
-from tim_plugin.doctor.survey import blocks
 from tim_plugin.doctor.table import Table
 from tim_plugin.errors import TimError
 

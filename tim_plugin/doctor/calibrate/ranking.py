@@ -9,8 +9,8 @@ import torch
 from tim_plugin.config import TimConfig
 from tim_plugin.data.trajectory import Trajectory
 from tim_plugin.doctor.calibrate.calibration import Calibration
-from tim_plugin.doctor.calibrate.yardstick import Ranking, rank_corrections
-from tim_plugin.doctor.rescore.lab import require_vocabulary
+from tim_plugin.doctor.calibrate.gradient_error import Ranking, rank_corrections
+from tim_plugin.doctor.rescore.scorer import require_vocabulary
 from tim_plugin.doctor.rows import Array, Row
 from tim_plugin.doctor.table import is_finite
 from tim_plugin.engine.offline import score
@@ -52,7 +52,7 @@ class StepSample:
                 "--model needs at least two trajectories with an advantage and the trainer's log-probs, "
                 f"and under routing replay their routes (tim.capture.step_bytes); {where} has {len(self.rows)}"
             )
-        trajectories, temperature = list(map(_trajectory, self.rows)), self.rows[0].divisor
+        trajectories, temperature = list(map(_trajectory, self.rows)), self.rows[0].info.effective_temperature
         self._require_same_weights(model, trajectories, temperature)
         advantages = [row.advantage for row in self.rows]
         return rank_corrections(model, trajectories, advantages, _candidates(calibration), temperature)
@@ -64,9 +64,9 @@ class StepSample:
         pairs = zip(self.rows, score(model, trajectories[:_CHECKED_ROWS], temperature), strict=False)
         gaps = np.concatenate([(scored.cpu().numpy() - row.trainer)[_compared(row)] for row, scored in pairs])
         gaps, first = gaps[np.isfinite(gaps)], self.rows[0]
-        renormalised = first.truncates and -gaps.mean() > max(_ONE_SIDED * np.abs(gaps).mean(), _ROUNDING)
+        renormalised = first.info.truncates and -gaps.mean() > max(_ONE_SIDED * np.abs(gaps).mean(), _ROUNDING)
         if (gap := np.abs(gaps).mean()) > _OTHER_WEIGHTS or renormalised:
-            hint = _SETS_HINT if first.truncates else ""
+            hint = _SETS_HINT if first.info.truncates else ""
             raise TimError(
                 f"--model's log-probs differ from the trainer's at step {first.step} by {gap:.2g} on average. "
                 f"Give the checkpoint from just before that step, or choose another with --step{hint}"

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from tim_plugin.data.diagnoses import Location, Phase
-from tim_plugin.doctor.experiment import around_onsets, token_budget
-from tim_plugin.doctor.live.sides import Answer, EngineSide, Job, Line, Scores, TrainerSide, Watch
+from tim_plugin.doctor.live.sides import Answer, EngineSide, Job, Line, Scores, TraceRequest, TrainerSide
 from tim_plugin.doctor.locate.compare import Errors, judge, rounding
 from tim_plugin.doctor.locate.sites import FINAL
 from tim_plugin.doctor.locate.traces import Trace
+from tim_plugin.doctor.rescore.scorer import around_onsets, token_budget
 from tim_plugin.doctor.rows import Array, Row
 from tim_plugin.doctor.table import Table, is_finite
 from tim_plugin.errors import BrokenJobError, TimError, describe
@@ -140,11 +140,13 @@ class Experiments:
         positions = torch.from_numpy(self.table.position[self.table.row == index])
         return Line(torch.from_numpy(self.table.rows[index].token_ids[: int(positions[-1]) + 1]).long(), positions - 1)
 
-    def _watch(self, ids: list[int], kept: Tensor, endings: list[str]) -> Watch:
+    def _watch(self, ids: list[int], kept: Tensor, endings: list[str]) -> TraceRequest:
         """The kept positions, and as many before the last of them as there is room for."""
         room = self._traceable * (1 if "" in endings else 4)
         positions = torch.cat([kept, torch.arange(max(int(kept[-1]) - room, 0), int(kept[-1]))]).unique()
-        return Watch(ids, (kept if endings == [_LAST_NORM] else positions).tolist(), endings, self._engine.is_idle)
+        return TraceRequest(
+            ids, (kept if endings == [_LAST_NORM] else positions).tolist(), endings, self._engine.is_idle
+        )
 
     @property
     def _has_routers(self) -> bool:
@@ -195,7 +197,7 @@ class Experiments:
             lines = [replace(line, routes=routes[row][: len(line.ids)]) for line, row in rows]
             self._keep("replayed", self.score(lines))
         if self.table.rows[0].trainer is None:  # the run skips the recompute
-            scores = self.score(lines, together=True, temperature=self.table.rows[0].divisor)
+            scores = self.score(lines, together=True, temperature=self.table.info.effective_temperature)
             self.table = replace(self.table, trainer=self.column(scores.log_probs))
 
     def _compare_modules(self) -> None:

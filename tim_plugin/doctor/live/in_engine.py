@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from tim_plugin.align.shadow import shadowed
-from tim_plugin.doctor.hypotheses import router_bias
-from tim_plugin.doctor.live.sides import ROUTER_BIAS, SCORED_BLOCK, Watch
+from tim_plugin.doctor.live.sides import ROUTER_BIAS, SCORED_BLOCK, TraceRequest
+from tim_plugin.doctor.locate.hooks import Hooks, Spot, flat_layout
 from tim_plugin.doctor.locate.sites import boundaries, decoder_of
-from tim_plugin.doctor.locate.taps import Spot, Taps, flat_layout
 from tim_plugin.doctor.locate.traces import Trace
 from tim_plugin.errors import BrokenJobError, TimError, describe
+from tim_plugin.hf.routers import in_bfloat16, router_biases
 from tim_plugin.hf.settings import Settings, read_settings
 from tim_plugin.hf.structure import plain_modules
 
@@ -43,10 +43,10 @@ _ALONE = Place()
 
 def held_settings(model: nn.Module) -> Settings:
     """What is seen only in the modules."""
-    biases = [each for each in router_bias.biases(model) if each.any()]
+    biases = [bias for bias in router_biases(model) if bias.any()]
     if not biases:
         return {}
-    return {ROUTER_BIAS: "bfloat16" if all(map(router_bias.is_rounded, biases)) else "float32"}
+    return {ROUTER_BIAS: "bfloat16" if all(in_bfloat16(bias).equal(bias) for bias in biases) else "float32"}
 
 
 def answer(model: nn.Module, request: str, place: Place = _ALONE, blocks: Blocks | None = nullcontext) -> str:
@@ -73,14 +73,14 @@ def _result(model: Any, request: Any, place: Place, blocks: Blocks | None) -> ob
     trace = state.pop(_TRACE, None)
     if "take" in request:
         return _encoded(trace, None if place.rank == 0 else request["take"])
-    watch = Watch(**request["watch"])
+    watch = TraceRequest(**request["watch"])
     if blocks is None:
         require_short(watch)
     state[_RECORDER] = Recorder(model, watch, blocks or nullcontext)
     return None
 
 
-def require_short(watch: Watch) -> None:
+def require_short(watch: TraceRequest) -> None:
     """For an engine that would hold the logits of a whole prompt."""
     if len(watch.ids) > SCORED_BLOCK:
         raise TimError(f"it cannot score a prompt in blocks here, so a row over {SCORED_BLOCK} tokens might not fit")
@@ -101,14 +101,14 @@ def _encoded(trace: Trace | None, keys: list[str] | None) -> str | None:
 class Recorder:
     """Traces one request among those that the engine runs, from now until `stop`."""
 
-    def __init__(self, model: nn.Module, watch: Watch, blocks: Blocks = nullcontext) -> None:
+    def __init__(self, model: nn.Module, watch: TraceRequest, blocks: Blocks = nullcontext) -> None:
         self._watch, self._ids = watch, torch.tensor(watch.ids)
         self._trace, self._positions = Trace(torch.tensor(watch.positions)), torch.zeros(0, dtype=torch.long)
         self._layout = flat_layout(lambda count: self._positions if count == len(self._positions) else None)
         backbone = plain_modules(model)[decoder_of(model)[0]]
         with ExitStack() as stack:
             stack.enter_context(blocks())
-            stack.enter_context(Taps(boundaries([model]), self._record, whole=False).attached())
+            stack.enter_context(Hooks(boundaries([model]), self._record, whole=False).attached())
             stack.enter_context(shadowed(backbone, "forward", partial(self._forward, backbone.forward)))
             for module in model.modules():
                 if getattr(module, "do_not_compile", None) is False:  # vLLM's compiled code would skip the hooks
@@ -163,7 +163,7 @@ def read_answers(replies: list[str]) -> list[Any]:
     return [reply["result"] for reply in parsed]
 
 
-def traced(ask: Ask, watch: Watch, run: Callable[[], Any]) -> tuple[Any, Trace | None]:
+def traced(ask: Ask, watch: TraceRequest, run: Callable[[], Any]) -> tuple[Any, Trace | None]:
     """What `run` returns, and the trace of the request that it makes. The hooks come off whatever happens."""
     try:
         ask({"watch": asdict(watch)})

@@ -8,30 +8,43 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tim_plugin.doctor.hypotheses import router_bias
 from tim_plugin.doctor.live.in_engine import held_settings
-from tim_plugin.doctor.live.sides import DROPOUT, FOREIGN_CODE, RESTORED, ROUTER_BIAS, Job, Line, Scores
-from tim_plugin.doctor.locate.compare import Feeder, Shaker
+from tim_plugin.doctor.live.inputs import plain_inputs
+from tim_plugin.doctor.live.sides import DROPOUT, FOREIGN_CODE, RESTORED, ROUTER_BIAS, SPECIAL_IDS, Job, Line, Scores
+from tim_plugin.doctor.locate.compare import ActivationPatcher, NoiseInjector
+from tim_plugin.doctor.locate.hooks import Hooks, Spot, flat_layout
 from tim_plugin.doctor.locate.sites import FINAL, Site, boundaries, router_of
-from tim_plugin.doctor.locate.taps import Spot, Taps, flat_layout
 from tim_plugin.doctor.locate.traces import Trace
-from tim_plugin.doctor.rescore.lab import replaced
+from tim_plugin.doctor.rescore.edits import replaced
 from tim_plugin.errors import TimError
 from tim_plugin.hf.dropout import dropout_settings, random_modules
 from tim_plugin.hf.provenance import foreign_code
+from tim_plugin.hf.routers import in_bfloat16, router_biases
 from tim_plugin.hf.settings import Settings, Variants, read_settings
-from tim_plugin.hf.structure import whole_models
+from tim_plugin.hf.structure import special_ids, whole_models
 
 # Log-probs of each line's tokens, lined up with its ids, or nothing on a rank that does not get them.
 Forward = Callable[[Sequence[Line], Job], list[Tensor]]
 _DEPARTURES_SHOWN = 3
 
 
-class Bench:
-    """`chunks` are this rank's parts of the model. `positions` gives those of its so many tokens of one row."""
+class RankScorer:
+    """`chunks` are this rank's parts of the model. `positions` gives those of its so many tokens of one row.
 
-    def __init__(self, chunks: Sequence[nn.Module], forward: Forward, positions: Callable[[int], Tensor]) -> None:
-        self._chunks, self._forward, self._layout = chunks, forward, flat_layout(positions)
+    Under sequence parallelism, the framework `splits_rows` before the model sees them.
+    """
+
+    def __init__(
+        self,
+        chunks: Sequence[nn.Module],
+        forward: Forward,
+        positions: Callable[[int], Tensor],
+        splits_rows: bool = False,
+    ) -> None:
+        self._chunks = chunks
+        self._forward = forward
+        self._layout = flat_layout(positions)
+        self._splits_rows = splits_rows
         self._model = next(iter(whole_models(chunks[0])), None)
         self._variants = Variants(self._model) if self._model is not None else None
 
@@ -40,6 +53,7 @@ class Bench:
         if self._model is not None:
             found = read_settings(self._model.config) | {DROPOUT: dropout_settings(self._model.config)}
             found[FOREIGN_CODE] = foreign_code(self._model.base_model)
+            found[SPECIAL_IDS] = special_ids(self._model.config.get_text_config())
         for chunk in self._chunks:
             found |= held_settings(chunk)
         if self._variants and (departures := self._variants.departures()):
@@ -64,7 +78,7 @@ class Bench:
             scores, sites = Scores(), self._sites()
             errors: list[Exception] = []
             for line in job.lines:
-                self._run_alone(line, job, sites, scores, partial(Taps, whole=False, errors=errors))
+                self._run_alone(line, job, sites, scores, partial(Hooks, whole=False, errors=errors))
             if errors:
                 raise errors[0]
             return scores
@@ -75,31 +89,36 @@ class Bench:
         except TimError:  # a stage of a pipeline may hold no layer
             return []
 
-    def _run_alone(self, line: Line, job: Job, sites: list[Site], scores: Scores, taps: Callable[..., Taps]) -> None:
+    def _run_alone(self, line: Line, job: Job, sites: list[Site], scores: Scores, hooks: Callable[..., Hooks]) -> None:
         kept = Trace(line.kept)
-        visit: Callable[[Spot, Tensor], Tensor | None] = Shaker(job.size) if job.tap == "shake" else _leave
-        feeder = Feeder(line.trace or Trace(line.kept), self._layout)
+        visit: Callable[[Spot, Tensor], Tensor | None] = NoiseInjector(job.size) if job.tap == "shake" else _leave
+        patcher = ActivationPatcher(line.trace or Trace(line.kept), self._layout)
         if job.tap == "compare":
-            visit = feeder
+            visit = patcher
         last = [Site(each.key, each.name, each.module, each.layer) for each in sites if each.key == FINAL]
         with ExitStack() as stack:
-            stack.enter_context(taps(last, partial(kept.record, self._layout)).attached())
-            stack.enter_context(taps(sites * (visit is not _leave), visit).attached())
+            stack.enter_context(hooks(last, partial(kept.record, self._layout)).attached())
+            stack.enter_context(hooks(sites * (visit is not _leave), visit).attached())
             if job.tap == "route":
-                stack.enter_context(taps(_routers(sites), _inputs_only(feeder)).attached())
+                stack.enter_context(hooks(_routers(sites), _inputs_only(patcher)).attached())
+            fed = []
+            if job.hidden_ids is not None and self._model is not None and not self._splits_rows:
+                fed = stack.enter_context(plain_inputs(self._model.base_model, line.ids, job.hidden_ids))
             scores.log_probs += self._forward([line], job)
+            if fed:
+                scores.inputs = (scores.inputs or set()).union(*fed)
             if job.tap == "compare":
-                feeder.shake(job.size)
+                patcher.shake(job.size)
                 self._forward([line], job)
         scores.hidden.append(kept)
-        scores.errors += feeder.errors.values()
+        scores.errors += patcher.errors.values()
 
     @contextmanager
     def _changed(self, changes: Settings) -> Iterator[None]:
         with ExitStack() as stack:
             if changes.pop(ROUTER_BIAS, None):
-                biases = [each for chunk in self._chunks for each in router_bias.biases(chunk)]
-                stack.enter_context(replaced(biases, router_bias.rounded))
+                biases = [bias for chunk in self._chunks for bias in router_biases(chunk)]
+                stack.enter_context(replaced(biases, in_bfloat16))
             if changes and self._variants is None:
                 raise TimError("only a Hugging Face model can be run with other settings")
             if self._variants and changes.pop(RESTORED, None):
@@ -119,8 +138,8 @@ def _routers(sites: list[Site]) -> list[Site]:
     return [Site(site.key, site.name, router, site.layer, site.name) for site, router in found if router is not None]
 
 
-def _inputs_only(feeder: Feeder) -> Callable[[Spot, Tensor], Tensor | None]:
-    return lambda spot, values: feeder(spot, values) if spot.key.endswith("/in") else None
+def _inputs_only(patcher: ActivationPatcher) -> Callable[[Spot, Tensor], Tensor | None]:
+    return lambda spot, values: patcher(spot, values) if spot.key.endswith("/in") else None
 
 
 def _compared(actual: Any, wanted: Any) -> str:

@@ -12,8 +12,9 @@ from torch.nn.utils.rnn import pad_sequence
 from tim_plugin.align.head import fp32_linear
 from tim_plugin.align.routing import replay_routes
 from tim_plugin.doctor.live import in_engine
-from tim_plugin.doctor.live.in_trainer import Bench
-from tim_plugin.doctor.live.sides import SCORED_BLOCK, Answer, Job, Line, Scores, Watch
+from tim_plugin.doctor.live.in_trainer import RankScorer
+from tim_plugin.doctor.live.sides import SCORED_BLOCK, Answer, Job, Line, Scores, TraceRequest
+from tim_plugin.doctor.rescore.scorer import token_log_probs
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.engine.scheduler import Request, Scheduler
 from tim_plugin.errors import TimError
@@ -38,10 +39,10 @@ def plain_head(model: Model) -> nn.Linear:
 
 
 def _token_log_probs(logits: Tensor, ids: Tensor, temperature: float) -> Tensor:
-    targets = ids[1:, None].to(logits.device)
+    targets = ids[1:].to(logits.device)
     blocks = zip(logits[: len(targets)].split(SCORED_BLOCK), targets.split(SCORED_BLOCK), strict=True)
-    chosen = torch.cat([(values.float() / temperature).log_softmax(-1).gather(1, part) for values, part in blocks])
-    return nn.functional.pad(chosen[:, 0], (1, 0)).cpu()
+    chosen = torch.cat([token_log_probs(values.float() / temperature, part) for values, part in blocks])
+    return nn.functional.pad(chosen, (1, 0)).cpu()
 
 
 class ModelEngine:
@@ -59,7 +60,7 @@ class ModelEngine:
         return self._ask("settings")[0]
 
     @torch.no_grad()
-    def prefill(self, watch: Watch, seconds: float = 0) -> Answer:
+    def prefill(self, watch: TraceRequest, seconds: float = 0) -> Answer:
         ids = torch.tensor(watch.ids, device=self.model.device)
         positions = torch.arange(len(ids), device=ids.device)[None]
 
@@ -70,7 +71,7 @@ class ModelEngine:
         logits, trace = in_engine.traced(self._ask, watch, forward)
         return Answer(watch.ids, _token_log_probs(logits, ids, 1.0).tolist(), trace)
 
-    def decode(self, watch: Watch, tokens: int, seconds: float = 0) -> Answer:
+    def decode(self, watch: TraceRequest, tokens: int, seconds: float = 0) -> Answer:
         request = Request(watch.ids, tokens, Sampling(), seed=0)
         _, trace = in_engine.traced(self._ask, watch, lambda: Scheduler(self.model).run([request]))
         row = request.trajectory()
@@ -84,14 +85,15 @@ class ModelTrainer:
     """A model that scores padded batches."""
 
     def __init__(self, model: Model) -> None:
-        self.model, self._bench = model, Bench([model], self.forward, torch.arange)
+        self.model = model
+        self._scorer = RankScorer([model], self.forward, torch.arange)
 
     def settings(self) -> Settings:
-        return self._bench.settings()
+        return self._scorer.settings()
 
     def run(self, job: Job, seconds: float = 0) -> Scores:
         with without_dropout(self.model):
-            return self._bench.run(job)
+            return self._scorer.run(job)
 
     def project(self, hidden: Tensor, seconds: float = 0) -> Tensor:
         head = plain_head(self.model)

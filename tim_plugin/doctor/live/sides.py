@@ -15,6 +15,9 @@ from tim_plugin.hf.settings import Settings
 ROUTER_BIAS, DROPOUT = "router bias", "dropout keys"
 # And of a Hugging Face trainer: the code in its backbone that is not transformers' own.
 FOREIGN_CODE = "foreign code"
+# And the ids that its config has for padding, and for the start and end of a sequence.
+SPECIAL_IDS = "special ids"
+FedInput = Literal["ids", "mask", "positions"]
 # Among the changes of a `Job`: the modules' own numbers as the config gives them.
 RESTORED = "module attributes"
 # The ids of the plugin's own requests to an engine start with this.
@@ -24,7 +27,7 @@ SCORED_BLOCK = 128
 
 
 @dataclass(frozen=True)
-class Watch:
+class TraceRequest:
     """Trace these `positions` of the row `ids`, at the keys that end in one of `endings`.
 
     An engine that `is_idle` runs no other request, so that the tokens which it decodes can be traced too.
@@ -56,9 +59,9 @@ class EngineSide(Protocol):
 
     def settings(self) -> Settings: ...
 
-    def prefill(self, watch: Watch, seconds: float) -> Answer: ...
+    def prefill(self, watch: TraceRequest, seconds: float) -> Answer: ...
 
-    def decode(self, watch: Watch, tokens: int, seconds: float) -> Answer:
+    def decode(self, watch: TraceRequest, tokens: int, seconds: float) -> Answer:
         """Greedily, or from a seed of its own, so that the engine's random state stays as it is."""
 
 
@@ -79,7 +82,8 @@ class Job:
 
     `with_dropout` runs as in an update. With `changes`, the model has these settings. Each `tap` does one thing:
     `shake` adds rounding noise of `size`, `compare` feeds it the traces, and `route` gives only the routers their
-    inputs from the traces, so that they pick the engine's experts.
+    inputs from the traces, so that they pick the engine's experts. With `hidden_ids`, even none, the model gets
+    plain positions in place of the framework's, and a mask that hides those ids alone.
     """
 
     lines: Sequence[Line]
@@ -90,22 +94,28 @@ class Job:
     changes: Settings = field(default_factory=dict)
     tap: Literal["shake", "compare", "route"] | None = None
     size: float = 0.0
+    hidden_ids: tuple[int, ...] | None = None
 
 
 @dataclass
 class Scores:
-    """For each line, as far as a rank has them. `obstacle` says why the job could not be run."""
+    """For each line, as far as a rank has them. `obstacle` says why the job could not be run.
+
+    For a job with `hidden_ids`, `inputs` are those that the framework got wrong, or None if they could not be seen.
+    """
 
     log_probs: list[Tensor] = field(default_factory=list)
     hidden: list[Trace] = field(default_factory=list)
     errors: list[Errors] = field(default_factory=list)
     obstacle: str | None = None
+    inputs: set[FedInput] | None = None
 
     @classmethod
     def joined(cls, ranks: Sequence["Scores"]) -> "Scores":
         """Of the ranks of one copy of the model."""
         whole = cls(next((each.log_probs for each in ranks if each.log_probs), []), ranks[0].hidden)
         whole.obstacle = next((each.obstacle for each in ranks if each.obstacle), None)
+        whole.inputs = ranks[0].inputs
         seen = set()
         for rank in ranks:
             for ours, theirs in zip(whole.hidden, rank.hidden, strict=False):

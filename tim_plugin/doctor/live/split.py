@@ -42,12 +42,14 @@ def split(experiments: Experiments, findings: Sequence[Finding], sampler_shift: 
         current = float(k3_of(_between(experiments, "alone", "prefill")).mean())
     current = min(current, total)
     sizes, fixes = {LAG: total - current}, dict(_FIXES)
-    sampling = [each for each in findings if each.cause in _OF_SAMPLER]
+    sampling = [finding for finding in findings if finding.cause in _OF_SAMPLER]
     sizes[SAMPLING] = current * max(1 - rest / max(own, TINY), 0) if sampling else 0.0
-    is_truncation = [each.cause for each in sampling] == ["truncated_sampling"]
+    is_truncation = [finding.cause for finding in sampling] == ["truncated_sampling"]
     fixes[SAMPLING] = "++tim.sampling_replay=true" if is_truncation else _FIXES[FAULT]
     left = current - sizes[SAMPLING]
-    if any(each.share and each not in sampling for each in findings):  # rounding cannot be measured beside a fault
+    if any(
+        finding.share and finding not in sampling for finding in findings
+    ):  # rounding cannot be measured beside a fault
         usual = min(float(k3_of(_between(experiments, "alone", "shaken")).mean()), left)
         name = "quantisation" if findings[0].cause == "precision" else FAULT
         sizes |= {name: left - usual, KERNELS: usual}
@@ -74,7 +76,11 @@ def split(experiments: Experiments, findings: Sequence[Finding], sampler_shift: 
 def _between(experiments: Experiments, left: str, right: str) -> Array:
     """The difference of two columns, as it would be at the run's temperature."""
     columns = experiments.columns
-    return np.nan_to_num(columns[left] - columns[right]) * experiments.temperature / experiments.table.rows[0].divisor
+    return (
+        np.nan_to_num(columns[left] - columns[right])
+        * experiments.temperature
+        / experiments.table.info.effective_temperature
+    )
 
 
 def _arithmetic(experiments: Experiments, sampler_shift: Array, left: float) -> dict[str, float]:
@@ -121,7 +127,9 @@ def _removable(experiments: Experiments, k3: float, gap: float) -> dict[str, flo
 def _divergences(experiments: Experiments, engine: str, prefix: str) -> Tensor:
     """For each token, over the whole vocabulary: mean |d| as the run is; and with the engine's routes, mean |d|,
     the KL divergence, and that divergence with a float32 head."""
-    hidden, row, (engines, trainers) = experiments.hidden, experiments.table.rows[0], experiments.case.dtypes
+    hidden = experiments.hidden
+    info = experiments.table.info
+    engines, trainers = experiments.case.dtypes
     names = [engine, f"{prefix}alone", f"{prefix}routed" if f"{prefix}routed" in hidden else f"{prefix}alone"]
     if not all(name in hidden for name in names):
         return torch.zeros(0, 4)
@@ -129,8 +137,8 @@ def _divergences(experiments: Experiments, engine: str, prefix: str) -> Tensor:
     head, parts = HeadSettings.of(experiments.case.declared), []
 
     def log_probs(values: Tensor, dtype: torch.dtype) -> Tensor:
-        values = values if row.fp32_lm_head else values.to(dtype)
-        return (head.apply(values.double()) / row.divisor).log_softmax(-1)
+        values = values if info.fp32_lm_head else values.to(dtype)
+        return (head.apply(values.double()) / info.effective_temperature).log_softmax(-1)
 
     def kl(q: Tensor, p: Tensor) -> Tensor:
         return (q.exp() * (q - p)).sum(-1)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tim_plugin.data.diagnoses import Location, Phase
-from tim_plugin.doctor.locate.taps import Layout, Spot, by_token, with_rows
+from tim_plugin.doctor.locate.hooks import Layout, Spot, by_token, with_rows
 from tim_plugin.doctor.locate.traces import Trace
 
 _LEAST_ROUNDING = 1e-5  # float32 kernels that add in other orders come this far apart
@@ -37,7 +37,7 @@ class Errors:
     noise: Tensor
 
 
-class Shaker:
+class NoiseInjector:
     """Multiplies tensors by noise that it draws on their device. Ranks that hold the same tensor draw the same."""
 
     def __init__(self, size: float) -> None:
@@ -54,17 +54,17 @@ class Shaker:
         return noise.mul_(self.size).add_(1).mul_(values).to(values.dtype)
 
 
-class Feeder:
+class ActivationPatcher:
     """A visitor for two passes over one row, with `shake` between them."""
 
     def __init__(self, trace: Trace, layout: Layout) -> None:
         self._trace, self._layout = trace, layout
-        self._shaker: Shaker | None = None
+        self._shaker: NoiseInjector | None = None
         self._first: dict[str, tuple[Tensor, Tensor]] = {}
         self.errors: dict[str, Errors] = {}
 
     def shake(self, size: float) -> None:
-        self._shaker = Shaker(size)
+        self._shaker = NoiseInjector(size)
 
     def __call__(self, spot: Spot, values: Tensor) -> Tensor | None:
         if spot.key not in self._trace.values or (place := self._layout(values)) is None:

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from tim_plugin.data.diagnoses import Location, Phase
 from tim_plugin.data.trajectory import Trajectory
-from tim_plugin.doctor.locate.compare import Errors, Feeder, judge, rounding
+from tim_plugin.doctor.locate.compare import ActivationPatcher, Errors, judge, rounding
+from tim_plugin.doctor.locate.hooks import Hooks, Spot, Visitor
 from tim_plugin.doctor.locate.sites import every_module
-from tim_plugin.doctor.locate.taps import Spot, Taps, Visitor
 from tim_plugin.doctor.locate.traces import Trace
 from tim_plugin.errors import TimError
 from tim_plugin.hf.dropout import without_dropout
@@ -96,7 +96,7 @@ def _tapped(model: Model, visit: Visitor) -> Iterator[Callable[..., Any]]:
         visit(Spot("logits", head, head.rpartition(".")[2]), output.logits)
         return output
 
-    with Taps(every_module(model), visit, whole=True).attached(), fast_matmul(model):
+    with Hooks(every_module(model), visit, whole=True).attached(), fast_matmul(model):
         yield run
 
 
@@ -115,7 +115,7 @@ def _record(engine: Model, ids: Tensor, positions: Tensor, decoded: int) -> Trac
 
 
 def _compare(trainer: Model, ids: Tensor, trace: Trace, size: float) -> list[Errors]:
-    feeder = Feeder(trace, partial(_layout, 0, len(ids)))
+    feeder = ActivationPatcher(trace, partial(_layout, 0, len(ids)))
     with _tapped(trainer, feeder) as run:
         run(ids, use_cache=False)
         feeder.shake(size)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from tim_plugin.doctor.locate.taps import Layout, Spot, by_token
+from tim_plugin.doctor.locate.hooks import Layout, Spot, by_token
 
 _POSITIONS, _SEEN = "positions", "seen:"
 

@@ -4,14 +4,13 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from tim_plugin.data.diagnoses import LiveDiagnosis
 from tim_plugin.doctor.readers import dumps, folders, json_lines, pickles, ranks
 from tim_plugin.doctor.readers.errors import NoRowsError
 from tim_plugin.doctor.readers.json_lines import Entry
 from tim_plugin.doctor.rows import Array, Row, parse_row
 from tim_plugin.errors import TimError
 
-__all__ = ["NoRowsError", "read_diagnoses", "read_rows", "with_neighbours"]
+__all__ = ["NoRowsError", "read_rows", "with_neighbours"]
 
 _UNPACKED_NEIGHBOURS, _PACK_ROWS, _OPEN_PACKS = 7, 256, 4096  # these bound the memory
 _MOST_REASONS = 3
@@ -25,18 +24,10 @@ def read_rows(path: Path, notes: list[str]) -> Iterator[Row]:
     try:
         if path.is_dir():
             yield from _read_folder(path, notes)
-        elif folders.is_run_record(path) and path.exists():
-            raise NoRowsError(f"{path} is a run's record, which holds no trajectory. Pass its folder")
         else:
             yield from _rows(_read_file(path, notes))
     except OSError as error:
         raise TimError(f"cannot read {error.filename or path}: {error.strerror or error}") from None
-
-
-def read_diagnoses(path: Path) -> list[LiveDiagnosis]:
-    """The live diagnoses in a folder, whose rows `read_rows` passes over."""
-    files = sorted(path.rglob("diagnosis-*.jsonl*")) if path.is_dir() else []
-    return [row.diagnosis for file in files for row in read_rows(file, []) if row.diagnosis]
 
 
 def _read_folder(folder: Path, notes: list[str]) -> Iterator[Row]:

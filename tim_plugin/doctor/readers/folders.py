@@ -20,7 +20,6 @@ from tim_plugin.data.capture_budget import ANOMALIES
 from tim_plugin.doctor.readers import json_lines, pickles
 
 SUFFIXES = (".jsonl", ".ndjson", ".gz", ".pt", ".bin", ".pkl", ".dp")
-_RUN_RECORD = re.compile(r"record-.*\.jsonl(\.gz)?")
 # The names that the plugin, NeMo-RL and veRL give to files of rows. Whatever these hold, they are read.
 _KNOWN_NAME = re.compile(r"([\w-]+-\d{7,}-\d{8}T\d{6}-\w+|train_data_step\d+)\.jsonl(\.gz)?|tq_batch\.pt")
 _LOG_PROBS = re.compile(r'"(rollout_log_probs|generation_logprobs)"\s*:\s*\[')
@@ -69,10 +68,6 @@ class Listing:
         return f"A capture's name ends in one of {', '.join(SUFFIXES)}."
 
 
-def is_run_record(path: Path) -> bool:
-    return bool(_RUN_RECORD.fullmatch(path.name))
-
-
 def list_folder(folder: Path, notes: list[str]) -> Listing:
     listing = Listing()
     doubts: list[str] = []
@@ -109,7 +104,7 @@ def _candidates(folder: Path, doubts: list[str]) -> Iterator[Path]:
     for parent, _, names in os.walk(folder, onerror=unlisted):
         for name in names:
             path = Path(parent, name)
-            if path.suffix.lower() in SUFFIXES and not name.startswith(".") and not is_run_record(path):
+            if path.suffix.lower() in SUFFIXES and not name.startswith("."):
                 yield path
 
 

@@ -7,11 +7,12 @@ from importlib import resources
 import jinja2
 import numpy as np
 
-from tim_plugin.doctor.diagnosis import REFERENCES, Diagnosis
+from tim_plugin.doctor.diagnosis import Diagnosis
+from tim_plugin.doctor.evidence.captures import PROBABILITY_EDGES
 from tim_plugin.doctor.report.terminal import printable
 from tim_plugin.doctor.rows import Row
-from tim_plugin.doctor.survey import PROBABILITY_EDGES
 from tim_plugin.doctor.table import TINY, Means, is_finite
+from tim_plugin.doctor.thresholds import REFERENCES
 from tim_plugin.hf.types import Tokenizer
 from tim_plugin.version import __version__
 
@@ -24,22 +25,27 @@ _SHADES = (0.05, 0.2, 0.5, 1.5)
 
 def render(diagnosis: Diagnosis, source: str, tokenizer: Tokenizer | None = None) -> str:
     """Without a tokenizer, tokens are shown as ids."""
-    survey, edges = diagnosis.survey, (0, *PROBABILITY_EDGES)
+    stats = diagnosis.stats
+    edges = (0, *PROBABILITY_EDGES)
+    recorded = {
+        step: (level.kl.tokens, level.kl.k3, 0.0) for step, level in diagnosis.levels.items() if level.kl.tokens
+    }
+    by_step = dict(sorted((recorded | stats.by_step.means()).items()))
     charts = [
-        _chart("Over steps", "training step", survey.by_step.means(), lambda step: "?" if step < 0 else str(step)),
-        _chart("By position", "position in the sequence, from", survey.by_position.means(), lambda k: str(2**k - 1)),
+        _chart("Over steps", "training step", by_step, lambda step: "?" if step < 0 else str(step)),
+        _chart("By position", "position in the sequence, from", stats.by_position.means(), lambda k: str(2**k - 1)),
         _chart(
-            "By probability", "the engine's probability, from", survey.by_probability.means(), lambda k: f"{edges[k]:g}"
+            "By probability", "the engine's probability, from", stats.by_probability.means(), lambda k: f"{edges[k]:g}"
         ),
-        _chart("By turn", "turn", survey.by_turn.means(), lambda turn: str(turn + 1)),
+        _chart("By turn", "turn", stats.by_turn.means(), lambda turn: str(turn + 1)),
     ]
-    shown = dict.fromkeys([*(found.row for found in survey.defects.values()), *survey.worst])
+    shown = dict.fromkeys([*(found.row for found in stats.defects.values()), *stats.worst])
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
     return template.render(
         diagnosis=diagnosis,
-        survey=survey,
-        metrics=survey.metrics,
+        stats=stats,
+        metrics=stats.metrics,
         source=source,
         version=__version__,
         references=REFERENCES,

@@ -6,10 +6,13 @@ from collections.abc import Iterator, Sequence
 from tabulate import tabulate
 
 from tim_plugin.data.diagnoses import LiveDiagnosis
-from tim_plugin.data.findings import Finding
+from tim_plugin.data.findings import Finding, Incident
 from tim_plugin.doctor import comparison
 from tim_plugin.doctor.calibrate.calibration import Calibration
-from tim_plugin.doctor.diagnosis import REFERENCES, Diagnosis
+from tim_plugin.doctor.diagnosis import Diagnosis
+from tim_plugin.doctor.thresholds import REFERENCES
+
+_INCIDENTS_SHOWN = 20
 
 
 def printable(text: str) -> str:
@@ -18,11 +21,14 @@ def printable(text: str) -> str:
 
 
 def summary(diagnosis: Diagnosis) -> str:
-    survey, lines = diagnosis.survey, [diagnosis.verdict, *_findings(diagnosis.findings)]
+    stats = diagnosis.stats
+    lines = [diagnosis.verdict, *_findings(diagnosis.findings), *_incidents(diagnosis.incidents)]
+    if diagnosis.timeline.turned_at is not None:
+        lines += ["", _wrapped(str(diagnosis.timeline))]
     if diagnosis.live:
         lines += _measured(diagnosis.live)
-    lines += ["", f"{survey.rows} trajectories, {survey.sampled} sampled tokens"]
-    if metrics := survey.metrics:
+    lines += ["", f"{stats.rows} trajectories, {stats.sampled} sampled tokens"]
+    if metrics := stats.metrics:
         lines.append(
             f"k3 {metrics['tim/k3']:.2e}, mean |d| {metrics['tim/abs_diff_mean']:.2e}, "
             f"max |d| {metrics['tim/abs_diff_max']:.2e}"
@@ -60,6 +66,17 @@ def _findings(findings: Sequence[Finding]) -> Iterator[str]:
         yield from ("", f"{number}. {finding.cause}: {finding.caption}")
         advice = "Try next" if finding.cause == "unknown" else "Fix"
         yield from (_wrapped(finding.evidence, "   "), _wrapped(f"{advice}: {finding.fix}", "   "))
+        if finding.ruled_out:
+            yield _wrapped(f"Tried, and did not reproduce it: {', '.join(finding.ruled_out)}.", "   ")
+
+
+def _incidents(incidents: Sequence[Incident]) -> Iterator[str]:
+    if incidents:
+        shown = incidents[:_INCIDENTS_SHOWN]
+        yield from ("", "Incidents that the run recorded:")
+        yield table([[found.steps, found.finding.cause, found.finding.side, found.state] for found in shown])
+    if len(incidents) > _INCIDENTS_SHOWN:
+        yield f"  and {len(incidents) - _INCIDENTS_SHOWN} more, which --json lists"
 
 
 def _measured(live: LiveDiagnosis) -> Iterator[str]:

@@ -1,41 +1,52 @@
 """Loads the checkpoints that the doctor rescores with."""
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
 import torch
 
+from tim_plugin.doctor.rescore.scorer import Adapter, Reference
 from tim_plugin.errors import TimError
-from tim_plugin.hf.loading import adapter_base, load_model, load_pretrained
+from tim_plugin.hf.loading import adapter_base, load_model, load_pretrained, require_transformers
 from tim_plugin.hf.sharded import hugging_face_folder
+from tim_plugin.hf.structure import media_ids
 from tim_plugin.hf.types import Model, Tokenizer
 from tim_plugin.hf.widening import compute_in_float32
 from tim_plugin.log import progress
 
+# Parameters. A larger model is widened a layer at a time, which halves its memory and slows each pass.
+_HELD_IN_FLOAT32 = 500_000_000
 
-def load_models(
-    name: str, earlier: Sequence[str], device: str, trust_remote_code: bool
-) -> tuple[Model, dict[str, Model]]:
-    """The model, and the older ones by name. An adapter's base counts as one of those.
 
-    Each is held in its checkpoint's type, and computes in float32.
-    """
+def load_reference(name: str, earlier: Sequence[str], device: str, trust_remote_code: bool) -> Reference:
+    """An adapter's base counts as an earlier model. Each computes in float32."""
+    base = adapter_base(name)
+    config = load_pretrained("AutoConfig", base or hugging_face_folder(name), trust_remote_code)
+    is_text_model = type(config) in require_transformers().MODEL_FOR_CAUSAL_LM_MAPPING or not media_ids(config)
+    kind = "AutoModelForCausalLM" if is_text_model else "AutoModelForImageTextToText"
 
     def load(source: str) -> Model:
         if adapter_base(source):  # merged into 16-bit weights, a small update would be lost
-            return load_model(source, torch.float32, device, trust_remote_code)
-        compute_in_float32(model := load_model(source, "auto", device, trust_remote_code))
+            return load_model(source, torch.float32, device, trust_remote_code, kind)
+        model = load_model(source, "auto", device, trust_remote_code, kind)
+        if model.num_parameters() <= _HELD_IN_FLOAT32:
+            return model.float()
+        compute_in_float32(model)
         return model
 
-    sources = {each: each for each in earlier}
-    if base := adapter_base(name):
-        sources[f"{base}, the base model without its adapter"] = base
+    sources = {source: source for source in earlier}
+    base_name = f"{base}, the base model without its adapter"
+    if base:
+        sources[base_name] = base
     model, *others = map(load, progress([name, *sources.values()], "Loading", "model"))
     older = dict(zip(sources, others, strict=True))
-    for each, other in older.items():
+    for source, other in older.items():
         if [weight.shape for weight in other.parameters()] != [weight.shape for weight in model.parameters()]:
-            raise TimError(f"--earlier {each} has another architecture than --model {name}")
-    return model, older
+            raise TimError(f"--earlier {source} has another architecture than --model {name}")
+    adapter = Adapter(older[base_name], json.loads(Path(name, "adapter_config.json").read_bytes())) if base else None
+    return Reference(model, older, adapter, media_ids(config))
 
 
 def load_tokenizer(name: str, trust_remote_code: bool) -> Tokenizer | None:

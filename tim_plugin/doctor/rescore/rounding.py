@@ -1,5 +1,8 @@
-"""What ordinary 16-bit weights and arithmetic do to a model's log-probs, measured on the lab's tokens."""
+"""What the run's own weights and arithmetic do to a model's log-probs, measured on the scorer's tokens."""
 
+import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,13 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from tim_plugin.align.head import fp32_linear
-from tim_plugin.doctor.levels import Level
-from tim_plugin.doctor.rescore.lab import Change, Lab, Pass, Setup, replaced
+from tim_plugin.doctor.kl_stats import KLStats
+from tim_plugin.doctor.rescore.changes import Change, Pass, Setup, Stage
+from tim_plugin.doctor.rescore.edits import edited_weights, replaced
+from tim_plugin.doctor.rescore.scorer import Scorer
+from tim_plugin.doctor.rescore.search import NO_GAP
 from tim_plugin.doctor.rows import Array
 from tim_plugin.doctor.table import k3_of
+from tim_plugin.hf.quantization import FOREIGN_FORMATS, FORMATS, Scheme, built_in_scheme, sent_as
+from tim_plugin.hf.types import Model
 from tim_plugin.hf.widening import as_held
 
-NO_GAP = 1e-4  # a mean |d| that float32 rounding alone can give
 _FLOAT16 = 1 / 16  # of bfloat16's k3. Three more bits give 1/64, and this leaves room for its weights
 _STANDARD_ERRORS = 4
 
@@ -24,16 +31,60 @@ class Bfloat16(Change):
 
     computes: bool
 
-    def prepare(self, lab: Lab, run: Pass) -> None:
+    def prepare(self, scorer: Scorer, run: Pass) -> None:
         def rounded(weight: Tensor) -> Tensor:
             return weight.bfloat16() if self.computes else weight.bfloat16().to(weight.dtype)
 
-        run.contexts.append(replaced(list(run.model.parameters()), rounded))
+        run.contexts.append(replaced(run.model.parameters(), rounded))
         if self.computes:
             run.contexts.append(as_held(run.model))
         head = run.model.get_output_embeddings()
-        if self.computes and lab.settings.fp32_lm_head and isinstance(head, nn.Linear):
+        if self.computes and scorer.info.fp32_lm_head and isinstance(head, nn.Linear):
             run.contexts.append(head.register_forward_hook(lambda _, x, __: fp32_linear(x[0], head.weight, head.bias)))
+
+
+@dataclass(frozen=True)
+class Quantized(Change):
+    """The weights, and any activations, are rounded by the quantiser that the engine and the trainer use."""
+
+    format: str
+    dtype: torch.dtype = torch.bfloat16
+    stage = Stage.TOKENS  # after any other change to the weights
+    rounds = True
+
+    @property
+    def scheme(self) -> Scheme:
+        if self.format in FOREIGN_FORMATS:
+            return Scheme(FOREIGN_FORMATS[self.format], dtype=self.dtype)
+        return built_in_scheme(self.format, self.dtype)
+
+    def prepare(self, scorer: Scorer, run: Pass) -> None:
+        run.contexts.append(_quantized(run.model, self.scheme))
+
+
+@contextmanager
+def _quantized(model: Model, scheme: Scheme) -> Iterator[None]:
+    with ExitStack() as stack:
+
+        def rounded(name: str, weight: Tensor) -> Tensor | None:
+            if weight.dim() < 2 or not scheme.covers(name):
+                return None
+            module = model.get_submodule(name.rpartition(".")[0])
+            if scheme.format.activations and weight.dim() == 2:
+                stack.enter_context(module.register_forward_pre_hook(lambda _, x: (scheme.round_input(x[0]), *x[1:])))
+            return scheme.round(weight, *sent_as(name, module))
+
+        stack.enter_context(edited_weights(model, rounded))
+        yield
+
+
+def configured(scorer: Scorer) -> Setup:
+    """What both sides do by the run's own settings."""
+    matched = scorer.info.matched_quantization
+    if matched not in FORMATS:
+        return ()
+    is_float16 = scorer.info.engine_dtype == "float16"
+    return (Quantized(matched, torch.float16 if is_float16 else torch.bfloat16),)
 
 
 class Rounding:
@@ -42,34 +93,51 @@ class Rounding:
     `bases` are the ways in which a healthy side may hold the weights: as they are, or rounded if that changes them.
     """
 
-    def __init__(self, lab: Lab) -> None:
-        low = torch.from_numpy(lab.scores((Bfloat16(True),)))
-        for values in map(torch.from_numpy, (lab.table.rollout, lab.table.trainer)):
+    def __init__(self, scorer: Scorer) -> None:
+        self._scorer = scorer
+        base = configured(scorer)
+        low = torch.from_numpy(scorer.scores((*base, Bfloat16(True))))
+        for values in map(torch.from_numpy, (scorer.table.rollout, scorer.table.trainer)):
             if values.bfloat16().double().equal(values):  # this side's softmax is in bfloat16 too
                 low = low.bfloat16().double()
-        self.bases: list[Setup] = [()]
-        if not all(weight.bfloat16().to(weight.dtype).equal(weight) for weight in lab.model.parameters()):
-            self.bases.append((Bfloat16(False),))
-        self._low, self._exact, self._rounded = low.numpy(), lab.scores(), lab.scores(self.bases[-1])
-        self._arithmetic = Level.of(k3_of(self._low - self._rounded))
+        self.bases = [base]
+        if not all(weight.bfloat16().to(weight.dtype).equal(weight) for weight in scorer.model.parameters()):
+            self.bases.append((*base, Bfloat16(False)))
+        self._low = low.numpy()
+        self._exact = scorer.scores(base)
+        self._rounded = scorer.scores(self.bases[-1])
+        self._arithmetic = KLStats.of(k3_of(self._low - self._rounded))
         self.noise = max(float(np.abs(self._low - self._exact).mean()), NO_GAP)
 
-    def usual(self, values: Array, other: Array) -> Level:
-        """The k3 that arithmetic alone may put between a side's log-probs and the model's, given the other side's."""
-        is_finer = self.is_fine(values) or (self.is_fine(other) and self._lacks_rounding(values))
-        return self._arithmetic.times(_FLOAT16 if is_finer else 1)
+    @functools.cached_property
+    def usual(self) -> dict[str, KLStats]:
+        """For each side, the k3 that arithmetic alone may put between its log-probs and the model's."""
+        table = self._scorer.table
+        info = self._scorer.info
+        return {
+            "engine": self._usual(table.rollout, table.trainer, info.engine_dtype),
+            "trainer": self._usual(table.trainer, table.rollout, info.trainer_dtype),
+        }
 
     def is_fine(self, values: Array) -> bool:
         """Whether a side is so near the model that it computes in float16 or float32."""
-        nearest = min(Level.of(k3_of(scores - values)).k3 for scores in (self._exact, self._rounded))
-        return nearest <= _FLOAT16 * self._arithmetic.k3
+        least = min(KLStats.of(k3_of(scores - values)).k3 for scores in (self._exact, self._rounded))
+        return least <= _FLOAT16 * self._arithmetic.k3
+
+    def _usual(self, values: Array, other: Array, dtype: str | None) -> KLStats:
+        if dtype:
+            is_finer = dtype != "bfloat16" and not self._scorer.info.quantization
+        else:
+            is_finer = self.is_fine(values) or (self.is_fine(other) and self._lacks_rounding(values))
+        return self._arithmetic.times(_FLOAT16 if is_finer else 1)
 
     def _lacks_rounding(self, values: Array) -> bool:
         """A side in bfloat16 follows what the rounding of the weights does, as the pass in bfloat16 does."""
         if len(self.bases) == 1:
             return False
         effect = self._rounded - self._exact
-        expected, found = (_rank_correlation(effect, each - self._exact) for each in (self._low, values))
+        expected = _rank_correlation(effect, self._low - self._exact)
+        found = _rank_correlation(effect, values - self._exact)
         return found < expected / 2 and expected - found > _STANDARD_ERRORS / np.sqrt(len(values))
 
 

@@ -1,138 +1,171 @@
 """Finds the changes under which the model reproduces one side's log-probs."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from types import ModuleType
-from typing import TypeVar
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
-from tim_plugin.doctor.rescore.lab import Change, Lab, Setup
+from tim_plugin.data.findings import Finding, Side
+from tim_plugin.doctor.rescore.changes import Change, Stage
+from tim_plugin.doctor.rescore.fit import Fit, nearest
 from tim_plugin.doctor.rows import Array
 from tim_plugin.log import progress
 
-_Tuned = TypeVar("_Tuned", bound=Change)
+NO_GAP = 1e-4  # a mean |d| that float32 rounding alone can give
+Trials = Callable[[Fit], Iterable[Change]]
 _MOST_CAUSES = 3
-# A change is tried further if it leaves at most this much of the distance, and taken up by a row at the second.
-_PROGRESS, _ROW_PROGRESS = 0.93, 0.8
+# A change is tried further if it leaves at most this much of the distance: of the worst row, of all, and of one row
+# among others that it does not help.
+_PREVIEW_PROGRESS = 0.95
+_PROGRESS = 0.93
+_ROW_PROGRESS = 0.8
+# Of one cause's changes to the forward pass, the best so many on the worst row are run on all rows.
+_FULL_PASSES = 3
 # It is kept if the distance grows this many times without it: when the gap vanishes, and when it does not.
-_NEEDED, _NEEDED_ALONE = 1.12, 1.8
-_VANISHED, _VANISHED_SHARE = 2, 0.1  # the gap has vanished within twice the noise, or at a tenth of what it was
-_FOUND, _DONE = 1.2, 1.3  # times the noise: so near that no other hypothesis is tried, and no further cause sought
-_MOST_GONE, _BEST_TRIAL = 0.5, 0.25  # shares of the distance left: most is gone, and no other variant need be tried
+_NEEDED = 1.12
+_NEEDED_ALONE = 1.8
+# The gap has vanished within twice the noise, or at a tenth of what it was.
+_VANISHED = 2
+_VANISHED_SHARE = 0.1
+# Times the noise: so near that no other cause is tried in its place, and that no further one is sought.
+_FOUND = 1.2
+_DONE = 1.3
+# Shares of the distance that are left: most is gone, and no other variant need be tried.
+_MOST_GONE = 0.5
+_BEST_TRIAL = 0.15
 _EQUAL = 1e-5  # a distance within float32 rounding
-_FIRST_STEP, _SETTLED, _ROUNDS, _FLAT = 0.02, 0.002, 5, 1e-6  # of the secants, whose result is shown to two decimals
+# A change has to help by this many standard errors, unless the changes leave only this share of the gap.
+_STEADY = 4
+_ALL_BUT = 0.05
+# It has to gain more than each of these shares: of what is left, of the gap, and of the noise or else a small gap.
+_OF_REST = 0.12
+_OF_GAP = 0.02
+_OF_NOISE = 1.5
+_OF_SMALL_GAP = 0.15
 
 
-@dataclass(frozen=True)
-class Fit:
-    """`changes` has, for each hypothesis, the change in each row or None. `base` is no fault, and in every row."""
+class Search:
+    """`tried` has, for each cause whose changes were run, the least share of the distance that they left."""
 
-    lab: Lab
-    target: Array
-    changes: Mapping[ModuleType | None, tuple[Change | None, ...]] = field(default_factory=dict)
-    base: Setup = ()
+    def __init__(self, trials: Mapping[str, Trials]) -> None:
+        self._trials = trials
+        self.tried: dict[str, float] = {}
+        self._dear: set[str] = set()  # those that need forward passes
 
-    def setups(self) -> list[Setup]:
-        """Each row's changes, in the order in which they act."""
-        rows = (filter(None, (each[row] for each in self.changes.values())) for row in range(len(self.lab.rows)))
-        return [tuple(sorted([*self.base, *row], key=lambda each: (each.stage, type(each).__name__))) for row in rows]
-
-    def scores(self) -> Array:
-        table, setups = self.lab.table, self.setups()
-        scores = np.empty(len(table))
-        for setup in dict.fromkeys(setups):
-            np.copyto(scores, self.lab.scores(setup), where=table.spread([each == setup for each in setups]))
-        return scores
-
-    def errors(self) -> Array:
-        return np.abs(self.target - self.scores())
-
-    def distance(self) -> float:
-        return float(self.errors().mean())
-
-    def rounds(self) -> bool:
-        return any(change and change.rounds for rows in self.changes.values() for change in rows)
-
-    def adding(self, hypothesis: ModuleType | None, change: Change) -> "Fit":
-        return replace(self, changes={**self.changes, hypothesis: (change,) * len(self.lab.rows)})
-
-    def without(self, hypothesis: ModuleType | None) -> "Fit":
-        return replace(self, changes={key: rows for key, rows in self.changes.items() if key is not hypothesis})
-
-    def rebased(self, bases: Sequence[Setup]) -> "Fit":
-        return min((replace(self, base=base) for base in bases), key=Fit.distance)
-
-    def tune(self, make: Callable[[float], _Tuned], start: float, bounds: tuple[float, float]) -> list[_Tuned]:
-        """The change whose one number fits best, by secants and weighted medians. None if that is out of bounds."""
-        value, other = start, start + _FIRST_STEP
-        for _ in range(_ROUNDS):
-            here, there = (self.adding(None, make(each)).scores() for each in (value, other))
-            slopes = (there - here) / (other - value)
-            moves = np.abs(slopes) > _FLAT
-            if not moves.any():
+    def explain(self, fit: Fit) -> Fit:
+        """Add the change that helps most, refit the others, and repeat. Then drop those that are not needed."""
+        start = fit.distance
+        for _ in range(_MOST_CAUSES):
+            if fit.distance < _EQUAL or (fit.changes and fit.distance <= _DONE * fit.noise):
                 break
-            steps, weights = (self.target - here)[moves] / slopes[moves], np.abs(slopes[moves])
-            order = steps.argsort()
-            step = steps[order][np.searchsorted(weights[order].cumsum(), weights.sum() / 2)]
-            value, other = round(float(np.clip(value + step, *bounds)), 3), value
-            if abs(value - other) < _SETTLED:
+            best = self._best_addition(fit, retries=fit.distance <= _MOST_GONE * start)
+            if best.distance > _PROGRESS * fit.distance:
                 break
-        return [make(value)] if bounds[0] < value < bounds[1] else []
+            fit = best
+            if len(fit.changes) > 1:
+                for cause in [*fit.changes] * 2:
+                    fit = nearest([fit, self._best_of(fit.without(cause), cause)])
+        return _pruned(fit, start)
 
-
-def explain(fit: Fit, cheap: Sequence[ModuleType], costly: Sequence[ModuleType], noise: float) -> Fit:
-    """Add the change that helps most, refit the others, and repeat. Then drop those that are not needed."""
-    start, useless = fit.distance(), set[ModuleType]()
-    for _ in range(_MOST_CAUSES):
-        best, before = fit, fit.distance()
-        if before < _EQUAL or (fit.changes and before <= _DONE * noise):
-            break
-        for hypothesis in progress([*cheap, *costly], "Trying causes", "cause"):
-            # One that did not help gets another turn once most of the gap is gone, and a lesser cause could show.
-            if hypothesis in fit.changes or (
-                hypothesis in useless and hypothesis in costly and before > _MOST_GONE * start
-            ):
+    def _best_addition(self, fit: Fit, retries: bool) -> Fit:
+        """With `retries`, most of the gap is gone, so that a cause which did not help before could now show."""
+        best = fit
+        for cause in progress(self._trials, "Trying causes", "cause"):
+            if cause in fit.changes or (self.tried.get(cause, 0) > _PROGRESS and cause in self._dear and not retries):
                 continue
-            trial = _best_of(fit, hypothesis, noise)
-            if trial.distance() > _PROGRESS * before:
-                useless.add(hypothesis)
-            best = min(best, trial, key=Fit.distance)
-            if best.distance() <= min(_FOUND * noise, _MOST_GONE * before):
+            best = nearest([best, self._best_of(fit, cause)])
+            if best.distance <= min(_FOUND * fit.noise, _MOST_GONE * fit.distance):
                 break
-        if best.distance() > _PROGRESS * before:
-            break
-        fit = best
-        if len(fit.changes) > 1:
-            for hypothesis in [*filter(None, fit.changes)] * 2:
-                fit = min(fit, _best_of(fit.without(hypothesis), hypothesis, noise), key=Fit.distance)
+        return best
 
-    # A wrong hypothesis with a free number can soak up part of any large gap.
-    needed = (
-        _NEEDED if fit.distance() <= max(_VANISHED * noise, _VANISHED_SHARE * start) or fit.rounds() else _NEEDED_ALONE
-    )
+    def _best_of(self, fit: Fit, cause: str) -> Fit:
+        table = fit.scorer.table
+        best = fit
+        chosen: list[Change | None] = [None] * len(table.rows)
+        lowest = _ROW_PROGRESS * table.row_means(fit.errors)
+        for change in self._promising(fit, cause):
+            trial = fit.adding(change, cause)
+            best = nearest([best, trial])
+            if change.per_row:
+                errors = table.row_means(trial.errors)
+                for row in np.flatnonzero(errors < lowest):
+                    chosen[row] = change
+                    lowest[row] = errors[row]
+                mixed = fit.with_changes({**fit.changes, cause: tuple(chosen)})
+                if mixed.distance < _PROGRESS * best.distance:
+                    best = mixed
+            self._note(cause, best.distance / max(fit.distance, _EQUAL))
+            if best.distance <= min(fit.noise, _BEST_TRIAL * fit.distance):
+                break
+        return best
+
+    def _promising(self, fit: Fit, cause: str) -> Iterable[Change]:
+        """A change to the forward pass is first tried on the worst row alone."""
+        previews = {}
+        for change in self._trials[cause](fit):
+            if change.stage > Stage.FORWARD:
+                yield change
+            elif (left := fit.preview(change)) < np.inf:
+                self._dear.add(cause)
+                self._note(cause, 1.0)
+                if left < _BEST_TRIAL or (change.per_row and left < _PREVIEW_PROGRESS):
+                    yield change
+                elif left < _PREVIEW_PROGRESS:
+                    previews[change] = left
+        yield from sorted(previews, key=previews.__getitem__)[:_FULL_PASSES]
+
+    def _note(self, cause: str, left: float) -> None:
+        self.tried[cause] = min(self.tried.get(cause, 1.0), left)
+
+
+def _pruned(fit: Fit, start: float) -> Fit:
+    """A wrong cause with a free number can soak up part of any large gap."""
+    has_vanished = fit.distance <= max(_VANISHED * fit.noise, _VANISHED_SHARE * start)
+    needed = _NEEDED if has_vanished or fit.rounds else _NEEDED_ALONE
     while fit.changes:
-        rest = min(map(fit.without, fit.changes), key=Fit.distance)
-        if rest.distance() > needed * fit.distance():
+        rest = nearest(map(fit.without, fit.changes))
+        if rest.distance > needed * fit.distance:
             break
         fit = rest
     return fit
 
 
-def _best_of(fit: Fit, hypothesis: ModuleType, noise: float) -> Fit:
-    table, best = fit.lab.table, fit
-    chosen: list[Change | None] = [None] * len(table.rows)
-    lowest = _ROW_PROGRESS * table.row_means(fit.errors())
-    for change in hypothesis.trials(fit):
-        trial = fit.adding(hypothesis, change)
-        best = min(best, trial, key=Fit.distance)
-        if change.per_row:
-            errors = table.row_means(trial.errors())
-            for row in np.flatnonzero(errors < lowest):
-                chosen[row], lowest[row] = change, errors[row]
-            mixed = replace(fit, changes={**fit.changes, hypothesis: tuple(chosen)})
-            if mixed.distance() < _PROGRESS * best.distance():
-                best = mixed
-        if best.distance() <= min(noise, _BEST_TRIAL * fit.distance()):
-            break
-    return best
+def differences(fits: Mapping[Side, Fit]) -> list[Finding]:
+    """The changes that set the two sides apart. One that both sides share is no mismatch."""
+    engine = fits["engine"]
+    trainer = fits["trainer"]
+    scorer = engine.scorer
+
+    def left(engine: Fit, trainer: Fit) -> Array:
+        return np.abs(scorer.table.d - (trainer.scores - engine.scores))
+
+    gap = float(scorer.table.gap.mean())
+    rest = left(engine, trainer)
+    if gap < NO_GAP or rest.mean() >= gap:
+        return []
+    least_gain = max(_OF_REST * rest.mean(), _OF_GAP * gap, min(_OF_NOISE * engine.noise, _OF_SMALL_GAP * gap))
+    worth = {}
+    for cause in {**engine.changes, **trainer.changes}:
+        gains = left(engine.without(cause), trainer.without(cause)) - rest
+        # By luck, a change may flip one near-tie the way that rounding did, which helps a few tokens a lot.
+        is_steady = gains.mean() > _STEADY * gains.std() / np.sqrt(len(gains))
+        is_large = rest.mean() < _ALL_BUT * gap or gains.mean() > _STEADY * max(rest.mean(), engine.noise)
+        if (is_steady or is_large) and gains.mean() > least_gain:
+            worth[cause] = gains.mean()
+    explained = 1 - rest.mean() / gap
+    return [_finding(fits, cause, explained * gain / sum(worth.values())) for cause, gain in worth.items()]
+
+
+def _finding(fits: Mapping[Side, Fit], cause: str, share: float) -> Finding:
+    effects = {side: np.abs(fit.scores - fit.without(cause).scores).mean() for side, fit in fits.items()}
+    side = max(effects, key=effects.__getitem__)
+    fit = fits[side]
+    rows = len(fit.scorer.rows)
+    changes = Counter(filter(None, fit.changes[cause]))
+    when, fix, setting = changes.most_common(1)[0][0].describe(fit.scorer, side)
+    some = f", in {changes.total()} of {rows} rows" if changes.total() < rows else ""
+    evidence = (
+        f"The model reproduces the {side}'s log-probs when {when}{some}: mean |d| falls from "
+        f"{fit.without(cause).distance:.2g} to {fit.distance:.2g}."
+    )
+    return Finding(cause, side, share, evidence, fix, setting=setting)

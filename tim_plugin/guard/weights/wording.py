@@ -65,7 +65,7 @@ def describe(faults: list[Fault], subject: str, sent: Mapping[str, Entry], ranks
             if kind is Kind.WRONG:
                 evidence += _what_instead(held[0][0], sent)
             share = min(sum(holding.bytes for holding, _ in held) / total, 1) if held else 1
-            findings.append(Finding(cause, "engine", share, evidence, fix, True))
+            findings.append(Finding(cause, "engine", share, evidence, fix, "proof"))
     return findings
 
 

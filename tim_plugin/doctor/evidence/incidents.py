@@ -1,0 +1,28 @@
+"""The incidents that a run recorded: in its record, and in the captures that the guard saved."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from tim_plugin.data.findings import Incident
+from tim_plugin.doctor.evidence.captures import CaptureStats
+
+
+def merge_incidents(recorded: Sequence[Incident], saved: Iterable[Incident], stats: CaptureStats) -> list[Incident]:
+    """Those that were `saved` in captures count where the record lacks them. Each knows only of its own step."""
+    found: list[Incident] = []
+    for incident in sorted(saved, key=lambda incident: incident.last_step):
+        cause = incident.finding.cause
+        if any(known.finding.cause == cause and known.covers(incident.last_step) for known in recorded):
+            continue
+        last_step = incident.last_step
+        # The guard saves a lasting fault less and less often, and marks each step after a broken sync.
+        while incident.finding.basis == "proof" and last_step + 1 in stats.unverified_steps:
+            last_step += 1
+        earlier = next((known for known in reversed(found) if known.finding.cause == cause), None)
+        if earlier and incident.first_step <= earlier.last_step + 1:
+            earlier.last_step = max(earlier.last_step, last_step)
+        else:
+            found.append(replace(incident, last_step=last_step))
+    for incident in found:
+        incident.state = "passed" if incident.last_step < max(stats.steps, default=0) else "open"
+    return sorted([*recorded, *found], key=lambda incident: incident.first_step)
