@@ -114,13 +114,14 @@ class Chunks(Change):
 
 
 def _suspect_ids(fit: Fit, special: list[int]) -> list[int]:
-    """The special ids in the worst row, those just before it goes wrong, and those that most rows hold."""
+    """Of the worst row's ids: the special ones, those after which the errors are largest, and the commonest."""
     scorer = fit.scorer
+    table = scorer.table
+    previous = [scorer.token_ids[row][position - 1] for row, position in zip(table.row, table.position, strict=True)]
     worst = scorer.token_ids[fit.worst_row]
-    errors = np.abs(fit.worst_residual)
-    onset = scorer.table.position[scorer.table.row == fit.worst_row][(errors >= errors.max() / 4).argmax()]
-    common = Counter(token for ids in scorer.token_ids for token in set(ids.tolist()))
-    found = [*special, *worst[max(onset - 2, 0) : onset].tolist(), *(token for token, _ in common.most_common())]
+    followed = [token for token in np.bincount(previous, fit.errors).argsort()[::-1].tolist() if token in worst]
+    common = Counter(token for ids in scorer.token_ids for token in ids.tolist())
+    found = [*special, *followed[: _MOST_IDS // 2], *(token for token, _ in common.most_common())]
     return [token for token in dict.fromkeys(found) if token in worst][:_MOST_IDS]
 
 
