@@ -8,11 +8,12 @@ import numpy as np
 
 from tim_plugin.data.findings import Finding, Side
 from tim_plugin.doctor.cause import Cause, Pattern
+from tim_plugin.doctor.causes.token_shift import sources
 from tim_plugin.doctor.rescore.changes import Change, Description, Pass, Stage
 from tim_plugin.doctor.rescore.fit import Fit
 from tim_plugin.doctor.rescore.scorer import Scorer
 from tim_plugin.doctor.rows import Array
-from tim_plugin.doctor.table import TINY, Table
+from tim_plugin.doctor.table import Table
 from tim_plugin.hf.structure import special_ids
 
 NAME = "retokenized"
@@ -25,13 +26,13 @@ _PROMPT_END = "the end of the prompt"
 _TURN_END = "the end of each turn"
 _TURN_START = "the start of each later turn"
 _SEPARATORS = 6
-# A path may drift this many places, at this cost in |d| for each, and has to remove this share of the gap.
-_MOST_SLIP = 4
-_SLIP_COST = 1.0
-_SLIP_SHARE = 0.5
-_SLIP_CAP = 2.0  # on one |d|, or a path would gain by stepping round a single wild token
-_SLIP_ROWS = 16
-_SLIP_TOKENS = 512
+# A run of so many tokens has slipped if a shift of up to so many places leaves this share of its |d|, and at most this.
+_RUN = 6
+_MOST_SLIP = 6
+_SLIP_LEFT = 0.3
+_SLIP_GAP = 0.5
+_EXACT = 0.04  # runs that match this well had the same context, so their tokens were the same too
+_SLIPPED = 0.15  # of the gap has to lie in such runs. Other faults give up to 0.05
 _OPENING = 2
 _TURNS, _ONSET = 5, 8  # of the gap after to that before: more for an onset, which is chosen to split the gap
 _PEAK, _WILD = 0.99, 4  # a row goes wrong at its first gap above a quarter of this quantile
@@ -59,35 +60,27 @@ def pattern(table: Table) -> Finding | None:
 
 def slip(table: Table) -> Finding | None:
     """Two tokens that are merged, or one that is split, put the rest of their row out of step by a place or more."""
-    table = table.where(
-        (table.row < _SLIP_ROWS)
-        & (table.position - table.spread([row.prompt_length for row in table.rows]) < _SLIP_TOKENS)
-    )
-    gaps = table.gap.clip(max=_SLIP_CAP)
-    gains = [_gain(table.where(table.row == row)) for row in np.unique(table.row)]
-    rows = np.count_nonzero(gains)
-    share = sum(gains) / max(gaps.sum(), TINY)
-    if share < _SLIP_SHARE:
+    if len(table) < _RUN:
         return None
+    window = np.ones(_RUN) / _RUN
+    own = np.convolve(table.gap, window, "valid")
+    shifted = np.full(len(own), np.inf)
+    for shift in (*range(-_MOST_SLIP, 0), *range(1, _MOST_SLIP + 1)):
+        source, exists = sources(table, shift)
+        gaps = np.where(exists, np.abs(table.trainer[source] - table.rollout), _RUN * _SLIP_GAP)
+        shifted = np.minimum(shifted, np.convolve(gaps, window, "valid"))
+    starts = (own > _SLIP_GAP) & (shifted < np.minimum(_SLIP_LEFT * own, _SLIP_GAP))
+    opening = table.where((table.turn == 0) & (table.offset < _OPENING))
+    is_in_step = table.spread(opening.row_means(opening.gap) < _CLEAN * table.row_means(table.gap))
+    has_slipped = (np.convolve(starts, np.ones(_RUN)) > 0) & is_in_step
+    if table.share(has_slipped) < _SLIPPED or not starts.any() or np.median(shifted[starts]) < _EXACT:
+        return None
+    rows = table.row_sums(has_slipped) > 0
     evidence = (
-        f"{rows} rows start in step, and from some token on the two sides' log-probs are a few places apart and only "
-        "roughly equal, as when text is encoded again into other tokens."
+        f"{rows.sum()} rows start in step, and from some token on the two sides' log-probs are a few places apart and "
+        "only roughly equal, as when text is encoded again into other tokens."
     )
-    return Finding(NAME, "unknown", share, evidence, _FIX)
-
-
-def _gain(own: Table) -> float:
-    """How much of one row's gap goes along the best path that starts unshifted, and pays for each change of shift."""
-    if len(own) < 2 * _TAIL or own.gap[:_OPENING].mean() >= _CLEAN * own.gap.mean():
-        return 0.0
-    shifts = np.arange(-_MOST_SLIP, _MOST_SLIP + 1)
-    places = (np.arange(len(own))[:, None] + shifts).clip(0, len(own) - 1)
-    gaps = np.abs(own.trainer[places] - own.rollout[:, None]).clip(max=_SLIP_CAP)
-    costs = np.where(shifts == 0, gaps[0], np.inf)
-    for token in gaps[1:]:
-        beside = np.minimum(np.append(costs[1:], np.inf), np.append(np.inf, costs[:-1]))
-        costs = np.minimum(costs, beside + _SLIP_COST) + token
-    return max(gaps[:, shifts == 0].sum() - costs[shifts != 0].min(), 0.0)
+    return Finding(NAME, "unknown", table.share(table.spread(rows)), evidence, _FIX)
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from tim_plugin.doctor.rows import Array
 from tim_plugin.doctor.table import Table
 
 NAME = "truncated_sampling"
-_TOP_P = (0.99, 0.98, 0.97, 0.96, 0.95, 0.92, 0.9, 0.85, 0.8, 0.75, 0.7, 0.6, 0.5)
-_TOP_K = (2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 25, 32, 40, 50, 64, 100, 200, 500, 1000)
+_TOP_P = (0.999, 0.995, *(percent / 100 for percent in range(99, 79, -1)), 0.75, 0.7, 0.6, 0.5)
+_TOP_K = (*range(2, 17), 20, 25, 30, 32, 40, 50, 64, 100, 128, 200, 256, 500, 1000)
 _MIN_P = (0.01, 0.02, 0.05, 0.1, 0.2)
 _FIX = {
     "engine": "Set ++tim.sampling_replay=true, or sample from the whole distribution: "

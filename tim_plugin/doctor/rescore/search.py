@@ -24,6 +24,8 @@ _FULL_PASSES = 3
 # It is kept if the distance grows this many times without it: when the gap vanishes, and when it does not.
 _NEEDED = 1.12
 _NEEDED_ALONE = 1.8
+# Beside another, it may only be taking up what the other's grid of values leaves.
+_NEEDED_BESIDE = 1.6
 # The gap has vanished within twice the noise, or at a tenth of what it was.
 _VANISHED = 2
 _VANISHED_SHARE = 0.1
@@ -124,7 +126,8 @@ def _pruned(fit: Fit, start: float) -> Fit:
     needed = _NEEDED if has_vanished or fit.rounds else _NEEDED_ALONE
     while fit.changes:
         rest = nearest(map(fit.without, fit.changes))
-        if rest.distance > needed * fit.distance:
+        is_beside = bool(rest.changes) and not fit.rounds
+        if rest.distance > max(needed, _NEEDED_BESIDE * is_beside) * fit.distance:
             break
         fit = rest
     return fit
