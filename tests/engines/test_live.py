@@ -60,7 +60,7 @@ def test_a_pretrained_model_with_a_fault_on_each_side(tmp_path, capsys):
         settings,
         "+tim=dense",
         "++tim.capture.dir=captures",
-        "++tim.diagnose.steps=2",
+        "++tim.diagnose.steps=[1,2,3]",
         f"{ACTOR}.optim.lr=1e-12",  # a float32 trainer's first update would be a mismatch of its own
         f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes=128",
         f"++{ROLLOUT}.engine_kwargs.vllm.kv_cache_memory_bytes={256 << 20}",

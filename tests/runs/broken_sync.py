@@ -1,4 +1,4 @@
-"""Imported by veRL in every process of a test run. From one version on, each sync delivers the same old weights."""
+"""Imported by veRL in every process of a test run. For some versions, each sync delivers the same old weights."""
 
 import os
 
@@ -14,7 +14,7 @@ def _freeze_weights(module):
 
         async def frozen(weights, global_steps=None, **options):
             weights = [(name, tensor.clone()) for name, tensor in weights]
-            if global_steps < int(os.environ["BROKEN_FROM"]):
+            if not int(os.environ["BROKEN_FROM"]) <= global_steps <= float(os.environ.get("BROKEN_UNTIL", "inf")):
                 last_good[:] = weights
             # The engine goes on reporting the version that it is told, so only its weights give the fault away.
             await update_weights(last_good, global_steps=global_steps, **options)

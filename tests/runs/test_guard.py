@@ -8,6 +8,7 @@ import pytest
 
 from tests.training import ACTOR, diagnoses, train
 from tim_plugin.cli import main
+from tim_plugin.data.record import read_record, record_files
 
 pytestmark = pytest.mark.slow
 
@@ -58,4 +59,40 @@ def test_the_doctor_confirms_it_from_the_saved_capture(run, tmp_path, capsys):
     assert main([*command, "--json", *map(str, checkpoints)]) == 1
     [finding] = json.loads(capsys.readouterr().out)["findings"]
     assert (finding["cause"], finding["side"]) == ("stale_weights", "engine")
-    assert f"those of {tmp_path / 'v2'}" in finding["evidence"]
+    assert (finding["basis"], finding["setting"]) == ("proof", str(tmp_path / "v2"))
+
+
+def test_the_run_s_record_has_verl_s_metrics_each_sync_and_the_incident(run):
+    record = read_record(record_files(run.folder / "checkpoints"), [])
+    logged = {
+        "k3": "tim/k3",
+        "reward": "critic/score/mean",
+        "entropy": "actor/entropy",
+        "length": "response_length/mean",
+        "grad_norm": "actor/grad_norm",
+    }
+    for name, key in logged.items():
+        assert list(record.series(name).values()) == pytest.approx(run.metric(key), rel=1e-5)
+    assert {step: sync.verified for step, sync in record.syncs.items()} == {1: 1, 2: 1, 3: 1, 4: 0}
+    assert record.settings.features == ["token_passthrough", "tis"]
+    [incident] = record.incidents
+    assert (incident.finding.cause, incident.first_step, incident.state) == ("stale_weights", 4, "open")
+    assert len(list(run.folder.glob("checkpoints/anomalies/before-*"))) == 3
+
+
+@pytest.mark.sweep
+def test_three_lost_syncs_that_barely_raise_k3_are_every_tool_s_verdict(tmp_path, tiny_moe, capsys):
+    overrides = "+tim=monitor", "++tim.capture.dir=captures", "++tim.diagnose.steps=4", "trainer.save_freq=3"
+    broken = {"watchers": ["broken_sync"], "env": {"BROKEN_FROM": "2", "BROKEN_UNTIL": "4"}}
+    run = train(tmp_path, tiny_moe, *overrides, f"{ACTOR}.optim.lr=2e-5", steps=7, **broken)
+    assert max(run.metric("tim/k3")) < 0.002
+    assert [finding["cause"] for finding in diagnoses(tmp_path / "captures")[0]["findings"]] == ["stale_weights"]
+    for folder in ("captures", "checkpoints"):
+        capsys.readouterr()
+        assert main(["doctor", str(tmp_path / folder), "--json"]) == 1
+        result = json.loads(capsys.readouterr().out)
+        assert [finding["cause"] for finding in result["findings"]] == ["stale_weights"]
+        assert [(found["first_step"], found["last_step"], found["state"]) for found in result["incidents"]] == [
+            (3, 5, "passed")
+        ]
+    assert main(["calibrate", str(tmp_path / "captures")]) == 1

@@ -8,7 +8,7 @@ pytestmark = pytest.mark.slow
 
 
 def assert_guarded_and_quiet(run):
-    assert "Likely cause" not in run.log and "cannot check" not in run.log
+    assert "found an anomaly" not in run.log and "cannot check" not in run.log
     assert all(metrics["tim/guard/sync_verified_ratio"] > 0 for metrics in run.steps.values())
 
 

@@ -277,8 +277,13 @@ def _strongest(findings: Iterable[Finding]) -> list[Finding]:
     """One for each cause and side. A side that is not known adds nothing to one that is."""
     kept: list[Finding] = []
     for finding in sorted(findings, key=lambda finding: (-strength(finding), finding.side == "unknown")):
-        if not any(known.cause == finding.cause and finding.side in (known.side, "unknown") for known in kept):
+        same = (known for known in kept if known.cause == finding.cause and finding.side in (known.side, "unknown"))
+        known = next(same, None)
+        if known is None:
             kept.append(finding)
+        elif finding.basis == "rescoring" and finding.is_named:  # it can add the checkpoint or the value
+            evidence = f"{known.evidence} {finding.evidence}"
+            kept[kept.index(known)] = replace(known, evidence=evidence, setting=known.setting or finding.setting)
     return kept
 
 

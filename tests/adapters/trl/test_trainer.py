@@ -18,6 +18,7 @@ from tests.training import captures
 from tim_adapters.trl import GRPOTrainer
 from tim_adapters.trl.head import use_fp32_head
 from tim_plugin import TimError, use_fp32_lm_head
+from tim_plugin.data.record import read_record, record_files
 
 REJECTION, OPSM = {"sequence_rejection": {"threshold": 0.02}}, {"opsm": {"delta": 0.01}}
 
@@ -157,7 +158,10 @@ def test_what_trl_cannot_support_is_refused_before_the_model_loads(tmp_path, tim
 
 def test_the_guard_sees_an_engine_that_lags_and_saves_the_batch_apart_from_the_captures(tmp_path, tiny_moe):
     tim = {"guard": "stop", "capture": {"dir": str(tmp_path / "captures")}}
-    with pytest.raises(TimError, match="Likely cause: stale_weights"):
+    with pytest.raises(TimError, match="found an anomaly"):
         train(tmp_path, tiny_moe, tim, frozen=True, max_steps=6, learning_rate=0.5)
+    record = read_record(record_files(tmp_path), [])
+    assert "stale_weights" in record.incidents[-1].finding.suspects
+    assert {"k3", "reward", "entropy", "length", "grad_norm"} <= record.steps[1].keys()
     assert all(path.name.startswith("step-") for path in (tmp_path / "captures").glob("*.jsonl"))
     assert {record["max_lag"] for record in captures(tmp_path / "captures" / "anomalies")} == {0}
