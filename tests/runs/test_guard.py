@@ -74,7 +74,7 @@ def test_the_run_s_record_has_verl_s_metrics_each_sync_and_the_incident(run):
     for name, key in logged.items():
         assert list(record.series(name).values()) == pytest.approx(run.metric(key), rel=1e-5)
     assert {step: sync.verified for step, sync in record.syncs.items()} == {1: 1, 2: 1, 3: 1, 4: 0}
-    assert record.settings.features == ["token_passthrough", "tis"]
+    assert record.settings.features == ["tis"]
     [incident] = record.incidents
     assert (incident.finding.cause, incident.first_step, incident.state) == ("stale_weights", 4, "open")
     assert len(list(run.folder.glob("checkpoints/anomalies/before-*"))) == 3
