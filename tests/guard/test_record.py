@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from tests.doctor.records import causes, noisy
 from tests.guard.test_batches import step
@@ -24,6 +26,17 @@ from tim_plugin.run import Run
 
 STORED = Path(__file__).parents[1] / "data" / "record-format-1"
 KEYS = {name: name for name in ("reward", "entropy", "length", "grad_norm")}
+NAMES = [
+    *KEYS,
+    "k3",
+    "k3_on_policy",
+    "on_policy_tokens",
+    "sample_tokens",
+    "sample_k3",
+    "sample_k3_squared",
+    "uncertainty",
+]
+NUMBERS = st.sampled_from([0, -1, 5e-324, 1e-3, 1, 500, 1e59, 1e308])
 
 
 def start(folder, captures=None, guard="warn", **info):
@@ -190,6 +203,22 @@ def test_a_disk_that_fails_or_stalls_costs_no_step_and_no_line(tmp_path, monkeyp
     is_back.set()
     run.close()
     assert list(recorded(tmp_path).series("k3")) == [1, 2]
+
+
+def test_an_incident_whose_first_line_is_damaged_still_counts(tmp_path, tim):
+    [path] = record_files(STORED)
+    (tmp_path / path.name).write_text(path.read_text().replace('"cause"', '"ca'))
+    code, result = tim("doctor", tmp_path)
+    assert (code, incidents(result)) == (1, [["unknown", "unknown", 3, 5, "passed"]])
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(st.tuples(st.integers(-1, 12), st.dictionaries(st.sampled_from(NAMES), NUMBERS)), max_size=30))
+def test_any_numbers_in_a_record_get_a_verdict(tmp_path, tim, entries):
+    lines = [{"type": "step", "step": number, "values": values} for number, values in [(1, {"k3": 0}), *entries]]
+    (tmp_path / "a.record").write_text("\n".join(map(json.dumps, lines)))
+    assert tim("doctor", tmp_path)[0] in (0, 1)
 
 
 def test_a_value_that_is_not_finite_is_marked(tmp_path):

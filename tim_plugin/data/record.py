@@ -1,7 +1,6 @@
 """The run's record: a small append-only file for each launch. docs/formats.md describes the format."""
 
 import json
-import math
 import secrets
 import threading
 from collections import deque
@@ -13,7 +12,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from tim_plugin.data.findings import Finding, Incident
+from tim_plugin.data.findings import UNKNOWN, Finding, Incident
 from tim_plugin.data.run_info import RunInfo
 from tim_plugin.errors import TimError
 from tim_plugin.log import Throttle, logger
@@ -27,6 +26,8 @@ _CLOSE_SECONDS = 10.0
 # While the disk takes nothing, this many lines wait in memory.
 _PENDING_LINES = 4096
 _LINE_BYTES = 1 << 20
+_LARGEST = 1e60  # beyond float32, and its square is still a float
+_LOST_FINDING = Finding(UNKNOWN, "unknown", 1, "The line that describes it is damaged.", "Look in the run's log.")
 _FINITE = ConfigDict(allow_inf_nan=False)
 
 
@@ -52,7 +53,7 @@ class Step:
     __pydantic_config__ = _FINITE
 
     step: int
-    values: dict[str, float]
+    values: dict[str, Annotated[float, Field(gt=-_LARGEST, lt=_LARGEST)]]
     type: Literal["step"] = "step"
 
 
@@ -109,7 +110,7 @@ class RecordWriter:
         """JSON has no NaN, so a value that is not finite is stored as 1 under `NAME_non_finite`."""
         stored = {}
         for name, value in values.items():
-            if value is not None and math.isfinite(value):
+            if value is not None and abs(value) < _LARGEST:
                 stored[name] = float(f"{value:.6g}")
             elif value is not None:
                 stored[f"{name}_non_finite"] = 1.0
@@ -226,7 +227,8 @@ def _add_launch(record: Record, entries: list[Entry]) -> None:
             record.steps.setdefault(entry.step, {}).update(entry.values)
         elif isinstance(entry, Sync):
             record.syncs[entry.step] = entry
-        elif entry.finding or entry.number in incidents:
-            finding = entry.finding or incidents[entry.number].finding
+        else:
+            known = incidents[entry.number].finding if entry.number in incidents else _LOST_FINDING
+            finding = entry.finding or known
             incidents[entry.number] = Incident(finding, entry.first_step, entry.last_step, entry.state)
     record.incidents += incidents.values()

@@ -37,10 +37,10 @@ class StepKL:
     @classmethod
     def from_record(cls, values: Mapping[str, float]) -> "StepKL | None":
         """Where the guard was off, the record has only the batch's mean k3."""
-        if tokens := values.get("sample_tokens"):
+        if (tokens := values.get("sample_tokens", 0)) >= 1:
             kl = KLStats(int(tokens), tokens * values.get("sample_k3", 0), tokens * values.get("sample_k3_squared", 0))
             return cls(kl, values.get("uncertainty", 1))
-        if (tokens := values.get("on_policy_tokens")) and "k3_on_policy" in values:
+        if (tokens := values.get("on_policy_tokens", 0)) >= 1 and "k3_on_policy" in values:
             return cls(KLStats(int(tokens), tokens * values["k3_on_policy"], 0), 1)
         return None
 
