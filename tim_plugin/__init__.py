@@ -24,6 +24,7 @@ __all__ = [
     "make_exact",
     "rank_corrections",
     "record_routes",
+    "record_start",
     "register_correction",
     "register_loss",
     "replay_routes",

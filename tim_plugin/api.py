@@ -13,5 +13,6 @@ from tim_plugin.engine.offline import generate, score
 from tim_plugin.engine.selftest import self_test
 from tim_plugin.exact.model import make_exact
 from tim_plugin.guard.weights.fingerprints import fingerprint
+from tim_plugin.guard.weights.start import record_start
 from tim_plugin.guard.weights.sync import SyncCheck
 from tim_plugin.step.apply import Result, correct

@@ -12,6 +12,8 @@ ACTION = "tim_fingerprint"
 LIVE = "tim_live:"
 # SGLang puts this between the messages of its data-parallel groups.
 _SEPARATOR = " | "
+# The requests that put the engine to sleep or sync it. By the first, it has warmed up and captured its graphs.
+_ENDS_THE_START = ("ReleaseMemoryOccupation", "UpdateWeight")
 _GATHERS = "do_tensor_parallel_all_gather_dp_attn"
 
 
@@ -31,9 +33,14 @@ def _add_action(original: Original, scheduler: Any) -> None:
 
     original(scheduler)
     dispatch = scheduler._request_dispatcher
+    is_at_start = True
 
     # SGLang's own handler and its payload change with most releases. The request and the message do not.
     def answer(request: object) -> object:
+        nonlocal is_at_start
+        if is_at_start and type(request).__name__.startswith(_ENDS_THE_START):
+            is_at_start = False
+            _record_start(scheduler.tp_worker.model_runner)
         if not (isinstance(request, CheckWeightsReqInput) and request.action.startswith((ACTION, LIVE))):
             return dispatch(request)
         own = _read(scheduler.tp_worker.model_runner) if request.action == ACTION else _live(scheduler, request.action)
@@ -43,11 +50,33 @@ def _add_action(original: Original, scheduler: Any) -> None:
     scheduler._request_dispatcher = answer
 
 
+def _record_start(runner: Any) -> None:
+    from tim_plugin.guard.weights.start import record_start
+    from tim_plugin.log import logger
+
+    try:
+        record_start(runner.model, _has_graphs(runner))
+    except Exception as error:  # it would end the server
+        logger.warning("The guard will not compare this engine with its start: %r", error)
+
+
+def _has_graphs(runner: Any) -> bool:
+    graphs = getattr(runner, "decode_cuda_graph_runner", None) or getattr(runner, "graph_runner", None)
+    return graphs is not None and graphs is not getattr(runner, "eager_runner", None)
+
+
+def _balances_experts(arguments: Any) -> bool:
+    is_placed_by_user = getattr(arguments, "init_expert_location", "trivial") != "trivial"
+    return is_placed_by_user or any(getattr(arguments, name, 0) for name in ("enable_eplb", "ep_num_redundant_experts"))
+
+
 def _read(runner: Any) -> tuple[bool, str]:
     from tim_plugin.guard.weights.fingerprints import of_engine
 
     try:
-        return True, of_engine(runner.model, _adapter(runner)).to_text()
+        return True, of_engine(
+            runner.model, _adapter(runner), _balances_experts(getattr(runner, "server_args", None))
+        ).to_text()
     except Exception as error:  # it would end the server, and leave the other ranks waiting
         return False, repr(error)
 

@@ -81,6 +81,8 @@ def moved(weights, step=1e-3):
 def declare_fp8(folder):
     config = json.loads((folder / "config.json").read_text())
     scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
+    # As veRL does. vLLM would otherwise hold Qwen's routers in FP8, with scales that nothing loads.
+    scheme["ignored_layers"] = [f"model.layers.{layer}.mlp.gate" for layer in range(2)]
     (folder := folder / "fp8").mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": scheme}))
     return folder

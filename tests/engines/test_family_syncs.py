@@ -10,21 +10,32 @@ from tests.engines.families import FAMILIES, QUANTISED
 from tests.engines.stacks import ENGINES, Stack
 from tests.launcher import ROOT, environment, launch
 from tim_plugin import SyncCheck
+from tim_plugin.guard.weights.faults import Kind, Reason
 
 pytestmark = pytest.mark.slow
 
 SIZES = (1, 2)
 # What an engine computes from a weight, or reorders within it.
-TRANSFORMED = re.compile(r"\.(gemma_weight|A|w_kc|w_vc|W_UK_T|W_UV|conv1d\.weight)$")
-# What each finding has to say. The fault is on the last rank, or on all.
+TRANSFORMED = re.compile(r"\.(A|conv1d\.weight)$")
+# Copies that are verified only with their weight, and only where it is not quantised.
+COPIES = re.compile(r"\.(gemma_weight|w_kc|w_vc|W_UK_T|W_UV)$")
+# Of each story: the kind of fault, its tensor, and whether it is on the last rank alone.
 FAULTS = {
-    "sign": r"other values than were sent in \S+\.o_proj\.weight on rank {rank}\.",
-    "unsent": r"was sent nothing for \S+\.o_proj\.weight on ",
-    "norm": r"other values than were sent in \S+norm\.weight on rank {rank}\.",
-    "head": r"lm_head\.weight holds what was sent for \S+embed",
-    "bias": r"e_score_correction_bias is float32, and has passed through bfloat16",
-    "shard": r"other values than were sent in .* on rank 1",
-    "frozen": r"still holds what it made of version 0 of \S+layers\.1\.",
+    "sign": (Kind.WRONG, r"\.o_proj\.weight", True),
+    "unsent": (Kind.UNSENT, r"\.o_proj\.weight", False),
+    "norm": (Kind.WRONG, r"norm\.weight", True),
+    "head": (Kind.WRONG, r"lm_head\.weight", False),
+    "bias": (Kind.WRONG, r"e_score_correction_bias", False),
+    "shard": (Kind.WRONG, r"\.o_proj\.weight", True),
+    "frozen": (Kind.FROZEN, r"layers\.1\..*\.o_proj\.weight", False),
+    "rotary": (Kind.LOST_CONSTANT, r"cos_sin_cache", False),  # the ranks of one process share it
+    "address": (Kind.MOVED, r"\.o_proj\.weight", True),
+    "zero scales": (Kind.INVALID_SCALE, r"\.o_proj\.weight_scale_inv", True),
+}
+# The copies that a warm-up on dummy weights leaves behind, and the first sync that shows each.
+WARMED_UP = {
+    ("sglang", "GLM-4 MoE"): ("_weight_fp32", 0),
+    ("vllm", "Qwen3.5-MoE"): ("_combined_gate_weight", 1),
 }
 
 
@@ -37,10 +48,10 @@ def results(request, tmp_path_factory):
 
     def follow(syncs):
         check = SyncCheck()
-        return [check(*each) for each in syncs]
+        return [check(*sync) for sync in syncs]
 
     saved = pickle.loads((folder / "syncs.pickle").read_bytes())
-    return request.param, {key: {name: follow(each) for name, each in saved[key].items()} for key in saved}
+    return request.param, {key: {name: follow(syncs) for name, syncs in saved[key].items()} for key in saved}
 
 
 def every(families):
@@ -51,8 +62,8 @@ def every(families):
 def test_a_healthy_sync_is_verified_or_named_as_unchecked(results, family, size):
     for result in results[1][family, size]["healthy"]:
         assert result.findings == []
-        assert all(TRANSFORMED.search(each.name) for each in result.unchecked)
-        assert result.verified + sum(each.share for each in result.unchecked) == pytest.approx(1)
+        assert all(TRANSFORMED.search(tensor.name) for tensor in result.unchecked)
+        assert result.verified + sum(tensor.share for tensor in result.unchecked) == pytest.approx(1)
 
 
 @every(FAMILIES)
@@ -63,26 +74,49 @@ def test_each_fault_is_found_at_the_first_sync_that_can_show_it(results, family,
         "bias": family not in ("DeepSeek-V3", "GLM-4 MoE"),
         "shard": size == 1,
         "frozen": family not in QUANTISED,
+        "zero scales": family not in QUANTISED,
+        "rotary": family == "Nemotron-H",
     }
-    for fault, words in FAULTS.items():
-        if not absent.get(fault):
-            evidence = " ".join(finding.evidence for finding in stories[fault][-1].findings)
-            assert re.search(words.format(rank=size - 1), evidence), fault
+    for story, (kind, name, is_on_last_rank) in FAULTS.items():
+        if not absent.get(story):
+            faults = [fault for fault in stories[story][-1].faults if re.search(f"{name}$", fault.name)]
+            assert {fault.kind for fault in faults} == {kind}, story
+            assert not is_on_last_rank or {fault.ranks for fault in faults} == {(size - 1,)}, story
 
 
 @every(FAMILIES)
 def test_a_wrong_tensor_never_passes_for_one_that_the_engine_transforms(results, family, size):
     [result] = results[1][family, size]["everywhere"]
-    assert result.verified == 0 and all(TRANSFORMED.search(each.name) for each in result.unchecked)
+    assert all(TRANSFORMED.search(tensor.name) or COPIES.search(tensor.name) for tensor in result.unchecked)
+    assert result.verified == 0
+
+
+@every(FAMILIES)
+def test_a_copy_from_the_warm_up_is_named_and_no_other_family_raises_an_alarm(results, family, size):
+    engine, found = results
+    name, first = WARMED_UP.get((engine, family), (None, 2))
+    for version, result in enumerate(found[family, size]["warmed up"]):
+        named = {(fault.kind, fault.name.rpartition(".")[2]) for fault in result.faults}
+        assert named == ({(Kind.STALE_COPY, name)} if version >= first else set())
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_experts_in_a_gpu_kernel_s_layout_are_verified(results, size):
+    engine, found = results
+    for story in ("cutlass", "transposed") if engine == "sglang" else ("cutlass",):
+        [result] = found["Qwen3-MoE", size][story]
+        assert result.verified == 1, story
 
 
 @every(QUANTISED)
-def test_fp8_is_no_fault_and_is_verified_only_where_it_was_sent(results, family, size):
+def test_fp8_is_no_fault_and_is_verified_where_it_was_sent_or_its_scheme_is_known(results, family, size):
     stories = results[1][family, size]
-    assert not any(result.findings for result in stories["fp8"] + stories["fp8 checkpoint"])
-    assert stories["fp8"][-1].verified < 0.2 and stories["fp8"][-1].unchecked[0].reason == "quantised"
-    [loaded] = stories["fp8 checkpoint"]
-    assert loaded.verified + sum(each.share for each in loaded.unchecked if TRANSFORMED.search(each.name)) > 0.99
+    assert not any(result.findings for result in stories["fp8"])
+    assert stories["fp8"][-1].verified < 0.2
+    assert Reason.QUANTIZED in {tensor.reason for tensor in stories["fp8"][-1].unchecked}
+    for [result] in (stories["fp8 checkpoint"], stories["known fp8"]):
+        assert result.findings == []
+        assert result.verified + sum(tensor.share for tensor in result.unchecked if COPIES.search(tensor.name)) > 0.999
 
 
 def test_the_docs_have_these_shares(results):

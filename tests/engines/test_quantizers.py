@@ -11,6 +11,8 @@ from tests.launcher import environment, launch
 pytestmark = pytest.mark.slow
 # Each comparison, and how many tensors it has at least.
 PINNED = {"vllm_fp8": 100, "sglang_fp8": 50, "vllm_activations": 1, "vllm_int8": 1, "vllm_torchao": 2}
+# The sync check has to prove each tensor that those quantisers made.
+PINNED |= {"checked_fp8": 20, "checked_torchao": 2}
 
 
 @pytest.mark.parametrize(

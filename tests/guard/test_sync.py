@@ -260,6 +260,11 @@ def test_permuted_experts_are_found_though_every_norm_is_the_same():
     assert "layers.1.mlp.experts.0.gate_up_proj holds what was sent for expert 7" in found
 
 
+def test_square_experts_that_both_sides_hold_as_inputs_by_outputs_are_verified():
+    model = tiny("gpt_oss")
+    assert SyncCheck()(fingerprint(model.state_dict()), fingerprint(model.bfloat16())).verified == 1
+
+
 @pytest.mark.parametrize("order", [(0, 1), (0, 0), (1, 0)])
 def test_experts_that_are_spread_over_ranks_have_to_be_on_the_right_ones(order):
     model = tiny()

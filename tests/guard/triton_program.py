@@ -10,7 +10,7 @@ from triton.compiler import ASTSource
 
 from tim_plugin import fingerprint
 from tim_plugin.guard.weights import fused_sums, triton_sums
-from tim_plugin.guard.weights.sums import Cut
+from tim_plugin.guard.weights.sums import ChecksumLayout
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 POINTERS = {torch.int16: "*i16", FP16: "*fp16", FP32: "*fp32", torch.int32: "*i32"}
@@ -73,8 +73,8 @@ def compile_all():
 
     triton_sums.line_sums = mock.MagicMock(__getitem__=lambda *_: build)
     for own, dtypes, width in [(BF16, (BF16,), 256), (FP16, (FP16, BF16), 1), (FP32, (FP32, BF16, FP16), 256)]:
-        cut, lines = Cut(64, width, own, dtypes, 16, (64,)), torch.zeros(1, dtype=torch.int32)
-        triton_sums.add_lines(torch.zeros(1, 64, width, dtype=own), cut, lines, 0)
+        layout, lines = ChecksumLayout(64, width, own, dtypes, 16, (64,)), torch.zeros(1, dtype=torch.int32)
+        triton_sums.add_lines(torch.zeros(1, 64, width, dtype=own), layout, lines, 0)
     print("compiled")
 
 

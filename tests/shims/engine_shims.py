@@ -25,5 +25,9 @@ if os.environ.get("TIM_TEST_GPU_LIKE") == "sglang":
         "sglang.srt.model_executor.model_runner": "gpu_sglang_graphs",
         "sglang.srt.state_capturer.routed_experts": "gpu_sglang_overlap",
     }
+if "TIM_TEST_ENGINE_FAULTS" in os.environ:
+    SHIMS |= dict.fromkeys(
+        ("verl.workers.rollout.vllm_rollout.utils", "sglang.srt.managers.tp_worker"), "engine_faults"
+    )
 if "CALL_FAULTS" in os.environ:
     SHIMS["tim_adapters.sglang.weights"] = "sglang_call_faults"

@@ -52,4 +52,5 @@ def install(model_runner):
     @wrapt.patch_function_wrapper(model_runner.ModelRunner, "load_model")
     def load_model(original, runner, args, kwargs):
         original(*args, **kwargs)
+        runner.graph_runner = graphs  # where older versions keep theirs, and this one does not look
         wrapt.wrap_function_wrapper(type(runner.model.model), "forward", graphs.forward)

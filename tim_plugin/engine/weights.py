@@ -39,7 +39,8 @@ class WeightLoader:
                 raise TimError(f"the sync sent {name} shaped {list(values.shape)}; expected {list(part.shape)}")
             if self.scheme and values.dim() > 1 and self.scheme.covers(name):
                 owner = None if _EXPERT.fullmatch(name) else self.model.get_submodule(name.rpartition(".")[0])
-                values = replace(self.scheme, dtype=part.dtype).round(values.to(part.dtype), *sent_as(name, owner))
+                # On the engine's device, since a GPU divides otherwise than the host and the trainer rounds on its own.
+                values = replace(self.scheme, dtype=part.dtype).round(values.to(part), *sent_as(name, owner))
             part.copy_(values)
             written[whole.data_ptr()] += part.numel()
         missing = [

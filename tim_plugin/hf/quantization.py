@@ -27,6 +27,7 @@ class Format:
     """One scale covers `rows` outputs and `columns` inputs, where 0 is all of them.
 
     `restore` takes [..., outputs, inputs], a whole number of blocks. `activations` rounds a layer's input.
+    `quantizer` gives the codes and scales of a format that has them.
     """
 
     description: str
@@ -34,6 +35,7 @@ class Format:
     columns: int
     restore: Callable[[Tensor], Tensor]
     activations: Callable[[Tensor], Tensor] | None = None
+    quantizer: BlockQuantizer | None = None
 
     @property
     def name(self) -> str:
@@ -59,6 +61,17 @@ class Scheme:
     format: Format
     covers: Callable[[str], bool] = is_projection
     dtype: torch.dtype = torch.bfloat16
+    # Whether the engine holds codes and scales, as vLLM and SGLang do, and not the values that they stand for.
+    keeps_codes: bool = False
+
+    def encode(self, matrix: Tensor) -> tuple[Tensor, Tensor]:
+        """The codes of `matrix`, and a matrix of the scales of its blocks."""
+        assert self.format.quantizer
+        block = self.format.rows, self.format.columns
+        height, width = matrix.shape
+        padded = _padded(matrix.to(self.dtype), *block)
+        codes, scales = self.format.quantizer(padded, block)
+        return codes[:height, :width], scales.reshape(len(padded) // block[0], -1)
 
     def round(self, weight: Tensor, parts: int = 1, transposed: bool = False) -> Tensor:
         """`weight` as the engine holds it. Its outputs are those of `parts` projections, which the sync sends apart."""
@@ -91,10 +104,15 @@ def sent_as(name: str, module: nn.Module | None) -> tuple[int, bool]:
 
 
 def _in_whole_blocks(function: Callable[[Tensor], Tensor], values: Tensor, rows: int, columns: int) -> Tensor:
+    height, width = values.shape[-2:]
+    return function(_padded(values, rows, columns))[..., :height, :width]
+
+
+def _padded(values: Tensor, rows: int, columns: int) -> Tensor:
     """Zeros fill the last blocks, and change no scale."""
     height, width = values.shape[-2:]
     padding = (0, -width % columns if columns else 0, 0, -height % rows)
-    return function(nn.functional.pad(values, padding) if any(padding) else values)[..., :height, :width]
+    return nn.functional.pad(values, padding) if any(padding) else values
 
 
 def _fp8_blocks(matrix: Tensor, block: tuple[int, int]) -> tuple[Tensor, Tensor]:
@@ -140,7 +158,7 @@ def block_fp8(quantizer: BlockQuantizer = _fp8_blocks) -> Format:
     """Where the sync's own `quantizer` is given, the codes are the engine's on any device."""
     restore = functools.partial(_restore_fp8_blocks, quantizer)
     text = "FP8 weights in blocks of 128 by 128, and FP8 activations in groups of 128"
-    return Format(text, _FP8_BLOCK, _FP8_BLOCK, restore, _restore_fp8_groups)
+    return Format(text, _FP8_BLOCK, _FP8_BLOCK, restore, _restore_fp8_groups, quantizer)
 
 
 FORMATS = {

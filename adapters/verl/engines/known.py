@@ -7,6 +7,7 @@ from tim_adapters.verl.engines.vllm import Vllm
 from tim_adapters.verl.fields import BUILT_IN
 from tim_adapters.verl.settings import Launch
 from tim_plugin import TimConfig, TimError
+from tim_plugin.hf.quantization import Scheme
 
 
 class Unknown(Engine):
@@ -25,6 +26,14 @@ def sync_obstacle(launch: Launch) -> str | None:
     if launch.get("rollout.checkpoint_engine.backend") == "delta_sharded":
         return "checkpoint_engine.backend=delta_sharded sends no whole tensors to compare with"
     return engine_named(launch.get("rollout.name")).sync_obstacle(launch)
+
+
+def sync_scheme(launch: Launch) -> Scheme | None:
+    """How the engine quantises what a sync sends it. None if it does not, or if the plugin does not know how."""
+    try:
+        return engine_named(launch.get("rollout.name")).scheme(launch)
+    except TimError:
+        return None
 
 
 def require_unobstructed(tim: TimConfig, obstacle: str) -> None:

@@ -37,7 +37,7 @@ class Engine(Protocol):
         return launch.tim.sampling_replay == "kept_set"
 
     def scheme(self, launch: Launch) -> Scheme | None:
-        """Under `match_quantization`: how it holds the weights, or None if they are not quantised."""
+        """How it holds the weights, or None if they are not quantised. It refuses a scheme that is not known."""
         return None
 
     def folded_temperature(self, launch: Launch) -> float:

@@ -1,4 +1,4 @@
-"""Reads from a launch how vLLM or SGLang will hold the weights, for `match_quantization`."""
+"""Reads from a launch how vLLM or SGLang will hold the weights, for `match_quantization` and the sync check."""
 
 import torch
 
@@ -13,12 +13,14 @@ def of_vllm(launch: Launch) -> Scheme | None:
     _refuse_own_options(launch, "vllm", "quantization", "quantization_config")
     if launch.get("rollout.quantization") == "torchao":
         return Scheme(_torchao(launch), _is_dense_projection, dtype_of(launch))
-    return Scheme(_synced_fp8(), dtype=dtype_of(launch)) if _is_fp8(launch) else None
+    return Scheme(_synced_fp8(), dtype=dtype_of(launch), keeps_codes=True) if _is_fp8(launch) else None
 
 
 def of_sglang(launch: Launch) -> Scheme | None:
     _refuse_own_options(launch, "sglang", "quantization", "torchao_config", "json_model_override_args")
-    return Scheme(_synced_fp8(), compat.sglang_fp8_rule(), dtype_of(launch)) if _is_fp8(launch) else None
+    if not _is_fp8(launch):
+        return None
+    return Scheme(_synced_fp8(), compat.sglang_fp8_rule(), dtype_of(launch), keeps_codes=True)
 
 
 def dtype_of(launch: Launch) -> torch.dtype:

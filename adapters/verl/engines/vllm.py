@@ -1,5 +1,6 @@
 """vLLM under veRL. What runs in vLLM's own processes is in `vllm_worker` and `tim_adapters.vllm`."""
 
+import asyncio
 import os
 from typing import Any
 
@@ -162,11 +163,23 @@ def _require_plugin(_: object) -> None:
 
 
 async def _ask_ranks(server: Any) -> list[str]:
-    replies = await server.engine.collective_rpc("tim_fingerprint")
+    replies = await _call_all_ranks(server.engine, "tim_fingerprint")
     for rank, (is_read, text) in enumerate(replies):
         if not is_read:
             raise RuntimeError(f"vLLM's rank {rank} answered {text}")
     return [text for _, text in replies]
+
+
+async def _call_all_ranks(engine: Any, method: str) -> list[Any]:
+    """Under data parallelism vLLM's own call returns the replies of its first engine core alone."""
+    client = engine.engine_core
+    if len(getattr(client, "core_engines", ())) < 2 or not hasattr(client, "_call_utility_async"):
+        return await engine.collective_rpc(method)
+    calls = [
+        client._call_utility_async("collective_rpc", method, None, (), None, engine=core)
+        for core in client.core_engines
+    ]
+    return [reply for replies in await asyncio.gather(*calls) for reply in replies]
 
 
 async def _ask_live(server: Any, request: str) -> list[str]:

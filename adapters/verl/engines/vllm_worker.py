@@ -1,4 +1,4 @@
-"""veRL's extension of vLLM's workers, with two more methods."""
+"""veRL's extension of vLLM's workers, which lets the guard and the live diagnosis read each rank."""
 
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -12,6 +12,8 @@ from tim_adapters.vllm import prompt_scores
 from tim_plugin.doctor.live import in_engine
 from tim_plugin.errors import describe
 from tim_plugin.guard.weights.fingerprints import of_engine
+from tim_plugin.guard.weights.start import record_start
+from tim_plugin.log import logger
 
 prompt_scores.install()
 
@@ -19,10 +21,19 @@ prompt_scores.install()
 class WorkerExtension(vLLMColocateWorkerExtension):
     """Errors are returned. vLLM would raise the first rank's, and leave the other replies for its next call."""
 
+    def monkey_patch_model(self, *args: object, **kwargs: object) -> None:
+        """veRL calls this once the engine has captured its graphs, and before it first sleeps."""
+        super().monkey_patch_model(*args, **kwargs)
+        try:
+            record_start(self.model_runner.get_model(), *_graphs(self))
+        except Exception as error:
+            logger.warning("The guard will not compare this engine with its start: %s", describe(error))
+
     def tim_fingerprint(self) -> tuple[bool, str]:
         """Whether it was taken, and the fingerprint or the error as text, which vLLM passes on unchanged."""
         try:
-            return True, of_engine(self.model_runner.get_model(), _adapter(self.model_runner)).to_text()
+            runner = self.model_runner
+            return True, of_engine(runner.get_model(), _adapter(runner), runner.parallel_config.enable_eplb).to_text()
         except Exception as error:
             return False, describe(error)
 
@@ -32,6 +43,16 @@ class WorkerExtension(vLLMColocateWorkerExtension):
         place = in_engine.Place(group.first_rank, group.rank_in_group)
         blocks = nullcontext if prompt_scores.scores_in_blocks(runner) else None
         return in_engine.answer(runner.get_model(), request, place, blocks)
+
+
+def _graphs(worker: Any) -> tuple[bool, bool]:
+    """Whether it replays graphs, and whether attention is inside them. On a CPU vLLM reports no mode of graphs."""
+    if worker.vllm_config.model_config.enforce_eager:
+        return False, False
+    if worker.model_runner.device.type == "cpu":
+        return True, True
+    mode = worker.vllm_config.compilation_config.cudagraph_mode.name
+    return mode != "NONE", "FULL" in mode
 
 
 def _adapter(runner: Any) -> Iterator[tuple[str, Tensor]]:

@@ -12,6 +12,8 @@ from tests import simulated_gpu
 from tests.engines.peak_memory import CASES, SCALE
 from tests.engines.programs.gpu_trainer import Trainer, on_ranks
 from tim_adapters.verl.actor import sync_tap
+from tim_adapters.verl.engines.known import sync_scheme
+from tim_adapters.verl.settings import Launch
 from tim_plugin.align import head, head_log_probs, logit_blocks
 from tim_plugin.guard.weights import device_sums, fused_sums
 from tim_plugin.hf import quantization
@@ -65,7 +67,7 @@ def measure(case, recipe):
     if trainer.tim:
         trainer.install()
         if torch.distributed.get_rank() == 0:
-            sync_tap.start(trainer.process, "bfloat16")
+            sync_tap.start(trainer.process, "bfloat16", sync_scheme(Launch(trainer.config, trainer.tim)))
     length = tokens // ROWS_IN_A_MICRO_BATCH
     trainer.update(trainer.rows([8] * 4))  # for the optimizer's state
     rows = trainer.rows([length] * ROWS_IN_A_MICRO_BATCH * case.micro_batches)

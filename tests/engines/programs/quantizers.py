@@ -9,6 +9,8 @@ import torch
 
 from tests.engines import families
 from tim_adapters.verl.engines import schemes
+from tim_plugin import SyncCheck, fingerprint
+from tim_plugin.guard.weights.fingerprints import of_engine
 from tim_plugin.hf.quantization import FORMATS, Scheme
 
 EXPERTS = torch.randn(3, 96, 256, generator=torch.Generator().manual_seed(0))
@@ -45,9 +47,6 @@ def vllm_fp8():
 
     def quantise(folder, weights):
         """veRL asks vLLM's own layers which of them are FP8."""
-        config = json.loads((folder / "config.json").read_text())
-        config["quantization_config"]["ignored_layers"] = [f"model.layers.{layer}.mlp.gate" for layer in range(2)]
-        (folder / "config.json").write_text(json.dumps(config))
         rank = Rank(folder, 0, 1)
         return quant_weights(weights.items(), rank.model, rank.config.quant_config)
 
@@ -96,20 +95,56 @@ def vllm_int4():
     return {"experts": (restored(codes, scales, 1, 32), Scheme(FORMATS["int4_group"]).round(EXPERTS, 2).bfloat16())}
 
 
-def vllm_torchao():
-    """vLLM quantises a fused projection whole, and the trainer each part."""
+def torchao_weights():
+    """Each scheme, and the experts as one fused projection that vLLM has quantised with it."""
     from torchao.core.config import config_to_dict
     from torchao.quantization import Int8WeightOnlyConfig, IntxWeightOnlyConfig, PerGroup
     from vllm.model_executor.layers.quantization.torchao import TorchAOConfig, torchao_quantize_param_data
 
-    found = {}
     for config in (Int8WeightOnlyConfig(), IntxWeightOnlyConfig(torch.int4, PerGroup(64))):
         Path("torchao.json").write_text(json.dumps(config_to_dict(config)))
         scheme = schemes.of_vllm(launch(quantization="torchao", quantization_config_file="torchao.json"))
         fused = torch.nn.Parameter(EXPERTS.flatten(0, 1).bfloat16(), False)
         theirs = torchao_quantize_param_data(fused, TorchAOConfig.from_config_file("torchao.json").torchao_config)
         assert not theirs.dequantize().equal(fused)
+        yield scheme, theirs
+
+
+def vllm_torchao():
+    """vLLM quantises a fused projection whole, and the trainer each part."""
+    found = {}
+    for scheme, theirs in torchao_weights():
         found[scheme.format.description] = theirs.dequantize(), torch.cat([*map(scheme.round, EXPERTS)]).bfloat16()
+    return found
+
+
+def checked(sent, scheme, model):
+    """For each of an engine's tensors, whether the sync check leaves it unproved."""
+    held = of_engine(model)
+    result = SyncCheck(quantized=True)(fingerprint(sent, quantization=scheme), held)
+    doubted = {tensor.name for tensor in (*result.faults, *result.unchecked)}
+    return {name: (torch.tensor(name in doubted), False) for name in held.entries}
+
+
+def checked_fp8():
+    """Through veRL's quantiser and vLLM's loader."""
+    from verl.utils.vllm.vllm_quant_utils import quant_weights
+
+    from tests.engines.programs.vllm_ranks import Rank
+
+    weights = families.write("Qwen3-MoE", Path("checked"))
+    rank = Rank(families.declare_fp8(Path("checked")), 0, 1)
+    rank.load(list(quant_weights(weights.items(), rank.model, rank.config.quant_config)))
+    return checked(weights, schemes.of_vllm(launch(quantization="fp8")), rank.model)
+
+
+def checked_torchao():
+    found = {}
+    sent = {f"{part}_proj.weight": values for part, values in zip("qkv", EXPERTS, strict=True)}
+    for scheme, fused in torchao_weights():
+        model = torch.nn.ModuleDict({"qkv_proj": torch.nn.Module()})
+        model.qkv_proj.weight = fused
+        found[scheme.format.description] = checked(sent, scheme, model)["qkv_proj.weight"]
     return found
 
 

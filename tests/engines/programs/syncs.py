@@ -9,16 +9,22 @@ import torch
 
 from tests.engines import families
 from tests.engines.families import in_fp8, last, moved
-from tim_plugin import fingerprint
+from tim_plugin import fingerprint, record_start
+from tim_plugin.hf.quantization import FORMATS, Scheme
 
 Rank = importlib.import_module(f"tests.engines.programs.{sys.argv[1]}_ranks").Rank
+FP8 = Scheme(FORMATS["fp8_block"], keeps_codes=True)
 
 
-def sync(ranks, sent, *arriving):
+def sync(ranks, sent, *arriving, scheme=None):
     """`arriving` is what each rank's loader gets, or all of them, if that is not what was sent."""
     for rank, weights in zip(ranks, (arriving or (sent,)) * len(ranks), strict=False):
         rank.load([(name, values.clone()) for name, values in weights.items()])
-    return fingerprint(sent, [torch.bfloat16]), [fingerprint(rank.model, ()) for rank in ranks]
+    return read(ranks, sent, scheme)
+
+
+def read(ranks, sent, scheme=None):
+    return fingerprint(sent, [torch.bfloat16], scheme), [fingerprint(rank.model, ()) for rank in ranks]
 
 
 def without(weights, name):
@@ -28,7 +34,11 @@ def without(weights, name):
 def plain_syncs(folder, first, size):
     """Each story is a list of syncs. A fault is in the last of them, which is also the first that its check sees."""
     ranks, weights = [Rank(folder, rank, size) for rank in range(size)], moved(first)
-    stories = {"healthy": [sync(ranks, first), sync(ranks, weights)]}
+    # Before the start is recorded, so that no constant table counts as verified.
+    stories = {"everywhere": [sync(ranks, weights, moved(weights, 0.1))]}
+    for rank in ranks:
+        record_start(rank.model, graphs=True)
+    stories["healthy"] = [sync(ranks, first), sync(ranks, weights)]
     out, norm = last(weights, r"\.o_proj\.weight"), last(weights, r"layers.*\.(input_layernorm|norm)\.weight")
     embedding, others = last(weights, "embed"), [weights] * (size - 1)
 
@@ -36,7 +46,6 @@ def plain_syncs(folder, first, size):
     flipped = weights[out].clone()
     flipped[0, -1] = -2.0
     stories["sign"] = [sync(ranks, weights, weights | {out: flipped})]
-    stories["everywhere"] = [sync(ranks, weights, moved(weights, 0.1))]
     stories["unsent"] = [sync(ranks, without(weights, out))]
     sync(ranks, first)
     stories["norm"] = [sync(ranks, weights, *others, without(weights, norm))]
@@ -47,6 +56,41 @@ def plain_syncs(folder, first, size):
     if size > 1:
         sent, held = stories["healthy"][-1]
         stories["shard"] = [(sent, [held[0]] * size)]
+    return stories | engine_faults(ranks, first)
+
+
+def engine_faults(ranks, first):
+    """What an engine does to itself."""
+    stories = {}
+    sync(ranks, first)
+    model = ranks[-1].model
+    tables = [values for name, values in model.named_buffers() if "cos_sin_cache" in name]
+    if tables:
+        saved = tables[0].clone()
+        tables[0].zero_()
+        stories["rotary"] = [read(ranks, first)]
+        tables[0].copy_(saved)
+
+    weight = model.get_parameter(last(dict(model.named_parameters()), r"\.o_proj\.weight"))
+    captured = weight.data
+    weight.data = captured.clone()
+    stories["address"] = [read(ranks, first)]
+    weight.data = captured
+
+    sync(ranks, moved(first, 0.1))
+    for rank in ranks:
+        rank.warm_up()
+    stories["warmed up"] = [sync(ranks, first), sync(ranks, moved(first, 0.01))]
+    return stories
+
+
+def kernel_syncs(folder, weights, size):
+    ranks = [Rank(folder, rank, size) for rank in range(size)]
+    for rank in ranks:
+        rank.load_for_cutlass([(name, values.clone()) for name, values in weights.items()])
+    stories = {"cutlass": [read(ranks, weights)]}
+    if hasattr(Rank, "with_triton_kernel"):
+        stories["transposed"] = [sync([Rank.with_triton_kernel(folder, rank, size) for rank in range(size)], weights)]
     return stories
 
 
@@ -59,8 +103,20 @@ def fp8_syncs(folder, first, size):
     def afresh(*weights):  # vLLM's FP8 layers can be loaded only once
         return sync([Rank(folder, rank, size) for rank in range(size)], *weights)
 
+    encoded = dict(first)
+    for name in first:
+        if f"{name}_scale_inv" in old:
+            encoded[name], encoded[f"{name}_scale_inv"] = FP8.encode(first[name])
+    ranks = [Rank(folder, rank, size) for rank in range(size)]
+    known = sync(ranks, first, encoded, scheme=FP8)
+    for name, scales in ranks[-1].model.named_parameters():
+        if name.endswith("scale_inv"):
+            scales.data.zero_()
+
     start = afresh(first, old)
     return {
+        "known fp8": [known],
+        "zero scales": [read(ranks, first)],
         "fp8": [start, afresh(second, new)],
         "frozen": [start, afresh(second, new | frozen)],
         "fp8 checkpoint": [afresh(old)],
@@ -73,6 +129,8 @@ for family in sys.argv[2:] or families.FAMILIES:
         folder = Path(family)
         weights = families.write(family, folder)
         found[family, size] = plain_syncs(folder, weights, size)
+        if family == "Qwen3-MoE":
+            found[family, size] |= kernel_syncs(folder, weights, size)
         if family in families.QUANTISED:
             found[family, size] |= fp8_syncs(folder, weights, size)
 Path("syncs.pickle").write_bytes(pickle.dumps(found))

@@ -9,6 +9,10 @@ from vllm.distributed import get_tp_group, init_distributed_environment, initial
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers import utils
+from vllm.model_executor.layers.fused_moe.oracle.unquantized import (
+    UnquantizedMoeBackend,
+    convert_to_unquantized_kernel_format,
+)
 from vllm.model_executor.layers.quantization import fp8
 from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
 from vllm.model_executor.models import gpt_oss, registry
@@ -54,6 +58,24 @@ class Rank:
         with self._in_place():
             self.model.load_weights(weights)
             process_weights_after_loading(self.model, self.config.model_config, torch.device("cpu"))
+
+    def warm_up(self):
+        """Of a forward pass, what leaves copies behind. vLLM merges the two routers where it fuses a shared expert."""
+        for block in self.model.modules():
+            if getattr(block, "shared_expert_gate", None) and hasattr(block, "experts"):
+                block.experts.gate = block.gate
+                block.experts.shared_expert_gate = block.shared_expert_gate
+                block.experts._maybe_fuse_gate_weights()
+
+    def load_for_cutlass(self, weights):
+        self.load(weights)
+        backend = UnquantizedMoeBackend.FLASHINFER_CUTLASS
+        for layer in self.model.modules():
+            if hasattr(layer, "w13_weight"):
+                layer.quant_method.unquantized_backend = backend
+                w13, w2 = convert_to_unquantized_kernel_format(backend, layer, layer.w13_weight, layer.w2_weight)
+                layer.w13_weight.copy_(w13)
+                layer.w2_weight.copy_(w2)
 
     @contextlib.contextmanager
     def _in_place(self):

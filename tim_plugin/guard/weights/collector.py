@@ -4,26 +4,29 @@ import functools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from tim_plugin.errors import TimError
-from tim_plugin.guard.weights import fused_sums, host_sums, modules
+from tim_plugin.guard.weights import fused_sums, host_sums
 from tim_plugin.guard.weights.device_sums import DeviceSums
-from tim_plugin.guard.weights.entries import POOLS, Entry
-from tim_plugin.guard.weights.modules import Traits
-from tim_plugin.guard.weights.sums import BLOCKS, SAMPLES, Cut, Sums
+from tim_plugin.guard.weights.entries import EXPERT_GROUPS, Entry, Mark, Role, dtype_name
+from tim_plugin.guard.weights.modules import ModelTensor, Traits
+from tim_plugin.guard.weights.names import ROTARY, is_scale
+from tim_plugin.guard.weights.sums import BLOCKS, SAMPLES, ChecksumLayout, Sums
 
 # Engines keep only vectors, routers and other such narrow matrices in a wider dtype than the rest.
 _NARROW = 512
 _ONE_EXPERT = re.compile(r"(.*\bexperts)\.(\d+)(\..+)")
 _MOE = re.compile(r"(?<!shared_)experts\.|moe\.")
 _GATE_AND_UP = re.compile(r"w13|gate_up")
+# vLLM raises a smaller block scale to this for FlashInfer's kernels, so both sides are read as if it had.
+_LEAST_SCALE = 1e-10
 _NO_TRAITS = Traits()
 
 Words = NDArray[np.uint32]
@@ -32,10 +35,11 @@ Words = NDArray[np.uint32]
 class _Plan(NamedTuple):
     """What follows from a tensor's name, shape and dtype."""
 
-    cut: Cut
-    count: int  # type: ignore[assignment]
+    layout: ChecksumLayout
+    matrices: int
     shape: tuple[int, int]
     is_packed: bool
+    is_scale: bool
     # Of a single expert: the name of its layer's stack, and its id.
     expert: tuple[str, int] | None
 
@@ -56,50 +60,57 @@ class Collector:
     """
 
     def __init__(self, dtypes: Sequence[torch.dtype], spares: bool = False) -> None:
-        self._dtypes, self._spares = tuple(dtypes), spares
+        self._dtypes = tuple(dtypes)
+        self._spares = spares
         self._taken: dict[str, _Taken] = {}
-        self._devices: dict[torch.device, dict[tuple[Cut, type], DeviceSums]] = defaultdict(dict)
+        self._devices: dict[torch.device, dict[tuple[ChecksumLayout, type], DeviceSums]] = defaultdict(dict)
         self._maps: dict[int, Tensor] = {}
 
-    def add_model(self, model: nn.Module) -> None:
-        first: dict[int, str] = {}
-        aliases = {}
-        for name, values, traits in modules.tensors_of(model):
-            if (origin := first.setdefault(id(values), name)) == name:
-                self.add(name, values, traits)
+    def add_model(self, tensors: Iterable[ModelTensor]) -> None:
+        """A tensor that has several names is read once."""
+        first: dict[int, ModelTensor] = {}
+        aliases = []
+        for tensor in tensors:
+            origin = first.setdefault(id(tensor.values), tensor)
+            if origin is tensor:
+                self.add(*tensor)
             else:
-                aliases[name] = origin
-        for name, origin in aliases.items():
-            taken = self._taken[origin]
-            self._taken[name] = taken._replace(plan=taken.plan._replace(expert=_expert(name)), same_as=origin)
+                aliases.append((tensor.name, origin.name))
+        for name, origin_name in aliases:
+            taken = self._taken[origin_name]
+            self._taken[name] = taken._replace(plan=taken.plan._replace(expert=_expert(name)), same_as=origin_name)
 
     def add(self, name: str, values: Tensor, traits: Traits | None = None) -> None:
         if values.is_meta:
             raise TimError(f"{name} is on the meta device, and has no values to fingerprint")
-        if traits is None and modules.ROTARY.search(name):  # only its module could say whether it should stand still
+        if traits is None and ROTARY.search(name):  # only its module could say whether it should stand still
             return
-        traits, values = traits or _NO_TRAITS, values.detach()
-        values = values.full_tensor() if hasattr(values, "full_tensor") else values
-        values = torch.view_as_real(values) if values.is_complex() else values
+        traits = traits or _NO_TRAITS
+        values = _plain_values(values.detach(), traits.role)
         plan = _plan(name, values.shape, values.dtype, traits.segments, self._dtypes, self._spares)
-        cut = plan.cut
-        stack = (values if plan.shape[0] else values.new_zeros(1)).reshape(plan.count, cut.height, cut.width)
-        words = host_sums.take_words(stack, cut)
-        self._taken[name] = _Taken(plan, traits, self._on_device(stack, cut) if words is None else words)
+        if plan.is_scale and values.dtype == torch.float32:
+            values = torch.where(values > 0, values.clamp(min=_LEAST_SCALE), values)
+        if not values.numel():
+            values = values.new_zeros(1)
+        layout = plan.layout
+        stack = values.reshape(plan.matrices, layout.height, layout.width)
+        words = host_sums.take_words(stack, layout)
+        self._taken[name] = _Taken(plan, traits, self._on_device(stack, layout) if words is None else words)
         if plan.is_packed and isinstance(traits.experts, Tensor):
             self._maps[id(traits.experts)] = traits.experts
 
-    def _on_device(self, stack: Tensor, cut: Cut) -> tuple[DeviceSums, int]:
-        cuts, key = self._devices[stack.device], (cut, type(stack))  # no kernel can read a subclass's memory
-        if key not in cuts:
-            cuts[key] = fused_sums.sums_for(stack, cut)
-        return cuts[key], cuts[key].add(stack)
+    def _on_device(self, stack: Tensor, layout: ChecksumLayout) -> tuple[DeviceSums, int]:
+        by_layout = self._devices[stack.device]
+        key = layout, type(stack)  # no kernel can read a subclass's memory
+        if key not in by_layout:
+            by_layout[key] = fused_sums.sums_for(stack, layout)
+        return by_layout[key], by_layout[key].add(stack)
 
     def transfer(self) -> dict[int, Tensor]:
-        """With one transfer from each device: the words of each cut and each map of experts, by their owner's id."""
+        """With one transfer from each device: the words of each layout and each map of experts, by their owner's id."""
         by_device: dict[torch.device, dict[int, list[Tensor]]] = defaultdict(dict)
-        for device, cuts in self._devices.items():
-            by_device[device] = {id(each): each.words() for each in cuts.values()}
+        for device, by_layout in self._devices.items():
+            by_device[device] = {id(sums): sums.words() for sums in by_layout.values()}
         for key, places in self._maps.items():
             by_device[places.device][key] = [places.int()]
         found: dict[int, Tensor] = {}
@@ -110,22 +121,17 @@ class Collector:
         return found
 
     def read(self) -> dict[str, Entry]:
-        arrived = {key: each.numpy() for key, each in self.transfer().items()}
-
-        def words_of(taken: _Taken) -> Words:
-            if not isinstance(taken.words, tuple):
-                return taken.words
-            (owner, start), width = taken.words, taken.plan.cut.words
-            return arrived[id(owner)][start * width :][: taken.plan.count * width].view(np.uint32).reshape(-1, width)
-
-        stacks, entries = self._stacks(), {}
+        arrived = {key: words.numpy() for key, words in self.transfer().items()}
+        stacks = self._stacks()
         stacked = {name for names in stacks.values() for name in names.values()}
+        entries = {}
         for name, taken in self._taken.items():
             if name not in stacked:
-                entries[name] = self._entry(taken, words_of(taken), _expert_ids(taken, arrived))
+                entries[name] = self._entry(taken, _words_of(taken, arrived), _expert_ids(taken, arrived))
         for packed, names in stacks.items():
-            each = [self._taken[name] for name in names.values()]
-            entries[packed] = self._entry(each[0], np.concatenate([*map(words_of, each)]), tuple(names))
+            members = [self._taken[name] for name in names.values()]
+            words = np.concatenate([_words_of(member, arrived) for member in members])
+            entries[packed] = self._entry(members[0], words, tuple(names))
         return entries
 
     def _stacks(self) -> dict[str, dict[int, str]]:
@@ -136,26 +142,71 @@ class Collector:
                 stacks[expert[0]][expert[1]] = name
         alike = {}
         for packed, names in stacks.items():
-            [(_, count, _), *others] = {self._taken[name].plan[:3] for name in names.values()}
-            if count == 1 and not others:
+            [(_, matrices, _), *others] = {self._taken[name].plan[:3] for name in names.values()}
+            if matrices == 1 and not others:
                 alike[packed] = dict(sorted(names.items()))
         return alike
 
     def _entry(self, taken: _Taken, words: Words, experts: tuple[int, ...] | None) -> Entry:
-        cut, wide = taken.plan.cut, words[:, :-SAMPLES].astype(np.int64)
-        sums, start = {}, 0
-        for dtype in cut.dtypes:
+        plan, traits, _, same_as = taken
+        layout = plan.layout
+        wide = words[:, :-SAMPLES].astype(np.int64)
+        sums = {}
+        start = 0
+        for dtype in layout.dtypes:
             fields = []
-            for span in cut.spans:
+            for span in layout.spans:
                 fields.append(wide[:, start : start + span])
                 start += span
-            sums[_named(dtype)] = Sums(*fields)
-        is_many = len(words) > POOLS
-        kept = 0 if is_many and self._spares and not self._dtypes else SAMPLES
-        sample = words[:, words.shape[1] - kept :].copy().view(np.float32)
-        traits = cut.segments, experts, taken.traits.is_buffer, taken.same_as
-        entry = Entry(taken.plan.shape, _named(cut.own), sums, sample, *traits)
-        return entry.with_pools() if is_many and cut.blocks > 1 else entry
+            sums[dtype_name(dtype)] = Sums(*fields)
+        sample = words[:, -SAMPLES:].copy().view(np.float32)
+        marks = traits.marks
+        if plan.is_scale or traits.role != Role.PARAMETER:
+            marks |= _marks_of(sample)
+        is_many = len(words) > EXPERT_GROUPS
+        if is_many and self._spares and not self._dtypes:
+            sample = sample[:, :0]
+        details = layout.segments, experts, traits.role, same_as, marks, traits.sources
+        entry = Entry(plan.shape, dtype_name(layout.own), sums, sample, *details)
+        return entry.with_expert_groups() if is_many and layout.blocks > 1 else entry
+
+
+def _plain_values(values: Tensor, role: Role) -> Tensor:
+    if hasattr(values, "full_tensor"):
+        values = values.full_tensor()
+    elif hasattr(values, "__tensor_flatten__") and type(values).__module__.startswith("torchao."):
+        values = _dequantized(values)
+    if values.is_complex():
+        values = torch.view_as_real(values)
+    if role != Role.PARAMETER and values.dim() > 2 and not values.is_contiguous():
+        # In the order of its memory, so that it need not be copied.
+        values = values.permute(sorted(range(values.dim()), key=values.stride, reverse=True))
+    return values
+
+
+def _dequantized(values: Tensor) -> Tensor:
+    """Empty for a format that only its kernel can read."""
+    try:
+        return values.dequantize().to(values.dtype)
+    except NotImplementedError:
+        return torch.empty(0, dtype=values.dtype)
+
+
+def _marks_of(sample: NDArray[np.float32]) -> Mark:
+    marks = Mark.NONE
+    if np.isnan(sample).all(1).any():
+        marks |= Mark.NAN
+    if (sample < 0).all(1).any():
+        marks |= Mark.NEGATIVE
+    return marks
+
+
+def _words_of(taken: _Taken, arrived: dict[int, NDArray[np.int32]]) -> Words:
+    if not isinstance(taken.words, tuple):
+        return taken.words
+    owner, start = taken.words
+    rows = arrived[id(owner)].view(np.uint32).reshape(-1, taken.plan.layout.words)
+    return rows[start : start + taken.plan.matrices]
 
 
 # A trainer sends the same names at every sync: up to 140,000, with an FP8 scale for each expert.
@@ -168,21 +219,24 @@ def _plan(
     dtypes: tuple[torch.dtype, ...],
     spares: bool,
 ) -> _Plan:
-    is_packed = bool(_MOE.search(name)) and len(size) >= (2 if name.endswith("bias") else 3)
-    count = size[0] if is_packed else 1
-    sizes = [each for each in size[is_packed:] if each != 1] or [1]
+    is_packed = bool(_MOE.search(name)) and len(size) >= (2 if name.endswith("bias") else 3) and size.numel() > 0
+    matrices = size[0] if is_packed else 1
+    sizes = list(size[is_packed:])
+    if not (is_scale(name) and len(sizes) == 2):  # a single row of blocks is still a row
+        sizes = [length for length in sizes if length != 1] or [1]
     shape = sizes[0], math.prod(sizes[1:])
     if not size.numel():  # as when an engine has moved a weight into a kernel's own memory
-        count, shape, is_packed = 1, (0, 0), False
-    height, width = shape[0] or 1, shape[1] or 1
-    segments = segments if sum(segments) == height else (height,)
+        shape = 0, 0
+    height = shape[0] or 1
+    width = shape[1] or 1
+    if sum(segments) != height:
+        segments = (height,)
     if len(segments) == 1 and _GATE_AND_UP.search(name) and height % 2 == 0:
         segments = (height // 2,) * 2
     is_narrow = min(shape) <= _NARROW and "experts." not in name
-    roundings = _roundings(own, dtypes, keeps_own=is_narrow or not (spares and dtypes))
-    return _Plan(
-        Cut(height, width, own, roundings, BLOCKS if dtypes else 1, segments), count, shape, is_packed, _expert(name)
-    )
+    roundings = _roundings(own, dtypes, keeps_own=is_narrow or is_scale(name) or not (spares and dtypes))
+    layout = ChecksumLayout(height, width, own, roundings, BLOCKS if dtypes else 1, segments)
+    return _Plan(layout, matrices, shape, is_packed, is_scale(name), _expert(name))
 
 
 def _roundings(own: torch.dtype, dtypes: tuple[torch.dtype, ...], keeps_own: bool) -> tuple[torch.dtype, ...]:
@@ -202,13 +256,10 @@ def _expert_ids(taken: _Taken, arrived: dict[int, NDArray[np.int32]]) -> tuple[i
     """Of a packed tensor. Those beyond the ones that its module knows of count down from -1."""
     if not taken.plan.is_packed:
         return None
-    ids, count = taken.traits.experts, taken.plan.count
+    ids = taken.traits.experts
+    count = taken.plan.matrices
     if isinstance(ids, Tensor):
         places = arrived[id(ids)].tolist()
         ids = [expert for place, expert in sorted(zip(places, range(len(places)), strict=True)) if place >= 0]
     known = [*ids][:count]
     return (*known, *range(-1, len(known) - count - 1, -1)) if known else tuple(range(count))
-
-
-def _named(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -7,19 +7,20 @@ import torch
 from torch import Tensor
 
 from tim_plugin.guard.weights.device_sums import WAITING, DeviceSums
-from tim_plugin.guard.weights.sums import BLOCKS, CODES, SAMPLES, Cut
+from tim_plugin.guard.weights.sums import BLOCKS, CODES, SAMPLES, ChecksumLayout
 from tim_plugin.log import logger
 
-Kernel = Callable[[Tensor, Cut, Tensor, int], None]
+Kernel = Callable[[Tensor, ChecksumLayout, Tensor, int], None]
 # More than one program each way, and no whole number of tiles.
 _PROBE = (2, 272, 304)
 
 
 class FusedSums(DeviceSums):
-    def __init__(self, cut: Cut, device: torch.device, kernel: Kernel) -> None:
-        super().__init__(cut, device)
-        self._kernel, self._device = kernel, device
-        self._span = len(cut.dtypes) * (cut.height + cut.width)
+    def __init__(self, layout: ChecksumLayout, device: torch.device, kernel: Kernel) -> None:
+        super().__init__(layout, device)
+        self._kernel = kernel
+        self._device = device
+        self._span = len(layout.dtypes) * (layout.height + layout.width)
         self._slab: Tensor | None = None
         self._used = 0
 
@@ -29,44 +30,46 @@ class FusedSums(DeviceSums):
             self._fold()
             size = max(count, WAITING // self._span), self._span + SAMPLES
             self._slab = torch.zeros(size, dtype=torch.int32, device=self._device)
-        self._kernel(stack, self._cut, self._slab, self._used)
-        self._used, self._count = self._used + count, self._count + count
+        self._kernel(stack, self._layout, self._slab, self._used)
+        self._used += count
+        self._count += count
         return self._count - count
 
     def _fold(self) -> None:
         if self._slab is not None:
             lines, sample = self._slab.narrow(0, 0, self._used).split([self._span, SAMPLES], 1)
-            by_row, by_column = lines.unflatten(1, (len(self._cut.dtypes), -1)).split(list(self._cut[:2]), 2)
+            by_row, by_column = lines.unflatten(1, (len(self._layout.dtypes), -1)).split(list(self._layout[:2]), 2)
             self._lines.append((by_row, by_column, sample.view(torch.float32)))
-            self._slab, self._used = None, 0
+            self._slab = None
+            self._used = 0
         super()._fold()
 
 
-def sums_for(stack: Tensor, cut: Cut) -> DeviceSums:
+def sums_for(stack: Tensor, layout: ChecksumLayout) -> DeviceSums:
     """Fused where that is known to give what torch does."""
-    kernel = find_kernel(stack, cut)
-    return FusedSums(cut, stack.device, kernel) if kernel else DeviceSums(cut, stack.device)
+    kernel = find_kernel(stack, layout)
+    return FusedSums(layout, stack.device, kernel) if kernel else DeviceSums(layout, stack.device)
 
 
-def find_kernel(stack: Tensor, cut: Cut) -> Kernel | None:
+def find_kernel(stack: Tensor, layout: ChecksumLayout) -> Kernel | None:
     is_plain = type(stack).__torch_dispatch__ is Tensor.__torch_dispatch__
-    if stack.is_cuda and is_plain and CODES.keys() >= {cut.own, *cut.dtypes}:
-        return checked_kernel(stack.device, cut.own, cut.dtypes)
+    if stack.is_cuda and is_plain and CODES.keys() >= {layout.own, *layout.dtypes}:
+        return checked_kernel(stack.device, layout.own, layout.dtypes)
     return None
 
 
 @functools.cache
 def checked_kernel(device: torch.device, own: torch.dtype, dtypes: tuple[torch.dtype, ...]) -> Kernel | None:
     """The kernel, once it has agreed with torch on this device. Wrong sums would stop a healthy run."""
-    cut = Cut(*_PROBE[1:], own, dtypes, BLOCKS, _PROBE[1:2])
+    layout = ChecksumLayout(*_PROBE[1:], own, dtypes, BLOCKS, _PROBE[1:2])
     stack = torch.randn(_PROBE, generator=torch.Generator().manual_seed(0), device="cpu").to(device, own)
     try:
         from tim_plugin.guard.weights.triton_sums import add_lines
 
-        both = FusedSums(cut, device, add_lines), DeviceSums(cut, device)
-        for each in both:
-            each.add(stack)
-        if torch.equal(*(torch.cat(each.words()) for each in both)):
+        both = FusedSums(layout, device, add_lines), DeviceSums(layout, device)
+        for sums in both:
+            sums.add(stack)
+        if torch.equal(*(torch.cat(sums.words()) for sums in both)):
             return add_lines
         reason = "its sums differ from torch's"
     except Exception as error:  # Triton is missing, or raises whatever its compiler or its driver does

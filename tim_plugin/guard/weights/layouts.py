@@ -1,29 +1,24 @@
 """Whether the shards on an engine's ranks are the tensors that were sent: fused, split, copied, padded or turned."""
 
 import enum
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tim_plugin.guard.weights.sums import MODULUS, Array, Sums
-
-Shape = tuple[int, int]
-# The axis, the number of pieces of each part, and after how many ranks the whole repeats.
-_Split = tuple[int, tuple[int, ...], int]
-# No engine fuses more projections than this, and the ways to split them grow exponentially.
-_MOST_PARTS = 6
-
-
-class Matrix(NamedTuple):
-    shape: Shape
-    sums: Sums
-    segments: tuple[int, ...]
-
-    def turned(self) -> "Matrix":
-        return Matrix(self.shape[::-1], self.sums.turned(), self.shape[1:])
+from tim_plugin.guard.weights.splits import (
+    FILLS,
+    MOST_PARTS,
+    Matrix,
+    Split,
+    divisors,
+    even_splits,
+    expected_moments,
+    expected_totals,
+)
+from tim_plugin.guard.weights.sums import MODULUS, Array
 
 
 class Outcome(enum.IntEnum):
@@ -35,141 +30,259 @@ class Outcome(enum.IntEnum):
     EQUAL = 3
 
 
+class EmptyRanks(enum.Enum):
+    """Whether half of the ranks may hold nothing but padding. Their sums are those of a copy that was never loaded."""
+
+    NEVER = enum.auto()
+    POSSIBLE = enum.auto()
+    EXPECTED = enum.auto()
+
+
+class LayoutRules(NamedTuple):
+    """What is known of how an engine lays a tensor out."""
+
+    empty_ranks: EmptyRanks = EmptyRanks.NEVER
+    # Whether it pads with zeros only, so that other values are an error even where the sizes differ.
+    pads_with_zeros: bool = False
+    # Whether its kernel takes the up projection ahead of the gate.
+    is_up_first: bool = False
+
+
 class Comparison(NamedTuple):
     outcome: Outcome
     # For each shard and each matrix of the stack, whether it is not as this layout would have it.
-    wrong: np.ndarray
-    # Whether that is known only of runs of matrices.
-    is_by_pool: bool = False
+    wrong: NDArray[np.bool_]
+    # Whether that is known only of groups of matrices.
+    is_by_group: bool = False
 
 
-def compare(parts: Sequence[Matrix], shards: Sequence[Matrix], is_padded: bool) -> Comparison:
-    """Under the layout that fits best. If it `is_padded`, other values are an error even where sizes differ."""
+def compare(parts: Sequence[Matrix], shards: Sequence[Matrix], rules: LayoutRules) -> Comparison:
+    """Under the layout that fits best."""
+    if rules.is_up_first:
+        parts = _up_first(parts)
     if len(parts) == 1 and all(_is_copy(shard, parts[0]) for shard in shards):  # most tensors, at a tenth of the cost
-        return Comparison(Outcome.EQUAL, np.zeros((len(shards), len(parts[0].sums.rows)), bool))
-    best = Comparison(Outcome.UNKNOWN, np.ones((len(shards), len(shards[0].sums.rows)), bool))
-    for each in _comparisons(parts, shards, is_padded):
-        if each.outcome == Outcome.EQUAL:
-            return each
-        best = max(best, each, key=lambda it: (it.outcome, -it.wrong.sum()))
-    return best
+        return _uniform(Outcome.EQUAL, shards)
+    whole = _as_one(parts, shards, rules)
+    if whole.outcome == Outcome.EQUAL:
+        return whole
+    by_copy = _as_copies(parts, shards, rules)
+    if by_copy and (by_copy.outcome > Outcome.DIFFERS or rules.empty_ranks == EmptyRanks.NEVER):
+        return by_copy
+    if whole.outcome == Outcome.REORDERED and not by_copy:
+        return whole
+    if not _are_traded(parts, shards) and has_same_values(parts, shards).all():
+        return _uniform(Outcome.REORDERED, shards)
+    return by_copy or whole
 
 
-def misplaced(parts: Sequence[Matrix], shards: Sequence[Matrix]) -> np.ndarray | None:
+def misplaced(parts: Sequence[Matrix], shards: Sequence[Matrix], rules: LayoutRules) -> NDArray[np.bool_] | None:
     """`Comparison.wrong` under an even split that fits some matrices of the stack, other than zeros, and not all."""
-    held, found = np.stack([shard.sums.total for shard in shards]), []
-    parts, splits = _oriented(parts, shards)
-    for split in splits:
-        wrong = held != _expected(parts, len(shards), *split)[0]
+    if rules.is_up_first:
+        parts = _up_first(parts)
+    held = _totals(shards)
+    found = []
+    for pieces, split, _ in _candidates(parts, shards):
+        wrong = held != expected_totals(pieces, split, len(shards))
         if wrong.any() and (held.any(0) & ~wrong.any(0)).any():
             found.append(wrong)
     return min(found, key=np.sum, default=None)
 
 
+def has_same_values(parts: Sequence[Matrix], shards: Sequence[Matrix]) -> NDArray[np.bool_]:
+    """For each matrix of the stack, whether all ranks together hold whole copies of each part, and padding."""
+    held = _totals(shards).sum(0)
+    room = sum(shard.size for shard in shards)
+    best = np.zeros(len(held), bool)
+    for copies in _numbers_of_copies(len(parts), len(shards)):
+        padding = room - sum(count * part.size for count, part in zip(copies, parts, strict=True))
+        if padding < 0:
+            continue
+        excess = (held - sum(count * part.sums.total for count, part in zip(copies, parts, strict=True))) % MODULUS
+        for fill in FILLS if padding else FILLS[:1]:
+            best = max(best, excess == fill * padding * shards[0].multiplicity % MODULUS, key=np.sum)
+    return best
+
+
+def _numbers_of_copies(parts: int, ranks: int) -> Iterator[tuple[int, ...]]:
+    """The first parts have one number and the rest another, as queries have beside keys and values."""
+    yield from ((count,) * parts for count in divisors(ranks))
+    for fewer, more in itertools.combinations(divisors(ranks), 2):
+        for first in range(1, min(parts, MOST_PARTS)):
+            yield (fewer,) * first + (more,) * (parts - first)
+
+
+def _up_first(parts: Sequence[Matrix]) -> Sequence[Matrix]:
+    halves = parts[0].halves() if len(parts) == 1 else None
+    return (halves or parts)[::-1]
+
+
 def _is_copy(shard: Matrix, part: Matrix) -> bool:
-    ours, theirs = part.sums, shard.sums
-    is_alike = shard.shape == part.shape and theirs.moments.tolist() == ours.moments.tolist()
-    return is_alike and theirs.total.tolist() == ours.total.tolist()
+    is_alike = shard.shape == part.shape and shard.sums.moments.tolist() == part.sums.moments.tolist()
+    return is_alike and shard.sums.total.tolist() == part.sums.total.tolist()
 
 
-def _comparisons(parts: Sequence[Matrix], shards: Sequence[Matrix], is_padded: bool) -> Iterator[Comparison]:
-    parts, splits = _oriented(parts, shards)
-    held, is_shuffled = np.stack([shard.sums.total for shard in shards]), False
-    for axis, counts, period in splits:
-        totals, moments = _expected(parts, len(shards), axis, counts, period)
-        if (wrong := held != totals).any():
-            is_shuffled |= (np.sort(held, 0) == np.sort(totals, 0)).all()
-            yield Comparison(Outcome.DIFFERS, wrong)
-        else:
-            yield _ordered(sum(shard.sums.moments for shard in shards), moments, len(shards))
-    # Otherwise a copy that was left at zero would pass for padding, and shards that trade ranks for a new layout.
-    if not is_shuffled and (is_padded or not any(max(counts) == 1 for _, counts, _ in splits)):
-        yield from _end_to_end(parts, shards, is_padded)
-    if len(shards) > 1 and not splits:
-        alone = [compare(parts, [shard], is_padded) for shard in shards]
-        yield Comparison(min(each.outcome for each in alone), np.concatenate([each.wrong for each in alone]))
+def _totals(matrices: Sequence[Matrix]) -> Array:
+    return np.stack([matrix.sums.total for matrix in matrices])
 
 
-def _oriented(parts: Sequence[Matrix], shards: Sequence[Matrix]) -> tuple[Sequence[Matrix], list[_Split]]:
-    """`parts`, turned if only then they split evenly into `shards`, and the ways in which they do."""
-    if not (splits := _splits(parts, shards)) and (splits := _splits(turned := [p.turned() for p in parts], shards)):
-        return turned, splits
-    return parts, splits
+def _uniform(outcome: Outcome, shards: Sequence[Matrix]) -> Comparison:
+    return Comparison(outcome, np.full((len(shards), len(shards[0].sums.rows)), outcome != Outcome.EQUAL))
 
 
-def _splits(parts: Sequence[Matrix], shards: Sequence[Matrix]) -> list[_Split]:
-    if len(parts) > _MOST_PARTS or len({shard.shape for shard in shards}) > 1:
-        return []
-    blocks = tuple((part.sums.rows.shape[1], part.sums.columns.shape[1]) for part in parts)
-    return _even_splits(tuple(part.shape for part in parts), blocks, shards[0].shape, len(shards))
+def _rank(comparison: Comparison) -> tuple[Outcome, int]:
+    return comparison.outcome, -int(comparison.wrong.sum())
 
 
-@functools.lru_cache(1024)
-def _even_splits(parts: tuple[Shape, ...], blocks: tuple[Shape, ...], shard: Shape, ranks: int) -> list[_Split]:
-    divisors, found = [count for count in range(1, ranks + 1) if ranks % count == 0], []
-    for axis in (0, 1):
-        for counts in itertools.product(*([n for n in divisors if each[axis] % n == 0] for each in blocks)):
-            pieces = [(h // n, w) if axis == 0 else (h, w // n) for (h, w), n in zip(parts, counts, strict=True)]
-            fits = sum(height for height, _ in pieces) == shard[0] and all(width == shard[1] for _, width in pieces)
-            if fits and (axis == 0 or max(counts) > 1):
-                found += [(axis, counts, period) for period in divisors if all(period % n == 0 for n in counts)]
-    return found
+def _as_one(parts: Sequence[Matrix], shards: Sequence[Matrix], rules: LayoutRules) -> Comparison:
+    """With one layout for all ranks."""
+    best = _uniform(Outcome.UNKNOWN, shards)
+    by_split = (_as_split(*candidate) for candidate in _candidates(parts, shards))
+    for comparison in itertools.chain(by_split, _end_to_end(parts, shards, rules)):
+        if comparison.outcome == Outcome.EQUAL:
+            return comparison
+        best = max(best, comparison, key=_rank)
+    return best
 
 
-def _expected(
-    parts: Sequence[Matrix], ranks: int, axis: int, counts: Sequence[int], period: int
-) -> tuple[Array, Array]:
-    """Each rank's total, and the sum of all ranks' moments, where each holds a piece of each part."""
-    totals, moments, top = [], [], 0
-    for part, count in zip(parts, counts, strict=True):
-        blocks = (part.sums.rows, part.sums.columns)[axis]
-        pieces = blocks.reshape(len(blocks), count, -1).sum(2) % MODULUS
-        totals.append(pieces[:, np.arange(ranks) % period * count // period].T)
-        moved = part.sums.moments.copy()
-        moved[:, axis] -= pieces @ np.arange(count) * (part.shape[axis] // count)
-        moved[:, 0] += top * part.sums.total
-        moments.append(moved % MODULUS * (ranks // count))
-        top += part.shape[0] // (count if axis == 0 else 1)
-    return np.sum(totals, 0) % MODULUS, np.sum(moments, 0)
+def _as_copies(parts: Sequence[Matrix], shards: Sequence[Matrix], rules: LayoutRules) -> Comparison | None:
+    """With the ranks as several copies of one layout, each judged by itself. None unless one of them is right."""
+    contents = [(shard.shape, shard.sums.total.tobytes(), shard.sums.moments.tobytes()) for shard in shards]
+    sent = sum(part.size for part in parts)
+    is_whole: dict[object, bool] = {}
+    judged: dict[object, Comparison] = {}
+    found = []
+    for copies in _deals(len(shards)):
+        if any(sum(shards[rank].size for rank in ranks) < sent for ranks in copies):
+            continue
+        keys = [tuple(contents[rank] for rank in ranks) for ranks in copies]
+        for key, ranks in zip(keys, copies, strict=True):
+            if key not in is_whole:
+                is_whole[key] = bool(has_same_values(parts, [shards[rank] for rank in ranks]).all())
+        if not any(is_whole[key] for key in keys):
+            continue
+        wrong = _uniform(Outcome.EQUAL, shards).wrong
+        outcomes = []
+        for key, ranks in zip(keys, copies, strict=True):
+            if key not in judged:
+                judged[key] = _as_one(parts, [shards[rank] for rank in ranks], rules)
+            wrong[ranks] = judged[key].wrong
+            outcomes.append(judged[key].outcome)
+        if min(outcomes) == Outcome.EQUAL:
+            return Comparison(Outcome.EQUAL, wrong)
+        if max(outcomes) == Outcome.EQUAL:
+            found.append(Comparison(max(min(outcomes), Outcome.DIFFERS), wrong))
+    return max(found, key=_rank, default=None)
 
 
-def _end_to_end(parts: Sequence[Matrix], shards: Sequence[Matrix], is_padded: bool) -> Iterator[Comparison]:
-    """For uneven shards, zeros at the end, and a tensor whose segments are each split over the ranks."""
-    sent, held = (sum(each.shape[0] * each.shape[1] for each in side) for side in (parts, shards))
-    ours, theirs = (np.sum([each.sums.total for each in side], 0) for side in (parts, shards))
-    wrong = (theirs - ours) % MODULUS != 0
-    if held < sent or (wrong.any() and held > sent and not is_padded):
+def _deals(ranks: int) -> Iterator[list[list[int]]]:
+    """The ranks of each copy. A run of neighbours holds the same, and the whole repeats after a period."""
+    for period in divisors(ranks):
+        for run in divisors(period):
+            if period // run < ranks and (run == 1 or run < period):
+                firsts = [start + offset for start in range(0, ranks, period) for offset in range(run)]
+                yield [list(range(first, first + period, run)) for first in firsts]
+
+
+def _candidates(
+    parts: Sequence[Matrix], shards: Sequence[Matrix]
+) -> list[tuple[Sequence[Matrix], Split, Sequence[Matrix]]]:
+    """Each even split, with what it splits and into what. Shards count as turned only if they do not fit upright."""
+    upright = _splits_into(parts, shards)
+    if any(not split.padding for _, split, _ in upright):
+        return upright
+    return upright + _splits_into(parts, [shard.turned() for shard in shards])
+
+
+def _splits_into(
+    parts: Sequence[Matrix], shards: Sequence[Matrix]
+) -> list[tuple[Sequence[Matrix], Split, Sequence[Matrix]]]:
+    found = [(parts, split, shards) for split in even_splits(parts, shards)]
+    if len(parts) == 1 and (halves := parts[0].halves()):
+        found += [(halves, split, shards) for split in even_splits(halves, shards) if len(set(split.counts)) == 1]
+    return sorted(found, key=lambda candidate: candidate[1].padding)
+
+
+def _as_split(parts: Sequence[Matrix], split: Split, shards: Sequence[Matrix]) -> Comparison:
+    held = _totals(shards)
+    excess = (held - expected_totals(parts, split, len(shards))) % MODULUS
+    fills = [fill * shards[0].multiplicity % MODULUS for fill in (FILLS if split.padding else FILLS[:1])]
+    by_fill = excess != np.array([fill * split.padding % MODULUS for fill in fills])[:, None, None]
+    best = by_fill.sum((1, 2)).argmin()
+    wrong = by_fill[best]
+    if not wrong.any():
+        moments = np.sum([shard.sums.moments for shard in shards], 0)
+        options = expected_moments(parts, split, shards, fills[best])
+        return max((_ordered(moments, expected, shards) for expected in options), key=_rank)
+    if not split.padding:
+        return Comparison(Outcome.DIFFERS, wrong)
+    # Any shard has room for some padded split, so only sums that agree speak for one.
+    if (excess == excess[0]).all() and (held != held[0]).any():  # an unknown padding, the same on each rank
+        return _uniform(Outcome.REORDERED, shards)
+    if (~wrong & (held != 0)).any() and split.period == len(shards) == max(split.counts):
+        return Comparison(Outcome.DIFFERS, wrong)
+    return _uniform(Outcome.UNKNOWN, shards)
+
+
+def _are_traded(parts: Sequence[Matrix], shards: Sequence[Matrix]) -> bool:
+    """Whether they are the shards of an even split, on the wrong ranks."""
+    held = _totals(shards)
+    options = [expected_totals(pieces, split, len(shards)) for pieces, split, _ in _candidates(parts, shards)]
+    if any((held == expected).all() for expected in options):
+        return False
+    return any((np.sort(held, 0) == np.sort(expected, 0)).all() for expected in options)
+
+
+def _end_to_end(parts: Sequence[Matrix], shards: Sequence[Matrix], rules: LayoutRules) -> Iterator[Comparison]:
+    """For uneven shards, zeros at the end, and more ranks than the parts' blocks can tell apart."""
+    sent = sum(part.size for part in parts)
+    room = sum(shard.size for shard in shards)
+    held = _totals(shards)
+    wrong = (held.sum(0) - _totals(parts).sum(0)) % MODULUS != 0
+    if room < sent:
         return
     if wrong.any():
-        yield Comparison(Outcome.DIFFERS, np.tile(wrong, (len(shards), 1)))
+        if room == sent or rules.pads_with_zeros:
+            starts = np.cumsum([0, *(shard.size for shard in shards[:-1])])
+            is_used = held.any(1) | (starts < sent) | (rules.empty_ranks != EmptyRanks.EXPECTED)
+            yield Comparison(Outcome.DIFFERS, np.outer(is_used, wrong))
         return
-    yield Comparison(Outcome.REORDERED, np.ones((len(shards), len(wrong)), bool))
-    expected, width = _joined(parts, 0), parts[0].shape[1]
-    if all(shard.shape[1] >= width for shard in shards):
-        yield _ordered(_joined(shards, 0), expected, len(shards))
-        if len({len(shard.segments) for shard in shards}) == 1:
-            yield _ordered(_interleaved(shards), expected, len(shards))
-    yield _ordered(_joined(shards, 1), expected, len(shards))
+    is_half_empty = room > sent and 2 * (~held.any(1)).sum() >= len(shards)
+    if (is_half_empty and rules.empty_ranks != EmptyRanks.EXPECTED) or _are_traded(parts, shards):
+        return
+    yield _uniform(Outcome.REORDERED, shards)
+    expected = _joined(parts, 0)
+    if all(shard.shape[1] >= parts[0].shape[1] for shard in shards):
+        yield _ordered(_joined(shards, 0), expected, shards)
+        if all(len(shard.segments) == shard.sums.segments.shape[1] == len(shards[0].segments) for shard in shards):
+            yield _ordered(_interleaved(parts, shards), expected, shards)
+    yield _ordered(_joined(shards, 1), expected, shards)
 
 
 def _joined(matrices: Sequence[Matrix], axis: int) -> Array:
-    moments, start = np.zeros_like(matrices[0].sums.moments), 0
-    for each in matrices:
-        moments += each.sums.moments
-        moments[:, axis] += start * each.sums.total
-        start += each.shape[axis]
+    moments = np.zeros_like(matrices[0].sums.moments)
+    start = 0
+    for matrix in matrices:
+        moments += matrix.sums.moments
+        moments[:, axis] += start * matrix.sums.total
+        start += matrix.shape[axis]
     return moments
 
 
-def _interleaved(shards: Sequence[Matrix]) -> Array:
-    moments, top = np.sum([shard.sums.moments for shard in shards], 0), 0
-    for index in range(len(shards[0].segments)):
+def _interleaved(parts: Sequence[Matrix], shards: Sequence[Matrix]) -> Array:
+    """The moments of the whole, if each of its segments is split over the ranks, with any padding at its end."""
+    count = len(shards[0].segments)
+    heights = [height for part in parts for height in part.segments]
+    if len(heights) != count:
+        heights = [sum(shard.segments[index] for shard in shards) for index in range(count)]
+    moments = np.sum([shard.sums.moments for shard in shards], 0)
+    for index in range(count):
+        top = sum(heights[:index])
         for shard in shards:
             moments[:, 0] += (top - sum(shard.segments[:index])) * shard.sums.segments[:, index]
             top += shard.segments[index]
     return moments
 
 
-def _ordered(held: Array | int, expected: Array, shards: int) -> Comparison:
-    wrong = ((held - expected) % MODULUS).any(1)
-    return Comparison(Outcome.REORDERED if wrong.any() else Outcome.EQUAL, np.tile(wrong, (shards, 1)))
+def _ordered(held: Array, expected: Array, shards: Sequence[Matrix]) -> Comparison:
+    wrong = np.any((held - expected) % MODULUS, axis=1)
+    return Comparison(Outcome.REORDERED if wrong.any() else Outcome.EQUAL, np.tile(wrong, (len(shards), 1)))

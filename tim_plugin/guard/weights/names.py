@@ -5,10 +5,15 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
-from tim_plugin.guard.weights.modules import LATENT_COPIES
 from tim_plugin.hf.structure import plain_name
 
 ADAPTER = "adapter."
+ROTARY = re.compile(r"inv_freq|cos_sin\w*_cache|(cos|sin)_cache|freqs_cis")
+# What a trainer may well leave out, and a run may never use.
+TOWER = re.compile(r"visual|vision|audio|multi_?modal|mtp|draft")
+# Tables that follow from the config alone.
+_CONSTANT = re.compile(rf"{ROTARY.pattern}|alibi|slope|hadamard|embed_scale|normalizer|mup_vector")
+_SCALE = re.compile(r"(weight|_proj|w13|w2)_scale(_inv)?$|\.scales$")
 # What one side wraps around a model or a layer's attention, and the other does not, or under another name.
 _WRAPPERS = {
     *("model", "language_model", "text_model", "vision_model", "base_model", "backbone", "transformer", "module"),
@@ -34,7 +39,7 @@ _COMPUTED = {
     "gemma_weight": "weight",
     "A": "A_log",
     "conv_weights": "conv1d.weight",
-    **dict.fromkeys(LATENT_COPIES, "kv_b_proj.weight"),
+    **dict.fromkeys(("w_kc", "w_vc", "W_UK_T", "W_UV"), "kv_b_proj.weight"),
 }
 _FILLERS = re.compile(r"^(in_proj_|fused_)|_proj.*|_a(?=_)|_")
 
@@ -56,6 +61,32 @@ def plain(name: str) -> str:
     return name
 
 
+def is_constant(name: str) -> bool:
+    return bool(_CONSTANT.search(name.rpartition(".")[2]))
+
+
+def is_scale(name: str) -> bool:
+    """Whether it holds the scales of a quantised weight."""
+    return bool(_SCALE.search(name))
+
+
+def scaled_weights(scale: str) -> list[str]:
+    """The names that the weight of `scale` may have."""
+    if scale.endswith(".scales"):
+        return [scale.removesuffix("scales") + "qweight"]
+    stem = scale.rpartition("_scale")[0]
+    return [stem, f"{stem}_packed", f"{stem}_weight"]
+
+
+def is_adapter(name: str) -> bool:
+    return plain(name).startswith(ADAPTER)
+
+
+def across_layers(name: str) -> str:
+    """One name for the same tensor of every layer."""
+    return re.sub(r"\.\d+\.", ".*.", name)
+
+
 @functools.lru_cache(4)
 def match(sent: tuple[str, ...], held: tuple[str, ...]) -> dict[str, Source]:
     """For each of `held` that has a counterpart."""
@@ -65,18 +96,17 @@ def match(sent: tuple[str, ...], held: tuple[str, ...]) -> dict[str, Source]:
     sources = {}
     for name in held:
         if same := [name] if name in by_plain.get(plain(name), ()) else by_plain.get(plain(name)):
-            sources[name] = Source([(each,) for each in same], True)
+            sources[name] = Source([(origin,) for origin in same], True)
 
     # The rest meet in the nearest module that both sides have, as q, k and v do with a fused projection.
     used = {name for source in sources.values() for [name] in source.options}
-    ours, theirs = ({path for name in side for path in _above(plain(name))} for side in (sent, held))
-    shared = ours & theirs
-    pools: dict[object, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    shared = _modules(sent) & _modules(held)
+    meetings: dict[object, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for side, names in enumerate((sent, held)):
         for name in names:
             if name not in (used, sources)[side]:
-                pools[_pool(plain(name), shared)][side].append(name)
-    for parts, wholes in pools.values():
+                meetings[_meeting(plain(name), shared)][side].append(name)
+    for parts, wholes in meetings.values():
         sources |= _fused(parts, wholes)
 
     for name in held:
@@ -84,9 +114,13 @@ def match(sent: tuple[str, ...], held: tuple[str, ...]) -> dict[str, Source]:
         origins = [f"{path}.{origin}" for path in _above(plain(name))] if origin else []
         if plain(name) == "lm_head.weight":  # a tied head, which is sent only as the embedding
             origins = ["embed_tokens.weight", "wte.weight"]
-        if name not in sources and (found := [each for one in origins for each in by_plain.get(one, ())]):
-            sources[name] = Source([(each,) for each in found], False)
+        if name not in sources and (found := [part for path in origins for part in by_plain.get(path, ())]):
+            sources[name] = Source([(part,) for part in found], False)
     return sources
+
+
+def _modules(names: tuple[str, ...]) -> set[str]:
+    return {path for name in names for path in _above(plain(name))}
 
 
 def _above(name: str) -> list[str]:
@@ -94,8 +128,8 @@ def _above(name: str) -> list[str]:
     return [".".join(parts[:end]) for end in range(len(parts) - 1, -1, -1)]
 
 
-def _pool(name: str, shared: set[str]) -> tuple[object, ...]:
-    path = next((each for each in _above(name) if each in shared), "")
+def _meeting(name: str, shared: set[str]) -> tuple[object, ...]:
+    path = next((path for path in _above(name) if path in shared), "")
     if name.startswith(ADAPTER):  # an engine numbers the parts of a fused projection
         return (path,)
     return path, re.sub(r"[^.]*[^\d.][^.]*\.?", "", name), name.rpartition(".")[2]
@@ -103,7 +137,8 @@ def _pool(name: str, shared: set[str]) -> tuple[object, ...]:
 
 def _fused(parts: list[str], wholes: list[str]) -> dict[str, Source]:
     """A fused projection spells its parts: qkv_proj, gate_up_proj, in_proj_ba."""
-    sources, left = {}, list(parts)
+    sources = {}
+    left = list(parts)
     for whole in wholes:
         path, stem = _stem(whole)
         found = sorted((part for part in left if _stem(part)[1] in stem), key=lambda part: stem.index(_stem(part)[1]))

@@ -16,7 +16,7 @@ enum { FP16_OVERFLOW = 0x47000000, INFINITE = 0x7f800000 };
 typedef struct {
     int64_t height, width, own, row_blocks, column_blocks, segments, dtypes;
     int64_t rest[]; /* each dtype, then the height of each segment */
-} Cut;
+} ChecksumLayout;
 
 INLINE float as_float(uint32_t word) { float value; memcpy(&value, &word, 4); return value; }
 INLINE uint32_t as_word(float value) { uint32_t word; memcpy(&word, &value, 4); return word; }
@@ -78,50 +78,50 @@ static __attribute__((noinline)) int32_t add_any_row(const void *row, int64_t wi
 }
 
 /* Rows `top` to `end` of one matrix. `words` and `columns` start at zero. Returns the largest power converted. */
-static int32_t add_rows(const Cut *cut, const char *matrix, int64_t row_bytes, int64_t top, int64_t end,
+static int32_t add_rows(const ChecksumLayout *layout, const char *matrix, int64_t row_bytes, int64_t top, int64_t end,
                         uint32_t *words, uint32_t *columns) {
-    int64_t span = 2 + cut->row_blocks + cut->column_blocks + cut->segments, width = cut->width;
-    int64_t block_height = cut->height / cut->row_blocks, block_width = width / cut->column_blocks;
-    const int64_t *heights = cut->rest + cut->dtypes;
+    int64_t span = 2 + layout->row_blocks + layout->column_blocks + layout->segments, width = layout->width;
+    int64_t block_height = layout->height / layout->row_blocks, block_width = width / layout->column_blocks;
+    const int64_t *heights = layout->rest + layout->dtypes;
     int64_t segment = 0, segment_end = heights[0];
     uint32_t *lines[3] = {0}, sums[3] = {0};
     int32_t largest = 0, wanted = 0;
-    for (int64_t index = 0; index < cut->dtypes; index++) {
-        wanted |= 1 << cut->rest[index];
-        lines[cut->rest[index]] = columns + index * width;
+    for (int64_t index = 0; index < layout->dtypes; index++) {
+        wanted |= 1 << layout->rest[index];
+        lines[layout->rest[index]] = columns + index * width;
     }
     for (int64_t row = top; row < end; row++) {
-        int32_t size = add_any_row(matrix + row * row_bytes, width, cut->own, wanted, lines, sums);
+        int32_t size = add_any_row(matrix + row * row_bytes, width, layout->own, wanted, lines, sums);
         largest = size > largest ? size : largest;
         while (row >= segment_end) segment_end += heights[++segment];
-        for (int64_t index = 0; index < cut->dtypes; index++) {
-            uint32_t *ours = words + index * span, sum = sums[cut->rest[index]];
+        for (int64_t index = 0; index < layout->dtypes; index++) {
+            uint32_t *ours = words + index * span, sum = sums[layout->rest[index]];
             ours[0] += sum * (uint32_t)row;
             ours[2 + row / block_height] += sum;
-            ours[span - cut->segments + segment] += sum;
+            ours[span - layout->segments + segment] += sum;
         }
     }
-    for (int64_t index = 0; index < cut->dtypes; index++)
-        for (int64_t block = 0; block < cut->column_blocks; block++) {
+    for (int64_t index = 0; index < layout->dtypes; index++)
+        for (int64_t block = 0; block < layout->column_blocks; block++) {
             uint32_t sum = 0, moment = 0;
             for (int64_t column = block * block_width; column < (block + 1) * block_width; column++) {
                 sum += columns[index * width + column];
                 moment += columns[index * width + column] * (uint32_t)column;
             }
             words[index * span + 1] += moment;
-            words[index * span + 2 + cut->row_blocks + block] = sum;
+            words[index * span + 2 + layout->row_blocks + block] = sum;
         }
     return largest;
 }
 
 /* Adds each matrix's words to `out`. Returns 0 if they are not to be used: memory ran out, it has no loop for
    these dtypes, or it would have had to round a NaN or an overflow, whose bits are torch's to choose. */
-int tim_sums(const Cut *cut, const char *stack, int64_t count, int64_t matrix_bytes, int64_t row_bytes, uint32_t *out,
-             int64_t threads) {
-    int64_t sums = cut->dtypes * (2 + cut->row_blocks + cut->column_blocks + cut->segments);
-    int64_t rows = TASK_ELEMENTS / cut->width > TASK_ROWS ? TASK_ELEMENTS / cut->width : TASK_ROWS;
-    int64_t slabs = (cut->height + rows - 1) / rows, scratch_bytes = 4 * (cut->dtypes * cut->width + sums);
-    int is_good = 1, is_large = count * cut->height * cut->width > TASK_ELEMENTS;
+int tim_sums(const ChecksumLayout *layout, const char *stack, int64_t count, int64_t matrix_bytes, int64_t row_bytes,
+             uint32_t *out, int64_t threads) {
+    int64_t sums = layout->dtypes * (2 + layout->row_blocks + layout->column_blocks + layout->segments);
+    int64_t rows = TASK_ELEMENTS / layout->width > TASK_ROWS ? TASK_ELEMENTS / layout->width : TASK_ROWS;
+    int64_t slabs = (layout->height + rows - 1) / rows, scratch_bytes = 4 * (layout->dtypes * layout->width + sums);
+    int is_good = 1, is_large = count * layout->height * layout->width > TASK_ELEMENTS;
 #pragma omp parallel num_threads(threads) if (is_large) reduction(& : is_good)
     {
         uint32_t *columns = malloc(scratch_bytes);
@@ -129,10 +129,11 @@ int tim_sums(const Cut *cut, const char *stack, int64_t count, int64_t matrix_by
         for (int64_t task = 0; task < count * slabs; task++) {
             if (!columns) { is_good = 0; continue; }
             int64_t matrix = task / slabs, top = task % slabs * rows;
-            int64_t end = top + rows < cut->height ? top + rows : cut->height;
-            uint32_t *words = columns + cut->dtypes * cut->width;
+            int64_t end = top + rows < layout->height ? top + rows : layout->height;
+            uint32_t *words = columns + layout->dtypes * layout->width;
             memset(columns, 0, scratch_bytes);
-            is_good &= add_rows(cut, stack + matrix * matrix_bytes, row_bytes, top, end, words, columns) < FP16_OVERFLOW;
+            const char *values = stack + matrix * matrix_bytes;
+            is_good &= add_rows(layout, values, row_bytes, top, end, words, columns) < FP16_OVERFLOW;
             for (int64_t at = 0; at < sums; at++) {
 #pragma omp atomic
                 out[matrix * (sums + SAMPLES) + at] += words[at];
@@ -142,9 +143,9 @@ int tim_sums(const Cut *cut, const char *stack, int64_t count, int64_t matrix_by
     }
     for (int64_t matrix = 0; matrix < count; matrix++)
         for (int64_t index = 0; index < SAMPLES; index++) {
-            int64_t place = 2 * index + 1, row = place * cut->height / (2 * SAMPLES);
+            int64_t place = 2 * index + 1, row = place * layout->height / (2 * SAMPLES);
             const char *values = stack + matrix * matrix_bytes + row * row_bytes;
-            uint32_t word = load(values, place * SAMPLE_STRIDE % cut->width, cut->own);
+            uint32_t word = load(values, place * SAMPLE_STRIDE % layout->width, layout->own);
             is_good &= (word & 0x7fffffff) <= INFINITE;
             out[matrix * (sums + SAMPLES) + sums + index] = to_bf16(word);
         }

@@ -12,7 +12,8 @@ MODULUS = 1 << 32
 # Each rank's shard is a run of these blocks, for any tensor-parallel size that divides their number.
 BLOCKS = 16
 # Values of each matrix that are kept, a prime number of columns apart. sums.c has the same two numbers.
-SAMPLES, SAMPLE_STRIDE = 8, 7919
+SAMPLES = 8
+SAMPLE_STRIDE = 7919
 # The dtypes that the C and Triton kernels know, by their numbers there.
 CODES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
 
@@ -41,7 +42,7 @@ class Sums(NamedTuple):
         return Sums(self.moments[matrices], self.rows[matrices], self.columns[matrices], self.segments[matrices])
 
 
-class Cut(NamedTuple):
+class ChecksumLayout(NamedTuple):
     """Which sums are taken of a matrix. They come as 32-bit words: `Sums` for each of `dtypes`, then the sample."""
 
     height: int

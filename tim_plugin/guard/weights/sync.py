@@ -1,90 +1,86 @@
-"""Compares what a weight sync sent with what an engine then holds."""
+"""Compares what a weight sync sent with what an engine then computes with."""
 
-import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
-
-import torch
 
 from tim_plugin.data.findings import Finding
 from tim_plugin.errors import TimError
-from tim_plugin.guard.weights.entries import Entry
+from tim_plugin.guard.weights.derived import Derived, DerivedCheck
+from tim_plugin.guard.weights.entries import Entry, Mark, Role
+from tim_plugin.guard.weights.faults import Fault, Kind, Reason
 from tim_plugin.guard.weights.fingerprints import Fingerprint
-from tim_plugin.guard.weights.history import History, Stale
-from tim_plugin.guard.weights.holdings import Holding, holdings
 from tim_plugin.guard.weights.layouts import Outcome
-from tim_plugin.guard.weights.names import ADAPTER, plain
-from tim_plugin.guard.weights.wording import Fault, Kind, describe
-
-# Rounding can swallow an update. Tensors that cannot be compared by value are stale once this many of their elements
-# should have changed, going by at least so many sampled values.
-_VISIBLE_ELEMENTS, _MOVED_SAMPLES = 64, 4
-# What a trainer may well leave out: towers and drafts that it does not train, and what quantisation adds.
-_OPTIONAL = re.compile(r"visual|vision|audio|multi_?modal|mtp|draft|scale|zero|g_idx|_shape$|_offset$")
+from tim_plugin.guard.weights.names import TOWER, is_adapter
+from tim_plugin.guard.weights.received import ReceivedCheck
+from tim_plugin.guard.weights.scales import invalid_scales
+from tim_plugin.guard.weights.sharded import ShardedParam, pair_up
+from tim_plugin.guard.weights.wording import describe
 
 
 class Unchecked(NamedTuple):
     name: str
-    # Of the bytes that the engine holds.
+    # Of the bytes that the engine computes with.
     share: float
-    reason: str
+    reason: Reason
 
 
 @dataclass(frozen=True)
 class SyncResult:
-    # Empty when nothing is wrong.
+    # Empty when nothing is wrong. There is one for each kind of fault.
     findings: list[Finding]
-    # The share of the bytes of the engine's weights that this sync proved.
+    # The share of the bytes that the engine computes with that this sync proved.
     verified: float
     # What was neither proved nor found wrong, largest first.
     unchecked: list[Unchecked]
+    # What the findings say, tensor by tensor.
+    faults: list[Fault] = field(default_factory=list)
 
 
 class SyncCheck:
     """One engine over the syncs of a run. Say `quantized` if it rounds weights without changing their dtype."""
 
     def __init__(self, name: str = "the engine", quantized: bool = False) -> None:
-        self._name, self._quantized, self._syncs = name, quantized, 0
-        self._history = History()
+        self._name = name
+        self._syncs = 0
         self._base: dict[str, Entry] = {}
-        self._proved: set[str] = set()
-        self._buffers: dict[object, bytes] = {}
+        self._received = ReceivedCheck(quantized)
+        self._derived = DerivedCheck()
 
     def __call__(
         self, sent: Fingerprint, held: Fingerprint | Sequence[Fingerprint], version: int | None = None
     ) -> SyncResult:
         """`held` has a fingerprint for each rank, in order. Syncs are numbered from 0 unless given a `version`."""
         ranks = [held] if isinstance(held, Fingerprint) else list(held)
-        if not ranks or not all(isinstance(each, Fingerprint) for each in (sent, *ranks)):
+        if not ranks or not all(isinstance(side, Fingerprint) for side in (sent, *ranks)):
             raise TimError("SyncCheck takes a fingerprint of what was sent, and a list with one for each of the ranks")
-        version, self._syncs = self._syncs if version is None else version, self._syncs + 1
+        if version is None:
+            version = self._syncs
+        self._syncs += 1
         # Beside an adapter, the base weights are sent once at most.
-        has_adapter = any(map(_is_adapter, sent.entries))
+        has_adapter = any(map(is_adapter, sent.entries))
         entries = self._base | sent.entries if has_adapter else sent.entries
-        self._base = {name: entry for name, entry in entries.items() if not _is_adapter(name)}
+        self._base = {name: entry for name, entry in entries.items() if not is_adapter(name)}
 
-        everything = holdings(entries, ranks)
-        weights = [each for each in everything if each.parts or not each.first.is_buffer]
-        faults = self._judge(weights, version, has_adapter) + self._changed_buffers(everything)
-        if has_adapter and not any(_is_adapter(each.name) for each in weights):
-            faults.append(Fault(Kind.NO_ADAPTER))
-        elif not any(each.parts for each in weights) and not has_adapter:
-            faults = [Fault(Kind.NO_MATCH)]
+        params = pair_up(entries, ranks)
+        placed = [param for param in params if Mark.BALANCED not in param.first.marks]
+        weights = [param for param in placed if self._is_weight(param)]
+        others = [param for param in placed if not self._is_weight(param)]
+        faults = self._judge_weights(weights, version, has_adapter)
+        derived = self._derived(others, weights, ranks, version)
+        derived += [Derived(param, reason=Reason.BALANCED) for param in params if Mark.BALANCED in param.first.marks]
+        faults += [tensor.fault for tensor in derived if tensor.fault]
+        faults += _moved([*weights, *(tensor.param for tensor in derived if tensor.is_live)])
 
-        memory = {(each.first.same_as or each.name, each.first.experts): each for each in reversed(weights)}
-        total = max(sum(each.bytes for each in memory.values()), 1)
-        faulty = {fault.holding.first.same_as or fault.holding.name for fault in faults if fault.holding}
-        sound = [each for (name, _), each in memory.items() if name not in faulty]
-        unchecked: Counter[tuple[str, str]] = Counter()
-        for each in sound:
-            if each.outcome != Outcome.EQUAL and each.bytes:
-                unchecked[each.name, self._why_unchecked(each)] += each.bytes
+        shares = self._count_bytes(weights, derived, faults)
+        total = max(shares.total, 1)
+        subject = f"After the sync of version {version}, {self._name}"
         return SyncResult(
-            describe(faults, f"After the sync of version {version}, {self._name}", entries, len(ranks), total),
-            sum(each.bytes for each in sound if each.outcome == Outcome.EQUAL) / total,
-            [Unchecked(name, size / total, reason) for (name, reason), size in unchecked.most_common()],
+            describe(faults, params, subject, entries, len(ranks), total),
+            shares.verified / total,
+            [Unchecked(name, size / total, reason) for (name, reason), size in shares.unchecked.most_common()],
+            faults,
         )
 
     @property
@@ -93,72 +89,75 @@ class SyncCheck:
 
     def fork(self, name: str) -> "SyncCheck":
         """For another engine, which has held the same as this one so far."""
-        other = SyncCheck(name, self._quantized)
-        other._syncs, other._history, other._base = self._syncs, self._history.copy(), self._base
-        other._proved, other._buffers = set(self._proved), dict(self._buffers)
+        other = SyncCheck(name)
+        other._syncs = self._syncs
+        other._base = self._base
+        other._received = self._received.copy()
+        other._derived = self._derived.copy()
         return other
 
-    def _judge(self, weights: list[Holding], version: int, has_adapter: bool) -> list[Fault]:
-        faults, still = [], []
-        for each in weights:
-            if not each.parts:
-                if not has_adapter and self._has_to_be_sent(each):
-                    faults.append(Fault(Kind.UNSENT, each, list(each.shards)))
-                continue
-            stale = self._history.note(each, version)
-            if each.outcome == Outcome.EQUAL:
-                # Constants fit any layout.
-                if each.name not in self._proved and any(part.sample.min() < part.sample.max() for part in each.parts):
-                    self._proved.add(each.name)
-            elif each.name in self._proved or (each.outcome == Outcome.DIFFERS and self._has_to_be_equal(each)):
-                wrong = each.wrong_ranks or list(each.shards)
-                stale = [one for one in stale if one.rank in wrong]
-                faults.append(_stale(Kind.STALE, each, stale) if stale else Fault(Kind.WRONG, each, wrong))
-            elif stale and each.outcome != Outcome.REORDERED:
-                still.append((each, stale))
-        worst = [max(stale, key=lambda one: one.visible) for _, stale in still]
-        if sum(one.visible for one in worst) >= _VISIBLE_ELEMENTS and sum(one.moved for one in worst) >= _MOVED_SAMPLES:
-            faults += [_stale(Kind.FROZEN, each, stale) for each, stale in still if any(one.moved for one in stale)]
+    def _is_weight(self, param: ShardedParam) -> bool:
+        """A buffer or an attribute is one if it is sent."""
+        if param.first.role == Role.PARAMETER or param.is_sure:
+            return True
+        if param.first.role == Role.ATTRIBUTE or param.first.sources or not param.parts:
+            return False
+        return param.outcome == Outcome.EQUAL or param.name in self._received.proved
+
+    def _judge_weights(self, weights: list[ShardedParam], version: int, has_adapter: bool) -> list[Fault]:
+        faults = self._received(weights, version, has_adapter)
+        named = {fault.name for fault in faults}
+        faults += [fault for fault in invalid_scales(weights) if fault.name not in named]
+        if has_adapter and not any(is_adapter(param.name) for param in weights):
+            return [*faults, Fault(Kind.NO_ADAPTER)]
+        if not has_adapter and not any(param.parts for param in weights):
+            return [Fault(Kind.NO_MATCH)]
         return faults
 
-    def _has_to_be_sent(self, holding: Holding) -> bool:
-        """Engines make up some tensors of zeros, and may put a shared expert after the routed ones."""
-        first = holding.first
-        is_extra = first.experts is not None and len(first.experts) == 1 and first.experts != (0,)
-        is_needed = first.size > 1 and first.sums[first.dtype].total.any() and not _OPTIONAL.search(holding.name)
-        return not is_extra and (holding.name in self._proved or bool(is_needed))
-
-    def _has_to_be_equal(self, holding: Holding) -> bool:
-        return holding.is_sure and not self._is_quantized(holding) and not _is_adapter(holding.name)
-
-    def _is_quantized(self, holding: Holding) -> bool:
-        dtype = getattr(torch, holding.first.dtype)
-        is_matrix = holding.first.shape[1] > 1
-        return is_matrix and (self._quantized or dtype.itemsize == 1 or not dtype.is_floating_point)
-
-    def _why_unchecked(self, holding: Holding) -> str:
-        if not holding.parts:
-            return "not sent"
-        if holding.outcome == Outcome.REORDERED:
-            return "the right values, in an order that the check does not know"
-        return "quantised" if self._is_quantized(holding) else "transformed by the engine"
-
-    def _changed_buffers(self, everything: list[Holding]) -> list[Fault]:
-        """Those that are not sent have to stay as they were, unless their module may compute them from its weights."""
-        loaded = {each.name.rpartition(".")[0] for each in everything if each.parts}
-        changed = defaultdict(list)
-        for index, each in enumerate(everything):
-            if each.first.is_buffer and not each.parts and each.name.rpartition(".")[0] not in loaded:
-                for rank, shard in each.shards.items():
-                    total = shard.sums[shard.dtype].total.tobytes()
-                    if self._buffers.setdefault((each.name, rank, shard.shape, shard.dtype), total) != total:
-                        changed[index].append(rank)
-        return [Fault(Kind.BUFFER, everything[index], ranks) for index, ranks in changed.items()]
+    def _count_bytes(self, weights: list[ShardedParam], derived: list[Derived], faults: list[Fault]) -> "_Bytes":
+        reasons = [None if param.outcome == Outcome.EQUAL else self._received.why_unchecked(param) for param in weights]
+        judged = [*zip(weights, reasons, strict=True), *((tensor.param, tensor.reason) for tensor in derived)]
+        named = {fault.name for fault in faults}
+        faulty = {param.memory for param, _ in judged if param.name in named}
+        counted = _Bytes()
+        by_memory = {(param.memory, param.first.experts): (param, reason) for param, reason in reversed(judged)}
+        for param, reason in by_memory.values():
+            counted.total += param.bytes
+            if param.memory in faulty or not param.bytes:
+                continue
+            if reason:
+                counted.unchecked[param.name, reason] += param.bytes
+            else:
+                counted.verified += param.bytes
+        for name, size in _unread_experts(weights):
+            counted.total += size
+            counted.unchecked[name, Reason.UNREAD] += size
+        return counted
 
 
-def _stale(kind: Kind, holding: Holding, stale: list[Stale]) -> Fault:
-    return Fault(kind, holding, [one.rank for one in stale], stale[0].version)
+@dataclass
+class _Bytes:
+    total: int = 0
+    verified: int = 0
+    unchecked: Counter[tuple[str, Reason]] = field(default_factory=Counter)
 
 
-def _is_adapter(name: str) -> bool:
-    return plain(name).startswith(ADAPTER)
+def _moved(params: Sequence[ShardedParam]) -> list[Fault]:
+    """Engines run their towers outside the graphs."""
+    ranks: dict[str, set[int]] = defaultdict(set)
+    for param in params:
+        if (moved := param.ranks_marked(Mark.CAPTURED)) and not TOWER.search(param.name):
+            ranks[param.name].update(moved)
+    return [Fault(Kind.MOVED, name, tuple(sorted(moved))) for name, moved in ranks.items()]
+
+
+def _unread_experts(weights: Sequence[ShardedParam]) -> Iterator[tuple[str, int]]:
+    """The bytes of the experts that were sent and that none of the ranks has, as when some ranks were not read."""
+    by_name = defaultdict(list)
+    for param in weights:
+        if param.sent_experts:
+            by_name[param.name].append(param)
+    for name, params in by_name.items():
+        held = len({expert for param in params for expert in param.first.experts or ()})
+        if 0 < held < params[0].sent_experts:
+            yield name, sum(param.bytes for param in params) * (params[0].sent_experts - held) // held

@@ -6,20 +6,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tim_plugin.guard.weights.sums import CODES, SAMPLE_STRIDE, SAMPLES, Cut
+from tim_plugin.guard.weights.sums import CODES, SAMPLE_STRIDE, SAMPLES, ChecksumLayout
 
 # A program takes so many tiles, one below the other, so that it makes an atomic addition for every 128 elements.
 _ROWS, _COLUMNS, _TILES = 16, 256, 16
 
 
-def add_lines(stack: Tensor, cut: Cut, lines: Tensor, first: int) -> None:
+def add_lines(stack: Tensor, layout: ChecksumLayout, lines: Tensor, first: int) -> None:
     """Into int32 `lines`, from row `first`, which hold zeros: for each dtype a matrix's rows and columns, then the
     sample."""
-    programs = triton.cdiv(cut.height, _ROWS * _TILES) * triton.cdiv(cut.width, _COLUMNS)
-    codes = sum(CODES[dtype] << 2 * place for place, dtype in enumerate(cut.dtypes))
-    values = stack.view(torch.int16) if cut.own == torch.bfloat16 else stack
-    sizes = cut.height, cut.width, *stack.stride()
-    constants = CODES[cut.own], codes, len(cut.dtypes), SAMPLES, SAMPLE_STRIDE, _ROWS, _COLUMNS, _TILES
+    programs = triton.cdiv(layout.height, _ROWS * _TILES) * triton.cdiv(layout.width, _COLUMNS)
+    codes = sum(CODES[dtype] << 2 * place for place, dtype in enumerate(layout.dtypes))
+    values = stack.view(torch.int16) if layout.own == torch.bfloat16 else stack
+    sizes = layout.height, layout.width, *stack.stride()
+    constants = CODES[layout.own], codes, len(layout.dtypes), SAMPLES, SAMPLE_STRIDE, _ROWS, _COLUMNS, _TILES
     with torch.cuda.device_of(stack):
         line_sums[(len(stack) * programs,)](values, lines, first, programs, *sizes, *constants)
 

@@ -1,4 +1,4 @@
-"""The sync check on layers with more experts than pools, and on replicas that share a comparison."""
+"""The sync check on layers with more experts than expert groups, and on replicas that share a comparison."""
 
 import functools
 import pickle
@@ -69,7 +69,7 @@ def test_one_wrong_bit_is_put_down_to_its_expert_and_rank(layout, name):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_experts_of_one_pool_that_trade_places_are_found(layout):
+def test_experts_of_one_group_that_trade_places_are_found(layout):
     ranks = engine(layout)
     for rank in ranks:
         rank.w2_weight[[0, 1]] = rank.w2_weight[[1, 0]]
@@ -77,7 +77,7 @@ def test_experts_of_one_pool_that_trade_places_are_found(layout):
 
 
 @pytest.mark.parametrize("is_turned", [False, True])
-@pytest.mark.parametrize(("layout", "named"), [((4, 1, 1), "6."), ((2, 4, 1), "6."), ((2, 1, 2), "")])
+@pytest.mark.parametrize(("layout", "named"), [((4, 1, 1), "6."), ((2, 4, 1), "6."), ((2, 1, 2), "6.")])
 def test_one_expert_s_shards_on_the_wrong_ranks_are_found_at_the_first_sync(layout, named, is_turned):
     first, second, *_ = ranks = engine(layout)
     first.w2_weight[6], second.w2_weight[6] = second.w2_weight[6].clone(), first.w2_weight[6].clone()
@@ -109,8 +109,8 @@ def test_quantised_experts_that_stand_still_are_found():
 
 
 def test_replicas_are_compared_once_until_they_part_and_then_each_keeps_its_history(monkeypatch):
-    compared, holdings = [], sync.holdings
-    monkeypatch.setattr(sync, "holdings", lambda *args: compared.append(1) or holdings(*args))
+    compared, pair_up = [], sync.pair_up
+    monkeypatch.setattr(sync, "pair_up", lambda *args: compared.append(1) or pair_up(*args))
     states = [[fingerprint(healthy(version, rank)) for rank in (0, 1)] for version in range(4)]
     checks = ReplicaChecks(quantized=False)
 

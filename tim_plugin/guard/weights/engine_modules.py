@@ -1,0 +1,84 @@
+"""What vLLM's and SGLang's modules say of how they hold their tensors. A module that says nothing gets the default."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tim_plugin.guard.weights.entries import Mark
+
+# vLLM's MoE backends that take the up projection ahead of the gate have this in their names.
+_UP_FIRST_BACKEND = "FLASHINFER"
+# Latent attention's copies of `kv_b_proj`: whether each has the values' rows, and whether it has each head's turned.
+_LATENT_COPIES = {"w_kc": (False, False), "W_UK_T": (False, False), "w_vc": (True, True), "W_UV": (True, True)}
+
+
+class Derivation(NamedTuple):
+    # A parameter, from the module on.
+    source: str
+    mark: Mark
+
+
+def segments(module: Any) -> tuple[int, ...]:
+    return tuple(vars(module).get("output_partition_sizes") or ())
+
+
+def local_experts(module: Any) -> Sequence[int] | Tensor:
+    """By vLLM's map, or SGLang's even split."""
+    if isinstance(places := getattr(module, "_expert_map", None), Tensor):
+        return places
+    if getattr(module, "moe_ep_size", 1) > 1 and hasattr(module, "num_local_experts"):
+        count = getattr(module, "_num_local_routed", module.num_local_experts)
+        return range(module.moe_ep_rank * count, (module.moe_ep_rank + 1) * count)
+    return ()
+
+
+def expert_order(module: Any, name: str) -> Mark:
+    """The order in which the module's kernel reads the halves of `w13_weight` and of its scales."""
+    if not name.startswith("w13") or (method := getattr(module, "quant_method", None)) is None:
+        return Mark.NONE
+    method = getattr(method, "old_quant_method", method)  # vLLM wraps it for an all-to-all backend
+    backend = getattr(method, "unquantized_backend", None) or getattr(method, "fp8_backend", None)
+    if backend is not None:
+        return Mark.UP_FIRST if _UP_FIRST_BACKEND in getattr(backend, "name", str(backend)).upper() else Mark.GATE_FIRST
+    if getattr(method, "load_up_proj_weight_first", False) or getattr(module, "use_flashinfer_trtllm_moe", False):
+        return Mark.UP_FIRST
+    return Mark.GATE_FIRST if hasattr(method, "load_up_proj_weight_first") else Mark.NONE
+
+
+def used_part(module: Any, name: str, values: Tensor) -> Tensor:
+    """A view of a parameter, as the trainer would hold this rank's share."""
+    if name == "attn_sink" and values.shape == (getattr(module, "padded_heads", None),):
+        # The output of the other heads is discarded, so dummy weights and a sleep may leave anything there.
+        return values[: getattr(module, "n_local_heads", None)]
+    if name in ("w13_weight", "w2_weight") and values.dim() == 3 and getattr(module, "use_triton_kernels", False):
+        return values.mT
+    return values
+
+
+def derivation(module: Any, name: str, values: Tensor) -> Derivation | None:
+    """For the copies whose formulas are known. Only a formula that no version departs from can show one outdated."""
+    weight = module._parameters.get("weight")
+    if name == "_weight_fp32" and weight is not None and hasattr(module, "e_score_correction_bias"):
+        return Derivation("weight", Mark.CURRENT if _is_equal(values, weight) else Mark.OUTDATED)
+    if name == "gemma_weight" and weight is not None:
+        return Derivation("weight", Mark.CURRENT if _is_equal(values, weight.detach() + 1) else Mark.NONE)
+    if name in _LATENT_COPIES and hasattr(getattr(module, "kv_b_proj", None), "weight"):
+        is_current = _is_latent_copy(values, module.kv_b_proj.weight, *_LATENT_COPIES[name])
+        return Derivation("kv_b_proj.weight", Mark.CURRENT if is_current else Mark.NONE)
+    return None
+
+
+def _is_latent_copy(values: Tensor, weight: Tensor, is_of_values: bool, is_turned: bool) -> bool:
+    if values.dim() != 3 or values.dtype != weight.dtype or weight.dim() != 2 or len(weight) % len(values):
+        return False
+    copy = values.mT if is_turned else values
+    heads, rows, _ = copy.shape
+    by_head = weight.detach().unflatten(0, (heads, -1))
+    return _is_equal(copy, by_head[:, -rows:] if is_of_values else by_head[:, :rows])
+
+
+def _is_equal(values: Tensor, expected: Tensor) -> bool:
+    is_alike = values.shape == expected.shape and values.device == expected.device
+    return is_alike and torch.equal(values, expected.to(values.dtype))
