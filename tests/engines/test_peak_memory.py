@@ -5,6 +5,9 @@ import pytest
 from tests.engines.peak_memory import CASES, STAGES, measure, worst_rank
 
 BOUND = 1.02
+# A matrix's sums take 176 bytes however small it is, and a quantised one has two sets. In this case, whose peak is the
+# smallest, the second set is 0.7% of it.
+BOUNDS = {("FSDP2, MoE, offload, FP8", "sync"): 1.027}
 IN_CI = (
     "FSDP1, dense, fused",
     "FSDP2, MoE, offload",
@@ -29,4 +32,4 @@ def test_peaks_are_within_the_bound_with_every_feature_on(tmp_path, names):
         for stage in STAGES:
             stock, auto = worst_rank(arms, stage)
             ratios[name, stage] = auto / stock
-    assert {key: ratio for key, ratio in ratios.items() if ratio > BOUND} == {}
+    assert {key: ratio for key, ratio in ratios.items() if ratio > BOUNDS.get(key, BOUND)} == {}
