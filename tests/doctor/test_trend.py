@@ -52,6 +52,11 @@ def test_a_few_flipped_experts_are_no_jump():
     assert not trend.rises
 
 
+@pytest.mark.parametrize(("tokens", "count"), [(90, 0), (900, 1)])
+def test_a_small_batch_may_share_one_flipped_expert(tokens, count):
+    assert len(rises([6e-5] * 11 + [1.3e-3, 6e-5], tokens=tokens)) == count
+
+
 def test_a_jump_that_lasts_is_no_creep_besides():
     assert [(rise.kind, rise.step, rise.last_step) for rise in rises([5e-4] * 20 + [5e-3] * 30)] == [("jump", 21, 50)]
 

@@ -133,7 +133,7 @@ def _arm(case, driver, attached_with):
     workers.STEP_SECONDS = workers.START_SECONDS = 120
     if case and driver._setup.off:
         _set_up_again(driver, attached_with)
-    if call in START_UP:  # at which no rank is aligned yet
+    if call in START_UP and driver._launch.tim.features:  # at start-up no rank is aligned yet
         driver._setup._restore_backends()
     _ARMED.write_text(case)
     if mode == "late" and not call.startswith("live"):

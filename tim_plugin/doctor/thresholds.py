@@ -33,6 +33,9 @@ _COLDEST = 0.5
 
 # A jump is this many times the steps before it, so that a gap which has tripled shows in spite of sampling error.
 JUMP_FACTOR = 2
+# The step's k3 also has to sum to this. An expert that flips in a shared prompt moves all of a small batch, and gave
+# sums of up to 0.12 in healthy runs.
+JUMP_LEAST_TOTAL = 0.2
 # A creep is this many times the run's first steps, and above the published k3 of a healthy MoE.
 CREEP_FACTOR = 4
 CREEP_LEAST_K3 = REFERENCES["a MoE with routing replay"]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tim_plugin.doctor.kl_stats import KLStats
-from tim_plugin.doctor.thresholds import CREEP_FACTOR, CREEP_LEAST_K3, JUMP_FACTOR
+from tim_plugin.doctor.thresholds import CREEP_FACTOR, CREEP_LEAST_K3, JUMP_FACTOR, JUMP_LEAST_TOTAL
 
 # A step is compared with this many before it, and has to stand out from the highest of them too.
 _MEMORY = 8
@@ -125,7 +125,8 @@ class Trend:
                 jump.last_step = step
         usual = StepKL.pooled(self._since_jump)
         highest = max((earlier.kl.k3 for earlier in self._since_jump), default=0)
-        if level.exceeds(usual, JUMP_FACTOR) and level.kl.k3 > _OVER_HIGHEST * highest:
+        stands_out = level.kl.k3 > _OVER_HIGHEST * highest and level.kl.total > JUMP_LEAST_TOTAL
+        if stands_out and level.exceeds(usual, JUMP_FACTOR):
             jump = Rise("jump", step, step, usual.kl.k3, level.kl.k3)
             self.rises.append(jump)
             self._jump = jump, usual
