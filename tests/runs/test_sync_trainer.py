@@ -49,7 +49,7 @@ def test_every_metric_reaches_verls_logger_at_every_step(run):
 
 def test_the_guard_accepts_a_rollout_that_is_quantised_on_purpose(run):
     assert "found an anomaly" not in run.log and "cannot check" not in run.log
-    assert all(0 < metrics["tim/guard/sync_verified_ratio"] < 1 for metrics in run.steps.values())
+    assert all(metrics["tim/guard/sync_verified_ratio"] == 1 for metrics in run.steps.values())
 
 
 def test_start_up_says_once_what_is_on(run):

@@ -11,7 +11,7 @@ from verl.utils.ray_utils import auto_await
 from tim_adapters.patch import Original, patch
 from tim_adapters.verl import compat, workers
 from tim_adapters.verl.actor import sync_tap
-from tim_adapters.verl.engines.known import engine_named, require_unobstructed, sync_obstacle
+from tim_adapters.verl.engines.known import engine_named, require_unobstructed, sync_obstacle, sync_scheme
 from tim_adapters.verl.settings import Launch
 from tim_plugin.data.findings import Finding
 from tim_plugin.doctor.causes import stale_weights
@@ -25,6 +25,7 @@ class GuardHooks:
     def __init__(self, launch: Launch, guard: Guard) -> None:
         self._tim, self._guard, self._obstacle = launch.tim, guard, sync_obstacle(launch)
         self._engine, self._dtype = engine_named(launch.get("rollout.name")), launch.get("rollout.dtype")
+        self._scheme = sync_scheme(launch)
         self._is_syncing = False
         # The worker whose tap is known to be empty, and so needs no call before the next sync.
         self._emptied: object = None
@@ -108,7 +109,7 @@ class GuardHooks:
     def _tap(self, manager: Any, emptied: object) -> Any:
         sender = compat.sync_senders(manager)[0]
         if sender is not emptied:
-            workers.call_each([sender], sync_tap.start, self._dtype, seconds=workers.STEP_SECONDS)
+            workers.call_each([sender], sync_tap.start, self._dtype, self._scheme, seconds=workers.STEP_SECONDS)
         return sender
 
     def _check(self, manager: Any, sender: Any, version: int | None) -> None:
