@@ -44,4 +44,6 @@ DIAGNOSIS = (
 
 def calls(recipe, engine):
     aligns = {**_ALIGNMENT, **_OF_ENGINE[engine]} if recipe == "auto" else {}
+    if recipe != "auto" and engine == "sglang":
+        aligns = {"_decoders_at_start_up": _ALIGNMENT["_decoders_at_start_up"]}
     return [*_EVERY_RECIPE, *aligns, *EACH_STEP]
