@@ -229,11 +229,22 @@ def own_shard(logits, ids, _):
         (lambda logits, ids, prompt: plain(logits, ids[prompt - 4 :]), "truncated_prompt"),
         (lambda logits, ids, _: logits(ids).log_softmax(-1).amax(-1), "wrong_log_probs"),
         (own_shard, "vocabulary"),
+        (lambda logits, ids, _: plain(lambda ids: logits(ids).repeat(1, 2), ids), "vocabulary"),
     ],
-    ids=["context parallel", "prompt", "likeliest", "shard"],
+    ids=["context parallel", "prompt", "likeliest", "shard", "counted twice"],
 )
 def test_a_trainer_that_reads_other_numbers(dense, score, cause):
     assert found(examine(rescored(dense, score), latest(dense))) == [(cause, "trainer")]
+
+
+def test_a_gap_beyond_the_clamp_on_d_is_reproduced_too(dense):
+    """GPT-2's logits lie near -100, so entries that pad its head take all the probability."""
+    model = copy.deepcopy(dense.versions[-1])
+    model.lm_head.bias = torch.nn.Parameter(torch.full((192,), -60.0), requires_grad=False)
+    checkpoints = Checkpoints(dense.architecture, [model] * len(dense.versions))
+    padded = Side(torch.float32, processors=[lambda logits, *_: torch.nn.functional.pad(logits, (0, 64))])
+    records = System(checkpoints, random.Random(0), 8, 24, engine=Side(torch.float32), trainer=padded).run()
+    assert found(examine(records, latest(checkpoints))) == [("vocabulary", "trainer")]
 
 
 def test_rows_that_have_traded_their_log_probs(dense):

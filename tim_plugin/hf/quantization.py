@@ -13,6 +13,8 @@ from tim_plugin.errors import TimError, suggest
 from tim_plugin.hf.precision import QUANTIZATIONS, UNQUANTIZED, quantize
 
 _FP8_MAX, _FP8_BLOCK, _INT4_GROUP = 448.0, 128, 32
+_NF4_BLOCK = 64
+_NF4_QUANTILE = 0.9677083  # of its outermost levels
 # The engines' kernels take no smaller magnitude for a group of activations.
 _LEAST_ACTIVATION = 1e-10
 # Rounding holds several float32 copies of what it works on, which is at most this many elements.
@@ -148,6 +150,17 @@ def _restore_as_one(scheme: str, weight: Tensor) -> Tensor:
     return quantize(weight.flatten(-2), scheme).view(weight.shape)
 
 
+def _restore_nf4(weight: Tensor) -> Tensor:
+    """QLoRA's format: sixteen quantiles of a normal distribution, scaled to each block's largest magnitude."""
+    below = -torch.special.ndtri(torch.linspace(_NF4_QUANTILE, 0.5, 8))
+    above = torch.special.ndtri(torch.linspace(0.5, _NF4_QUANTILE, 9))
+    levels = (torch.cat([below[:-1], above]) / above[-1]).to(weight.device)
+    blocks = weight.float().unflatten(-1, (-1, _NF4_BLOCK))
+    scale = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-12)
+    codes = torch.bucketize(blocks / scale, levels.unfold(0, 2, 1).mean(1))
+    return (levels[codes] * scale).flatten(-2)
+
+
 def unscaled(dtype: torch.dtype, values: Tensor) -> Tensor:
     """`values` after a cast to an 8-bit float and back."""
     largest = torch.finfo(dtype).max
@@ -180,6 +193,7 @@ FOREIGN_FORMATS = {
         )
         for name in QUANTIZATIONS
     },
+    "int4_nf4": Format("NF4 weights in blocks of 64", 1, _NF4_BLOCK, _restore_nf4),
     "fp8_unscaled": Format("FP8 weights with no scale", 1, 0, functools.partial(unscaled, torch.float8_e4m3fn)),
     "int4_group_128": Format(
         "INT4 weights in groups of 128", 1, 128, functools.partial(_restore_integers, 7, 128, 1e-6)

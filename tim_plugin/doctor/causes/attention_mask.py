@@ -28,6 +28,7 @@ _FIX = (
     "Check that this side's attention kernel is causal, and is given the mask and all of a row's keys."
 )
 _MOST_IDS = 8
+_MOST_LATER = 1024  # tokens after the scored ones, which attention that is not causal sees too
 _PADDINGS = (4, 16, 64)
 
 
@@ -80,8 +81,12 @@ class Padding(Change):
 @dataclass(frozen=True)
 class NotCausal(Change):
     in_prompt_only: bool
+    stage = Stage.TOKENS
 
     def prepare(self, scorer: Scorer, run: Pass) -> None:
+        for index, row in enumerate(() if self.in_prompt_only else run.rows):
+            run.extend(index, scorer.rows[row].token_ids[len(scorer.token_ids[row]) :][:_MOST_LATER])
+
         def is_open(index: int) -> Array:
             origins = run.origins[index]
             return origins < (scorer.rows[run.rows[index]].prompt_length if self.in_prompt_only else np.inf)

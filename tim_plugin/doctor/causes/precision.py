@@ -100,6 +100,8 @@ def trials(fit: Fit) -> Iterator[Change]:
         if 1 / _ALIKE**2 < _relative_size(fit, Weights(family)) < _ALIKE**2:
             for dtype in (torch.bfloat16, torch.float32):
                 yield from (Weights(name, dtype) for name in names if name.startswith(family))
+            if fit.scorer.reference.adapter:
+                yield from (Weights(name, spares_adapter=True) for name in names if name.startswith(family))
 
 
 def _relative_size(fit: Fit, change: Change) -> float:

@@ -18,7 +18,6 @@ from tim_plugin.doctor.rescore.edits import (
 )
 from tim_plugin.doctor.rescore.fit import Fit
 from tim_plugin.doctor.rescore.scorer import Scorer
-from tim_plugin.doctor.thresholds import MATCH_TOLERANCE
 
 NAME = "stale_weights"
 FIX = (
@@ -139,7 +138,7 @@ def trials(fit: Fit) -> Iterator[Change]:
         return
     whole = [Earlier(name) for name in fit.scorer.reference.earlier]
     yield from whole
-    if fit.distance <= MATCH_TOLERANCE * fit.noise:
+    if not fit.has_departed or fit.distance <= fit.noise / 2:
         return
     residual = np.abs(fit.worst_residual).mean()
     fitting = [change for change in whole if residual < _PART_OF_WHOLE * np.abs(fit.effect(change)).mean()]

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from tim_plugin.data.findings import Side
 from tim_plugin.doctor.cause import Cause, Cost
-from tim_plugin.doctor.rescore.changes import Change, Description, Stage
+from tim_plugin.doctor.rescore.changes import Change, Description, Setup, Stage
 from tim_plugin.doctor.rescore.fit import Fit
 from tim_plugin.doctor.rescore.scorer import Scorer
+from tim_plugin.doctor.rows import Array
 
 NAME = "vocabulary"
 _FIX = (
@@ -63,10 +64,25 @@ class Padded(Change):
         return Description(when, _FIX, "vocab_size")
 
 
+@dataclass(frozen=True)
+class CountedOnEachRank(Change):
+    """Each rank holds all logits, and the normaliser is summed over the ranks as if they held shards."""
+
+    ranks: int
+    stage = Stage.SCORES
+
+    def adjust(self, scorer: Scorer, scores: Array, earlier: Setup) -> Array:
+        return scores - math.log(self.ranks)
+
+    def describe(self, scorer: Scorer, side: Side) -> Description:
+        return Description(f"the softmax counts every entry {self.ranks} times, once a rank", _FIX, "vocab_size")
+
+
 def trials(fit: Fit) -> Iterator[Change]:
     if fit.distance <= fit.noise:
         return
     yield from map(OwnShard, _RANKS)
+    yield from map(CountedOnEachRank, _RANKS)
     size = fit.scorer.declared.get("vocab_size") or 0
     highest = int(fit.scorer.tokens.max())
     # A side that draws from the first entries alone has drawn no later id.

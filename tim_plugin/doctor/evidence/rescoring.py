@@ -145,7 +145,9 @@ class _Rescorer:
     def _plain(self, side: str) -> Fit:
         target = self._table.rollout if side == "engine" else self._table.trainer
         fit = Fit(self._scorer, target, self._noise, is_verified=self._is_verified and side == "engine")
-        return fit.rebased(self._rounding.bases)
+        fit = fit.rebased(self._rounding.bases)
+        is_far = fit.distance > MATCH_TOLERANCE * self._noise
+        return replace(fit, has_departed=is_far or _level(fit).exceeds(self._rounding.usual[side]))
 
     def _fitted(self, side: Side, fit: Fit, most: Cost) -> Fit:
         search = Search({} if self._lacks_images else trials_up_to(min(self._worth(side, fit), most)))
@@ -161,7 +163,7 @@ class _Rescorer:
         # Beside a side in more bits the other may have them too, and then a fault can be as small as this noise.
         other = self._table.trainer if side == "engine" else self._table.rollout
         may_be_fine = self._rounding.is_fine(other) and not self._is_recorded_as_bfloat16(side)
-        if self._gap > NO_GAP and (may_be_fine or _level(fit).exceeds(self._rounding.usual[side])):
+        if self._gap > NO_GAP and (may_be_fine or fit.has_departed):
             return Cost.PASSES
         return Cost.FEW_PASSES
 

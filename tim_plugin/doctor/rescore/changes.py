@@ -108,6 +108,14 @@ class Pass:
             free = routes.new_full((len(ids), *routes.shape[1:]), -1)
             self.routes[index] = torch.cat([routes[:first], free, routes[last:]])
 
+    def extend(self, index: int, ids: Array) -> None:
+        """With the tokens of its row that follow the scored ones."""
+        self.token_ids[index] = np.concatenate([self.token_ids[index], ids])
+        self.origins[index] = np.concatenate([self.origins[index], self.origins[index][-1] + 1 + np.arange(len(ids))])
+        self.positions = None
+        if self.routes:
+            self.routes[index] = torch.nn.functional.pad(self.routes[index], (0, 0, 0, 0, 0, len(ids)), value=-1)
+
     def per_token(self, values: Callable[[int], Any], filler: int = 0) -> Tensor:
         """[rows, tokens] on the model's device, from the values of each row by its index in this pass."""
         rows = [torch.as_tensor(values(index)).long() for index in range(len(self.rows))]

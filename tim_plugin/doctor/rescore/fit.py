@@ -29,7 +29,8 @@ _ONSET_NOISE = 5
 class Fit:
     """`changes` has, for each cause, the change in each row or None. `base` is no fault, and in every row.
 
-    `noise` is the mean |d| that rounding gives. The side `is_verified` if the guard has proved its weights.
+    `noise` is the mean |d| that rounding gives. The side `is_verified` if the guard has proved its weights, and
+    `has_departed` if it is further from the model than its own arithmetic explains.
     """
 
     scorer: Scorer
@@ -38,6 +39,7 @@ class Fit:
     changes: Mapping[str, tuple[Change | None, ...]] = field(default_factory=dict)
     base: Setup = ()
     is_verified: bool = False
+    has_departed: bool = False
 
     @functools.cached_property
     def setups(self) -> list[Setup]:

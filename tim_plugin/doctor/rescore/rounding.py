@@ -1,7 +1,7 @@
 """What the run's own weights and arithmetic do to a model's log-probs, measured on the scorer's tokens."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from tim_plugin.align.head import fp32_linear
 from tim_plugin.doctor.kl_stats import KLStats
 from tim_plugin.doctor.rescore.changes import Change, Pass, Setup, Stage
-from tim_plugin.doctor.rescore.edits import edited_weights, replaced
+from tim_plugin.doctor.rescore.edits import edited_weights, replaced, weights_of
 from tim_plugin.doctor.rescore.scorer import Scorer
 from tim_plugin.doctor.rescore.search import NO_GAP
 from tim_plugin.doctor.rows import Array
@@ -45,10 +45,14 @@ class Bfloat16(Change):
 
 @dataclass(frozen=True)
 class Quantized(Change):
-    """The weights, and any activations, are rounded by the quantiser that the engine and the trainer use."""
+    """The weights, and any activations, are rounded by the quantiser that the engine and the trainer use.
+
+    If it `spares_adapter`, only the base under a LoRA adapter is rounded.
+    """
 
     format: str
     dtype: torch.dtype = torch.bfloat16
+    spares_adapter: bool = False
     stage = Stage.TOKENS  # after any other change to the weights
     rounds = True
 
@@ -59,11 +63,13 @@ class Quantized(Change):
         return built_in_scheme(self.format, self.dtype)
 
     def prepare(self, scorer: Scorer, run: Pass) -> None:
-        run.contexts.append(_quantized(run.model, self.scheme))
+        adapter = scorer.reference.adapter
+        base = weights_of(adapter.base) if adapter and self.spares_adapter else {}
+        run.contexts.append(_quantized(run.model, self.scheme, base))
 
 
 @contextmanager
-def _quantized(model: Model, scheme: Scheme) -> Iterator[None]:
+def _quantized(model: Model, scheme: Scheme, base: Mapping[str, Tensor]) -> Iterator[None]:
     with ExitStack() as stack:
 
         def rounded(name: str, weight: Tensor) -> Tensor | None:
@@ -72,7 +78,10 @@ def _quantized(model: Model, scheme: Scheme) -> Iterator[None]:
             module = model.get_submodule(name.rpartition(".")[0])
             if scheme.format.activations and weight.dim() == 2:
                 stack.enter_context(module.register_forward_pre_hook(lambda _, x: (scheme.round_input(x[0]), *x[1:])))
-            return scheme.round(weight, *sent_as(name, module))
+            if name not in base:
+                return scheme.round(weight, *sent_as(name, module))
+            plain = base[name].data.to(weight)
+            return scheme.round(plain, *sent_as(name, module)) + (weight - plain)
 
         stack.enter_context(edited_weights(model, rounded))
         yield

@@ -137,12 +137,12 @@ def differences(fits: Mapping[Side, Fit]) -> list[Finding]:
     """The changes that set the two sides apart. One that both sides share is no mismatch."""
     engine = fits["engine"]
     trainer = fits["trainer"]
-    scorer = engine.scorer
+    d = trainer.target - engine.target  # not clamped, since the model's is not
 
     def left(engine: Fit, trainer: Fit) -> Array:
-        return np.abs(scorer.table.d - (trainer.scores - engine.scores))
+        return np.abs(d - (trainer.scores - engine.scores))
 
-    gap = float(scorer.table.gap.mean())
+    gap = float(np.abs(d).mean())
     rest = left(engine, trainer)
     if gap < NO_GAP or rest.mean() >= gap:
         return []
