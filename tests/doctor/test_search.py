@@ -247,6 +247,19 @@ def test_a_gap_beyond_the_clamp_on_d_is_reproduced_too(dense):
     assert found(examine(records, latest(checkpoints))) == [("vocabulary", "trainer")]
 
 
+def test_a_prefill_that_ignores_the_cached_blocks(dense):
+    def tail_alone(_, query, key):
+        return (query >= 16) & (query < 21) & (key < 16)
+
+    records = sample(dense, trainer=[masks(tail_alone)], prompt_lengths=(20, 20))
+    for record in records:  # the trainer's pass stands in for an engine's prefill
+        record["rollout_log_probs"], record["trainer_log_probs"] = (
+            record["trainer_log_probs"],
+            record["rollout_log_probs"],
+        )
+    assert answer(records, latest(dense)) == ("ignored_prefix_cache", "engine", "block_size=16")
+
+
 def test_rows_that_have_traded_their_log_probs(dense):
     records = sample(dense)
     answers = [record["rollout_log_probs"][-24:] for record in records]

@@ -40,7 +40,7 @@ _ENGINE = [
         "Wenyueh/MinivLLM#98",
         "smol",
         engine.PrefillIgnoresCachedBlocks,
-        ("attention_mask", "position_ids", "truncated_prompt"),
+        ("attention_mask", "position_ids", "truncated_prompt", "ignored_prefix_cache"),
     ),
     Case("ggml-org/llama.cpp#27972", "gpt2", engine.ZeroUnderSpeculation, ("filler_log_probs", "wrong_log_probs")),
     Case("NVIDIA-NeMo/RL#3297", "gpt2", engine.FirstEntryReported, ("wrong_log_probs",)),
