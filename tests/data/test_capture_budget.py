@@ -117,7 +117,7 @@ def test_captures_resume_once_the_user_has_made_room(tmp_path):
         run.before_update(batch(rows=2, tokens=20), step)
         run.end_step()
         run.close()
-    written = [records(path)[0] for path in sorted(tmp_path.iterdir())]
+    written = [records(path)[0] for path in sorted(tmp_path.glob("step-*"))]
     assert [(record["step"], "routes" in record) for record in written] == [(3, False), (4, True)]
 
 

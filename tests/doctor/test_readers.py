@@ -288,7 +288,7 @@ def test_a_data_proto_is_read_however_it_was_saved(tmp_path, monkeypatch, protoc
         assert row.rollout[row.mask].tolist() == record["rollout_log_probs"][3:]
         assert row.trainer[row.mask].tolist() == record["trainer_log_probs"][3:]
         assert row.step == 3
-        assert row.temperature == 0.5
+        assert row.info.temperature == 0.5
     assert not (tmp_path / "ran").exists()
 
 

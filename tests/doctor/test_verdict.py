@@ -123,8 +123,8 @@ def test_each_verdict_says_what_it_saw_and_what_it_could_not_test(dense):
     assert "--earlier" in untested
 
 
-def sampled(versions, engine=torch.float32, **settings):
-    system = System(Checkpoints("qwen3", versions), random.Random(0), 16, 24, **settings)
+def sampled(versions, engine=torch.float32, rows=16, **settings):
+    system = System(Checkpoints("qwen3", versions), random.Random(0), rows, 24, **settings)
     system.engine.version = system.trainer.version = len(versions) - 1
     system.engine.dtype, system.trainer.dtype = engine, torch.float32
     return system.run()
@@ -206,7 +206,7 @@ def test_updates_that_are_lost_in_the_engine_s_rounding_are_precision_though_the
     for weight in master.requires_grad_(False).parameters():
         weight -= 0.0019 * weight.abs() * weight.grad.sign()  # just under half of bfloat16's finest step
     before = [record | {"step": 1, "weight_versions": None} for record in sampled([start], torch.bfloat16)]
-    records = before + sampled([start, master], torch.bfloat16)
+    records = before + sampled([start, master], torch.bfloat16, rows=96)  # so small a k3 needs many tokens
     assert not examine(records, None).healthy
     diagnosis = examine(records, Checkpoints("qwen3", [start, master]))
     assert found(diagnosis) == [("precision", "engine")] and diagnosis.findings[0].tested
