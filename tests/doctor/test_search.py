@@ -12,7 +12,7 @@ from benchmarks.doctor.accuracy import examine
 from benchmarks.doctor.models import Checkpoints
 from benchmarks.doctor.system import Side, System
 from tests.align.models import tiny
-from tests.doctor.records import save
+from tests.doctor.records import noisy, save
 from tests.doctor.test_diagnosis import found
 from tests.doctor.test_settings import YARN, as_saved, compare
 from tim_plugin.hf.quantization import built_in_scheme
@@ -258,6 +258,15 @@ def test_a_prefill_that_ignores_the_cached_blocks(dense):
             record["rollout_log_probs"],
         )
     assert answer(records, latest(dense)) == ("ignored_prefix_cache", "engine", "block_size=16")
+
+
+def test_a_mask_on_the_ids_of_a_few_rows():
+    records = noisy(48, 48, noise=0.002)
+    for record in records[:3]:
+        for place in range(3, 9):
+            record["token_ids"][place] = 7
+            record["trainer_log_probs"][place] -= 6
+    assert found(examine(records, None)) == [("constrained_decoding", "engine")]
 
 
 def test_rows_that_have_traded_their_log_probs(dense):

@@ -24,7 +24,9 @@ _SHOWN = 8
 def pattern(table: Table) -> Finding | None:
     table = table.where(table.finite)
     steered = table.d < _STEERED
-    if steered.sum() < _LEAST_TOKENS or table.d.std() < _SPREAD or table.share(steered) < _MOST:
+    if steered.sum() < _LEAST_TOKENS or table.share(steered) < _MOST:
+        return None
+    if table.d[table.spread(table.row_sums(steered) > 0)].std() < _SPREAD:  # other rows may have no grammar
         return None
     above = table.d.clip(min=0).sum() / max(table.gap.sum(), TINY)
     ids = Counter(table.token_ids[steered].tolist())

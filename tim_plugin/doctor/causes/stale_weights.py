@@ -18,6 +18,7 @@ from tim_plugin.doctor.rescore.edits import (
 )
 from tim_plugin.doctor.rescore.fit import Fit
 from tim_plugin.doctor.rescore.scorer import Scorer
+from tim_plugin.doctor.rows import Array
 
 NAME = "stale_weights"
 FIX = (
@@ -98,11 +99,15 @@ class PartlyEarlier(Change):
         return Description(f"some weights are those of {self.name} ({', '.join(self.groups)})", _fix(side), self.name)
 
 
+def _in_words(layers: Array) -> str:
+    return f"layer {layers[0]}" if len(layers) == 1 else f"layers {layers[0]} to {layers[-1]}"
+
+
 def _groupings(names: Collection[str]) -> Iterator[dict[str, list[str]]]:
     """By kind of weight, and by runs of layers. Those outside the layers stand alone in both."""
     layers = sorted({layer for name in names if (layer := layer_of(name)) is not None})
     runs = np.array_split(layers, min(len(layers), _LAYER_RUNS)) if layers else []
-    run_of: dict[int | None, str] = {layer: f"layers {run[0]} to {run[-1]}" for run in runs for layer in run.tolist()}
+    run_of: dict[int | None, str] = {layer: _in_words(run) for run in runs for layer in run.tolist()}
     for keys in (map(kind_of, names), (run_of.get(layer_of(name), name) for name in names)):
         groups = defaultdict(list)
         for name, key in zip(names, keys, strict=True):

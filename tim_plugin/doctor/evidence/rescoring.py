@@ -254,7 +254,8 @@ class _Rescorer:
         )
         if len(sides) > 1:
             return [Departure("unknown", 1, evidence)]
-        return [Departure(sides[0], 1, evidence, ruled_out=list(self._tried[sides[0]]))]
+        whole = current_tokens(self._rows[:LOOKED_AT])
+        return [Departure(sides[0], 1, evidence, table=whole, ruled_out=list(self._tried[sides[0]]))]
 
 
 def _level(fit: Fit) -> KLStats:
