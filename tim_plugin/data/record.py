@@ -164,6 +164,8 @@ class Record:
     steps: dict[int, dict[str, float]] = field(default_factory=dict)
     syncs: dict[int, Sync] = field(default_factory=dict)
     incidents: list[Incident] = field(default_factory=list)
+    # For the step of each checkpoint, whether it was trained only on sound batches.
+    checkpoints: dict[int, bool] = field(default_factory=dict)
 
     def series(self, name: str) -> dict[int, float]:
         return {step: values[name] for step, values in sorted(self.steps.items()) if name in values}
