@@ -25,7 +25,7 @@ from tim_plugin.cli.probe import PROMPTS
 from tim_plugin.data.capture import capture_record, write_capture
 
 # A child's peak memory starts at its parent's size unless the child reads its own.
-_DOCTOR = """
+DOCTOR = """
 import sys
 from tim_plugin.cli import main
 main(sys.argv[1:])
@@ -36,7 +36,7 @@ print(next(line for line in open("/proc/self/status") if line.startswith("VmHWM"
 def timed(name: str, *arguments: object) -> None:
     before, started = os.times(), time.perf_counter()
     done = subprocess.run(
-        [sys.executable, "-c", _DOCTOR, "doctor", "--json", *map(str, arguments)],
+        [sys.executable, "-c", DOCTOR, "doctor", "--json", *map(str, arguments)],
         capture_output=True,
         text=True,
         check=True,

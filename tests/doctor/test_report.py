@@ -1,22 +1,14 @@
-import html
-import json
-import os
-import re
-import shutil
-import subprocess
 from dataclasses import asdict
 
 import pytest
 
+from tests.doctor.browser import inspect
 from tests.doctor.records import noisy, save
 from tim_plugin.cli import main
 from tim_plugin.data.diagnoses import LiveDiagnosis, Location, Part
 
 MARKUP = ["<script>document.title=1</script>", '"><img src=x>', "</div><h1>", "{{7*7}}", "&amp;"]
-# A page beside the report, since the report itself may run no script.
-INSPECTOR = """<iframe src="report.html" width="1100" height="800" onload="
-const page = this.contentDocument, all = selector => [...page.querySelectorAll(selector)];
-document.body.textContent = JSON.stringify({
+INSPECTOR = """{
   first: page.body.firstElementChild.textContent,
   third: page.body.children[2].id,
   split: all('#split td').map(cell => cell.textContent.trim()),
@@ -26,7 +18,7 @@ document.body.textContent = JSON.stringify({
   bars: all('svg').map(chart => [...chart.querySelectorAll('rect')].map(bar => bar.getBoundingClientRect().height)),
   tokens: [...page.querySelector('.tokens').children].map(t => [t.textContent, getComputedStyle(t).backgroundColor]),
   overflow: page.documentElement.scrollWidth > page.documentElement.clientWidth,
-})"></iframe>"""
+}"""
 
 
 @pytest.fixture
@@ -65,24 +57,7 @@ def test_the_page_in_chromium(capture, tmp_path, tim):
     words = models.WordLevel({word: index for index, word in enumerate(MARKUP)}, unk_token=MARKUP[0])
     PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(tmp_path / "tokenizer")
     assert tim("doctor", capture, "--html", tmp_path / "report.html", "--tokenizer", tmp_path / "tokenizer")[0] == 1
-    (tmp_path / "inspector.html").write_text(INSPECTOR)
-
-    chromium = shutil.which("chromium") or pytest.fail("this test needs chromium on PATH", pytrace=False)
-    flags = [
-        "--headless",
-        "--disable-gpu",
-        "--disable-quic",
-        "--no-first-run",
-        "--disable-background-networking",
-        "--disable-sync",
-        "--disable-component-update",
-        "--allow-file-access-from-files",
-        "--dump-dom",
-    ]
-    flags += ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path / 'profile'}"]
-    command = [chromium, *flags, *["--no-sandbox"] * (os.geteuid() == 0), (tmp_path / "inspector.html").as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300).stdout
-    page = json.loads(html.unescape(re.search(r"<body>(.*)</body>", dom, re.DOTALL)[1]))
+    page = inspect(tmp_path / "report.html", INSPECTOR)
 
     assert page["first"] == "Mismatch. Likeliest cause: filler_log_probs."
     assert page["third"] == "split" and page["split"][:5] == [MARKUP[0], "75%", "3.0e-01", MARKUP[1], "1.0e-01"]

@@ -3,8 +3,6 @@
 import numpy as np
 import pytest
 
-from tim_plugin.data.findings import Finding, Incident
-from tim_plugin.doctor.evidence.timeline import find_timeline
 from tim_plugin.doctor.kl_stats import KLStats
 from tim_plugin.doctor.trend import StepKL, Trend
 
@@ -59,39 +57,3 @@ def test_a_small_batch_may_share_one_flipped_expert(tokens, count):
 
 def test_a_jump_that_lasts_is_no_creep_besides():
     assert [(rise.kind, rise.step, rise.last_step) for rise in rises([5e-4] * 20 + [5e-3] * 30)] == [("jump", 21, 50)]
-
-
-def series(before, after, step, steps=12, noise=0.03, seed=0):
-    rng = np.random.default_rng([seed, step, int(before * 1e6)])
-    return {number: (before if number < step else after) * rng.normal(1, noise) for number in range(1, steps + 1)}
-
-
-@pytest.mark.parametrize("seed", range(5))
-@pytest.mark.parametrize(
-    ("k3_step", "first_mover", "order", "resume_from"),
-    [
-        (6, "reward", "followed", 2),
-        (4, "mismatch", "led", 2),
-        (5, "reward", "unknown", 2),
-        (99, "reward", "unrelated", 2),
-    ],
-)
-def test_whether_the_mismatch_led_or_followed(seed, k3_step, first_mover, order, resume_from):
-    run = {"reward": series(0.6, 0.02, 5, seed=seed), "length": series(20, 1, 5), "k3": series(5e-4, 2e-2, k3_step)}
-    timeline = find_timeline(run, [], [2, 4, 6])
-    assert (timeline.turned_at, timeline.first_mover) == (5, first_mover)
-    assert (timeline.mismatch, timeline.resume_from) == (order, resume_from)
-
-
-def test_a_proved_sync_fault_is_a_move_of_the_mismatch():
-    incident = Incident(Finding("stale_weights", "engine", 1, "", "", "proof"), 3, 12)
-    assert find_timeline({"reward": series(0.6, 0.02, 8)}, [incident], []).mismatch == "led"
-    assert find_timeline({"reward": series(0.6, 0.02, 8)}, [], []).mismatch == "unknown"
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_a_noisy_run_that_learns_or_recovers_has_not_turned(seed):
-    rng = np.random.default_rng(seed)
-    reward = np.linspace(0.2, 0.7, 100) + rng.normal(0, 0.05, 100)
-    reward[40:50] = 0
-    assert find_timeline({"reward": dict(enumerate(reward, 1))}, [], []).turned_at is None

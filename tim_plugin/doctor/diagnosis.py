@@ -7,12 +7,16 @@ from tim_plugin.data.diagnoses import LiveDiagnosis
 from tim_plugin.data.findings import Finding, Incident
 from tim_plugin.data.record import Record
 from tim_plugin.data.run_info import RunInfo
+from tim_plugin.doctor import next_steps
+from tim_plugin.doctor.checkpoints import Checkpoints
+from tim_plugin.doctor.curves import Curves
 from tim_plugin.doctor.evidence.captures import CaptureStats
-from tim_plugin.doctor.evidence.incidents import merge_incidents
+from tim_plugin.doctor.evidence.incidents import in_latest_launches, incident_as_json, merge_incidents
 from tim_plugin.doctor.evidence.patterns import examined, find_defects, suspect_steps
 from tim_plugin.doctor.evidence.rescoring import Rescoring, rescore, with_trainer
 from tim_plugin.doctor.evidence.timeline import Timeline, find_timeline
 from tim_plugin.doctor.judge import Evidence, judge
+from tim_plugin.doctor.next_steps import NextStep
 from tim_plugin.doctor.rescore.scorer import Reference
 from tim_plugin.doctor.thresholds import FEW_TOKENS, Limit, healthy_limit
 from tim_plugin.doctor.trend import Rise, StepKL, Trend
@@ -23,11 +27,11 @@ _SHOWN = 3  # rises and incidents, in the verdict's sentence
 
 @dataclass
 class RunOutput:
-    """What a run left behind. `checkpoints` are the steps of those in its folder, and `notes` say what was not read."""
+    """What a run left behind. `notes` say what was not read."""
 
     stats: CaptureStats
     record: Record = field(default_factory=Record)
-    checkpoints: Sequence[int] = ()
+    checkpoints: Checkpoints = field(default_factory=Checkpoints)
     notes: list[str] = field(default_factory=list)
 
 
@@ -49,6 +53,9 @@ class Diagnosis:
     timeline: Timeline
     info: RunInfo
     levels: Mapping[int, StepKL]
+    curves: Curves
+    checkpoints: Checkpoints
+    next_steps: list[NextStep]
 
     @property
     def healthy(self) -> bool:
@@ -56,6 +63,8 @@ class Diagnosis:
 
     @property
     def verdict(self) -> str:
+        if self.healthy and self.timeline.turned_at is not None:
+            return f"{self.timeline.turn} There is no sign of a mismatch in what was tested."
         if self.healthy:
             return "Healthy: no sign of a fault in what was tested."
         first = self.findings[0]
@@ -81,23 +90,13 @@ class Diagnosis:
             "creeps": rises("creep"),
             "metrics": self.stats.metrics,
             "findings": [asdict(finding) for finding in self.findings],
-            "incidents": [_flat(incident) for incident in self.incidents],
+            "incidents": [incident_as_json(incident) for incident in self.incidents],
             "timeline": asdict(self.timeline),
+            "next_steps": [asdict(step) for step in self.next_steps],
             "notes": self.notes,
             "untested": self.untested,
             "live": asdict(self.live) if self.live else None,
         }
-
-
-def _flat(incident: Incident) -> dict[str, object]:
-    finding = incident.finding
-    steps = {"first_step": incident.first_step, "last_step": incident.last_step, "state": incident.state}
-    return steps | {
-        "cause": finding.cause,
-        "side": finding.side,
-        "severity": finding.severity,
-        "evidence": finding.evidence,
-    }
 
 
 def diagnose(output: RunOutput, reference: Reference | None = None) -> Diagnosis:
@@ -121,8 +120,9 @@ def diagnose(output: RunOutput, reference: Reference | None = None) -> Diagnosis
     notes += [*rescoring.notes, *_record_notes(output, has_model=reference is not None)]
     is_replayed = bool(stats.rows) and all(row.is_replayed for row in stats.sample)
     limit = healthy_limit(info, is_replayed, rescoring.rounding_k3)
-    series = {name: record.series(name) for name in ("reward", "entropy", "length", "grad_norm", "k3")}
-    timeline = find_timeline(series, incidents, output.checkpoints)
+    curves = Curves.from_record(record)
+    checkpoints = replace(output.checkpoints, soundness=record.checkpoints)
+    timeline = find_timeline(curves, in_latest_launches(incidents, record), checkpoints)
     evidence = Evidence(
         info,
         stats,
@@ -136,7 +136,36 @@ def diagnose(output: RunOutput, reference: Reference | None = None) -> Diagnosis
         timeline,
     )
     untested = list(_untested(evidence, reference, rescoring, record, len([step for step in levels if step >= 0])))
-    return Diagnosis(stats, judge(evidence), notes, limit, untested, live, rises, incidents, timeline, info, levels)
+    findings = judge(evidence)
+    advice = _next_steps(timeline, checkpoints, findings, record)
+    return Diagnosis(
+        stats,
+        findings,
+        notes,
+        limit,
+        untested,
+        live,
+        rises,
+        incidents,
+        timeline,
+        info,
+        levels,
+        curves,
+        checkpoints,
+        advice,
+    )
+
+
+def _next_steps(
+    timeline: Timeline, checkpoints: Checkpoints, findings: Sequence[Finding], record: Record
+) -> list[NextStep]:
+    """A cause that is named has a fix of its own."""
+    steps = list(next_steps.resume(timeline, checkpoints)) if record.steps else []
+    if timeline.turned_at is not None and not any(finding.is_named for finding in findings):
+        corrects = record.settings is not None and "tis" in record.settings.features
+        is_suspect = bool(findings) or timeline.mismatch == "led"
+        steps += next_steps.turn_on(timeline, is_suspect, has_plugin=True, corrects=corrects)
+    return steps
 
 
 def _with_stand_in(stats: CaptureStats, reference: Reference | None, notes: list[str], has_more: bool) -> CaptureStats:

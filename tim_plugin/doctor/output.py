@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from tim_plugin.data.capture_budget import ANOMALIES
-from tim_plugin.data.record import SUFFIX, Record, read_record, record_files
+from tim_plugin.data.record import FOLDER, SUFFIX, Record, read_record, record_files
+from tim_plugin.doctor.checkpoints import Checkpoints
 from tim_plugin.doctor.diagnosis import RunOutput
 from tim_plugin.doctor.evidence.captures import CaptureStats
 from tim_plugin.doctor.readers import NoRowsError, read_rows
@@ -50,9 +51,16 @@ def read_output(path: Path, step: int | None = None, watch: RowFilter = iter) ->
     for row in _first_saved_rows(path):
         if step in (None, row.step):
             stats.note_attachments(row)
-    checkpoints = [folder.name.rpartition("_")[2] for folder in path.glob("global_step_*")]
-    numbers = [int(number) for number in checkpoints if number.isdecimal()]
-    return RunOutput(stats, record if step is None else _of_step(record, step), numbers, notes)
+    checkpoints = _find_checkpoints(path, files, record)
+    return RunOutput(stats, record if step is None else _of_step(record, step), checkpoints, notes)
+
+
+def _find_checkpoints(path: Path, records: list[Path], record: Record) -> Checkpoints:
+    """A record lies in a folder beside its run's checkpoints."""
+    for folder in [path, *(file.parent.parent for file in records if file.parent.name == FOLDER)]:
+        if found := Checkpoints.find(folder):
+            return found
+    return Checkpoints(sorted(record.checkpoints))
 
 
 def _named_records(stats: CaptureStats, found: list[Path], notes: list[str]) -> list[Path]:
@@ -79,4 +87,5 @@ def _of_step(record: Record, step: int) -> Record:
         {number: values for number, values in record.steps.items() if number == step},
         {number: sync for number, sync in record.syncs.items() if number == step},
         [incident for incident in record.incidents if incident.covers(step)],
+        record.checkpoints,
     )

@@ -53,6 +53,28 @@ REPRODUCED_SHARE = 1 / 3
 
 
 @dataclass(frozen=True)
+class Scale:
+    """How to read a logged measure of the mismatch, where nothing is known of the model or the sampling.
+
+    Attributes:
+        factor: a rise is this many times the level before it, and ends above `ordinary`.
+        limit: no healthy run stays above it.
+        alarm: rounding does not explain even one step above it.
+    """
+
+    factor: float
+    ordinary: float
+    limit: float
+    alarm: float
+
+
+KL_SCALE = Scale(3, ORDINARY_K3, ANY_MODEL_K3, _ALARM_K3)
+# Of the mean difference of probabilities, which grows as the root of k3. veRL's FAQ expects under 0.005, and takes
+# over 0.01 for a fault of the engine.
+PROBABILITY_SCALE = Scale(2, 0.005, 0.01, 0.02)
+
+
+@dataclass(frozen=True)
 class Limit:
     k3: float
     basis: str

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from tim_plugin.data.findings import Incident
+from tim_plugin.data.record import Record
 from tim_plugin.doctor.evidence.captures import CaptureStats
 
 
@@ -26,3 +27,25 @@ def merge_incidents(recorded: Sequence[Incident], saved: Iterable[Incident], sta
     for incident in found:
         incident.state = "passed" if incident.last_step < max(stats.steps, default=0) else "open"
     return sorted([*recorded, *found], key=lambda incident: incident.first_step)
+
+
+def in_latest_launches(incidents: Sequence[Incident], record: Record) -> list[Incident]:
+    """A record keeps the incidents of steps that a resume has since replaced, which say nothing of what came after.
+
+    So after a resume, one that is over counts only if the syncs that are still recorded bear it out.
+    """
+    if record.launches <= 1:
+        return list(incidents)
+    broken = [step for step, sync in record.syncs.items() if sync.faults]
+    return [incident for incident in incidents if incident.state == "open" or any(map(incident.covers, broken))]
+
+
+def incident_as_json(incident: Incident) -> dict[str, object]:
+    finding = incident.finding
+    steps = {"first_step": incident.first_step, "last_step": incident.last_step, "state": incident.state}
+    return steps | {
+        "cause": finding.cause,
+        "side": finding.side,
+        "severity": finding.severity,
+        "evidence": finding.evidence,
+    }

@@ -1,14 +1,15 @@
-"""A diagnosis as one self-contained HTML page. `page.html` is its template."""
+"""A diagnosis or a post-mortem as one self-contained HTML page, from the templates beside this file."""
 
 import math
 from collections.abc import Callable, Iterator
-from importlib import resources
 
 import jinja2
 import numpy as np
 
 from tim_plugin.doctor.diagnosis import Diagnosis
 from tim_plugin.doctor.evidence.captures import PROBABILITY_EDGES
+from tim_plugin.doctor.postmortem import PostMortem
+from tim_plugin.doctor.report.picture import lay_out
 from tim_plugin.doctor.report.terminal import printable
 from tim_plugin.doctor.rows import Row
 from tim_plugin.doctor.table import TINY, Means, is_finite
@@ -40,19 +41,37 @@ def render(diagnosis: Diagnosis, source: str, tokenizer: Tokenizer | None = None
         _chart("By turn", "turn", stats.by_turn.means(), lambda turn: str(turn + 1)),
     ]
     shown = dict.fromkeys([*(found.row for found in stats.defects.values()), *stats.worst])
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
-    return template.render(
+    return _fill(
+        "page.html",
+        diagnosis,
+        source,
+        account=str(diagnosis.timeline),
         diagnosis=diagnosis,
         stats=stats,
         metrics=stats.metrics,
-        source=source,
-        version=__version__,
         references=REFERENCES,
         charts=[chart for chart in charts if chart],
         shades=_SHADES,
         rows=[(row, list(_tokens(row, tokenizer))) for row in list(shown)[:_ROWS]],
         has_text=tokenizer is not None,
+    )
+
+
+def render_postmortem(postmortem: PostMortem, source: str) -> str:
+    return _fill("postmortem.html", postmortem, source, account=postmortem.timeline.sequence)
+
+
+def _fill(template: str, result: Diagnosis | PostMortem, source: str, account: str, **values: object) -> str:
+    """The `account` goes under the picture of a run that turned."""
+    loader = jinja2.PackageLoader(__package__, "")
+    environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    return environment.get_template(template).render(
+        result=result,
+        source=source,
+        version=__version__,
+        picture=lay_out(result.curves, result.timeline, result.incidents, result.checkpoints),
+        account="" if result.timeline.turned_at is None else account,
+        **values,
     )
 
 

@@ -1,4 +1,4 @@
-"""A diagnosis and a calibration as text for a terminal."""
+"""A diagnosis, a post-mortem and a calibration as text for a terminal."""
 
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -10,6 +10,8 @@ from tim_plugin.data.findings import Finding, Incident
 from tim_plugin.doctor import comparison
 from tim_plugin.doctor.calibrate.calibration import Calibration
 from tim_plugin.doctor.diagnosis import Diagnosis
+from tim_plugin.doctor.next_steps import NextStep
+from tim_plugin.doctor.postmortem import PostMortem
 from tim_plugin.doctor.thresholds import REFERENCES
 
 _INCIDENTS_SHOWN = 20
@@ -25,6 +27,7 @@ def summary(diagnosis: Diagnosis) -> str:
     lines = [diagnosis.verdict, *_findings(diagnosis.findings), *_incidents(diagnosis.incidents)]
     if diagnosis.timeline.turned_at is not None:
         lines += ["", _wrapped(str(diagnosis.timeline))]
+    lines += _next_steps(diagnosis.next_steps)
     if diagnosis.live:
         lines += _measured(diagnosis.live)
     lines += ["", f"{stats.rows} trajectories, {stats.sampled} sampled tokens"]
@@ -37,6 +40,16 @@ def summary(diagnosis: Diagnosis) -> str:
         lines.append("For scale, k3 of " + "; ".join(f"{name} {k3:.1e}" for name, k3 in REFERENCES.items()))
     lines += map(_wrapped, diagnosis.notes)
     return printable("\n".join([*lines, *_untested(diagnosis.untested)]))
+
+
+def postmortem_summary(postmortem: PostMortem) -> str:
+    lines = [_wrapped(postmortem.verdict)]
+    if postmortem.timeline.turned_at is not None:
+        lines += ["", _wrapped(postmortem.timeline.sequence)]
+    lines += _incidents(postmortem.incidents)
+    lines += _next_steps(postmortem.next_steps)
+    lines += ["", *map(_wrapped, postmortem.notes), *_untested(postmortem.untested)]
+    return printable("\n".join(lines))
 
 
 def side_by_side(runs: Sequence[Diagnosis], names: Sequence[str]) -> str:
@@ -70,13 +83,26 @@ def _findings(findings: Sequence[Finding]) -> Iterator[str]:
             yield _wrapped(f"Tried, and did not reproduce it: {', '.join(finding.ruled_out)}.", "   ")
 
 
+def _next_steps(steps: Sequence[NextStep]) -> Iterator[str]:
+    if steps:
+        yield from ("", "What to do:")
+    for step in steps:
+        yield "- " + _wrapped(step.text, "  ").lstrip()
+        yield from (f"    {command}" for command in step.commands)
+
+
 def _incidents(incidents: Sequence[Incident]) -> Iterator[str]:
     if incidents:
         shown = incidents[:_INCIDENTS_SHOWN]
         yield from ("", "Incidents that the run recorded:")
-        yield table([[found.steps, found.finding.cause, found.finding.side, found.state] for found in shown])
+        yield table([_incident_cells(incident) for incident in shown])
     if len(incidents) > _INCIDENTS_SHOWN:
         yield f"  and {len(incidents) - _INCIDENTS_SHOWN} more, which --json lists"
+
+
+def _incident_cells(incident: Incident) -> list[str]:
+    finding = incident.finding
+    return [incident.steps, finding.cause, finding.side, incident.state, finding.severity]
 
 
 def _measured(live: LiveDiagnosis) -> Iterator[str]:
