@@ -4,12 +4,13 @@ import argparse
 import asyncio
 import functools
 import tempfile
+import time
 from pathlib import Path
 
 from transformers import AutoTokenizer
 
 from benchmarks.hardware import describe
-from benchmarks.proxy import crashes, memory, speed, stand_in
+from benchmarks.proxy import crashes, crowd, memory, speed, stand_in
 
 
 def main() -> None:
@@ -25,8 +26,25 @@ def main() -> None:
             asyncio.run(speed.concurrent(proxy, tokenizer))
         result = crashes.crash(functools.partial(stand_in.proxy, engine, Path(folder, "crashes")), kills)
         print(f"{kills} times kill -9: {result.found} of {result.answered} answered turns are there")
+    for hard in (4096, 1024):
+        _crowded(hard)
     asyncio.run(speed.long_conversation(tokenizer))
     asyncio.run(memory.held(tokenizer))
+
+
+def _crowded(hard: int) -> None:
+    with (
+        stand_in.engine(seconds=1) as engine,
+        tempfile.TemporaryDirectory() as folder,
+        stand_in.proxy(engine, Path(folder), (1024, hard)) as (proxy, _),
+    ):
+        started = time.perf_counter()
+        result = asyncio.run(crowd.crowd(proxy))
+        seconds = time.perf_counter() - started
+    print(
+        f"open files 1024, hard limit {hard}: {result.whole} of 1024 sessions of two 1 s turns whole, "
+        f"{result.failures} requests failed, in {seconds:.1f} s"
+    )
 
 
 if __name__ == "__main__":

@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import os
 import re
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import httpx
@@ -18,13 +20,19 @@ from tim_plugin.data.route_codec import decode_routes
 
 
 @contextlib.contextmanager
-def tim_proxy(*arguments):
+def tim_proxy(*arguments, state=None, said=None):
+    """`state` stands for the user's state folder. `said` is given start-up's line about sessions."""
     command = [Path(sys.executable).with_name("tim"), "proxy", "--port=0", *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield re.search(r"(http://\S+)/sessions/ID/v1", process.stdout.readline())[1]
-        finally:
-            process.send_signal(signal.SIGTERM)
+    with tempfile.TemporaryDirectory() as scratch:
+        variables = os.environ | {"XDG_STATE_HOME": str(state or scratch)}
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=variables) as process:
+            try:
+                url = re.search(r"(http://\S+)/sessions/ID/v1", process.stdout.readline())[1]
+                if said is not None:
+                    said.append(next(line for line in process.stdout if "sessions:" in line))
+                yield url
+            finally:
+                process.send_signal(signal.SIGTERM)
 
 
 def converse(url, stop, sessions=8):

@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import json
 import threading
+import time
 import zlib
 from array import array
 from collections import deque
@@ -115,6 +116,13 @@ def spell(tokenizer, text):
     return [*ids, tokenizer.eos_token_id]
 
 
+def eventually(condition, pause=0.01):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(pause)
+
+
 @contextlib.contextmanager
 def served(app):
     listener, web = server.listen("127.0.0.1", 0), server.WebServer(app)
@@ -128,11 +136,20 @@ def served(app):
 
 
 @contextlib.contextmanager
-def proxy(tokenizer, engine, key=None, limits=None, capture=None, timeout=30, context_length=4096, model="policy"):
+def proxy(
+    tokenizer,
+    engine,
+    key=None,
+    limits=None,
+    capture=None,
+    timeout=30,
+    context_length=4096,
+    model="policy",
+    is_default=False,
+):
     template, settings = Template(tokenizer), Settings(context_length, timeout=timeout)
-    sessions = Sessions(
-        lambda: Session(template, engine, settings), limits or Limits(), capture and Store(capture, model)
-    )
+    store = capture and Store(capture, model, is_default)
+    sessions = Sessions(lambda: Session(template, engine, settings), limits or Limits(), store)
     sessions.recover()
     with contextlib.closing(sessions), served(create_app(sessions, model, key)) as url:
         yield url

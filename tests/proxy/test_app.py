@@ -3,14 +3,13 @@
 import asyncio
 import json
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
 import pytest
 
-from tests.proxy.scripted import Engine, Talk, proxy, spell
+from tests.proxy.scripted import Engine, Talk, eventually, proxy, spell
 from tests.proxy.styles import TOOLS, style
 from tim_plugin import TimError
 from tim_plugin.data.route_codec import decode_routes
@@ -54,13 +53,6 @@ def refusal(response, status):
     assert (response.status_code, set(error)) == (status, {"message", "type", "param", "code"})
     assert response.headers["x-should-retry"] == "false"
     return error
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def test_a_stream_adds_up_to_the_plain_reply_and_records_the_same(url, engine):
@@ -248,7 +240,6 @@ def test_an_ended_idle_or_open_session_is_written_once_as_a_capture(engine, tmp_
     with proxy(CHATML.tokenizer, engine, limits=Limits(idle_seconds=0.3), capture=tmp_path) as url:
         ask(url, engine, name="idle")
         eventually(lambda: saved("idle"))
-        eventually(lambda: httpx.get(f"{url}/sessions/idle/trajectories").status_code == 404)
     with proxy(CHATML.tokenizer, engine, capture=tmp_path) as url:
         ask(url, engine, name="ended"), ask(url, engine, name="open")
         lines = httpx.get(f"{url}/sessions/ended/trajectories?format=jsonl").text.splitlines()

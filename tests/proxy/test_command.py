@@ -11,16 +11,31 @@ from tests.training import captures
 from tim_plugin.cli import main
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.proxy.engines import BuiltinEngine
+from tim_plugin.proxy.server import WebServer
 from tim_plugin.remote.protocol import Query
 
 
 def test_the_built_in_engine_s_records_match_the_model_and_are_saved_at_shutdown(tiny_moe, tmp_path):
-    with tim_proxy("--model", tiny_moe, "--capture", tmp_path / "captures") as url:
+    folder, said = tmp_path / "tim-plugin" / "sessions", []
+    with tim_proxy("--model", tiny_moe, state=tmp_path, said=said) as url:
         records = converse(url, stop="3")
+        assert len(list(folder.rglob("*.turns"))) == 8
+    assert str(folder) in said[0]
     assert [len(record["turns"]) for record in records] == [3] * 8
     gap, agreement = compare(tiny_moe, records)
     assert gap < 1e-4 and agreement > 0.99
-    assert captures(tmp_path / "captures") == records
+    assert captures(folder) == records
+
+
+def test_no_capture_writes_nothing(tiny_moe, tmp_path, monkeypatch, capsys):
+    async def serve_nobody(self, sockets):
+        pass
+
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    monkeypatch.setattr(WebServer, "serve", serve_nobody)
+    assert main(["proxy", f"--model={tiny_moe}", "--port=0", "--no-capture"]) == 0
+    assert "in memory only" in capsys.readouterr().out
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_built_in_engine_gives_up_a_cancelled_or_stopped_request(tiny_moe):

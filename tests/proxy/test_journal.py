@@ -8,6 +8,7 @@ import shutil
 import socket
 import threading
 from datetime import datetime
+from pathlib import Path
 
 import httpx
 import openai
@@ -15,7 +16,7 @@ import pytest
 
 from tests.proxy.conversations import Conversation
 from tests.proxy.scripted import Engine, Talk, proxy
-from tests.proxy.styles import style
+from tests.proxy.styles import SCHEMA, style
 from tests.training import captures
 from tim_plugin.proxy import app
 from tim_plugin.proxy.chat.template import Template
@@ -97,6 +98,27 @@ def test_the_next_proxy_goes_on_from_what_is_on_disk(tmp_path, damage):
     with proxy(MODEL.tokenizer, engine, capture=folder) as url:
         assert httpx.delete(f"{url}/sessions/one").json() == captures(folder)
     assert sorted(each.suffix for each in folder.iterdir()) == [".damaged"] * (damage == "garbled") + [".jsonl"]
+
+
+def test_a_journal_of_format_1_opens_whole_and_goes_on(tmp_path):
+    """The files in journals/ were written by commit 9a9aa9f: a call and an answer, through the Responses API."""
+    written = Path(__file__).with_name("journals")
+    shutil.copytree(written, tmp_path / "open" / "gone", ignore=shutil.ignore_patterns("*.json"))
+    (before,) = json.loads((written / "format-1-records.json").read_text())
+    with proxy(MODEL.tokenizer, engine := Engine(), capture=tmp_path) as url:
+        (record,) = httpx.get(f"{url}/sessions/one/trajectories").json()
+        assert [(turn["temperature"], turn["top_k"]) for turn in record.pop("sampling")] == [(0.7, 0), (0.2, 5)]
+        assert record == before
+        engine.say(MODEL.tokenizer, "42")
+        openai.OpenAI(base_url=f"{url}/sessions/one/v1", api_key="none").responses.create(
+            model="any",
+            input=[{"type": "function_call_output", "call_id": "late", "output": "42"}],
+            tools=[{"type": "function", "name": "repeat", "parameters": SCHEMA}],
+            previous_response_id="resp_98e9909b5745615f732dde31",
+        )
+        assert turn_counts(url) == [3]
+    journal, turns, problem = read_journal(next(tmp_path.rglob("*.turns")))
+    assert (journal.header.format, len(turns), problem) == (2, 3, None)
 
 
 def test_a_living_proxy_keeps_its_sessions_and_another_model_goes_on_with_none(tmp_path):

@@ -18,13 +18,14 @@ from tim_plugin.hf.loading import load_model, load_pretrained, skeleton
 from tim_plugin.hf.routers import route_layout
 from tim_plugin.hf.structure import stop_ids
 from tim_plugin.hf.types import ModelConfig
-from tim_plugin.proxy import require_packages
+from tim_plugin.proxy import open_files, require_packages
 from tim_plugin.proxy.access import is_loopback
 from tim_plugin.proxy.engines import BuiltinEngine, HttpEngine
 from tim_plugin.proxy.limits import TIMEOUT_SECONDS, Limits
 from tim_plugin.remote.protocol import Query
 
 KEY, ENGINE_KEY = "TIM_PROXY_KEY", "TIM_ENGINE_KEY"
+_DEFAULT_CAPTURE = "~/.local/state/tim-plugin/sessions"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--url", help=f"a vLLM or SGLang server that serves it, with any key in {ENGINE_KEY} (default: built-in)")
     add("--host", default="127.0.0.1", help=f"any but loopback needs a key in {KEY} (default: %(default)s)")
     add("--port", type=int, default=8100, help="0 picks a free one (default: %(default)s)")
-    add("--capture", metavar="FOLDER", type=Path, help="write each turn there, and go on with the sessions left open")
+    keep = parser.add_mutually_exclusive_group().add_argument
+    keep("--capture", metavar="FOLDER", type=Path, help=f"write each turn there (default: {_DEFAULT_CAPTURE})")
+    keep("--no-capture", action="store_true", help="write nothing: a session is lost when it goes idle, or at exit")
     add("--routing-replay", action="store_true", help="insist on routes (default: record them if they come)")
     add("--keep-reasoning", action="store_true", help="keep reasoning in context, even if agent or template drops it")
     add("--chat-template", metavar="FILE", type=Path, help="a Jinja template to use instead of the model's")
@@ -60,6 +63,7 @@ def run(args: argparse.Namespace) -> int:
         raise TimError(f"--capture or --chat-template cannot be used: {error}") from None
     if args.capture and not os.access(args.capture, os.W_OK):
         raise TimError(f"cannot write to --capture {args.capture}")
+    open_files.raise_limit()
 
     async def serve() -> int | None:
         async with AsyncExitStack() as stack:
@@ -80,7 +84,7 @@ async def _serve(
     from tim_plugin.proxy.chat.rehearsal import load_template
     from tim_plugin.proxy.session import Session, Settings
     from tim_plugin.proxy.sessions import Sessions
-    from tim_plugin.proxy.store import Store
+    from tim_plugin.proxy.store import Store, default_folder
 
     load = functools.partial(load_pretrained, name=args.model, trust_remote_code=args.trust_remote_code)
     tokenizer, config = load("AutoTokenizer"), load("AutoConfig")
@@ -95,7 +99,7 @@ async def _serve(
     if args.url:
         from tim_plugin.proxy.engine_client import EngineClient
 
-        client = EngineClient(args.url, os.environ.get(ENGINE_KEY))
+        client = EngineClient(args.url, os.environ.get(ENGINE_KEY), open_files.max_connections())
         stack.push_async_callback(client.close)
         await client.connect()
         engine, context = HttpEngine(client, layout), client.protocol.context_length
@@ -111,11 +115,13 @@ async def _serve(
     )
     settings = Settings(context, keep_reasoning=args.keep_reasoning, timeout=args.timeout)
     limits = Limits(args.max_body_bytes, args.max_sessions, args.idle_timeout)
-    store = args.capture and Store(args.capture, args.model)
+    store = None
+    if not args.no_capture:
+        store = Store(args.capture or default_folder(), args.model, is_default=not args.capture)
     sessions = Sessions(lambda: Session(template, engine, settings), limits, store)
-    kept = f"in memory only, and lost after {args.idle_timeout:g} s idle or at exit. --capture FOLDER keeps them"
+    kept = f"in memory only, and lost after {args.idle_timeout:g} s idle or at exit"
     if store:
-        kept = f"each turn is written to {args.capture}; {sessions.recover()} left open there go on"
+        kept = f"each turn is written to {store.folder}; {sessions.recover()} left open there can go on"
     routes = "recorded" if layout else "none"
     if layout and args.url and not args.routing_replay:
         routes += " if they come"
@@ -126,6 +132,8 @@ async def _serve(
         *(f"  chat template: {note}" for note in notes),
     ]
     web = server.WebServer(create_app(sessions, args.model, key))
+    if web.max_connections < limits.sessions:
+        lines.append(f"  connections: {web.max_connections} at once, by the hard limit of open files; others wait")
     with web.signals(), closing(sessions):
         print("\n".join(lines), flush=True)
         await web.serve([listener])

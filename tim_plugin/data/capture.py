@@ -51,10 +51,11 @@ def capture_record(
     return {key: value for key, value in record.items() if value is not None}
 
 
-def write_capture(path: Path, records: Iterable[dict[str, object]]) -> None:
-    """Write a file that appears whole or not at all, gzipped if its name ends in .gz."""
+def write_capture(path: Path, records: Iterable[dict[str, object]], mode: int = 0o666) -> None:
+    """Write a file that appears whole or not at all, gzipped if its name ends in .gz. The umask applies to `mode`."""
     partial = path.with_name(f".{path.name}.partial")
     try:
+        partial.touch(mode)
         with partial.open("wb") as file:
             with gzip.GzipFile(path.name, "wb", 6, file) if path.suffix == ".gz" else nullcontext(file) as sink:
                 for record in records:

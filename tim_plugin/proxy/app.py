@@ -55,6 +55,7 @@ def create_app(sessions: Sessions, model: str, key: str | None) -> Starlette:
         async def complete(request: Request) -> Response:
             name = admitted(request)
             body = await _body(request, sessions.limits.body_bytes)
+            await sessions.wake(name, lambda session: protocol.read(body, session)[1])
             with sessions.use(name) as session:
                 session.last_refusal = None
                 try:
@@ -71,6 +72,7 @@ def create_app(sessions: Sessions, model: str, key: str | None) -> Starlette:
     async def count_tokens(request: Request) -> Response:
         name = admitted(request)
         body = await _body(request, sessions.limits.body_bytes)
+        await sessions.wake(name, lambda session: anthropic_messages.MessagesRequest.read(body, session)[1])
         with sessions.use(name) as session:
             _, ask = await aside(len(body), anthropic_messages.MessagesRequest.read, body, session)
             return _json({"input_tokens": await session.count_tokens(ask, len(body))})
@@ -86,6 +88,7 @@ def create_app(sessions: Sessions, model: str, key: str | None) -> Starlette:
         name, form = admitted(request), request.query_params.get("format", "json")
         if form not in ("json", "jsonl"):
             raise ApiError(400, "format is json or jsonl.", param="format")
+        await sessions.wake(name)
         turns = list(sessions.get(name).turns)
         if form == "json":
             return StreamingResponse(_listed(turns, name), media_type="application/json")

@@ -11,11 +11,11 @@ _COMPLETION = aiohttp.ClientTimeout(None, sock_connect=CONNECT_SECONDS)
 
 
 class EngineClient(Client):
-    """Make it in the event loop that uses it."""
+    """Make it in the event loop that uses it. Requests past `max_connections` wait for one; 0 is no limit."""
 
-    def __init__(self, url: str, key: str | None = None) -> None:
+    def __init__(self, url: str, key: str | None = None, max_connections: int = 0) -> None:
         super().__init__(url, key)
-        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS, ssl=self._tls)
+        connector = aiohttp.TCPConnector(limit=max_connections, keepalive_timeout=KEEP_ALIVE_SECONDS, ssl=self._tls)
         self._session = aiohttp.ClientSession(
             connector=connector,
             headers=self._headers,

@@ -1,8 +1,10 @@
 """The engines that the proxy can stand in front of."""
 
+import asyncio
 import math
 import secrets
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import ClassVar
 from weakref import WeakKeyDictionary
 
@@ -14,18 +16,30 @@ from tim_plugin.engine.scheduler import Request, Scheduler
 from tim_plugin.engine.serving import ServingLoop
 from tim_plugin.errors import TimError
 from tim_plugin.hf.types import Model
-from tim_plugin.proxy.errors import ApiError, unsupported
-from tim_plugin.proxy.limits import MAX_TOP
+from tim_plugin.proxy.errors import ApiError, unsupported, warn_once
+from tim_plugin.proxy.limits import MAX_KEPT_IDS, MAX_KEPT_TOP_K, MAX_TOP
+from tim_plugin.proxy.sampling import PAUSE_SECONDS
 from tim_plugin.remote.client import Client, Refused, Unavailable
-from tim_plugin.remote.protocol import Answer, Query
+from tim_plugin.remote.draws import Recording
+from tim_plugin.remote.kept_sets import PROBE, LogProbMode, derive_sets, vllm_mode
+from tim_plugin.remote.protocol import Answer, KeptSets, Query
+
+# More than will tie for the likeliest token.
+_PROBE_TOP = 8
 
 
 class _TopScheduler(Scheduler):
     tops: ClassVar[WeakKeyDictionary[Request, list[list[tuple[float, int]]] | None]] = WeakKeyDictionary()
+    kept_counts: ClassVar[WeakKeyDictionary[Request, int]] = WeakKeyDictionary()
 
     def _sample(self, sampling: Sampling, requests: list[Request], logits: Tensor) -> None:
+        self.records_sets = sampling.truncates
         super()._sample(sampling, requests, logits)
         for request, row in zip(requests, logits, strict=True):
+            if sampling.truncates:
+                self.kept_counts[request] = self.kept_counts.get(request, 0) + len(request.kept_ids[-1])
+                if self.kept_counts[request] > MAX_KEPT_IDS:
+                    request.kept_ids.clear()
             if (top := self.tops.get(request)) is not None:
                 values, ids = sampling.log_probs(row[None])[0].topk(min(MAX_TOP, len(row)))
                 top.append([pair for pair in zip(values.tolist(), ids.tolist(), strict=True) if pair[0] > -math.inf])
@@ -49,6 +63,10 @@ class BuiltinEngine:
         answer = Answer(request.token_ids, request.log_probs, "length", top=top or [])  # the caller finds a stop
         if (routes := request.routes) is not None:
             answer.routes = routes[query.routes_from : -1]
+        if (sets := request.sampling_sets) is not None:
+            answer.kept = KeptSets(sets[len(query.prompt_ids) :], request.log_probs)
+        elif query.sampling.truncates:
+            _warn_no_sets(f"they hold over {MAX_KEPT_IDS} ids in one reply. Bound them with top_k")
         return answer
 
 
@@ -59,14 +77,22 @@ class HttpEngine:
     """
 
     def __init__(self, client: Client, layout: RouteLayout | None = None) -> None:
-        self._client, self._layout, self._returns_routes = client, layout, False
+        self._client = client
+        self._layout = layout
+        self._returns_routes = False
+        self._mode: LogProbMode | None = None
+        self._probing = asyncio.Lock()
+        self._max_top = math.inf  # until the server has refused more than `MAX_TOP` top log-probs
 
     async def generate(self, query: Query) -> Answer:
         engine = self._client.protocol.engine
         if query.seed is not None and engine == "sglang":
             raise unsupported("seed", "SGLang has no seed for a single request")
         try:
-            answer = await self._client.complete(query, self._layout)
+            if query.sampling.truncates:
+                answer = await self._complete_with_sets(query)
+            else:
+                answer = await self._client.complete(query, self._layout)
         except Refused as error:
             raise ApiError(400, str(error), "engine_refused") from None
         except Unavailable as error:
@@ -78,3 +104,47 @@ class HttpEngine:
         elif self._returns_routes:
             raise TimError(f"{engine} returned no routes, although it did before")
         return answer
+
+    async def _complete_with_sets(self, query: Query) -> Answer:
+        width = self._width(query.sampling)
+        try:
+            answer = await self._client.complete(replace(query, top=max(query.top, width)), self._layout)
+        except Refused:
+            if width <= MAX_TOP:
+                raise
+            # vLLM has a limit, 20 by default. If the same request passes with no more than that, it was the cause.
+            width = MAX_TOP if query.sampling.top_k <= MAX_TOP else 0
+            answer = await self._client.complete(replace(query, top=max(query.top, width)), self._layout)
+            self._max_top = MAX_TOP
+        if width and answer.token_ids:
+            answer.kept = derive_sets(answer, query.sampling, await self._log_prob_mode(query))
+        if answer.token_ids and not answer.kept:
+            _warn_no_sets(
+                f"a server tells them only under a top_k of 1 to {MAX_KEPT_TOP_K}. For a top_k above {MAX_TOP}, "
+                "start vLLM with --max-logprobs -1"
+            )
+        answer.top = [step[: query.top] for step in answer.top] if query.top else []
+        return answer
+
+    def _width(self, sampling: Sampling) -> int:
+        """How many top log-probs hold a kept set. 0 if the server cannot give that many."""
+        if not 0 < sampling.top_k <= min(MAX_KEPT_TOP_K, self._max_top):
+            return 0
+        width = Recording(sets=True).width(sampling, keeps_ties=self._client.protocol.engine == "vllm")
+        return int(min(width, self._max_top))
+
+    async def _log_prob_mode(self, query: Query) -> LogProbMode:
+        if self._client.protocol.engine == "sglang":
+            return LogProbMode.TEMPERED
+        async with self._probing:
+            while self._mode is None:
+                probe = await self._client.complete(Query(query.prompt_ids[:8], 1, PROBE, top=_PROBE_TOP), None)
+                if probe.token_ids:
+                    self._mode = vllm_mode(probe)
+                else:  # the engine is taking new weights
+                    await asyncio.sleep(PAUSE_SECONDS)
+        return self._mode
+
+
+def _warn_no_sets(reason: str) -> None:
+    warn_once("kept sets", f"A turn has its sampling settings, but not its kept sets: {reason}.")

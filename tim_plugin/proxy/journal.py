@@ -2,10 +2,13 @@
 
 The first line names the session. Each further one lists the turns of a request. What a turn shares with an earlier one
 is written as that one's index and a count, so the file grows as the conversation does.
+
+Format 2 added `kept_sets` to a turn.
 """
 
 import json
 import os
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -16,6 +19,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from pydantic_core import to_json
 
 from tim_plugin.data.route_codec import decode_routes, encode_routes
+from tim_plugin.data.set_codec import decode_sets, encode_sets
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.errors import TimError
 from tim_plugin.proxy.ask import Stored
@@ -25,13 +29,16 @@ from tim_plugin.proxy.chat.messages import Message
 from tim_plugin.proxy.chat.reply import Reply
 from tim_plugin.proxy.sampling import COLUMNS, Sample
 from tim_plugin.proxy.turns import Turn
+from tim_plugin.remote.protocol import KeptSets
 
-FORMAT = 1
+FORMAT = 2
+# A journal holds users' prompts.
+PRIVATE = 0o600
 _Index = Annotated[int, Field(ge=0)]
 
 
 class Header(BaseModel):
-    format: Annotated[int, Field(ge=FORMAT, le=FORMAT)] = FORMAT
+    format: Annotated[int, Field(ge=1, le=FORMAT)] = FORMAT
     session: str
     model: str
     started: datetime
@@ -63,6 +70,7 @@ class _Entry(BaseModel):
     routes_from: _Index
     is_raw: bool
     stored: tuple[str, _Index, list[Message], list[dict[str, Any]] | None] | None
+    kept_sets: tuple[str, list[float]] | None = None
 
 
 _LINE = TypeAdapter(list[_Entry])
@@ -85,7 +93,7 @@ class Journal:
         index = {turn.source: at for at, turn in enumerate(turns, len(self._index))}
         data = to_json([self._entry(turn, like, index) for turn, like in zip(turns, likes, strict=True)]) + b"\n"
         data = b"\n" * self._lacks_newline + data if self.size else to_json(self.header) + b"\n" + data
-        file = os.open(self.path, os.O_WRONLY | (0 if self.size else os.O_CREAT), 0o666)
+        file = os.open(self.path, os.O_WRONLY | (0 if self.size else os.O_CREAT), PRIVATE)
         try:
             written = 0
             while written < len(data):
@@ -97,6 +105,18 @@ class Journal:
             os.close(file)
         self.size, self._lacks_newline = self.size + len(data), False
         self._note(turns)
+
+    def repair(self) -> None:
+        """Cuts off what follows the whole lines, and makes the header that of the format to be appended."""
+        os.truncate(self.path, self.size)
+        if self.header.format == FORMAT:
+            return
+        self.header.format = FORMAT
+        lines = self.path.read_bytes().lstrip().partition(b"\n")[2]
+        partial = self.path.with_name(f".{self.path.name}.partial")
+        partial.touch(PRIVATE)
+        self.size = partial.write_bytes(to_json(self.header) + b"\n" + lines)
+        partial.replace(self.path)
 
     def _note(self, turns: Sequence[Turn]) -> None:
         for turn in turns:
@@ -131,6 +151,7 @@ class Journal:
             "routes_from": turn.routes_from,
             "is_raw": turn.is_raw,
             "stored": stored,
+            "kept_sets": sample.kept and (encode_sets(sample.kept.sets), sample.kept.log_probs),
         }
 
     def _turn(self, entry: _Entry, turns: list[Turn]) -> Turn:
@@ -143,12 +164,15 @@ class Journal:
             raise TimError("its lists differ in length")
         routes = None if entry.routes is None else decode_routes(entry.routes)
         sample = Sample(list(entry.reply.ids), **columns, routes=routes, finish=entry.finish)
+        if entry.kept_sets:
+            sample.kept = KeptSets(decode_sets(entry.kept_sets[0]), entry.kept_sets[1])
+            if {len(sample.kept.sets), len(sample.kept.log_probs)} != {len(sample.ids)}:
+                raise TimError("its kept sets and its tokens differ in number")
         stored = None
         if entry.stored:
             name, count, messages, tools = entry.stored
-            stored = Stored(
-                name, self._stored.messages[:count] + messages, self._stored.tools if tools is None else tools
-            )
+            messages = self._stored.messages[:count] + messages
+            stored = Stored(name, messages, self._stored.tools if tools is None else tools)
         source = Source(entry.reply, entry.digest, echoes)
         return Turn(source, pieces, sample, entry.sampling, parent, base, entry.routes_from, entry.is_raw, stored)
 
@@ -170,7 +194,7 @@ def read_journal(path: Path) -> tuple[Journal | None, list[Turn], str | None]:
                 else:
                     for entry in _LINE.validate_python(json.loads(line)):
                         turns.append(journal._turn(entry, turns))
-            except (ValueError, IndexError, RecursionError) as error:
+            except (ValueError, IndexError, RecursionError, struct.error) as error:
                 reason = str(error)
                 if isinstance(error, ValidationError):
                     reason = f"{'.'.join(map(str, error.errors()[0]['loc']))} {error.errors()[0]['msg']}".strip()

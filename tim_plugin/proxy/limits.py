@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 
 MAX_CHOICES = 128
+# In the kept sets of one reply, and in one set that is asked of a server.
+MAX_KEPT_IDS = 1 << 22
+MAX_KEPT_TOP_K = 256
 MAX_MESSAGES = 16384
 MAX_STOPS = 16
 MAX_TOOLS = 1024

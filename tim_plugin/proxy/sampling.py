@@ -12,10 +12,10 @@ from torch import Tensor
 from tim_plugin.errors import TimError
 from tim_plugin.proxy.chat.template import Template
 from tim_plugin.proxy.errors import unsupported
-from tim_plugin.remote.protocol import Answer, Query
+from tim_plugin.remote.protocol import Answer, KeptSets, Query
 
 # The pause before asking again an engine that aborted with nothing sampled.
-_PAUSE_SECONDS = 0.25
+PAUSE_SECONDS = 0.25
 # All that a sample holds for each token beside its id, with the value for a token that was not sampled.
 COLUMNS: dict[str, Any] = {"mask": 0, "log_probs": 0.0, "versions": None, "top": ()}
 
@@ -29,7 +29,8 @@ class Engine(Protocol):
 class Sample:
     """A reply's tokens and all that belongs to them. `mask` is 0 for one that was forced.
 
-    `routes` run from the query's `routes_from`, at most to the last token but one.
+    `routes` run from the query's `routes_from`, at most to the last token but one. `kept` is None unless the sampling
+    truncates and the engine told the set of every token that it drew.
     """
 
     ids: list[int] = field(default_factory=list)
@@ -39,6 +40,7 @@ class Sample:
     top: list[Sequence[tuple[float, int]]] = field(default_factory=list)
     routes: Tensor | None = None
     finish: str = "length"
+    kept: KeptSets | None = None
 
     def append(self, ids: Sequence[int], **columns: Sequence[Any]) -> None:
         self.ids += ids
@@ -51,7 +53,8 @@ class Draw:
 
     def __init__(self, engine: Engine, query: Query, template: Template) -> None:
         self._engine, self.query, self._template = engine, query, template
-        self.sample, self._parts = Sample(), 0
+        self.sample = Sample(kept=KeptSets.forced(0) if query.sampling.truncates else None)
+        self._parts = 0
 
     @property
     def room(self) -> int:
@@ -60,7 +63,10 @@ class Draw:
     def force(self, ids: Sequence[int]) -> None:
         """As many of them as there is room for."""
         sample = self.sample
-        sample.append(ids[: self.room])
+        ids = ids[: self.room]
+        sample.append(ids)
+        if sample.kept:
+            sample.kept = sample.kept.joined(KeptSets.forced(len(ids)))
         sample.finish = "stop" if sample.ids and sample.ids[-1] in self.query.stop_ids else "length"
 
     def cut(self, length: int, finish: str = "length") -> None:
@@ -69,6 +75,8 @@ class Draw:
             del getattr(sample, name)[length:]
         if sample.routes is not None:
             sample.routes = sample.routes[: len(self.query.prompt_ids) + length - 1 - self.query.routes_from]
+        if sample.kept:
+            sample.kept = sample.kept.head(length)
         sample.finish = finish
 
     async def more(self, limit: int | None = None, top: int = 0) -> None:
@@ -81,7 +89,7 @@ class Draw:
             if answer.token_ids:
                 self._take(answer)
             elif answer.finish == "abort":
-                await asyncio.sleep(_PAUSE_SECONDS)
+                await asyncio.sleep(PAUSE_SECONDS)
                 continue
             elif len(sample.ids) == start:
                 raise TimError("the engine finished without sampling a token")
@@ -118,6 +126,7 @@ class Draw:
             raise TimError(f"the engine returned the likeliest tokens for {len(answer.top)} of {count} positions")
         versions = [answer.weight_version] * count
         sample.append(answer.token_ids, mask=[1] * count, log_probs=answer.log_probs, versions=versions, top=answer.top)
+        sample.kept = sample.kept.joined(answer.kept) if sample.kept and answer.kept else None
         self._parts += 1
 
     def _length_at_stop(self, start: int) -> int | None:

@@ -103,6 +103,12 @@ class Session:
             return None
         return turn.stored._replace(messages=[*turn.stored.messages, Message.model_validate(turn.reply.message())])
 
+    def is_continued_by(self, ask: Ask) -> bool:
+        """Whether the request goes on from a turn of this session."""
+        if ask.raw is not None:
+            return bool(self.prompt(ask, self._settings.context_length).replies)
+        return self.history.echoes.goes_on(ask.messages)
+
     def prompt(self, ask: Ask, limit: int) -> Prompt:
         if ask.raw is not None:
             return raw_prompt(self.template, ask.raw, [turn for turn in self.turns if turn.is_raw], limit)
@@ -135,7 +141,7 @@ class Session:
             return stored
         count = shared_items(last.messages, stored.messages)
         tools = last.tools if last.tools == stored.tools else stored.tools
-        return Stored(stored.name, last.messages[:count] + stored.messages[count:], tools)
+        return stored._replace(messages=last.messages[:count] + stored.messages[count:], tools=tools)
 
     def _parent(self, prompt: Prompt) -> Turn | None:
         turns = (self._by_reply[reply] for reply in reversed(prompt.replies))

@@ -1,4 +1,4 @@
-"""The open sessions, their limits, and their end."""
+"""The open sessions, their limits, and their way out of memory and back."""
 
 import asyncio
 import re
@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from tim_plugin.errors import TimError
 from tim_plugin.log import logger
 from tim_plugin.proxy.errors import ApiError
+from tim_plugin.proxy.idle import EXPIRED, IdleSessions, ReadRequest
 from tim_plugin.proxy.journal import Journal
 from tim_plugin.proxy.limits import Limits
 from tim_plugin.proxy.session import Session
@@ -34,36 +35,39 @@ class Sessions:
     """`start` makes the session for a new name. Without it, only those given to `held` exist."""
 
     def __init__(self, start: Callable[[], Session] | None, limits: Limits, store: Store | None = None) -> None:
-        self._start, self.limits, self._store = start, limits, store
+        self._start = start
+        self.limits = limits
+        self._store = store
         self._entries: dict[str, _Entry] = {}
         self._ended: dict[str, tuple[float, list[Turn]]] = {}
+        self._idle = IdleSessions(start, store, limits.idle_seconds) if start else None
+        self._waking = asyncio.Lock()
 
     def recover(self) -> int:
-        """Goes on with the sessions that an earlier proxy left open, and says how many there are."""
-        store = self._store
-        if not store or not self._start:
+        """Saves the sessions that earlier proxies left open, and says how many can go on."""
+        if not self._store or not self._idle:
             return 0
         try:
-            for journal, turns, idle in store.recover():
-                name = journal.header.session
-                if is_foreign := journal.header.model != store.model or name in self._entries:
-                    logger.warning(f"Session {name} was left open by another model or proxy. It is saved, and ended.")
-                if is_foreign or idle > self.limits.idle_seconds:
-                    store.save(journal, turns)
-                    journal.path.unlink()
-                    continue
-                session = self._start()
-                session.history.started = journal.header.started
-                session.add(turns)
-                self._open(name, session, journal)
+            return self._idle.recover()
         except OSError as error:
-            raise TimError(f"the open sessions in --capture {store.folder} cannot be taken over: {error}") from None
-        return len(self._entries)
+            raise TimError(f"the open sessions in {self._store.folder} cannot be taken over: {error}") from None
+
+    async def wake(self, name: str, read: ReadRequest | None = None) -> None:
+        """Brings an idle session back into memory. `read` is for a request that asks for a completion."""
+        if not self._idle or name not in self._idle or name in self._entries:
+            return
+        async with self._waking:
+            if name not in self._idle or name in self._entries:
+                return
+            if read:  # records can always be fetched, or a full proxy could not be emptied
+                self._require_room()
+            if found := await asyncio.to_thread(self._idle.claim, name, read):
+                self._idle.discard(name)
+                self._open(name, *found)
 
     def get(self, name: str) -> Session:
         if (entry := self._entries.get(name)) is None:
-            message = f"There is no such session. One ends after {self.limits.idle_seconds:g} s without a request."
-            raise ApiError(404, message, "session_not_found")
+            raise ApiError(404, "There is no such session.", "session_not_found")
         entry.used = time.monotonic()
         return entry.session
 
@@ -77,13 +81,11 @@ class Sessions:
 
     @contextmanager
     def use(self, name: str) -> Iterator[Session]:
-        """The session of that name, started if it is new, and kept from ending meanwhile."""
+        """The session of that name, started if it is new, and kept from ending meanwhile. `wake` it first."""
         if self._start and name not in self._entries:
             if not _NAME.fullmatch(name):
                 raise ApiError(400, "A session's ID is 1 to 128 letters, digits and _ . : - signs.", "invalid_session")
-            if len(self._entries) >= self.limits.sessions:
-                message = f"{self.limits.sessions} sessions are open. DELETE finished ones, or raise --max-sessions."
-                raise ApiError(429, message, "too_many_sessions", may_pass=True)
+            self._require_room()
             session = self._start()
             self._open(name, session, self._store.start(name, session.history.started) if self._store else None)
         session, entry = self.get(name), self._entries[name]
@@ -94,13 +96,15 @@ class Sessions:
             entry.users, entry.used = entry.users - 1, time.monotonic()
             if not entry.users and not session.turns:
                 self._entries.pop(name, None)
+            elif session.turns and self._idle:
+                self._idle.discard(name)  # an earlier proxy's session of that name was another episode
 
     @asynccontextmanager
     async def ending(self, name: str) -> AsyncIterator[list[Turn]]:
         """The session's turns, once its capture is written. It is forgotten only if the block ends with no error."""
-        if entry := self._entries.get(name):
+        while entry := await self._entry_to_end(name):
             async with entry.ending:
-                if self._entries.get(name) is entry:
+                if self._entries.get(name) is entry:  # or else it went idle, or was ended, while this waited
                     turns = await self._save_idle(name, entry)
                     yield turns
                     # With a request that came meanwhile it stays, and its capture is written again later.
@@ -112,7 +116,7 @@ class Sessions:
         yield self._ended[name][1]
 
     async def expire(self) -> None:
-        """Ends idle sessions, for as long as it runs."""
+        """Takes idle sessions out of memory, for as long as it runs."""
         while True:
             await asyncio.sleep(min(self.limits.idle_seconds / 4, _REPEAT_SECONDS / 4))
             now = time.monotonic()
@@ -120,9 +124,7 @@ class Sessions:
             for name, entry in list(self._entries.items()):
                 if time.monotonic() - entry.used > self.limits.idle_seconds:
                     with suppress(ApiError):
-                        async with self.ending(name):
-                            if not self._store:
-                                logger.warning(f"Session {name} was idle and is gone. --capture would have saved it.")
+                        await self._evict(name, entry)
 
     def close(self) -> None:
         """Writes the capture of each open session. Their journals stay, for the next proxy to go on with."""
@@ -132,7 +134,37 @@ class Sessions:
                     self._save(entry, entry.session.turns)
             self._store.close()
         elif self._start and self._entries:
-            logger.warning(f"{len(self._entries)} open sessions are gone. --capture would have saved them.")
+            logger.warning(f"{len(self._entries)} open sessions are gone. Without --no-capture they would be saved.")
+
+    def _require_room(self) -> None:
+        if len(self._entries) >= self.limits.sessions:
+            message = f"{self.limits.sessions} sessions are open. DELETE finished ones, or raise --max-sessions."
+            raise ApiError(429, message, "too_many_sessions", may_pass=True)
+
+    async def _entry_to_end(self, name: str) -> _Entry | None:
+        try:
+            await self.wake(name)
+        except ApiError as error:
+            if self._idle and error.code == EXPIRED:
+                self._idle.discard(name)
+            raise
+        return self._entries.get(name)
+
+    async def _evict(self, name: str, entry: _Entry) -> None:
+        assert self._idle
+        async with entry.ending:
+            if self._entries.get(name) is not entry:
+                return
+            turns = await self._save_idle(name, entry)
+            try:
+                self._idle.add(name, entry.journal, len(turns))
+            except OSError as error:
+                logger.warning(f"Session {name} is idle, but stays in memory: {error}.")
+                entry.used = time.monotonic()
+                return
+            del self._entries[name]
+        if not entry.journal:
+            logger.warning(f"Session {name} was idle and is gone. Without --no-capture it would have been kept.")
 
     def _open(self, name: str, session: Session, journal: Journal | None) -> None:
         def write(turns: Sequence[Turn]) -> None:

@@ -1,5 +1,6 @@
 """A session's finished turns, as a tree, and the training sequences that it holds."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import chain
@@ -55,6 +56,15 @@ class Turn:
             turns.append(parent)
         return turns[::-1]
 
+    def sampling_record(self) -> dict[str, object]:
+        """Where the reply stands in a sequence, and how it was sampled."""
+        record: dict[str, object] = {"start": self.start, "end": self.length, **asdict(self.sampling)}
+        if kept := self.sample.kept:
+            record["kept_ids"] = [ids.tolist() for ids in kept.sets.ids.split(kept.sets.sizes.tolist())]
+            pairs = zip(kept.log_probs, self.sample.mask, strict=True)
+            record["kept_log_probs"] = [value if drawn and math.isfinite(value) else None for value, drawn in pairs]
+        return record
+
     def routes(self) -> Tensor | None:
         parts: list[Tensor] = []
         turn: Turn | None = self
@@ -86,11 +96,31 @@ class Branch(NamedTuple):
         return Trajectory(ids, columns["mask"], columns["log_probs"], versions, self.leaf.routes())
 
     def record(self, identity: str) -> dict[str, object]:
-        """As a line of a capture file, with the sampling settings if its turns share them."""
+        """As a line of a capture file. The settings that all its turns share are also given for the whole."""
         settings = {turn.sampling for turn in self.trained}
+        shared = asdict(settings.pop()) if len(settings) == 1 else {}
         forced = [turn.start + at for turn in self.trained for at, drawn in enumerate(turn.sample.mask) if not drawn]
-        facts = asdict(settings.pop()) if len(settings) == 1 else {}
-        return capture_record(self.trajectory(), id=identity, forced=forced or None, **facts)
+        return capture_record(
+            self.trajectory(),
+            id=identity,
+            forced=forced or None,
+            sampling=[turn.sampling_record() for turn in self.trained],
+            kept_sizes=self._kept_sizes(),
+            **shared,
+        )
+
+    def _kept_sizes(self) -> list[int] | None:
+        """Only if the engine's own log-probs are over the sets, since a reader then normalises over as many tokens."""
+        truncated = [turn for turn in self.trained if turn.sampling.truncates]
+        if not truncated:
+            return None
+        sizes = [0] * self.leaf.length
+        for turn in truncated:
+            kept = turn.sample.kept
+            if not kept or kept.log_probs != turn.sample.log_probs:
+                return None
+            sizes[turn.start : turn.length] = kept.sets.sizes.tolist()
+        return sizes
 
 
 def branches(turns: Sequence[Turn]) -> list[Branch]:

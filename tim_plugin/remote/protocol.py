@@ -3,12 +3,13 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
 from tim_plugin.data.route_codec import decode_routes, decode_sglang_routes
 from tim_plugin.data.routes import RouteLayout, validate_routes
+from tim_plugin.data.sampling_sets import SamplingSets
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.errors import TimError
 
@@ -32,6 +33,24 @@ class Query:
     top: int = 0
 
 
+class KeptSets(NamedTuple):
+    """For each token, the set that top-k and top-p left to draw it from, and its log-prob over that set."""
+
+    sets: SamplingSets
+    log_probs: list[float]
+
+    @classmethod
+    def forced(cls, count: int) -> "KeptSets":
+        """For tokens that were not drawn."""
+        return cls(SamplingSets.whole(count), [0.0] * count)
+
+    def joined(self, later: "KeptSets") -> "KeptSets":
+        return KeptSets(SamplingSets.cat([self.sets, later.sets]), self.log_probs + later.log_probs)
+
+    def head(self, count: int) -> "KeptSets":
+        return KeptSets(self.sets[:count], self.log_probs[:count])
+
+
 @dataclass
 class Answer:
     """`routes` run from the query's `routes_from` to the last token but one.
@@ -45,6 +64,7 @@ class Answer:
     weight_version: int | None = None
     routes: Tensor | None = None
     top: list[list[tuple[float, int]]] = field(default_factory=list)
+    kept: KeptSets | None = None
 
     def __post_init__(self) -> None:
         if len(self.token_ids) != len(self.log_probs):

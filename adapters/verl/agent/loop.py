@@ -24,7 +24,7 @@ from tim_plugin.config import AgentConfig
 from tim_plugin.data.passthrough import turn_starts
 from tim_plugin.hf.structure import stop_ids
 from tim_plugin.log import logger
-from tim_plugin.proxy import server
+from tim_plugin.proxy import open_files, server
 from tim_plugin.proxy.access import session_key
 from tim_plugin.proxy.app import create_app
 from tim_plugin.proxy.chat.rehearsal import load_template
@@ -57,6 +57,7 @@ class _Host:
             min(filter(None, bounds)), rollout.response_length, training_sampling(rollout), config.keep_reasoning
         )
         self.sessions, self._key = Sessions(None, Limits()), secrets.token_hex(32)
+        open_files.raise_limit()  # each episode has a connection, with both ends in this process
         self._listener = server.listen("127.0.0.1", 0)
         self._server = server.WebServer(create_app(self.sessions, model.path, self._key))
         self._serving: asyncio.Task[None] | None = None

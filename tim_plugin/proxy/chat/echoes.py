@@ -82,10 +82,7 @@ class Echoes:
 
     def trace(self, said: Sequence[Said]) -> tuple[str, list[Echo | None]]:
         """The digest of the messages, and each one's echo."""
-        running, digests = blake2b(digest_size=12), [""]
-        for one in said:
-            running.update(f"\0{one.message.role}\0{one.content.strip()}\0{one.calls}".encode())
-            digests.append(running.hexdigest())
+        digests = _digests(said)
         echoes: list[Echo | None] = [None] * len(said)
         for index in reversed(range(len(said))):
             if said[index].message.role == "assistant" and (echo := self._find(said[index], digests[index])):
@@ -95,6 +92,15 @@ class Echoes:
                     echoes[:index] = echo.source.echoes
                     break
         return digests[-1], echoes
+
+    def goes_on(self, messages: Sequence[Message]) -> bool:
+        """Whether an assistant message is one of the replies, or stands where one was given."""
+        said = [self.read(message) for message in messages]
+        answered = {source.digest for source in self._sources}
+        return any(
+            one.message.role == "assistant" and (one.key in self._by_key or digest in answered)
+            for one, digest in zip(said, _digests(said), strict=False)
+        )
 
     def _find(self, said: Said, digest: str) -> Echo | None:
         call_ids = [call.id for call in said.message.tool_calls or ()]
@@ -122,6 +128,16 @@ def parsed(arguments: object) -> object:
         return from_json(arguments) if isinstance(arguments, str) else arguments
     except ValueError:
         return arguments
+
+
+def _digests(said: Sequence[Said]) -> list[str]:
+    """Of the messages before each one, and then of all."""
+    running = blake2b(digest_size=12)
+    digests = [""]
+    for one in said:
+        running.update(f"\0{one.message.role}\0{one.content.strip()}\0{one.calls}".encode())
+        digests.append(running.hexdigest())
+    return digests
 
 
 def _comparable(calls: Sequence[Sequence[object]]) -> _Calls:
