@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import re
 import signal
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import httpx
@@ -57,6 +59,23 @@ def converse(url, stop, sessions=8):
 
     asyncio.run(talk_all())
     return [record for index in range(sessions) for record in httpx.get(f"{url}/sessions/{index}/trajectories").json()]
+
+
+def assert_kept_sets_are_the_engine_s(url, count=64):
+    """Draws one token many times. The engine's draws have to fill the recorded set, and to stay inside it."""
+    asked = {"prompt": [5, 6, 7], "max_tokens": 1, "n": count, "temperature": 1.5, "top_p": 0.7, "top_k": 4}
+    httpx.post(f"{url}/sessions/sets/v1/completions", json=asked, timeout=300).raise_for_status()
+    records = httpx.delete(f"{url}/sessions/sets").json()
+    sets = Counter(frozenset(record["sampling"][0]["kept_ids"][0]) for record in records)
+    ((kept, times),) = sets.most_common(1)
+    probs = {
+        record["token_ids"][-1]: math.exp(record["sampling"][0]["kept_log_probs"][0])
+        for record in records
+        if record["token_ids"][-1] in kept
+    }
+    assert times > 0.9 * count, sets  # rounding may move the edge from one batch to the next
+    assert set(probs) == kept
+    assert math.isclose(sum(probs.values()), 1, abs_tol=0.05)
 
 
 @torch.no_grad()

@@ -116,6 +116,16 @@ def spell(tokenizer, text):
     return [*ids, tokenizer.eos_token_id]
 
 
+def assert_trained_as_sampled(records, engine):
+    """Each run of trained tokens is one answer of the engine's, after the very prompt that it was given."""
+    trained = []
+    for record in records:
+        for start in record["turns"]:
+            end = [*record["mask"], 0].index(0, start)
+            trained.append((record["token_ids"][:start], record["token_ids"][start:end]))
+    assert trained == [(query.prompt_ids, ids) for query, ids in zip(engine.queries, engine.answers, strict=True)]
+
+
 def eventually(condition, pause=0.01):
     deadline = time.monotonic() + 20
     while not condition():

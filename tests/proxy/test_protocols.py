@@ -24,6 +24,7 @@ REPEAT = {"name": "repeat", "description": "Repeats text."}
 class Served:
     def __init__(self, url, engine):
         self.url, self.engine = f"{url}/sessions/one", engine
+        self.web = httpx.Client(headers={"x-api-key": KEY}, verify=False)
         self.openai = openai.OpenAI(
             base_url=f"{self.url}/v1", api_key=KEY, max_retries=0, _strict_response_validation=True
         )
@@ -34,7 +35,12 @@ class Served:
             self.engine.say(MODEL.tokenizer, reply)
 
     def records(self):
-        return httpx.get(f"{self.url}/trajectories", headers={"x-api-key": KEY}).json()
+        return self.web.get(f"{self.url}/trajectories").json()
+
+    def end(self):
+        self.web.delete(self.url)
+        for kept in (self.engine.script, self.engine.queries, self.engine.answers):
+            kept.clear()
 
     def trained(self):
         pairs = (zip(record["token_ids"], record["mask"], strict=True) for record in self.records())

@@ -28,7 +28,10 @@ class Demand:
 
 
 class Stored(NamedTuple):
-    """A conversation that is kept with its reply under a name, for a later request to go on from."""
+    """A conversation that is kept with its reply under a name, for a later request to go on from.
+
+    `tools` are in whichever form its protocol reads them back.
+    """
 
     name: str
     messages: list[Message]
@@ -39,6 +42,7 @@ class Stored(NamedTuple):
 class Ask:
     """Attributes:
     raw: a prompt to go on from, as text or ids, in place of `messages`.
+    added_tools: those that a message has told the model of, and that the template does not list.
     options: the chat template's own variables.
     thinking, effort: whether and how hard to reason, for a template that has a say in it.
     sampling: the fields of `Sampling` that the request gives.
@@ -48,6 +52,7 @@ class Ask:
     messages: Sequence[Message] = ()
     raw: str | Sequence[int] | None = None
     tools: Sequence[Mapping[str, Any]] = ()
+    added_tools: Sequence[Mapping[str, Any]] = ()
     options: Mapping[str, object] = field(default_factory=dict)
     thinking: bool | None = None
     effort: str | None = None

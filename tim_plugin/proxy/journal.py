@@ -162,6 +162,8 @@ class Journal:
         columns = {name: getattr(entry, name) for name in COLUMNS}
         if {len(values) for values in columns.values()} != {len(entry.reply.ids)}:
             raise TimError("its lists differ in length")
+        if len(entry.reply.calls) != len(entry.reply.call_ids):
+            raise TimError("its calls and their ids differ in number")
         routes = None if entry.routes is None else decode_routes(entry.routes)
         sample = Sample(list(entry.reply.ids), **columns, routes=routes, finish=entry.finish)
         if entry.kept_sets:

@@ -71,7 +71,7 @@ class Session:
         """The request's `n` choices. They are recorded together once all have finished, or not at all."""
         if len(self.turns) + ask.n > MAX_TURNS:
             raise ApiError(400, f"A session holds at most {MAX_TURNS} replies. Start another.", "session_full")
-        tools = Tools(ask.tools, self.template)
+        tools = Tools(ask.tools, self.template, ask.added_tools)
         tools.check_shown(ask.messages)
         prompt = await aside(size, self.prompt, ask, self._settings.context_length)
         parent = self._parent(prompt)
@@ -127,12 +127,12 @@ class Session:
         thinking = ask.thinking if ask.effort is None else ask.effort != "none"
         if thinking is not None:
             options |= dict.fromkeys([name for name in _THINKING_OPTIONS if template.has_option(name)][:1], thinking)
-        if ask.effort is not None and template.has_option("reasoning_effort") and (thinking or not options):
-            options["reasoning_effort"] = ask.effort
-        elif ask.effort is not None and (thinking or not options):
-            warn_once(
-                "reasoning_effort", "The chat template knows no levels of reasoning_effort, so they are all alike."
-            )
+        if ask.effort is not None and (thinking or not options):
+            if template.takes_effort(ask.effort):
+                options["reasoning_effort"] = ask.effort
+            else:
+                message = f"The chat template has no use for the reasoning_effort {ask.effort!r}, which is left out."
+                warn_once("reasoning_effort", message)
         return options | dict(ask.options)
 
     def _shared(self, stored: Stored | None) -> Stored | None:

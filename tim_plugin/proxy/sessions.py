@@ -130,8 +130,11 @@ class Sessions:
         """Writes the capture of each open session. Their journals stay, for the next proxy to go on with."""
         if self._store:
             for entry in self._entries.values():
-                with suppress(ApiError):
+                with suppress(ApiError, OSError):
                     self._save(entry, entry.session.turns)
+                    # Or the next proxy, which may be another job's, would start by writing them all again.
+                    if self._store.is_default and entry.journal:
+                        self._store.release(entry.journal)
             self._store.close()
         elif self._start and self._entries:
             logger.warning(f"{len(self._entries)} open sessions are gone. Without --no-capture they would be saved.")

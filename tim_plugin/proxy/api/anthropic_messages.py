@@ -3,23 +3,22 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, PrivateAttr, field_validator
+from pydantic import BaseModel, Field, PrivateAttr
 from pydantic_core import to_json
 
+from tim_plugin.proxy.api.anthropic_input import Conversation, InputMessage, Output
 from tim_plugin.proxy.api.request import (
     ApiRequest,
     Count,
     Json,
     Stops,
     ToolList,
-    choose_tools,
-    function_tool,
     named_events,
     new_id,
     output_schema,
 )
 from tim_plugin.proxy.ask import Ask, Demand, Stored
-from tim_plugin.proxy.chat.messages import Function, Message, ToolCall, join_text
+from tim_plugin.proxy.chat.messages import Message, join_text
 from tim_plugin.proxy.chat.template import Template
 from tim_plugin.proxy.errors import ApiError, unsupported
 from tim_plugin.proxy.limits import MAX_MESSAGES
@@ -41,27 +40,6 @@ _NO_THREAD = "thread_not_found"
 _SIGNATURE = "unsigned"
 
 
-class _Block(BaseModel):
-    type: str
-    text: str = ""
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: Json = {}
-    tool_use_id: str = ""
-    content: str | list[Any] | None = None
-
-
-class _Turn(BaseModel):
-    role: Literal["user", "assistant", "system"]
-    content: list[_Block]
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _read_content(cls, content: object) -> object:
-        return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
 class _ToolChoice(BaseModel):
     type: str = "auto"
     name: str | None = None
@@ -78,67 +56,62 @@ class _Thread(BaseModel):
     previous_message_id: str = ""
 
 
-class _Output(BaseModel):
-    effort: str | None = Field(default=None, pattern=r"^\w{1,32}$")
-    format: Json | None = None
-
-
 class MessagesRequest(ApiRequest):
-    messages: list[_Turn] = Field(max_length=MAX_MESSAGES)
+    messages: list[InputMessage] = Field(max_length=MAX_MESSAGES)
     system: str | list[Any] = ""
     tools: ToolList = []
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _Thinking | None = None
-    output_config: _Output = _Output()
+    output_config: Output = Output()
     output_format: Json = {}
     max_tokens: Count | None = None
     stop_sequences: Stops = []
     thread: _Thread | None = None
     _id: str = PrivateAttr(default_factory=lambda: new_id("msg_"))
+    _prefill: str = PrivateAttr("")
 
     def ask(self, session: Session) -> Ask:
-        earlier, listed = self._start(session)
-        messages, prefill, choice = earlier + _messages(self.messages), self._prefill(), self.tool_choice
-        if self.messages and messages[-1].role == "assistant" and messages.pop().tool_calls:
-            raise ApiError(400, "The last message has a tool_use with no tool_result after it.", param="messages")
+        conversation = self._start(session)
+        conversation.extend(self.messages)
+        messages = conversation.messages
+        choice = self.tool_choice
+        if self.messages and self.messages[-1].role == "assistant":  # which is the start of the reply
+            if (begun := messages.pop()).tool_calls:
+                raise ApiError(400, "The last message has a tool_use with no tool_result after it.", param="messages")
+            self._prefill = begun.content
         if not self.messages or not 0 < len(messages) <= MAX_MESSAGES:
             raise ApiError(400, f"A conversation has 1 to {MAX_MESSAGES} messages to answer.", param="messages")
         names = [choice.name] if choice.type == "tool" else None
-        tools, callable_ = choose_tools(listed, _MODES.get(choice.type, choice.type), names)
+        chosen = conversation.toolbox.choose(_MODES.get(choice.type, choice.type), names)
         schema = output_schema(self.output_config.format or self.output_format, "output_config.format")
-        if prefill and (callable_ or schema):
+        if self._prefill and (chosen.callable or schema):
             raise unsupported("messages", "A reply cannot both go on from a given start and be forced into a form")
         thinking = self.thinking.type != "disabled" if self.thinking else None
         single, budget = bool(choice.disable_parallel_tool_use), self.thinking.budget_tokens if self.thinking else None
         return Ask(
             messages,
-            tools=tools,
+            tools=chosen.tools,
+            added_tools=chosen.added_tools,
             thinking=thinking,
-            effort=None if thinking is False else self.output_config.effort,
-            demand=Demand(callable_, single, schema, "output_config.format", prefill, budget),
+            effort=None if thinking is False else conversation.effort or self.output_config.effort,
+            demand=Demand(chosen.callable, single, schema, "output_config.format", self._prefill, budget),
             max_tokens=self.max_tokens,
             stop=self.stop_sequences,
-            stored=Stored(self._id, messages, listed) if self.thread else None,
+            stored=Stored(self._id, messages, conversation.tools) if self.thread else None,
         )
 
-    def _start(self, session: Session) -> tuple[list[Message], list[Json]]:
+    def _start(self, session: Session) -> Conversation:
         """The messages before the request's own, and the tools. A thread that goes on sends neither again."""
         if self.thread and self.thread.type == "continue":
             if not (stored := session.stored(self.thread.previous_message_id)):
                 raise ApiError(404, "This session has no thread with that previous_message_id.", _NO_THREAD)
-            return stored.messages, stored.tools
+            return Conversation(stored.messages, stored.tools)
         system = self.system if isinstance(self.system, str) else join_text(self.system, "system")
-        tools = [function_tool(index, tool, "input_schema") for index, tool in enumerate(self.tools)]
-        return [Message(role="system", content=system)] * bool(system), tools
-
-    def _prefill(self) -> str:
-        """A last message of the assistant's is the start of the reply."""
-        is_given = self.messages and self.messages[-1].role == "assistant"
-        return _messages(self.messages)[-1].content if is_given else ""
+        return Conversation([Message(role="system", content=system)] * bool(system), self.tools)
 
     def answer(self, model: str, turns: Sequence[Turn], template: Template) -> Json:
         (turn,) = turns
-        reply, blocks, prefill = turn.reply, list[Json](), self._prefill()
+        reply, blocks, prefill = turn.reply, list[Json](), self._prefill
         if reply.reasoning:
             blocks.append({"type": "thinking", "thinking": reply.reasoning, "signature": _SIGNATURE})
         text = reply.content.lstrip().removeprefix(prefill.lstrip()) if prefill else reply.content
@@ -172,41 +145,6 @@ def error_body(error: ApiError) -> Json:
     kind = _ERRORS.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
     details = {"details": {"error_code": error.code}} if error.code == _NO_THREAD else {}
     return {"type": "error", "error": {"type": kind, "message": str(error), **details}}
-
-
-def _messages(turns: Sequence[_Turn]) -> list[Message]:
-    messages: list[Message] = []
-    for turn in turns:
-        blocks: dict[str, list[_Block]] = {"text": []}
-        blocks |= (
-            {"thinking": [], "redacted_thinking": [], "tool_use": []}
-            if turn.role == "assistant"
-            else {"tool_result": []}
-        )
-        for block in turn.content:
-            if block.type not in blocks:
-                raise unsupported("messages", f"A {turn.role} block of the type {block.type[:100]!r} is not served")
-            blocks[block.type].append(block)
-        text = "\n".join(block.text for block in blocks["text"])
-        if turn.role == "assistant":
-            # Two in a row are one turn, as when a prefill and the rest of its reply are sent back.
-            if not messages or messages[-1].role != "assistant":
-                messages.append(Message(role="assistant", tool_calls=[]))
-            last = messages[-1]
-            last.content += text
-            last.reasoning_content = "\n".join(block.thinking for block in blocks["thinking"]) or last.reasoning_content
-            calls = [
-                ToolCall(id=use.id, function=Function(name=use.name, arguments=use.input)) for use in blocks["tool_use"]
-            ]
-            last.tool_calls = [*(last.tool_calls or ()), *calls]
-            continue
-        for result in blocks["tool_result"]:
-            messages.append(
-                Message.model_validate({"role": "tool", "content": result.content, "tool_call_id": result.tool_use_id})
-            )
-        if blocks["text"] or not blocks["tool_result"]:
-            messages.append(Message(role=turn.role, content=text))
-    return messages
 
 
 def _block_events(block: Json) -> Iterator[Json]:

@@ -55,7 +55,7 @@ REFUSED = {name: (values, reason) for reason, fields in _NEUTRAL.items() for nam
 _HARMLESS = {
     *("user", "metadata", "safety_identifier", "store", "service_tier", "inference_geo", "request_id", "priority"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control", "cache_salt"),
-    *("prediction", "include", "stream_options", "max_tool_calls"),
+    *("prediction", "include", "stream_options", "max_tool_calls", "client_metadata"),
 }
 
 

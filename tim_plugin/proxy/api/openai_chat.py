@@ -4,13 +4,15 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, field_validator
 from pydantic_core import to_json
 
+from tim_plugin.proxy.api.openai_tools import client_arguments, custom_tool, model_arguments
 from tim_plugin.proxy.api.request import (
     ApiRequest,
     Choices,
     Count,
+    Effort,
     Json,
     Stops,
     ToolList,
@@ -20,22 +22,29 @@ from tim_plugin.proxy.api.request import (
     output_schema,
     token_log_probs,
 )
+from tim_plugin.proxy.api.toolbox import ToolKey
 from tim_plugin.proxy.ask import Ask, Demand
 from tim_plugin.proxy.chat.messages import Message
+from tim_plugin.proxy.chat.reply import Reply
 from tim_plugin.proxy.chat.template import Template
 from tim_plugin.proxy.errors import ApiError
 from tim_plugin.proxy.limits import MAX_MESSAGES
 from tim_plugin.proxy.session import Session
 from tim_plugin.proxy.turns import Turn
 
+# The types of tool that `tool_choice` names by their type alone.
+_UNNAMED = ("shell", "local_shell", "apply_patch", "tool_search")
+
 
 class ChatRequest(ApiRequest):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: ToolList = []
     tool_choice: str | Json = "auto"
+    functions: ToolList = []
+    function_call: str | Json = "auto"
     parallel_tool_calls: bool = True
     response_format: Json = {}
-    reasoning_effort: str | None = Field(None, pattern=r"^\w{1,32}$")
+    reasoning_effort: Effort | None = None
     thinking_token_budget: int | None = Field(None, ge=0)
     n: Choices = 1
     max_tokens: Count | None = None
@@ -45,28 +54,75 @@ class ChatRequest(ApiRequest):
     top_logprobs: Top = 0
     stream_options: Json = {}
 
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _read_messages(cls, messages: object) -> object:
+        return _with_function_calls(messages) if isinstance(messages, list) else messages
+
     def ask(self, session: Session) -> Ask:
-        tools, callable_ = choose_tools(self.tools, *tool_choice(self.tool_choice))
+        if self.functions and self.tools:
+            raise ApiError(400, "A request has either tools or functions.", param="functions")
+        given = self.tool_choice
+        if self.function_call != "auto":
+            given = self.function_call
+        mode, keys = tool_choice(given)
+        tools, demanded = choose_tools(self._as_functions(), mode, None if keys is None else [key.name for key in keys])
+        self._restore_custom_calls(session)
         schema = output_schema(self.response_format, "response_format")
+        is_single = bool(self.functions) or not self.parallel_tool_calls
         return Ask(
             self.messages,
             tools=tools,
             effort=self.reasoning_effort,
-            demand=Demand(callable_, not self.parallel_tool_calls, schema, budget=self.thinking_token_budget),
+            demand=Demand(demanded, is_single, schema, budget=self.thinking_token_budget),
             n=self.n,
             max_tokens=min(filter(None, (self.max_tokens, self.max_completion_tokens)), default=None),
             stop=self.stop,
             top=self.top_logprobs,
         )
 
+    def _as_functions(self) -> list[Json]:
+        tools = [{"type": "function", "function": function} for function in self.functions]
+        for index, given in enumerate(self.tools):
+            if isinstance(given.get("custom"), dict):
+                tool = custom_tool(given["custom"], "tools", f"tools[{index}]")
+                given = tool.as_function(tool.key.name)
+            tools.append(given)
+        return tools
+
+    def _custom_names(self) -> set[str]:
+        return {tool["custom"]["name"] for tool in self.tools if isinstance(tool.get("custom"), dict)}
+
+    def _restore_custom_calls(self, session: Session) -> None:
+        if not (names := self._custom_names()):
+            return
+        for message in self.messages:
+            for call in message.tool_calls or ():
+                if call.function.name in names and isinstance(call.function.arguments, dict):
+                    call.function.arguments = model_arguments(session, call.id, "custom", call.function.arguments)
+
+    def _message(self, reply: Reply) -> Json:
+        """With each call in the form of the tool that it calls."""
+        message = reply.message()
+        if self.functions and reply.calls:
+            message["function_call"] = message.pop("tool_calls")[0]["function"]
+        names = self._custom_names()
+        for index, call in enumerate(reply.calls):
+            if call.name in names and isinstance(call.arguments.get("input"), str):
+                custom = {"name": call.name, **client_arguments("custom", call.arguments)}
+                message["tool_calls"][index] = {"id": reply.call_ids[index], "type": "custom", "custom": custom}
+        return message
+
     def answer(self, model: str, turns: Sequence[Turn], template: Template) -> Json:
         choices = []
         for index, turn in enumerate(turns):
-            finish = "tool_calls" if turn.reply.calls and turn.sample.finish == "stop" else turn.sample.finish
+            finish = turn.sample.finish
+            if turn.reply.calls and finish == "stop":
+                finish = "function_call" if self.functions else "tool_calls"
             wanted = self.logprobs or self.top_logprobs
             log_probs = {"content": token_log_probs(turn, template, self.top_logprobs)} if wanted else None
             choices.append(
-                {"index": index, "message": turn.reply.message(), "logprobs": log_probs, "finish_reason": finish}
+                {"index": index, "message": self._message(turn.reply), "logprobs": log_probs, "finish_reason": finish}
             )
         return completion("chatcmpl-", "chat.completion", model, choices, turns)
 
@@ -75,21 +131,48 @@ class ChatRequest(ApiRequest):
         return chunks(whole | {"object": "chat.completion.chunk"}, deltas, self.stream_options)
 
 
-def tool_choice(given: str | Json) -> tuple[object, list[object] | None]:
-    """The mode, and the names that it allows. The Responses API has the same with less nesting."""
-
-    def inner(value: Any, key: str) -> Json:
-        value = value.get(key, value) if isinstance(value, dict) else {}
-        return value if isinstance(value, dict) else {}
-
+def tool_choice(given: str | Json) -> tuple[object, list[ToolKey] | None]:
+    """The mode, and the tools that it allows. The Responses API has the same with less nesting."""
     if isinstance(given, str):
         return given, None
-    if given.get("type") == "function":
-        return "required", [inner(given, "function").get("name")]
-    allowed = inner(given, "allowed_tools")
-    if given.get("type") != "allowed_tools" or not isinstance(allowed.get("tools"), list):
+    kind = given.get("type", "function")
+    if kind in ("function", "custom", *_UNNAMED):
+        return "required", [_tool_key(given)]
+    allowed = _inner(given, "allowed_tools")
+    if kind != "allowed_tools" or not isinstance(allowed.get("tools"), list):
         return None, None
-    return allowed.get("mode"), [inner(tool, "function").get("name") for tool in allowed["tools"]]
+    return allowed.get("mode"), [_tool_key(tool) for tool in allowed["tools"]]
+
+
+def _tool_key(given: Any) -> ToolKey:
+    kind = str(given.get("type", "function")) if isinstance(given, dict) else "function"
+    fields = _inner(given, kind)
+    namespace = fields.get("namespace")
+    return ToolKey(str(fields.get("name", kind)), kind, None if namespace is None else str(namespace))
+
+
+def _inner(value: Any, key: str) -> Json:
+    value = value.get(key, value) if isinstance(value, dict) else {}
+    return value if isinstance(value, dict) else {}
+
+
+def _with_function_calls(messages: list[Any]) -> list[Any]:
+    """Rewrites calls of custom tools, and the older `function_call` and its role, as `tool_calls` of functions."""
+    call_id = ""
+    for index, message in enumerate(messages):
+        if not isinstance(message, dict):
+            continue
+        if message.get("function_call") and not message.get("tool_calls"):
+            call_id = f"call{index:05}"  # nine letters and digits, as some templates demand
+            message["tool_calls"] = [{"id": call_id, "function": message["function_call"]}]
+        elif message.get("role") == "function":
+            message |= {"role": "tool", "tool_call_id": call_id}
+        elif isinstance(message.get("tool_calls"), list):
+            for call in message["tool_calls"]:
+                if isinstance(call, dict) and isinstance(custom := call.get("custom"), dict):
+                    function = {"name": custom.get("name"), "arguments": {"input": custom.get("input")}}
+                    call |= {"type": "function", "function": function}
+    return messages
 
 
 def completion(prefix: str, kind: str, model: str, choices: list[Json], turns: Sequence[Turn]) -> Json:
@@ -116,7 +199,7 @@ def error_body(error: ApiError) -> Json:
 def _deltas(choice: Json) -> Iterator[Json]:
     written, base = choice["message"], {"index": choice["index"], "logprobs": None, "finish_reason": None}
     yield base | {"delta": {"role": "assistant"}}
-    for key in ("reasoning_content", "content"):
+    for key in ("reasoning_content", "content", "function_call"):
         if written.get(key) is not None:
             yield base | {"delta": {key: written[key]}}
     for index, call in enumerate(written.get("tool_calls", ())):

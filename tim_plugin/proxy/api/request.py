@@ -3,7 +3,7 @@
 import math
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import to_json
@@ -26,6 +26,9 @@ Count = Annotated[int, Field(ge=1)]
 Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
 Top = Annotated[int, Field(ge=0, le=MAX_TOP)]
 ToolList = Annotated[list[Json], Field(max_length=MAX_TOOLS)]
+Effort = Annotated[str, Field(pattern=r"^\w{1,32}$")]
+NO_PARAMETERS: Json = {"type": "object", "properties": {}}
+_Model = TypeVar("_Model", bound=BaseModel)
 # What OpenAI reports for a log-prob that it cannot.
 _NO_LOG_PROB = -9999.0
 
@@ -92,17 +95,16 @@ def named_events(events: Iterable[Json]) -> bytes:
     return b"".join(b"event: %s\ndata: %s\n\n" % (event["type"].encode(), to_json(event)) for event in events)
 
 
-def function_tool(index: int, given: Mapping[str, Any], schema_key: str = "parameters") -> Json:
-    """A tool as chat templates take it, from a protocol that does not nest it."""
-    if given.get("type") not in (None, "function", "custom") or (
-        given.get("type") == "custom" and schema_key not in given
-    ):
-        raise unsupported(
-            "tools", f"tools[{index}] is of the type {str(given['type'])[:100]!r}. Only functions are served"
-        )
-    function = {"name": given.get("name"), "description": given.get("description") or ""}
-    function["parameters"] = given.get(schema_key) or {"type": "object", "properties": {}}
-    return {"type": "function", "function": function | ({"strict": True} if given.get("strict") else {})}
+def parse(model: type[_Model], given: object, param: str, where: str) -> _Model:
+    """A part of the request's `param`, in which null is no value. `where` names the part in an error."""
+    if isinstance(given, dict):
+        given = {key: value for key, value in given.items() if value is not None}
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        problem = error.errors(include_input=False)[0]
+        field = ".".join(map(str, problem["loc"]))[:200]
+        raise ApiError(400, ": ".join(filter(None, (where, field, problem["msg"]))) + ".", param=param) from None
 
 
 def choose_tools(
@@ -117,7 +119,7 @@ def choose_tools(
             raise ApiError(400, f"The parameters of tools[{index}] are not a JSON schema.", param="tools")
     known = [tool["function"]["name"] for tool in tools]
     if mode not in ("auto", "none", "required"):
-        raise unsupported("tool_choice", "It can be auto, none, required, or name functions")
+        raise unsupported("tool_choice", "It can be auto, none, required, or name tools that the client runs")
     if unknown := [name for name in names or () if name not in known]:
         raise ApiError(400, f"tool_choice names {str(unknown[0])[:100]!r}, which is not in tools.", param="tool_choice")
     allowed = [name for name in known if names is None or name in names]

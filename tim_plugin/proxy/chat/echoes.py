@@ -12,6 +12,7 @@ from pydantic_core import from_json
 from tim_plugin.proxy.chat.messages import Message
 from tim_plugin.proxy.chat.reply import Reply, cut
 from tim_plugin.proxy.chat.template import Template
+from tim_plugin.proxy.chat.tool_format import Call
 
 Ids = tuple[int, ...]
 _Calls = tuple[tuple[str, str], ...]
@@ -54,21 +55,25 @@ class Echoes:
         self._template = template
         self._sources: list[Source] = []
         self._by_key: dict[tuple[str, _Calls], list[Source]] = {}
-        self._call_ids: set[str] = set()
+        self._calls: dict[str, Call] = {}
 
     def name_calls(self, reply: Reply) -> None:
         """With the ids that the model wrote, unless it repeats one: agents take that for a repeated call."""
         for call in reply.calls:
             # Nine letters and digits, as some templates demand.
-            identity = call.id if call.id and call.id not in self._call_ids else secrets.token_hex(5)[:9]
+            identity = call.id if call.id and call.id not in self._calls else secrets.token_hex(5)[:9]
             reply.call_ids.append(identity)
-            self._call_ids.add(identity)
+            self._calls[identity] = call
 
     def add(self, source: Source) -> None:
         reply = source.reply
         self._sources.append(source)
         self._by_key.setdefault((reply.content.strip(), _comparable(reply.calls)), []).append(source)
-        self._call_ids.update(reply.call_ids)
+        self._calls.update(zip(reply.call_ids, reply.calls, strict=True))
+
+    def call(self, identity: str) -> Call | None:
+        """The call that the client got under this id."""
+        return self._calls.get(identity)
 
     def read(self, message: Message) -> Said:
         calls = [(call.function.name, parsed(call.function.arguments)) for call in message.tool_calls or ()]

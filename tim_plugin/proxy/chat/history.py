@@ -50,7 +50,8 @@ class History:
         prompt, call_ids = Prompt(*self.echoes.trace(said)), dict[str, str]()
         pairs = enumerate(zip(said, prompt.echoes, strict=True))
         written = [self._write(one, echo, index, call_ids) for index, (one, echo) in pairs]
-        text = template.render(written, tools, strftime_now=self.started.strftime, **options)
+        translated = template.translate_roles(written, bool(tools))
+        text = template.render(translated, tools, strftime_now=self.started.strftime, **options)
         position = 0
         for index, group in groupby(_MARKED.finditer(text), lambda mark: int(mark[2])):
             marks, echo = list(group), prompt.echoes[index]

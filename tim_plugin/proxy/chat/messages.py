@@ -44,7 +44,7 @@ class Message(BaseModel):
 
 
 def join_text(parts: Sequence[object], param: str) -> str:
-    texts = [part.get("text") if isinstance(part, dict) else None for part in parts]
+    texts = [part.get("text", part.get("refusal")) if isinstance(part, dict) else None for part in parts]
     if not all(isinstance(text, str) for text in texts):
         raise unsupported(param, "Only text parts are served, not images, audio or files")
     return "\n".join(map(str, texts))

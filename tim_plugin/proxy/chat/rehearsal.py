@@ -141,6 +141,7 @@ class _Rehearsal:
         return reply, thinking if reply.reasoning else own
 
     def _render(self, messages: Sequence[Mapping[str, object]], asks: bool) -> str:
+        messages = self._template.translate_roles(messages, bool(self._tools))
         return self._template.render(messages, self._tools, asks, strftime_now=self._history.started.strftime)
 
     def _prompt(self) -> tuple[Prompt, str]:

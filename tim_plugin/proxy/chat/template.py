@@ -10,8 +10,9 @@ from tim_plugin.errors import TimError
 from tim_plugin.hf.types import Tokenizer
 from tim_plugin.proxy.chat.codec import Codec
 from tim_plugin.proxy.chat.reasoning import Think, find_think
+from tim_plugin.proxy.chat.roles import Roles, find_roles
 from tim_plugin.proxy.chat.tool_style import ToolStyle
-from tim_plugin.proxy.chat.trials import ANSWER, ANSWERED, ASKED, Trials
+from tim_plugin.proxy.chat.trials import ANSWER, ANSWERED, ASKED, Messages, Trials
 from tim_plugin.proxy.errors import ApiError, unsupported
 
 
@@ -67,6 +68,15 @@ class Template:
         self.stop_ids = frozenset(declared | {self.codec.added[stop] for stop in self.trials.stops})
         self.role_ids = frozenset(self.codec.added[stop] for stop in self.trials.role_stops)
         self.past_end_id = self.codec.added.get(self.trials.past_end)
+        self._roles: dict[tuple[bool, bool], Roles] = {}
+
+    def translate_roles(self, messages: Messages, has_tools: bool) -> Messages:
+        """With only the roles that the template shows, in the places where it does."""
+        writer = self.tool_style.writer if self.tool_style else None  # start-up may yet refuse its tools
+        key = (writer is not None, has_tools)
+        if key not in self._roles:
+            self._roles[key] = find_roles(self.render, writer, has_tools)
+        return self._roles[key].translate(messages)
 
     def render(
         self,
@@ -119,6 +129,16 @@ class Template:
 
     def has_option(self, name: str) -> bool:
         return name.isidentifier() and bool(re.search(rf"\b{name}\b", self._source))
+
+    def takes_effort(self, level: str) -> bool:
+        """Some templates know only a few levels, and refuse the others."""
+        if not self.has_option("reasoning_effort"):
+            return False
+        try:
+            self.render([ASKED], reasoning_effort=level)
+        except ApiError:
+            return False
+        return True
 
     def check_options(self, options: Collection[str]) -> None:
         """A client may set the template's own variables, and none of the renderer's."""

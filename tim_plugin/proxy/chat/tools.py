@@ -11,7 +11,13 @@ from tim_plugin.proxy.errors import unsupported
 
 
 class Tools:
-    def __init__(self, tools: Sequence[Mapping[str, Any]], template: Template) -> None:
+    """The template lists `tools`. The conversation itself has told the model of the `added` ones."""
+
+    def __init__(
+        self, tools: Sequence[Mapping[str, Any]], template: Template, added: Sequence[Mapping[str, Any]] = ()
+    ) -> None:
+        self._listed = [tool["function"]["name"] for tool in tools]
+        tools = [*tools, *added]
         if tools and template.tool_style is None:
             fix = "Pass another with --chat-template"
             raise unsupported("tools", f"The model's chat template cannot serve them: {template.no_tools}. {fix}")
@@ -24,7 +30,7 @@ class Tools:
         """That the model will learn of them, from the template or else from the agent's own words."""
         if self._style and not self._style.lists_tools:
             told = "\n".join(message.content for message in messages if message.role == "system")
-            if missing := [name for name in self.schemas if name not in told]:
+            if missing := [name for name in self._listed if name not in told]:
                 fix = f"Describe {missing[0][:100]!r} in a system message, or pass another with --chat-template"
                 raise unsupported("tools", f"The model's chat template does not list them. {fix}")
 
