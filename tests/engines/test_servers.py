@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from tests.engines import tiny_moe
 from tests.engines.stacks import ENGINES, SGLANG_ARGUMENTS
 from tests.launcher import environment, output, running
-from tests.proxy.command import compare, converse, tim_proxy
+from tests.proxy.command import assert_kept_sets_are_the_engine_s, compare, converse, tim_proxy
 from tim_plugin import TimError
 from tim_plugin.probe import probe_server
 from tim_plugin.remote.sampling import RemoteSampler
@@ -73,6 +73,7 @@ def served(request, tmp_path_factory):
     def talk(server):
         with tim_proxy("--model", tmp_path / "model", "--url", server.url, "--routing-replay") as url:
             records.extend(converse(url, stop="3"))
+            assert_kept_sets_are_the_engine_s(url)
             # With no max_tokens, a reply may take the rest of the context, and the engine must accept that.
             client = openai.OpenAI(base_url=f"{url}/sessions/long/v1", api_key="none")
             long = client.chat.completions.create(model="any", messages=[{"role": "user", "content": "1 " * 249}])

@@ -101,7 +101,7 @@ def test_the_next_proxy_goes_on_from_what_is_on_disk(tmp_path, damage):
 
 
 def test_a_journal_of_format_1_opens_whole_and_goes_on(tmp_path):
-    """The files in journals/ were written by commit 9a9aa9f: a call and an answer, through the Responses API."""
+    """The files in journals/ were written by commit 9a9aa9f: a stored response, and a thread of Anthropic's."""
     written = Path(__file__).with_name("journals")
     shutil.copytree(written, tmp_path / "open" / "gone", ignore=shutil.ignore_patterns("*.json"))
     (before,) = json.loads((written / "format-1-records.json").read_text())
@@ -117,6 +117,11 @@ def test_a_journal_of_format_1_opens_whole_and_goes_on(tmp_path):
             previous_response_id="resp_98e9909b5745615f732dde31",
         )
         assert turn_counts(url) == [3]
+        engine.say(MODEL.tokenizer, "42")
+        thread = {"type": "continue", "previous_message_id": "msg_b3c33bc27872ac90a00548ff"}
+        asked = {"messages": [{"role": "user", "content": "sum"}], "thread": thread}
+        httpx.post(f"{url}/sessions/two/v1/messages", json=asked).raise_for_status()
+        assert [len(record["turns"]) for record in httpx.delete(f"{url}/sessions/two").json()] == [2]
     journal, turns, problem = read_journal(next(tmp_path.rglob("*.turns")))
     assert (journal.header.format, len(turns), problem) == (2, 3, None)
 

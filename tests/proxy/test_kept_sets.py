@@ -105,6 +105,7 @@ class Server:
         if query.top > self.max_top:
             self.refusals += 1
             raise Refused("too many")
+        assert query.top <= len(PROBS)  # a real engine's process ends here
         stages = {"raw": Sampling(), "tempered": Sampling(query.sampling.temperature), "processed": query.sampling}
         values = stages[self.mode].log_probs(torch.tensor([PROBS]).log())[0].clamp(min=-9999).tolist()
         top = list(zip(values, range(query.top), strict=False))
@@ -123,13 +124,20 @@ def test_a_server_s_set_follows_its_own_rule(engine, mode, kept):
     assert answer.top == []
 
 
-def test_a_server_that_cannot_tell_a_set_still_answers():
-    server = Server("vllm", "raw", max_top=20)
+def test_a_server_is_asked_for_no_more_log_probs_than_it_has_tokens():
+    engine = HttpEngine(Server("vllm", "raw"), vocabulary=len(PROBS))
+    answer = asyncio.run(engine.generate(Query([4], 1, Sampling(top_k=80))))
+    assert answer.kept.sets.sizes.tolist() == [len(PROBS)]
+
+
+@pytest.mark.parametrize("max_top, size, refusals", [(40, 20, 1), (20, 20, 2), (14, None, 3)])
+def test_a_server_that_cannot_tell_a_set_still_answers(max_top, size, refusals):
+    server = Server("vllm", "raw", max_top)
     engine = HttpEngine(server)
 
     async def run():
-        settings = (Sampling(top_k=50), Sampling(top_k=20), Sampling(top_k=50), Sampling(top_p=0.9))
+        settings = (Sampling(top_k=50), Sampling(top_k=20), Sampling(top_k=4), Sampling(top_p=0.9))
         return [await engine.generate(Query([4], 1, sampling)) for sampling in settings]
 
-    assert [answer.kept and len(answer.kept.sets.ids) for answer in asyncio.run(run())] == [None, 20, None, None]
-    assert server.refusals == 1
+    assert [answer.kept and len(answer.kept.sets.ids) for answer in asyncio.run(run())] == [None, size, 4, None]
+    assert server.refusals == refusals

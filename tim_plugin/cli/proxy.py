@@ -102,7 +102,8 @@ async def _serve(
         client = EngineClient(args.url, os.environ.get(ENGINE_KEY), open_files.max_connections())
         stack.push_async_callback(client.close)
         await client.connect()
-        engine, context = HttpEngine(client, layout), client.protocol.context_length
+        engine = HttpEngine(client, layout, getattr(config.get_text_config(), "vocab_size", None))
+        context = client.protocol.context_length
         where = f"{client.protocol.engine} at {client.url}"
         if args.routing_replay and (await engine.generate(Query([1, 2], 1))).routes is None:
             raise TimError(f"{client.url} returns no routes. Start it with --enable-return-routed-experts")

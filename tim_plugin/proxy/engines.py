@@ -24,9 +24,6 @@ from tim_plugin.remote.draws import Recording
 from tim_plugin.remote.kept_sets import PROBE, LogProbMode, derive_sets, vllm_mode
 from tim_plugin.remote.protocol import Answer, KeptSets, Query
 
-# More than will tie for the likeliest token.
-_PROBE_TOP = 8
-
 
 class _TopScheduler(Scheduler):
     tops: ClassVar[WeakKeyDictionary[Request, list[list[tuple[float, int]]] | None]] = WeakKeyDictionary()
@@ -76,13 +73,14 @@ class HttpEngine:
     Nothing is streamed: vLLM's OpenAI streams carry no routes, and a reply cut off midway could not be recorded.
     """
 
-    def __init__(self, client: Client, layout: RouteLayout | None = None) -> None:
+    def __init__(self, client: Client, layout: RouteLayout | None = None, vocabulary: int | None = None) -> None:
         self._client = client
         self._layout = layout
+        self._vocabulary = vocabulary or math.inf
         self._returns_routes = False
         self._mode: LogProbMode | None = None
         self._probing = asyncio.Lock()
-        self._max_top = math.inf  # until the server has refused more than `MAX_TOP` top log-probs
+        self._max_top = math.inf  # until the server has refused to give so many top log-probs
 
     async def generate(self, query: Query) -> Answer:
         engine = self._client.protocol.engine
@@ -92,7 +90,7 @@ class HttpEngine:
             if query.sampling.truncates:
                 answer = await self._complete_with_sets(query)
             else:
-                answer = await self._client.complete(query, self._layout)
+                answer = await self._complete(query, query.top)
         except Refused as error:
             raise ApiError(400, str(error), "engine_refused") from None
         except Unavailable as error:
@@ -105,40 +103,47 @@ class HttpEngine:
             raise TimError(f"{engine} returned no routes, although it did before")
         return answer
 
+    async def _complete(self, query: Query, top: int) -> Answer:
+        top = int(min(top, self._vocabulary))  # more top log-probs than there are tokens crash either engine
+        return await self._client.complete(query if top == query.top else replace(query, top=top), self._layout)
+
     async def _complete_with_sets(self, query: Query) -> Answer:
-        width = self._width(query.sampling)
-        try:
-            answer = await self._client.complete(replace(query, top=max(query.top, width)), self._layout)
-        except Refused:
-            if width <= MAX_TOP:
-                raise
-            # vLLM has a limit, 20 by default. If the same request passes with no more than that, it was the cause.
-            width = MAX_TOP if query.sampling.top_k <= MAX_TOP else 0
-            answer = await self._client.complete(replace(query, top=max(query.top, width)), self._layout)
-            self._max_top = MAX_TOP
+        max_top = self._max_top
+        width = self._width(query.sampling, max_top)
+        while True:
+            try:
+                answer = await self._complete(query, max(query.top, width))
+                break
+            except Refused:
+                if width <= query.top:
+                    raise
+                max_top = width - 1  # vLLM has a limit, which is 20 by default
+                width = self._width(query.sampling, MAX_TOP) if width > MAX_TOP else 0
+        self._max_top = min(self._max_top, max_top)  # the same request passed with fewer, so that was the cause
         if width and answer.token_ids:
-            answer.kept = derive_sets(answer, query.sampling, await self._log_prob_mode(query))
+            sampling = replace(query.sampling, top_k=int(min(query.sampling.top_k, self._vocabulary)))
+            answer.kept = derive_sets(answer, sampling, await self._log_prob_mode(query, width))
         if answer.token_ids and not answer.kept:
             _warn_no_sets(
-                f"a server tells them only under a top_k of 1 to {MAX_KEPT_TOP_K}. For a top_k above {MAX_TOP}, "
-                "start vLLM with --max-logprobs -1"
+                f"a server tells them only under a top_k of 1 to {MAX_KEPT_TOP_K}, and vLLM only up to its "
+                f"--max-logprobs, which is {MAX_TOP} by default"
             )
         answer.top = [step[: query.top] for step in answer.top] if query.top else []
         return answer
 
-    def _width(self, sampling: Sampling) -> int:
+    def _width(self, sampling: Sampling, max_top: float) -> int:
         """How many top log-probs hold a kept set. 0 if the server cannot give that many."""
-        if not 0 < sampling.top_k <= min(MAX_KEPT_TOP_K, self._max_top):
+        if not 0 < sampling.top_k <= min(MAX_KEPT_TOP_K, max_top):
             return 0
         width = Recording(sets=True).width(sampling, keeps_ties=self._client.protocol.engine == "vllm")
-        return int(min(width, self._max_top))
+        return int(min(width, max_top))
 
-    async def _log_prob_mode(self, query: Query) -> LogProbMode:
+    async def _log_prob_mode(self, query: Query, width: int) -> LogProbMode:
         if self._client.protocol.engine == "sglang":
             return LogProbMode.TEMPERED
         async with self._probing:
             while self._mode is None:
-                probe = await self._client.complete(Query(query.prompt_ids[:8], 1, PROBE, top=_PROBE_TOP), None)
+                probe = await self._complete(Query(query.prompt_ids[:8], 1, PROBE), width)
                 if probe.token_ids:
                     self._mode = vllm_mode(probe)
                 else:  # the engine is taking new weights
