@@ -193,7 +193,8 @@ def test_without_tensorboard_the_error_names_it(tim, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ("Traceback (most recent call last):\n", "has no line `step:N - name:value`"),
+        ("Traceback (most recent call last):\n", "has no line like `step:1 - name:value`"),
+        ("", "has no line like"),
         ("step:1 - train/loss:0.5\n", "logs no training step with critic/score/mean"),
         ("Wall time,Step,Value\n1,1,1\n", "logs no training step with critic/score/mean"),
         ("Relative Time,run - actor/entropy\n0.5,1\n", "Export the chart with Step"),
@@ -203,7 +204,7 @@ def test_without_tensorboard_the_error_names_it(tim, tmp_path, monkeypatch):
         ('{"step":1,"data":' + "[" * 100_000, "recursion limit"),
         ("step:1 - " + "x" * (18 << 20), "a line of more than 16 MiB"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_unusable_input_names_the_cause(tim, tmp_path, content, words):
     (tmp_path / "log").write_text(content)

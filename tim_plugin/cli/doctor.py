@@ -79,10 +79,7 @@ def _read(path: Path, step: int | None, run: str | None) -> RunOutput | RunLog:
         try:
             return read_log(path, run)
         except NoLogError as no_log:
-            try:
-                return read_output(path, step)
-            except TimError as no_capture:
-                raise TimError(f"{no_log}. Nor is it a capture: {no_capture}") from None
+            return _read_capture_instead(path, step, no_log)
     try:
         return read_output(path, step)
     except NoRowsError as no_rows:
@@ -92,6 +89,16 @@ def _read(path: Path, step: int | None, run: str | None) -> RunOutput | RunLog:
             raise no_rows from None
         except NoMetricsError as no_metrics:
             raise TimError(f"{no_rows} {no_metrics}") from None
+
+
+def _read_capture_instead(path: Path, step: int | None, no_log: NoLogError) -> RunOutput:
+    try:
+        output = read_output(path, step)
+    except TimError as no_capture:
+        raise TimError(f"{no_log}. Nor is it a capture: {no_capture}") from None
+    if not output.stats.rows:
+        raise TimError(" ".join([f"{no_log}, and holds no trajectory with a sampled token.", *output.notes]))
+    return output
 
 
 def _postmortem(args: argparse.Namespace, log: RunLog, checkpoints: Checkpoints | None) -> int:

@@ -15,6 +15,8 @@ from tim_plugin.errors import TimError
 __all__ = ["NoLogError", "NoMetricsError", "RunLog", "is_log", "read_log"]
 
 _FOLDERS_SHOWN = 5
+_CONSOLE_LINE = "`step:1 - name:value`"
+_JSON_LINE = '`{"step": 1, "data": {...}}`'
 
 
 class NoLogError(TimError):
@@ -108,7 +110,7 @@ def _read_file(path: Path, kind: Format, run: str | None) -> list[LogFile]:
 
 def _why_unusable(path: Path, logs: list[LogFile], notes: list[str]) -> TimError:
     if not any(log.has_steps for log in logs):
-        return NoLogError(f"{path} has no line `step:N - name:value`, which veRL's console log has for each step")
+        return NoLogError(f"{path} has no line like {_CONSOLE_LINE} or {_JSON_LINE}, as veRL logs each step")
     wanted = ", ".join(aliases[0] for aliases in (names.REWARD, names.ENTROPY, names.LENGTH, names.GRAD_NORM))
     damage = [*notes, *(note for log in logs for note in log.notes)][:1]
     return NoMetricsError(" ".join([f"{path} logs no training step with {wanted} or a mismatch metric.", *damage]))

@@ -9,6 +9,7 @@ from enum import Enum
 from io import BufferedReader
 from pathlib import Path
 
+from tim_plugin.data.record import SUFFIX
 from tim_plugin.doctor.logs import console, events, file_logger, wandb_csv
 from tim_plugin.doctor.readers import json_lines, pickles
 from tim_plugin.errors import TimError
@@ -31,7 +32,7 @@ class Format(Enum):
 
 def identify(path: Path, is_named: bool) -> Format | None:
     """None is a capture, a dump or the like. Any other text may be a console log, if it `is_named` by the user."""
-    if not path.is_file():  # a pipe can be read only once
+    if path.suffix == SUFFIX or not path.is_file():  # a pipe can be read only once
         return None
     with path.open("rb") as file:
         if events.is_event_file(file.peek(64)):
