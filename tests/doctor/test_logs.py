@@ -6,10 +6,11 @@ import sys
 
 import numpy as np
 import pytest
+from torch.utils.tensorboard import SummaryWriter
 
 from tests.doctor import logs
 from tests.doctor.logs import K3, LED, console, console_text, history, order, renamed, wandb_chart
-from tim_plugin.doctor.logs import log_file, read_log, text
+from tim_plugin.doctor.logs import events, log_file, read_log, text
 
 WRITERS = [console, logs.file_logger, logs.tensorboard, logs.wandb_history]
 RAY = "\x1b[36m(TaskRunner pid=71)\x1b[0m "
@@ -182,6 +183,17 @@ def test_a_damaged_event_is_left_out_with_a_note(tmp_path):
     log = read_log(path)
     assert log.curves.mismatch.curve.steps.tolist() == list(range(2, 61))
     assert "damaged" in log.notes[0]
+
+
+def test_events_across_blocks_and_beside_text_are_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(events, "_BLOCK", 500)
+    with SummaryWriter(tmp_path) as writer:
+        for step in range(40):
+            writer.add_scalar(K3, step / 8, step, new_style=step % 2 == 0)
+            writer.add_text("actor/entropy", "x" * 30 * step, step)
+    log = read_log(tmp_path)
+    assert values(log.curves.mismatch.curve) == {step: step / 8 for step in range(40)}
+    assert (len(log.curves.entropy), log.notes) == (0, [])
 
 
 def test_without_tensorboard_the_error_names_it(tim, tmp_path, monkeypatch):

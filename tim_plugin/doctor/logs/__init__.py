@@ -54,6 +54,8 @@ def read_log(path: Path, run: str | None = None) -> RunLog:
     notes: list[str] = []
     by_format = _read_files(path, run, notes)
     every = [log for logs in by_format.values() for log in logs]
+    for log in every:
+        log.drop_superseded()
     usable = {kind: [log for log in by_format[kind] if names.CURVES & log.columns.keys()] for kind in Format}
     if not any(usable.values()):
         raise _why_unusable(path, every, notes)

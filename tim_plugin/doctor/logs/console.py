@@ -1,5 +1,6 @@
 """veRL's console log: a line `step:N - name:value - ...` for each step, among all else that the job printed."""
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -12,10 +13,6 @@ from tim_plugin.doctor.logs.log_file import LogFile
 STEP = re.compile(r"step:(?:(?<![A-Za-z/_]step:)|(?<=\[0mstep:))([0-9]{1,12})(?= - )")
 _NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*(?:[eE][-+]?[0-9]+)?|nan|inf)"
 _LINE_END = r"(?:\x1b\[[0-9;]*m| \[repeated [0-9]+x across cluster\][^\n]*|[ \t])*\n"
-# A value counts only if the next pair or the line's end follows it, since another process may have cut it off.
-_PAIR = re.compile(
-    rf" - ({'|'.join(map(re.escape, sorted(names.ALL)))}):(?:np\.\w+\()?({_NUMBER})\)?(?:(?= - )|({_LINE_END}))"
-)
 _SAVED = re.compile(
     r"(?:local_global_step_folder:|Saving (?:actor )?checkpoint to:?|Saved model to|Resuming from) "
     r"([^\n]{1,1000}?)/global_step_([0-9]{1,12})"
@@ -30,9 +27,10 @@ def read(path: Path) -> LogFile:
     log = LogFile(path)
     endings: Counter[str] = Counter()
     for block in text.blocks(log):
+        pair = _pair_pattern(log.drop_superseded())
         for step, start, end in _step_lines(block):
             log.has_steps = True
-            pairs = _PAIR.findall(block, start, end)
+            pairs = pair.findall(block, start, end)
             if pairs and pairs[-1][2]:
                 last = pairs[-1][0]
                 endings[last] += 1
@@ -42,6 +40,13 @@ def read(path: Path) -> LogFile:
                 log.add(step, [(name, float(value)) for name, value, _ in pairs])
         _read_settings(block, log)
     return log
+
+
+@functools.cache
+def _pair_pattern(wanted: frozenset[str]) -> re.Pattern[str]:
+    """A value counts only if the next pair or the line's end follows it, since another process may have cut it off."""
+    name = "|".join(map(re.escape, sorted(wanted)))
+    return re.compile(rf" - ({name}):(?:np\.\w+\()?({_NUMBER})\)?(?:(?= - )|({_LINE_END}))")
 
 
 def _step_lines(block: str) -> Iterator[tuple[int, int, int]]:

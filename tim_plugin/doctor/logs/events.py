@@ -4,14 +4,14 @@ TensorBoard parses each event and gives its checksum. Its own loader checks and 
 in silence at a damaged one, so the records are walked here, and only those with a wanted name are handed to it.
 """
 
+import functools
 import re
 import struct
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from tim_plugin.doctor.logs import names
-from tim_plugin.doctor.logs.log_file import MAX_BYTES, LogFile, is_step
+from tim_plugin.doctor.logs.log_file import LogFile, is_step
 from tim_plugin.errors import TimError
 from tim_plugin.log import progress
 
@@ -19,9 +19,7 @@ from tim_plugin.log import progress
 _HEADER = struct.Struct("<QI")
 _CHECKSUM = struct.Struct("<I")
 _VERSION = b"brain.Event:"
-_LARGEST_SCALAR_EVENT = 1 << 16
-# A tag is the first field of its message: the byte 10, its length, and its text.
-_TAG = re.compile(b"\n(?:%b)" % b"|".join(re.escape(bytes([len(name)]) + name.encode()) for name in sorted(names.ALL)))
+_BLOCK = 1 << 20
 
 
 def is_event_file(start: bytes) -> bool:
@@ -39,51 +37,70 @@ def read(path: Path) -> LogFile:
 
     log = LogFile(path, has_steps=True)
     damaged = []
-    for number, data, checksum in progress(_wanted_records(log, masked_crc32c), f"Reading {path.name!r}", "value"):
+    for place, data, checksum in progress(_wanted_records(log, masked_crc32c), f"Reading {path.name!r}", "value"):
         try:
             if masked_crc32c(data) != checksum:
                 raise ValueError("wrong checksum")
             event = Event.FromString(data)
-            values = [
-                (value.tag, make_ndarray(value.tensor).item() if value.HasField("tensor") else value.simple_value)
-                for value in event.summary.value
-                if value.tag in names.ALL and _is_scalar(value)
-            ]
-            if values and is_step(event.step):
-                log.add(event.step, values)
+            step = event.step
+            for value in event.summary.value:
+                tag = value.tag
+                if tag not in names.ALL or not is_step(step):
+                    continue
+                kind = value.WhichOneof("value")
+                if kind == "simple_value":
+                    log.add(step, [(tag, value.simple_value)])
+                elif kind == "tensor" and not value.tensor.tensor_shape.dim:
+                    log.add(step, [(tag, make_ndarray(value.tensor).item())])
         except (DecodeError, ValueError, TypeError):
-            damaged.append(number)
-    log.note_damage(len(damaged), "event", min(damaged, default=0))
+            damaged.append(place)
+    log.note_damage(len(damaged), "events", f"byte {min(damaged, default=0)}")
     return log
 
 
-def _is_scalar(value: Any) -> bool:
-    return value.HasField("simple_value") or (value.HasField("tensor") and not value.tensor.tensor_shape.dim)
-
-
 def _wanted_records(log: LogFile, checksum_of: Callable[[bytes], int]) -> Iterator[tuple[int, bytes, int]]:
-    """The number, the event and the checksum of each that has a wanted name."""
-    lengths: dict[bytes, int] = {}  # most headers recur, so each is checked once
-    number = 0
-    with log.path.open("rb", buffering=1 << 20) as file:
-        while header := file.read(_HEADER.size):
-            number += 1
-            length = lengths.get(header)
-            if length is None:
-                if len(header) < _HEADER.size:
+    """The place in the file, the event and the checksum of each record that has a wanted name."""
+    sizes: dict[bytes, int] = {}  # most headers recur, so each is checked once
+    header_size = _HEADER.size
+    file_size = log.path.stat().st_size
+    offset = 0
+    with log.path.open("rb") as file:
+        while offset < file_size:
+            file.seek(offset)
+            block = file.read(_BLOCK)
+            block_size = len(block)
+            tags = _tag_pattern(log.drop_superseded())
+            start = 0
+            tag = -1
+            while True:
+                header = block[start : start + header_size]
+                size = sizes.get(header) or _record_size(header, checksum_of)
+                if not size or start + size > block_size:
                     break
-                length, checksum = _HEADER.unpack(header)
-                if checksum != checksum_of(header[:8]) or length > MAX_BYTES:
-                    break
-                if length > _LARGEST_SCALAR_EVENT:
-                    file.seek(length + _CHECKSUM.size, 1)
-                    continue
-                lengths[header] = length
-            record = file.read(length + _CHECKSUM.size)
-            if len(record) < length + _CHECKSUM.size:
-                break
-            if _TAG.search(record):
-                yield number, record[:length], _CHECKSUM.unpack_from(record, length)[0]
-        else:
-            return
-    log.notes.append(f"{log.path} is cut short or damaged at event {number}, and the rest was left out.")
+                sizes[header] = size
+                if tag < start:
+                    match = tags.search(block, start)
+                    tag = match.start() if match else block_size
+                if tag < start + size:
+                    end = start + size - _CHECKSUM.size
+                    yield offset + start, block[start + header_size : end], _CHECKSUM.unpack_from(block, end)[0]
+                start += size
+            if not start and (not size or offset + size > file_size):
+                log.notes.append(f"{log.path} is cut short or damaged at byte {offset}, and the rest was left out.")
+                return
+            offset += start or size  # a record that is larger than a block holds no scalar
+
+
+@functools.cache
+def _tag_pattern(wanted: frozenset[str]) -> re.Pattern[bytes]:
+    """A tag is the first field of its message: the byte 10, its length, and its text."""
+    fields = (re.escape(bytes([len(name)]) + name.encode()) for name in sorted(wanted))
+    return re.compile(b"\n(?:%b)" % b"|".join(fields))
+
+
+def _record_size(header: bytes, checksum_of: Callable[[bytes], int]) -> int:
+    """0 if the header is cut short or damaged."""
+    if len(header) < _HEADER.size:
+        return 0
+    length, checksum = _HEADER.unpack(header)
+    return _HEADER.size + length + _CHECKSUM.size if checksum == checksum_of(header[:8]) else 0

@@ -30,7 +30,7 @@ def read(path: Path) -> LogFile:
         elif line.strip(PADDING):
             damaged += 1
             first_damaged = first_damaged or number
-    log.note_damage(damaged, "line", first_damaged)
+    log.note_damage(damaged, "lines", f"line {first_damaged}")
     return log
 
 

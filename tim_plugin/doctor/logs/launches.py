@@ -46,7 +46,8 @@ def join(logs: Sequence[LogFile], has_all_metrics: bool) -> Joined:
     """Unless each file `has_all_metrics` of its launch, it replaces only those that it has."""
     if sum(len(log.steps) for log in logs) > MAX_STEPS:
         raise TimError(f"{logs[0].path} and the files beside it log more than {MAX_STEPS:,} steps. Pass fewer")
-    steps = np.concatenate([np.frombuffer(log.steps, np.int64) for log in logs])
+    logged = [np.frombuffer(log.steps, np.int64) for log in logs]
+    steps = np.concatenate(logged) if len(logs) > 1 else logged[0]
     if not (steps[1:] > steps[:-1]).all():
         steps = np.unique(steps)
     table = {name: np.full(len(steps), np.nan, np.float32) for log in logs for name in log.columns}

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tim_plugin.doctor.logs import names
 from tim_plugin.errors import TimError
 
 MAX_STEPS = 4_000_000
@@ -50,9 +51,16 @@ class LogFile:
                 column.extend(_MISSING * (row - len(column)))
             column.append(value if math.isfinite(value) else math.inf)
 
-    def note_damage(self, count: int, unit: str, first: int) -> None:
+    def drop_superseded(self) -> frozenset[str]:
+        """Returns the names that are still worth reading."""
+        superseded = {name for name, better in names.SUPERSEDED.items() if better in self.columns}
+        for name in superseded:
+            self.columns.pop(name, None)
+        return names.ALL - superseded
+
+    def note_damage(self, count: int, what: str, first: str) -> None:
         if count:
-            self.notes.append(f"{self.path}: torn or damaged {unit}s were left out: {count}, from {unit} {first} on.")
+            self.notes.append(f"{self.path}: torn or damaged {what} were left out: {count}, from {first} on.")
 
 
 def is_step(value: float) -> bool:

@@ -28,6 +28,13 @@ MISMATCH = (
     MismatchNames((BYPASS_K3,), KL_SCALE),
 )
 
+# veRL logs each with its better name, so a file that has the second has no need of the first.
+SUPERSEDED = {
+    "critic/rewards/mean": "critic/score/mean",
+    "rollout_corr/kl": "rollout_corr/k3_kl",
+    "mismatch/mismatch_kl": "mismatch/mismatch_k3_kl",
+}
+
 GUARD_STATUS = "tim/guard/status"
 GUARD_REPAIRS = "tim/guard/repairs"
 SAVE_TIME = ("timing_s/save_checkpoint", "timing/save_checkpoint")

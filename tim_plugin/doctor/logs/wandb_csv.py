@@ -85,7 +85,7 @@ def read(path: Path, run: str | None) -> list[LogFile]:
         raise TimError(f"{path}, line {header.line + reader.line_num} is not CSV: {error}") from None
     finally:
         csv.field_size_limit(old_limit)
-    source.note_damage(len(short_lines), "line", min(short_lines, default=0))
+    source.note_damage(len(short_lines), "lines", f"line {min(short_lines, default=0)}")
     return logs
 
 
