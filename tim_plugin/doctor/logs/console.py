@@ -11,8 +11,8 @@ from tim_plugin.doctor.logs.log_file import LogFile
 
 # Whatever Ray, Slurm or tqdm put before it does not matter, but `timing_s/step:12` starts no line.
 STEP = re.compile(r"step:(?:(?<![A-Za-z/_]step:)|(?<=\[0mstep:))([0-9]{1,12})(?= - )")
-_NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*(?:[eE][-+]?[0-9]+)?|nan|inf)"
-_LINE_END = r"(?:\x1b\[[0-9;]*m| \[repeated [0-9]+x across cluster\][^\n]*|[ \t])*\n"
+_NUMBER = r"[-+]?(?:[0-9]+(?:\.[0-9]*)?(?:[eE][-+]?[0-9]+)?|nan|inf)"
+_LINE_END = r"(?:\x1b\[[0-9;]*m|[ \t])*(?:\[repeated [0-9]+x across cluster\][^\n]{0,500})?\n"
 _SAVED = re.compile(
     r"(?:local_global_step_folder:|Saving (?:actor )?checkpoint to:?|Saved model to|Resuming from) "
     r"([^\n]{1,1000}?)/global_step_([0-9]{1,12})"

@@ -14,6 +14,7 @@ MAX_STEPS = 4_000_000
 MAX_STEP_NUMBER = 10**12
 MAX_BYTES = 8 << 30
 MAX_LINE = 16 << 20
+_LARGEST = 1e30  # so that sums stay within float32
 _MISSING = array("f", [math.nan])
 
 
@@ -49,7 +50,7 @@ class LogFile:
             if len(column) != row:
                 del column[row:]
                 column.extend(_MISSING * (row - len(column)))
-            column.append(value if math.isfinite(value) else math.inf)
+            column.append(value if abs(value) < _LARGEST else math.inf)
 
     def drop_superseded(self) -> frozenset[str]:
         """Returns the names that are still worth reading."""

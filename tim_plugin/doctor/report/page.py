@@ -63,13 +63,14 @@ def render_postmortem(postmortem: PostMortem, source: str) -> str:
 
 def _fill(template: str, result: Diagnosis | PostMortem, source: str, account: str, **values: object) -> str:
     """The `account` goes under the picture of a run that turned."""
+    limit = result.limit.k3 if isinstance(result, Diagnosis) else None
     loader = jinja2.PackageLoader(__package__, "")
     environment = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     return environment.get_template(template).render(
         result=result,
         source=source,
         version=__version__,
-        picture=lay_out(result.curves, result.timeline, result.incidents, result.checkpoints),
+        picture=lay_out(result.curves, result.timeline, result.incidents, result.checkpoints, limit),
         account="" if result.timeline.turned_at is None else account,
         **values,
     )

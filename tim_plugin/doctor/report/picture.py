@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -86,9 +86,12 @@ class _Axis:
 
 
 def lay_out(
-    curves: Curves, timeline: Timeline, incidents: Sequence[Incident], checkpoints: Checkpoints
+    curves: Curves, timeline: Timeline, incidents: Sequence[Incident], checkpoints: Checkpoints, limit: float | None
 ) -> Picture | None:
-    """None if no metric has two steps."""
+    """None if no metric has two steps. `limit` is the verdict's own on k3, if it has one."""
+    if limit and curves.mismatch:
+        scale = replace(curves.mismatch.scale, limit=limit)
+        curves = replace(curves, mismatch=replace(curves.mismatch, scale=scale))
     first, last = curves.span
     if first == last:
         return None
@@ -163,7 +166,7 @@ def _panel(name: str, curves: Curves, timeline: Timeline, axis: _Axis, index: in
         f"{lowest:.3g}",
         move,
         np.unique(axis.places(whole.steps[~np.isfinite(whole.values)]).round()).tolist(),
-        None if limit is None else (float(heights(np.array(limit))), f"limit {limit:g}"),
+        None if limit is None else (float(heights(np.array(limit))), f"limit {limit:.2g}"),
     )
 
 
