@@ -58,7 +58,11 @@ def _run(
     def task(config: DictConfig) -> object:
         _check(config)
         _check_recipes(hydra, config_name, config)
-        return task_function(config)
+        try:
+            return task_function(config)
+        except Exception as error:
+            _exit_if_stopped(error)
+            raise
 
     return original(hydra, config_name, task, *args, **kwargs)
 
@@ -80,6 +84,19 @@ def _compose(original: Original, *args: object, **kwargs: object) -> DictConfig:
         os.environ[compat.EXTERNAL_MODULES] = modules
         OmegaConf.update(config, key, modules, force_add=True)
     return config
+
+
+def _exit_if_stopped(error: BaseException | None) -> None:
+    """Each Ray actor that the error has passed through has wrapped it."""
+    if "tim_plugin" not in sys.modules:
+        return
+    from tim_plugin.errors import StoppedError
+
+    while cause := getattr(error, "cause", None):
+        error = cause
+    if isinstance(error, StoppedError):
+        print(f"tim-plugin has stopped the run. {error}", file=sys.stderr)
+        sys.exit(error.exit_code)
 
 
 def _check_recipes(hydra: Any, config_name: str, config: DictConfig) -> None:

@@ -1,2 +1,2 @@
-# Measure the mismatch and check the tokens, with no correction.
-{}
+# Measure the mismatch and check the tokens, with no correction and no repair.
+repair: false

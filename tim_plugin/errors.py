@@ -10,6 +10,12 @@ class TimError(ValueError):
     """A setting or an input that cannot be used. The message says what to change."""
 
 
+class StoppedError(TimError):
+    """`guard: stop` has ended the run. The message names the checkpoint to resume from."""
+
+    exit_code = 65
+
+
 class BrokenJobError(RuntimeError):
     """One of the plugin's calls has left a rank or an engine in a state from which training cannot go on."""
 

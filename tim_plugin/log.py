@@ -36,11 +36,21 @@ def progress(items: Iterable[_Item], what: str, unit: str) -> Iterable[_Item]:
 
 
 class Throttle:
-    """Backs off from a problem that lasts: each kind is due at its 1st, 2nd, 4th, 8th occurrence, and so on."""
+    """Backs off from a problem that lasts: each kind is due at its 1st, 2nd, 4th, 8th occurrence, and so on.
 
-    def __init__(self) -> None:
+    It is also due at each of the first `always` occurrences.
+    """
+
+    def __init__(self, always: int = 0) -> None:
+        self._always = always
         self._seen: Counter[str] = Counter()
 
     def is_due(self, kind: str) -> bool:
         self._seen[kind] += 1
-        return self._seen[kind].bit_count() == 1
+        return self._seen[kind] <= self._always or self._seen[kind].bit_count() == 1
+
+    def count(self, kind: str) -> int:
+        return self._seen[kind]
+
+    def forget(self, kind: str) -> None:
+        del self._seen[kind]

@@ -18,8 +18,10 @@ from tim_plugin.data.tally import Sums, merge
 from tim_plugin.errors import TimError
 from tim_plugin.failures import Failures
 from tim_plugin.guard.alarms import Guard
+from tim_plugin.guard.closing import closing_lines
 from tim_plugin.guard.files import AnomalyFiles
 from tim_plugin.guard.live import Diagnoser, LiveJob
+from tim_plugin.guard.notices import UserHook
 from tim_plugin.log import Throttle, logger
 from tim_plugin.step import health, metrics
 from tim_plugin.step.apply import MeanOver
@@ -60,10 +62,14 @@ class Run:
         self.guard = None
         if config.guard != "none":
             self.guard = Guard(config.guard == "stop", info, self._files if writes else None, self._record)
+        self._hook = UserHook(config.on_incident) if config.on_incident and writes else None
+        if self.guard and self._hook:
+            self.guard.incidents.listeners.append(self._hook)
         self.baselines: Sums = {}  # what an `auto` threshold knows of the earlier batches
         self._updates: list[Sums] = []
         self._rollouts: Rollouts | None = None
         self._step = self._empty_steps = 0
+        self._is_closed = False
         self._throttle = Throttle()
         self._diagnoser: Diagnoser | None = None
 
@@ -95,6 +101,7 @@ class Run:
         if not self._step and step > 1:
             self._resume(step)
         self._step = step
+        self._is_closed = False
         is_first = not self._updates
         unsound = unsound_rows(self.config, rollouts)
         sums = audit_sums(self.config, rollouts) | {"rows_seen": len(rollouts.real_rows)}
@@ -106,7 +113,9 @@ class Run:
         if self._diagnoser and is_first and self._diagnoser.is_due(step):
             self._diagnoser.diagnose(rollouts, step, **(self.guard.known_of_sync() if self.guard else {}))
         if rollouts.old_log_probs is not None and is_first:
-            self._observe(rollouts, rollouts.old_log_probs, rollouts.real_rows)
+            repairs = self.config.repair and self.config.weighs_loss
+            for row in self._observe(rollouts, rollouts.old_log_probs, rollouts.real_rows, repairs):
+                weights[row].zero_()
         if self.guard:
             self.guard.check_filter("A correction", sums["dropped_sequences"], sums["offered_sequences"])
         return weights
@@ -149,6 +158,20 @@ class Run:
         return report
 
     def close(self) -> None:
+        """At the end of the run, however it ends. A second call does nothing."""
+        if self._is_closed:
+            return
+        self._is_closed = True
+        self.flush()
+        if self._record.path and self._step:
+            with self.failures.contained("the run has no closing verdict"):
+                lines = closing_lines(read_record([self._record.path], []), self._output_dir)
+                logger.info("\n".join(["tim-plugin closes:", *(f"  tim | {line}" for line in lines)]))
+        if self._hook:
+            self._hook.wait()
+
+    def flush(self) -> None:
+        """Wait for the files that are being written."""
         self._record.wait()
         if self.capture and not self.capture.wait():
             logger.warning("Gave up waiting for the last capture in %s.", self.capture.directory)
@@ -164,9 +187,7 @@ class Run:
     def _resume(self, step: int) -> None:
         if self.guard:
             with self.failures.contained("the guard's baseline starts afresh"):
-                earlier = read_record(record_files(self._output_dir / FOLDER), [])
-                earlier.forget_from(step)
-                self.guard.resume(earlier.steps)
+                self.guard.resume(read_record(record_files(self._output_dir / FOLDER), []), step)
 
     def _weigh(self, rollouts: Rollouts, unsound: dict[int, str], sums: Sums) -> list[Tensor]:
         """Each row's weights. The batch's totals are added to `sums`."""
@@ -212,8 +233,8 @@ class Run:
             self._warn("log-probs", problem)
         return totals
 
-    def _observe(self, rollouts: Rollouts, trainer: Rows, rows: list[int]) -> None:
-        """Once a step, with the old policy's log-probs of `rows`."""
+    def _observe(self, rollouts: Rollouts, trainer: Rows, rows: list[int], repairs: bool = False) -> list[int]:
+        """Once a step, with the old policy's log-probs of `rows`. If it `repairs`, it returns the rows to leave out."""
         step, wanted = self._step, self.config.capture
         if self.capture and step % wanted.every == 0:
             # A uniform sample, so that statistics of a capture estimate the batch's.
@@ -222,5 +243,4 @@ class Run:
             facts = facts | {"record": str(self._record.path)}
             with self.failures.contained("this step is not captured"):
                 self.capture.write_rows(step, rollouts, trainer, sample, in_batch_order=True, **facts)
-        if self.guard:
-            self.guard.check_batch(rollouts, trainer, rows)
+        return self.guard.check_batch(rollouts, trainer, rows, repairs) if self.guard else []

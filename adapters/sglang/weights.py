@@ -6,8 +6,11 @@ from functools import partial
 from typing import Any
 
 from tim_adapters.patch import Original, patch
+from tim_adapters.sglang.memory import Memory
 
 ACTION = "tim_fingerprint"
+# The same, after the copies with known formulas have been derived again.
+REFRESH = f"{ACTION}:refresh"
 # Followed by the request.
 LIVE = "tim_live:"
 # SGLang puts this between the messages of its data-parallel groups.
@@ -34,6 +37,7 @@ def _add_action(original: Original, scheduler: Any) -> None:
     original(scheduler)
     dispatch = scheduler._request_dispatcher
     is_at_start = True
+    memory = Memory(dispatch)
 
     # SGLang's own handler and its payload change with most releases. The request and the message do not.
     def answer(request: object) -> object:
@@ -42,8 +46,11 @@ def _add_action(original: Original, scheduler: Any) -> None:
             is_at_start = False
             _record_start(scheduler.tp_worker.model_runner)
         if not (isinstance(request, CheckWeightsReqInput) and request.action.startswith((ACTION, LIVE))):
-            return dispatch(request)
-        own = _read(scheduler.tp_worker.model_runner) if request.action == ACTION else _live(scheduler, request.action)
+            return memory.dispatch(request)
+        if request.action.startswith(LIVE):
+            own = _live(scheduler, request.action)
+        else:
+            own = _read(scheduler.tp_worker.model_runner, request.action == REFRESH)
         ranks = _gather(scheduler, own)
         return CheckWeightsReqOutput(success=all(ok for ok, _ in ranks), message=_SEPARATOR.join(t for _, t in ranks))
 
@@ -70,10 +77,13 @@ def _balances_experts(arguments: Any) -> bool:
     return is_placed_by_user or any(getattr(arguments, name, 0) for name in ("enable_eplb", "ep_num_redundant_experts"))
 
 
-def _read(runner: Any) -> tuple[bool, str]:
+def _read(runner: Any, refreshes: bool = False) -> tuple[bool, str]:
     from tim_plugin.guard.weights.fingerprints import of_engine
+    from tim_plugin.guard.weights.refresh import refresh_copies
 
     try:
+        if refreshes:
+            refresh_copies(runner.model)
         return True, of_engine(
             runner.model, _adapter(runner), _balances_experts(getattr(runner, "server_args", None))
         ).to_text()

@@ -43,6 +43,8 @@ REPLAY_BUFFER = "verl.trainer.ppo.v1.replay_buffer:ReplayBuffer"
 REJECTION = "verl.trainer.ppo.rollout_corr_helper:compute_rollout_correction_and_rejection_mask"
 TRACKING = "verl.utils.tracking:Tracking"
 SYNC_MANAGER = "verl.checkpoint_engine:CheckpointEngineManager"
+TRANSPORT = "verl.checkpoint_engine:CheckpointEngine"
+DELTA = "delta_sharded"
 AGENT_WORKER = "verl.experimental.agent_loop.agent_loop:AgentLoopWorker"
 AGENT_OUTPUT = "verl.experimental.agent_loop.agent_loop:AgentLoopOutput"
 ENGINE_CLIENT = "verl.workers.rollout.llm_server:LLMServerClient"
@@ -173,6 +175,11 @@ def rollout_seed(rollout: Any) -> int:
 def sync_senders(manager: Any) -> list[Any]:
     """The training workers of a `SYNC_MANAGER`."""
     return (manager.actor_wg if hasattr(manager, "actor_wg") else manager.trainer).workers
+
+
+def checkpoint_counter(trainer: Any) -> str:
+    """The trainer's attribute that gives a checkpoint its number."""
+    return "current_param_version" if hasattr(trainer, "current_param_version") else "global_steps"
 
 
 def packed_padding(output_args: dict[str, Any]) -> int | None:

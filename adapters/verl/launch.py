@@ -19,6 +19,7 @@ from tim_adapters.verl.settings import ROOT, Launch, agent, alignment, auto, con
 from tim_plugin import TimConfig, TimError, __version__
 from tim_plugin.config import parse_config
 from tim_plugin.corrections.registry import LOSSES
+from tim_plugin.guard.notices import load_hook
 from tim_plugin.log import logger
 
 _LAUNCHED = "tim_plugin_version"
@@ -62,6 +63,8 @@ def _start(config: DictConfig) -> None:
         config.tim.plugins = [_absolute(name) if name.endswith(".py") else name for name in tim.plugins]
         if tim.agent and ".py:" in (function := str(tim.agent.function)):
             config.tim.agent.function = _absolute(function)
+        if tim.on_incident and ".py:" in tim.on_incident:
+            config.tim.on_incident = _absolute(tim.on_incident)
         if tim.capture.dir:
             config.tim.capture.dir = _absolute(tim.capture.dir)
         config[_LAUNCHED] = f"${{{PRESENCE_CHECK}:'{__version__}'}}"
@@ -72,6 +75,8 @@ def _derive_once(config: DictConfig, tim: TimConfig) -> None:
     conflicts.require_known_loss(config)
     if tim.agent:
         agent.derive(config, tim.agent)
+    if tim.on_incident:
+        load_hook(tim.on_incident)
 
 
 def prepare(config: DictConfig, in_driver: bool = True, quiet: bool = False) -> TimConfig:
@@ -170,7 +175,7 @@ def refuse_unknown_trainer(block: object) -> None:
 
 def _undemanding_recipe(block: Mapping[Any, Any]) -> str | None:
     """`auto` or `monitor`, if the block holds no more than that. Any other key asks for something."""
-    keys = {key for key in block if key != "plugins" or block[key]}
+    keys = {key for key in block if key not in ("plugins", "repair") or block[key]}
     if keys == {"auto"} and block["auto"] is True:
         return "auto"
     return None if keys else "monitor"

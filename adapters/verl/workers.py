@@ -1,21 +1,26 @@
 """Runs plugin code inside veRL's Ray actors."""
 
 import asyncio
+import inspect
 import os
 import socket
+import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import ray
 from ray.actor import ActorHandle
 
 from tim_plugin import TimError, __version__
+from tim_plugin.errors import BrokenJobError, describe
 
 Answer = TypeVar("Answer")
 # How long the driver waits for a call of each step, such as reading a large model's weights, which takes seconds.
 STEP_SECONDS = 120
 # The same at start-up, when an actor may still be loading its model or compiling.
 START_SECONDS = 1800
+_TRIES = 3
 
 
 def wait(calls: list[Any], seconds: float | None = None) -> list[Any]:
@@ -49,6 +54,44 @@ def errors_of(
         except Exception as error:
             errors[rank] = error
     return errors
+
+
+def on_all_or_none(
+    actors: Sequence[ActorHandle], change: Callable[[Any], object], undo: Callable[[Any], object]
+) -> None:
+    """For a change without which a rank would wait in another collective than the rest. A failure is raised."""
+    ranks = dict(enumerate(actors))
+    if not (errors := errors_of(ranks, change)):
+        return
+    for rank, error in retried(ranks, undo).items():
+        if not isinstance(error, TimeoutError):  # a late call still comes before veRL's next one
+            raise BrokenJobError(f"training rank {rank} cannot be put back as it was: {describe(error)}")
+    raise next(iter(errors.values()))
+
+
+def retried(actors: Mapping[int, ActorHandle], function: Callable[[Any], object]) -> dict[int, Exception]:
+    """The errors of the ranks on which a call fails several times over."""
+    for _ in range(_TRIES):
+        errors = errors_of(actors, function)
+        actors = {rank: actors[rank] for rank in errors}
+        if not errors:
+            break
+    return errors
+
+
+def run_to_end(call: Callable[[], object], seconds: float | None = None) -> None:
+    """One of veRL's own calls, which wait without end. It may be a coroutine, and an event loop may be running here."""
+    outcome: Future[object] = Future()
+
+    def run() -> None:
+        try:
+            result = call()
+            outcome.set_result(asyncio.run(result) if inspect.iscoroutine(result) else result)
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()  # a pool's thread would keep the process from ending
+    outcome.result(seconds or START_SECONDS)
 
 
 def _late(seconds: float) -> TimeoutError:

@@ -119,7 +119,7 @@ def test_a_decode_that_reads_a_moved_weight_is_not_hidden_by_the_routes_that_it_
 
 def test_a_sync_s_proof_stands_though_the_experiments_find_nothing(tmp_path):
     job = Job(tmp_path, system(rows=4), steps=1)
-    job.run.guard.report_sync([Finding("stale_weights", "engine", 1, "It holds version 1.", "Repair it.", "proof")], 0)
+    job.run.guard.syncs.report([Finding("stale_weights", "engine", 1, "It holds version 1.", "Repair it.", "proof")], 0)
     job.step(1)
     assert [finding["cause"] for finding in diagnoses(tmp_path)[0]["findings"]] == ["stale_weights"]
 

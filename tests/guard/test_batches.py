@@ -92,7 +92,7 @@ def test_a_broken_sync_is_told_at_once_and_travels_with_the_next_capture(start, 
     run = start({"guard": "stop"})
     versions = {version: fingerprint({"w": torch.arange(8.0) + version}) for version in (3, 4)}
     for version, sent in versions.items():
-        run.guard.check_sync(sent, {"engine 0": [sent], "engine 1": [versions[3]]}, version)
+        run.guard.syncs.check(sent, {"engine 0": [sent], "engine 1": [versions[3]]}, version)
     assert "sync of version 4, engine 1 still holds version 3 of w on rank 0." in capsys.readouterr().err
     with pytest.raises(TimError, match="Likely cause: stale_weights"):
         step(run, noisy())  # whose log-probs show nothing
@@ -104,7 +104,7 @@ def test_what_a_sync_left_unchecked_is_named_once_and_counts_against_the_ratio(s
     sent = {f"layers.{layer}.{name}.weight": torch.randn(8, 8) for layer in (0, 1) for name in ("up_proj", "o_proj")}
     held = {name: each.to(torch.float8_e4m3fn if "up" in name else torch.float32) for name, each in sent.items()}
     for version in (0, 1):
-        run.guard.check_sync(fingerprint(sent), {"engine 0": [fingerprint(held)]}, version)
+        run.guard.syncs.check(fingerprint(sent), {"engine 0": [fingerprint(held)]}, version)
     said = "has not verified 20% of the bytes that engine 0 holds (quantised): layers.*.up_proj.weight."
     assert "".join(capsys.readouterr()).count(said) == 1
     assert step(run, noisy())["tim/guard/sync_verified_ratio"] == run.guard.sync_verified == pytest.approx(0.8)
@@ -151,7 +151,7 @@ def test_memory_stays_flat_under_an_alarm_at_every_step(start, steps):
     def held_after(numbers):
         for number in numbers:
             sent = fingerprint({"w": torch.arange(8.0) + number})
-            run.guard.check_sync(sent, {"engine 0": [sent]}, number)
+            run.guard.syncs.check(sent, {"engine 0": [sent]}, number)
             assert step(run, records, number)["tim/guard/anomalies"] == 1
         gc.collect()
         sys._clear_type_cache()  # it holds up to 4,096 names that torch and numpy have looked up

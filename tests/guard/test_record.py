@@ -50,7 +50,7 @@ def train(run, steps, k3=lambda _: 6e-4, held=lambda version: version, reward=la
     for number in steps:
         if run.guard:
             sent, ours = (fingerprint({"w": torch.arange(8.0) + version}) for version in (number - 1, held(number - 1)))
-            run.guard.check_sync(sent, {"engine 0": [ours]}, number - 1)
+            run.guard.syncs.check(sent, {"engine 0": [ours]}, number - 1)
         reports.append(step(run, noisy(8, 100, (2 * k3(number)) ** 0.5, seed=number), number))
         run.record_metrics(number, {"reward": reward(number), "entropy": 1, "length": 100, "grad_norm": 2}, KEYS)
     run.close()
@@ -114,7 +114,7 @@ def test_captures_that_only_mark_a_broken_sync_give_its_steps(tmp_path, tim):
 def test_a_sync_that_breaks_after_the_last_step_is_recorded(tmp_path, tim):
     run = start(tmp_path)
     train(run, [1, 2])
-    run.guard.check_sync(fingerprint({"w": torch.ones(8)}), {"engine 0": [fingerprint({"w": torch.zeros(8)})]}, 2)
+    run.guard.syncs.check(fingerprint({"w": torch.ones(8)}), {"engine 0": [fingerprint({"w": torch.zeros(8)})]}, 2)
     run.close()
     assert incidents(tim("doctor", tmp_path)[1]) == [["wrong_weights", "engine", 3, 3, "open"]]
 

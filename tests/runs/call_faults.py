@@ -141,7 +141,7 @@ def _arm(case, driver, attached_with):
     if call in START_UP:
         _set_up_again(driver, attached_with)
     if call == "start":  # it is made for the first sync, and after one that was not checked
-        driver._guard._emptied = None
+        driver._guard._reader.forget_tap()
     if call.startswith("live"):
         request = driver._run._diagnoser.request
         request.parent.mkdir(exist_ok=True)

@@ -10,7 +10,7 @@ _REPLACED = ("forward", "_old_forward", "config")
 
 
 @contextmanager
-def shadowed(module: nn.Module, method: str, replacement: object) -> Iterator[None]:
+def shadowed(module: object, method: str, replacement: object) -> Iterator[None]:
     attributes = vars(module)
     previous, attributes[method] = attributes.get(method), replacement
     try:

@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import re
 import shlex
 import shutil
 import subprocess
@@ -14,6 +13,7 @@ from pathlib import Path
 
 from tim_plugin.cli import demo_report, demo_task
 from tim_plugin.cli.env import demo_problem
+from tim_plugin.config.overrides import override_value
 from tim_plugin.errors import TimError
 from tim_plugin.hf.precision import has_native_bf16
 from tim_plugin.hf.quantization import FORMATS
@@ -23,8 +23,6 @@ _PROMPTS, _SAMPLES = 8, 8
 _FILLER = 3
 # After this long with no output, people think that it hangs.
 _QUIET_SECONDS = 20
-# Text that Hydra reads as itself with no quotes.
-_PLAIN_TEXT = re.compile(r"(?!(?:true|false|null|inf|nan)$)[a-z/][\w./-]*", re.ASCII | re.IGNORECASE)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -103,16 +101,7 @@ def verl_settings(folder: Path, steps: int, pretrained: bool = False) -> dict[st
 
 
 def as_overrides(settings: Mapping[str, object]) -> list[str]:
-    """Hydra overrides, quoted so that any path stays one piece of text."""
-
-    def text(value: object) -> str:
-        if isinstance(value, Path | str) and _PLAIN_TEXT.fullmatch(str(value)):
-            return str(value)
-        if isinstance(value, Path | str):
-            return "'" + str(value).replace("'", r"\'").replace("${", r"\${") + "'"
-        return json.dumps(value)
-
-    return [f"{key}={text(value)}" for key, value in settings.items()]
+    return [f"{key}={override_value(value)}" for key, value in settings.items()]
 
 
 def verl_command(*overrides: str) -> list[str]:

@@ -4,13 +4,15 @@ import functools
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import socket
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from tim_plugin.errors import TimError
 
@@ -30,6 +32,19 @@ def import_plugin(plugin: str, key: str) -> ModuleType:
         if plugin.endswith(".py"):
             return _import_file(Path(plugin).expanduser().resolve())
         return importlib.import_module(plugin)
+
+
+def load_function(reference: str | None, key: str, parameters: Sequence[str]) -> Callable[..., Any]:
+    """The function that `reference` names as FILE.py:NAME or MODULE:NAME, if it can take these `parameters`."""
+    module, _, name = (reference or "").rpartition(":")
+    if not module:
+        raise TimError(f"{key} is {reference!r}. Name your function: ++{key}=FILE.py:NAME")
+    function: Any = getattr(import_plugin(module, key), name, None)
+    try:
+        inspect.signature(function).bind(*parameters)
+    except (TypeError, ValueError):
+        raise TimError(f"{key}: {module} has no function `{name}({', '.join(parameters)})`") from None
+    return function
 
 
 @functools.cache

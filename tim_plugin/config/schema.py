@@ -127,6 +127,8 @@ class TimConfig(_Block):
     agent: AgentConfig | None = None
     capture: CaptureConfig = Field(default_factory=lambda: CaptureConfig.model_validate({}))
     guard: Literal["none", "warn", "stop"] = "warn"
+    repair: bool = True
+    on_incident: str | None = None
     diagnose: DiagnoseConfig = Field(default_factory=lambda: DiagnoseConfig.model_validate({}))
     # The switches and corrections that the user did not name. `auto` fills this in.
     implied: list[str] = []
@@ -173,6 +175,8 @@ class TimConfig(_Block):
         load_plugins(self.plugins)
         self.corrections = _validated(self.corrections, CORRECTIONS, "tim.corrections")
         self.losses = _validated(self.losses, LOSSES, "tim.losses")
+        if self.on_incident and self.guard == "none":
+            raise TimError("tim.on_incident would never be called, since tim.guard is none. Set ++tim.guard=warn")
         if self.score_centering and (level := self.corrections.get("tis", {}).get("level", "token")) != "token":
             raise TimError(
                 f"tim.score_centering centres a weight on each token, and tis has level={level}. "
@@ -211,6 +215,11 @@ class TimConfig(_Block):
         """Whether a rollout that fails a check ends the run: under `stop`, or where a named feature relies on it."""
         named = (feature for feature in self.features if feature not in self.implied)
         return self.guard == "stop" or any(feature not in _PRECISION_SWITCHES for feature in named)
+
+    @property
+    def weighs_loss(self) -> bool:
+        """Whether the loss takes the plugin's weights."""
+        return bool(self.corrections) or self.rewrites_loss
 
     def falls_back(self, feature: str) -> bool:
         """Whether a failure of this switch or correction only turns it off. Otherwise it ends the run."""

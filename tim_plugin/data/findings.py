@@ -62,7 +62,10 @@ class Finding:
 
 @dataclass
 class Incident:
-    """A finding that held for the batches of `first_step` to `last_step`. It is `open` if it held at the run's end."""
+    """A finding that held for the batches of `first_step` to `last_step`. It is `open` if it held at the run's end.
+
+    One that is `repaired` was put right before its step's update, and spoilt no batch.
+    """
 
     finding: Finding
     first_step: int
@@ -77,6 +80,28 @@ class Incident:
         if self.first_step == self.last_step:
             return f"step {self.first_step}"
         return f"steps {self.first_step} to {self.last_step}"
+
+    def as_json(self) -> dict[str, object]:
+        return {
+            "first_step": self.first_step,
+            "last_step": self.last_step,
+            "state": self.state,
+            "cause": self.finding.cause,
+            "side": self.finding.side,
+            "severity": self.finding.severity,
+            "evidence": self.finding.evidence,
+            "fix": self.finding.fix,
+        }
+
+
+def in_words(findings: Iterable[Finding]) -> str:
+    parts = []
+    for finding in findings:
+        if finding.is_named:
+            parts.append(f"Likely cause: {finding.cause}. {finding.evidence} Fix: {finding.fix}")
+        else:
+            parts.append(f"The cause is unknown. {finding.evidence} Try next: {finding.fix}")
+    return " ".join(parts)
 
 
 def strength(finding: Finding) -> int:

@@ -84,13 +84,22 @@ class IncidentState:
     type: Literal["incident"] = "incident"
 
 
+@dataclass(frozen=True)
+class Checkpoint:
+    """The weights after `step` were saved. They are `sound` if no batch that led to them had a known fault."""
+
+    step: int
+    sound: bool
+    type: Literal["checkpoint"] = "checkpoint"
+
+
 class _Header(BaseModel):
     """What the first line of every format has."""
 
     format: int = FORMAT
 
 
-Entry = Settings | Step | Sync | IncidentState
+Entry = Settings | Step | Sync | IncidentState | Checkpoint
 _ENTRY: TypeAdapter[Entry] = TypeAdapter(Annotated[Entry, Field(discriminator="type")])
 
 
@@ -229,6 +238,8 @@ def _add_launch(record: Record, entries: list[Entry]) -> None:
             record.steps.setdefault(entry.step, {}).update(entry.values)
         elif isinstance(entry, Sync):
             record.syncs[entry.step] = entry
+        elif isinstance(entry, Checkpoint):
+            record.checkpoints[entry.step] = entry.sound
         else:
             known = incidents[entry.number].finding if entry.number in incidents else _LOST_FINDING
             finding = entry.finding or known

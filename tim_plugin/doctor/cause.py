@@ -94,6 +94,7 @@ class Cause:
         is_bug: false if a correction is a fair remedy.
         trials: the changes under which a model might reproduce a side.
         order: among causes of one `cost`, a lower one is tried first, and wins a tie.
+        corrupt_rows: for each row of a table, whether it proves by itself that its log-probs are not its tokens'.
         from_history: a finding whose basis is a proof, or else a suspect.
         from_residual: a test of its own with the model, where no trial has reproduced a side.
     """
@@ -105,6 +106,7 @@ class Cause:
     trials: Trials | None = None
     cost: Cost = Cost.PASSES
     order: int = 0
+    corrupt_rows: Callable[[Table], Array] | None = None
     from_history: Callable[[History], Finding | None] | None = None
     from_residual: Callable[[Residual], Finding | None] | None = None
     from_live: Mapping[LiveTest, Callable[[Comparisons], Finding | None]] = field(default_factory=dict)

@@ -60,6 +60,8 @@ class Evidence:
 
 def judge(evidence: Evidence) -> list[Finding]:
     """The likeliest cause first. None means that no gap was found in what was tested."""
+    spoilers = [incident for incident in evidence.incidents if incident.state != "repaired"]
+    evidence = replace(evidence, incidents=spoilers)
     from_history = _from_history(evidence)
     proofs = [incident.finding for incident in evidence.incidents if incident.finding.basis == "proof"]
     proofs += [finding for finding in from_history if finding.basis == "proof"]

@@ -29,7 +29,7 @@ _HELD_TOKENS = 1 << 15
 
 @dataclass(frozen=True)
 class Examined:
-    """`trainer` is shaped like the batch. `rows` are those that `stats` is of, worst first.
+    """`trainer` is shaped like the batch. `rows` are those that `stats` is of, worst first, as `parsed`.
 
     `level` is of the `uniform` sample among them, since the worst rows would bias it.
     """
@@ -37,6 +37,7 @@ class Examined:
     rollouts: Rollouts
     trainer: Rows
     rows: list[int]
+    parsed: list[Row]
     uniform: list[int]
     stats: CaptureStats
     level: StepKL | None
@@ -55,7 +56,7 @@ def examine(rollouts: Rollouts, trainer: Rows, rows: Sequence[int], step: int, i
     sound = stats.sound_tokens(list(parsed))
     current = sound.where((sound.lag == 0) & sound.spread([parsed[row] in uniform for row in sound.rows]))
     level = StepKL(KLStats.of(current.k3), float(current.uncertainty.mean())) if len(current) else None
-    return Examined(rollouts, trainer, chosen, uniform, stats, level)
+    return Examined(rollouts, trainer, chosen, list(parsed), uniform, stats, level)
 
 
 class RecentBatches:

@@ -23,8 +23,6 @@ def engine_named(name: str) -> Engine:
 
 def sync_obstacle(launch: Launch) -> str | None:
     """Why this run's weight syncs cannot be checked."""
-    if launch.get("rollout.checkpoint_engine.backend") == "delta_sharded":
-        return "checkpoint_engine.backend=delta_sharded sends no whole tensors to compare with"
     return engine_named(launch.get("rollout.name")).sync_obstacle(launch)
 
 

@@ -64,8 +64,8 @@ class Engine(Protocol):
         """At start-up."""
         return
 
-    def read_weights(self, servers: NamedServers) -> Held:
-        """Each server has to be awake."""
+    def read_weights(self, servers: NamedServers, refreshes: bool = False) -> Held:
+        """Each server has to be awake. With `refreshes`, it first derives the copies with known formulas again."""
         return {}
 
     @staticmethod

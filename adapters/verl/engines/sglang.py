@@ -1,6 +1,7 @@
 """SGLang under veRL. What runs in SGLang's own processes is in `tim_adapters.sglang`."""
 
 import base64
+import functools
 import importlib.util
 import os
 from collections.abc import AsyncIterator
@@ -13,7 +14,7 @@ import torch
 from tim_adapters.installed import installed_before, require_supported
 from tim_adapters.patch import Original, patch
 from tim_adapters.sglang import ENABLE, FP32_ROUTER
-from tim_adapters.sglang.weights import ACTION, LIVE, ranks_in
+from tim_adapters.sglang.weights import ACTION, LIVE, REFRESH, ranks_in
 from tim_adapters.verl import workers
 from tim_adapters.verl.engines import draws, schemes, sglang_draws
 from tim_adapters.verl.engines.disaggregation import join_legs, note_prefill, with_decoders
@@ -86,8 +87,8 @@ class Sglang(Engine):
     def enable_reading(self, launch: Launch) -> None:
         launch.enable_in_workers(ENABLE)
 
-    def read_weights(self, servers: NamedServers) -> Held:
-        return read_ranks(servers, _ask_ranks)
+    def read_weights(self, servers: NamedServers, refreshes: bool = False) -> Held:
+        return read_ranks(servers, functools.partial(_ask_ranks, action=REFRESH if refreshes else ACTION))
 
     @staticmethod
     async def abort(server: Any, request_id: str) -> None:

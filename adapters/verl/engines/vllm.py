@@ -1,6 +1,7 @@
 """vLLM under veRL. What runs in vLLM's own processes is in `vllm_worker` and `tim_adapters.vllm`."""
 
 import asyncio
+import functools
 import os
 from typing import Any
 
@@ -20,6 +21,7 @@ from tim_plugin.remote.protocol import Query
 
 _OPTIONS = "rollout.engine_kwargs.vllm"
 _EXTENSION = "tim_adapters.verl.engines.vllm_worker.WorkerExtension"
+_READ, _REFRESH = "tim_fingerprint", "tim_refreshed_fingerprint"
 _ROUTES = ("routing_replay",)
 _MAX_LOGPROBS = 20  # vLLM's default
 _on_generate = patch(
@@ -84,8 +86,8 @@ class Vllm(Engine):
     def enable_reading(self, launch: Launch) -> None:
         launch.set(f"{_OPTIONS}.worker_extension_cls", _EXTENSION)
 
-    def read_weights(self, servers: NamedServers) -> Held:
-        return read_ranks(servers, _ask_ranks)
+    def read_weights(self, servers: NamedServers, refreshes: bool = False) -> Held:
+        return read_ranks(servers, functools.partial(_ask_ranks, method=_REFRESH if refreshes else _READ))
 
     @staticmethod
     async def abort(server: Any, request_id: str) -> None:
@@ -162,8 +164,8 @@ def _require_plugin(_: object) -> None:
         )
 
 
-async def _ask_ranks(server: Any) -> list[str]:
-    replies = await _call_all_ranks(server.engine, "tim_fingerprint")
+async def _ask_ranks(server: Any, method: str = _READ) -> list[str]:
+    replies = await _call_all_ranks(server.engine, method)
     for rank, (is_read, text) in enumerate(replies):
         if not is_read:
             raise RuntimeError(f"vLLM's rank {rank} answered {text}")

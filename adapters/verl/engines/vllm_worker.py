@@ -12,6 +12,7 @@ from tim_adapters.vllm import prompt_scores
 from tim_plugin.doctor.live import in_engine
 from tim_plugin.errors import describe
 from tim_plugin.guard.weights.fingerprints import of_engine
+from tim_plugin.guard.weights.refresh import refresh_copies
 from tim_plugin.guard.weights.start import record_start
 from tim_plugin.log import logger
 
@@ -36,6 +37,13 @@ class WorkerExtension(vLLMColocateWorkerExtension):
             return True, of_engine(runner.get_model(), _adapter(runner), runner.parallel_config.enable_eplb).to_text()
         except Exception as error:
             return False, describe(error)
+
+    def tim_refreshed_fingerprint(self) -> tuple[bool, str]:
+        try:
+            refresh_copies(self.model_runner.get_model())
+        except Exception as error:
+            return False, describe(error)
+        return self.tim_fingerprint()
 
     def tim_live(self, request: str) -> str:
         runner = self.model_runner

@@ -48,6 +48,11 @@ class Launch:
         return bool(self.get("model.mtp.enable") and self.get("model.mtp.enable_rollout"))
 
     @property
+    def has_adapter(self) -> bool:
+        """Whether the engine gets a LoRA adapter, and not weights with one merged in."""
+        return bool(self.get("model.lora_rank") or self.get("model.lora.rank")) and not self.get("model.lora.merge")
+
+    @property
     def distills(self) -> bool:
         return bool(OmegaConf.select(self.config, "distillation.enabled"))
 

@@ -8,23 +8,16 @@ from omegaconf import DictConfig
 
 from tim_plugin import TimError
 from tim_plugin.config import AgentConfig
-from tim_plugin.config.plugins import import_plugin
+from tim_plugin.config.plugins import load_function
 from tim_plugin.proxy import require_packages
 
 LOOP = "tim_agent"
 
 
 def load_agent(reference: str | None) -> Callable[..., Any]:
-    module, _, name = (reference or "").rpartition(":")
-    if not module:
-        raise TimError(f"tim.agent.function is {reference!r}. Name your agent: ++tim.agent.function=FILE.py:NAME")
-    function = getattr(import_plugin(module, "tim.agent.function"), name, None)
-    try:
-        inspect.signature(function).bind(None, None)  # type: ignore[arg-type]
-    except (TypeError, ValueError):
-        function = None
+    function = load_function(reference, "tim.agent.function", ("client", "sample"))
     if not inspect.iscoroutinefunction(function):
-        raise TimError(f"tim.agent.function: {module} has no `async def {name}(client, sample)`")
+        raise TimError(f"tim.agent.function: {reference} is no `async def` function")
     return function
 
 

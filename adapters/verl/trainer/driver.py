@@ -17,17 +17,20 @@ from tim_adapters.verl.engines.protocol import Servers
 from tim_adapters.verl.fields import BASELINES_FIELD
 from tim_adapters.verl.settings import Launch, conflicts
 from tim_adapters.verl.settings.run_info import read_run_info
+from tim_adapters.verl.trainer.dashboards import Dashboards
 from tim_adapters.verl.trainer.exact import ExactRun
 from tim_adapters.verl.trainer.guard import GuardHooks
 from tim_adapters.verl.trainer.head_check import heads_are_float32
 from tim_adapters.verl.trainer.live import LiveHooks
 from tim_adapters.verl.trainer.setup import Samplers, Setup
+from tim_adapters.verl.trainer.stop import LastCheckpoint
 from tim_adapters.verl.trainer.summary import summary
 from tim_plugin import TimConfig, TimError
 from tim_plugin.data.rollouts import Rollouts
 from tim_plugin.data.routes import RouteLayout
 from tim_plugin.data.run_info import RunInfo
 from tim_plugin.data.tally import Sums, merge
+from tim_plugin.errors import BrokenJobError, StoppedError, describe
 from tim_plugin.failures import Failures
 from tim_plugin.guard.live import LiveJob
 from tim_plugin.hf.types import Tokenizer
@@ -66,7 +69,16 @@ class Driver:
         self._seconds = 0.0
         # Whether a rank may still hold the totals of an earlier update, because fetching those failed.
         self._has_leftovers = False
+        self._last_checkpoint: LastCheckpoint | None = None
+        self._step = 0
+        # The last step that has changed the actor's weights.
+        self._updated_step = 0
+        self._dashboards = Dashboards()
+        if self._run.guard:
+            self._run.guard.notices.dashboards.append(self._dashboards)
+            self._run.guard.before_stop = self._save_before_stop
         self._log.install(self)
+        self._connect.install(self)
 
     def _run_info(self, tim: TimConfig) -> RunInfo:
         launch = Launch(self._launch.config, tim)
@@ -77,6 +89,16 @@ class Driver:
         """Every recipe: copies the reward, entropy, length and gradient norm into the run's record."""
         self._run.record_metrics(step, data, _RECORDED)
         return original(tracking, data, step, *args, **kwargs)
+
+    @patch(f"{compat.TRACKING}.__init__", expects=())
+    def _connect(self, original: Original, tracking: object, *args: object, **kwargs: object) -> None:
+        """`guard`: finds the dashboards that incidents are written to."""
+        original(tracking, *args, **kwargs)
+        self._connect_dashboards(tracking)
+
+    def _connect_dashboards(self, tracking: object) -> None:
+        with self._failures.contained("an incident has not reached the dashboard"):
+            self._dashboards.connect(tracking)
 
     @property
     def replays_sets(self) -> bool:
@@ -101,7 +123,7 @@ class Driver:
         try:
             yield
         finally:
-            self.flush()
+            self.close()
 
     def attach(self, trainer: Any, samplers: Samplers) -> None:
         setup = self._setup
@@ -109,9 +131,15 @@ class Driver:
         self._unchecked_servers = samplers.servers
         if self._guard:
             self._guard.attach(trainer.checkpoint_manager)
+        if tracking := getattr(trainer, "logger", None):  # the fully-async trainer has made it already
+            self._connect_dashboards(tracking)
+        if self._run.guard and self._run.guard.stops:
+            self._last_checkpoint = LastCheckpoint(trainer, self._run.guard.checkpoints)
         live = LiveHooks(self._launch, trainer, setup, self._guard.unwatched if self._guard else nullcontext)
         diagnoser = self._run.allow_diagnosis(functools.partial(self._open_live, live))
-        guard = self._guard.summary() if self._guard else "off"
+        guard = {"guard": "off", "repair": "off, since the guard is"}
+        if self._guard:
+            guard = {"guard": self._guard.summary(), "repair": self._guard.repair_summary()}
         logger.info(
             summary(Launch(self._launch.config, setup.tim), roles, setup, guard, self._run.capture, diagnoser.request)
         )
@@ -122,8 +150,40 @@ class Driver:
         return live.open(version)
 
     def flush(self) -> None:
-        """Wait for the capture that is being written."""
+        self._run.flush()
+
+    def close(self) -> None:
         self._run.close()
+
+    def note_checkpoint(self, trainer: Any) -> None:
+        """veRL has just saved one."""
+        if guard := self._run.guard:
+            with self._failures.contained("a checkpoint is not in the run's record"):
+                guard.checkpoints.add(getattr(trainer, compat.checkpoint_counter(trainer)))
+
+    @contextmanager
+    def _may_stop(self) -> Iterator[None]:
+        """Under `guard: stop`, whatever ends the run here first has a checkpoint saved, if the job still can."""
+        try:
+            yield
+        except Exception as error:
+            guard = self._run.guard
+            if not guard or not self._last_checkpoint:
+                raise
+            reason = str(error) if isinstance(error, TimError | BrokenJobError) else describe(error)
+            guard.note_stop(self._step, reason)
+            if not isinstance(error, BrokenJobError):
+                self._save_before_stop()
+            with self._failures.contained("the stop has not reached the dashboard"):
+                self._dashboards.log({"tim/guard/status": float(guard.incidents.status)}, self._step)
+            guard.checkpoints.review()
+            self.close()
+            raise StoppedError(f"{reason}\n{self._last_checkpoint.advice()}") from error
+
+    def _save_before_stop(self) -> None:
+        if self._last_checkpoint:
+            is_updated = self._updated_step == self._step
+            self._last_checkpoint.save(self._step if is_updated else self._step - 1, is_mid_step=not is_updated)
 
     def check_servers(self, tokenizer: Tokenizer, awake: Servers | None = None) -> None:
         """Each once, when it is awake and has its first weights. By default, all are."""
@@ -155,6 +215,11 @@ class Driver:
 
     def weigh(self, read: Callable[[], Rollouts], write: Callable[[list[Tensor] | None], None], step: int) -> None:
         """Check and measure the batch that `read` gives. `write` gets its weights, or None if the loss takes none."""
+        self._step = step
+        with self._may_stop():
+            self._weigh(read, write, step)
+
+    def _weigh(self, read: Callable[[], Rollouts], write: Callable[[list[Tensor] | None], None], step: int) -> None:
         tim = self._setup.tim
         if tim is not self._run.config:
             self._run.reconfigure(tim, self._run_info(tim))
@@ -162,19 +227,25 @@ class Driver:
         consequence = "this batch is trained as without the plugin"
         with self._timed(), self._failures.contained(consequence, is_fatal=tim.needs_sound_rollouts):
             weights = self._run.before_update(read(), step)
-            write(weights if tim.corrections or tim.rewrites_loss else None)
+            write(weights if tim.weighs_loss else None)
         if self._counts or self._has_leftovers:
             with self._failures.contained("the training ranks' totals are not reset"):
                 self._call_ranks(_drain)
                 self._has_leftovers = False
         if self._guard:
             self._guard.check_filter()
+            self._guard.require_checked_syncs()
 
     def update_settings(self) -> dict[str, str]:
         """What the loss needs beside the batch's rows."""
         return {BASELINES_FIELD: json.dumps(self._run.baselines)} if self._run.baselines else {}
 
     def after_update(self) -> None:
+        self._updated_step = self._step
+        with self._may_stop():
+            self._collect_update()
+
+    def _collect_update(self) -> None:
         answers = []
         is_stale = self._has_leftovers
         self._has_leftovers = True
@@ -194,6 +265,14 @@ class Driver:
         self._seconds += max((report.seconds for report in reports), default=0.0)
 
     def end_step(self, step: int) -> dict[str, float]:
+        with self._may_stop():
+            metrics = self._step_metrics(step)
+        if self._last_checkpoint:
+            with self._failures.contained("a stop's checkpoint may skip a batch of prompts"):
+                self._last_checkpoint.note_step_end()
+        return metrics
+
+    def _step_metrics(self, step: int) -> dict[str, float]:
         metrics = {}
         is_fatal = self._setup.tim.needs_sound_rollouts
         with self._timed(), self._failures.contained("this step has no tim/ metrics", is_fatal):

@@ -41,6 +41,14 @@ class Hooks(v0.Hooks):
         for manager in filter(None, (trainer.checkpoint_manager, trainer.hybrid_checkpoint_manager)):
             _check_after_sync.install(self, manager, on=manager)
 
+    @patch(f"{compat.FULLY_ASYNC_TRAINER}._fit_save_checkpoint", expects=("force",))
+    def _close(self, original: Original, force: bool = False) -> object:
+        """Every recipe: gives the closing verdict after the last save, which is the only one that is forced."""
+        result = original(force=force)
+        if force:
+            self._driver.close()
+        return result
+
     def check_servers(self, manager: Any) -> None:
         self._driver.check_servers(self._trainer.tokenizer, [replica.server_handle for replica in manager.replicas])
 

@@ -1,20 +1,21 @@
 """Attaches the guard to veRL's weight syncs and to its own rejection filter."""
 
+import functools
 import inspect
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from verl.utils.ray_utils import auto_await
 
 from tim_adapters.patch import Original, patch
-from tim_adapters.verl import compat, workers
-from tim_adapters.verl.actor import sync_tap
-from tim_adapters.verl.engines.known import engine_named, require_unobstructed, sync_obstacle, sync_scheme
+from tim_adapters.verl import compat
+from tim_adapters.verl.engines.known import require_unobstructed, sync_obstacle
 from tim_adapters.verl.settings import Launch
-from tim_plugin.data.findings import Finding
-from tim_plugin.doctor.causes import stale_weights
+from tim_adapters.verl.trainer.deltas import DeltaChecks
+from tim_adapters.verl.trainer.sync import Reader, Resender, generation_held, servers_of
+from tim_plugin.errors import BrokenJobError, TimError, describe
 from tim_plugin.guard.alarms import Guard
 from tim_plugin.log import Throttle, logger
 
@@ -23,14 +24,16 @@ class GuardHooks:
     """Built before the trainer is, since the first sync comes before `fit`."""
 
     def __init__(self, launch: Launch, guard: Guard) -> None:
-        self._tim, self._guard, self._obstacle = launch.tim, guard, sync_obstacle(launch)
-        self._engine, self._dtype = engine_named(launch.get("rollout.name")), launch.get("rollout.dtype")
-        self._scheme = sync_scheme(launch)
+        self._launch = launch
+        self._tim = launch.tim
+        self._guard = guard
+        self._obstacle = sync_obstacle(launch)
+        self._reader = Reader(launch)
+        self._deltas = DeltaChecks(always=guard.stops)
         self._is_syncing = False
-        # The worker whose tap is known to be empty, and so needs no call before the next sync.
-        self._emptied: object = None
         # Counts the syncs since the last one that could be checked. While reading fails, it is tried ever less often.
         self._retries = Throttle()
+        self._unchecked: Exception | None = None
         self._filtered = 0, 0
         self._around_sync.install(self)
         self._around_filter.install(self)
@@ -43,17 +46,40 @@ class GuardHooks:
             self._give_up(f"{type(manager).__name__} is not a CheckpointEngineManager")
 
     def summary(self) -> str:
-        syncs = f"but not weight syncs: {self._obstacle}" if self._obstacle else "and each weight sync"
+        syncs = "and each weight sync"
+        if self._obstacle:
+            syncs = f"but not weight syncs: {self._obstacle}"
+        elif self._launch.get("rollout.checkpoint_engine.backend") == compat.DELTA and not self._guard.stops:
+            syncs = "and as many syncs of deltas as 1% of the run's time allows"
         return f"{self._tim.guard}; checks each batch, {syncs}"
+
+    def repair_summary(self) -> str:
+        if not self._tim.repair:
+            return "off"
+        syncs = "a sync that did not land is sent again"
+        rows = "corrupt rows are left out"
+        if self._obstacle:
+            syncs = "NOT of syncs, which are not checked"
+        if self._tim.bypass or self._tim.exact:
+            rows = "corrupt rows are NOT left out where the recompute is skipped"
+        elif not self._tim.weighs_loss:
+            rows = "corrupt rows are NOT left out, since the loss takes no weights from the plugin"
+        return f"{syncs}; {rows}"
 
     @contextmanager
     def unwatched(self) -> Iterator[None]:
         """Syncs inside are not checked."""
-        self._is_syncing, self._emptied = True, None
-        try:
+        self._reader.forget_tap()
+        with self._syncing():
             yield
-        finally:
-            self._is_syncing = False
+
+    def require_checked_syncs(self) -> None:
+        """Under `stop`, at the next batch: only then is the engine asleep, and is there room to save a checkpoint."""
+        if self._unchecked:
+            raise TimError(
+                f"tim.guard=stop has to check each weight sync, and could not: {describe(self._unchecked)}.\n"
+                "To train on regardless, set ++tim.guard=warn"
+            )
 
     def check_filter(self) -> None:
         """veRL has filtered the batch by the time that the plugin sees it."""
@@ -72,8 +98,9 @@ class GuardHooks:
 
     @patch(f"{compat.SYNC_MANAGER}.update_weights", expects=("global_steps",), outermost=auto_await)
     def _around_sync(self, original: Original, manager: Any, *args: Any, **kwargs: Any) -> object:
-        """`guard`: reads each engine's weights after a sync, and compares them with what was sent."""
-        checked = self._checked(manager, args[0] if args else kwargs.get("global_steps"))
+        """`guard`: compares each engine's weights after a sync with what was sent. `repair`: repeats it."""
+        version = args[0] if args else kwargs.get("global_steps")
+        checked = self._checked(manager, version, functools.partial(original, manager, *args, **kwargs))
 
         async def awaited() -> object:
             with checked:
@@ -85,54 +112,64 @@ class GuardHooks:
             return original(manager, *args, **kwargs)
 
     @contextmanager
-    def _checked(self, manager: Any, version: int | None) -> Iterator[None]:
-        emptied, self._emptied = self._emptied, None
-        if self._obstacle or self._is_syncing or not manager.replicas:
+    def _checked(self, manager: Any, version: int | None, send: Callable[[], object]) -> Iterator[None]:
+        if self._is_syncing:
             yield
             return
-        self._guard.expect_sync(_servers(manager))
-        sender = None
-        if self._retries.is_due("sync"):
-            with self._guard.checking("a weight sync"):
-                sender = self._tap(manager, emptied)
-        with self.unwatched():
+        if self._obstacle or not manager.replicas:
+            with self.unwatched():
+                yield
+            return
+        self._guard.syncs.expect(servers_of(manager))
+        is_armed = self._arm(manager)
+        repairs = is_armed and self._tim.repair
+        with self._syncing(), generation_held(manager) if repairs else nullcontext():
+            started = time.monotonic()
             yield
-        is_checked = False
-        if sender is not None:
+            seconds = time.monotonic() - started
+            if manager.backend == compat.DELTA:
+                self._deltas.note(seconds, is_armed)
+            resender = Resender(self._launch, manager, self._reader, send, seconds) if repairs else None
+            if not (is_armed and self._check(manager, version, resender)):
+                self._guard.syncs.report([], version)
+
+    def _arm(self, manager: Any) -> bool:
+        """Whether the coming sync can be checked, and is due for it."""
+        with self._reading():
+            if (manager.backend != compat.DELTA or self._deltas.prepare(manager)) and self._retries.is_due("sync"):
+                self._reader.arm(manager)
+                return True
+        self._reader.forget_tap()
+        return False
+
+    def _check(self, manager: Any, version: int | None, resender: Resender | None) -> bool:
+        with self._reading():
+            self._guard.syncs.check(*self._reader.read(manager), version, resender)
+            self._retries = Throttle()
+            return True
+        return False
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
             with self._guard.checking("a weight sync"):
-                self._check(manager, sender, version)
-                is_checked = True
-                self._retries = Throttle()
-        if not is_checked:
-            self._guard.report_sync([], version)
+                yield
+        except BrokenJobError:
+            raise
+        except Exception as error:  # it comes this far only under `stop`
+            self._unchecked = error
+        self._guard.seconds += self._reader.seconds
+        self._reader.seconds = 0.0
 
-    def _tap(self, manager: Any, emptied: object) -> Any:
-        sender = compat.sync_senders(manager)[0]
-        if sender is not emptied:
-            workers.call_each([sender], sync_tap.start, self._dtype, self._scheme, seconds=workers.STEP_SECONDS)
-        return sender
-
-    def _check(self, manager: Any, sender: Any, version: int | None) -> None:
-        with ThreadPoolExecutor(1) as beside:  # the trainer's fingerprint arrives while the engines take theirs
-            taking = beside.submit(workers.call_each, [sender], sync_tap.take_sent, seconds=workers.STEP_SECONDS)
-            held = self._engine.read_weights(_servers(manager))
-        [(sent, seconds)] = taking.result()
-        self._emptied = sender
-        self._guard.seconds += seconds
-        if sent.entries:
-            self._guard.check_sync(sent, held, version)
-        else:
-            evidence = f"The sync of version {version} took no tensor from the trainer."
-            self._guard.report_sync(
-                [Finding(stale_weights.NAME, "engine", 1, evidence, stale_weights.FIX, "proof")], version
-            )
+    @contextmanager
+    def _syncing(self) -> Iterator[None]:
+        self._is_syncing = True
+        try:
+            yield
+        finally:
+            self._is_syncing = False
 
     def _give_up(self, obstacle: str) -> None:
         require_unobstructed(self._tim, obstacle)
         self._obstacle = obstacle
         logger.warning("The guard cannot check weight syncs, since %s. It goes on checking each batch.", obstacle)
-
-
-def _servers(manager: Any) -> dict[str, Any]:
-    """A run can have several managers, each with engines of its own."""
-    return {f"engine {replica.replica_rank}": replica.server_handle for replica in manager.replicas}

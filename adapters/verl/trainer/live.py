@@ -1,9 +1,7 @@
 """Opens a veRL run's engine and trainer for a live diagnosis."""
 
 import functools
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -136,17 +134,8 @@ class LiveHooks:
 
 
 def _or_broken(what: str, call: Callable[..., object], *args: object) -> None:
-    """veRL's own calls wait without end, and one that stops halfway leaves ranks and engines in an unknown state."""
-    outcome: Future[object] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(call(*args))
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()  # a pool's thread would keep the process from ending
+    """One that stops halfway leaves ranks and engines in an unknown state."""
     try:
-        outcome.result(workers.START_SECONDS)
+        workers.run_to_end(functools.partial(call, *args))
     except Exception as error:
         raise BrokenJobError(f"{what} failed: {describe(error)}") from None

@@ -22,8 +22,6 @@ from tim_plugin.log import logger
 
 # What `alignment.install` switches on.
 _IN_BACKEND = (*SWITCHES, "exact", "fp16")
-# Taking a feature off a rank has to succeed, or the ranks would differ.
-_UNINSTALL_ATTEMPTS = 3
 
 
 class Samplers(NamedTuple):
@@ -169,12 +167,7 @@ class Setup:
 
     def _restore_backends(self) -> None:
         """Ranks that differ in their features would wait for each other in different collectives."""
-        pending = dict(enumerate(self.actors))
-        for _ in range(_UNINSTALL_ATTEMPTS):
-            errors = workers.errors_of(pending, alignment.uninstall)
-            pending = {rank: pending[rank] for rank in errors}
-            if not pending:
-                break
+        errors = workers.retried(dict(enumerate(self.actors)), alignment.uninstall)
         for rank in self._aligned.intersection(errors):
             if not isinstance(errors[rank], TimeoutError):  # a late call still comes before veRL's next one
                 raise BrokenJobError(f"training rank {rank} cannot turn its features off: {describe(errors[rank])}")

@@ -14,7 +14,12 @@ from tim_plugin.data.capture import CaptureWriter
 
 
 def summary(
-    launch: Launch, roles: Mapping[str, Sized], setup: Setup, guard: str, capture: CaptureWriter | None, request: Path
+    launch: Launch,
+    roles: Mapping[str, Sized],
+    setup: Setup,
+    guard: Mapping[str, str],
+    capture: CaptureWriter | None,
+    request: Path,
 ) -> str:
     tim, mode = launch.tim, conflicts.loss_mode(launch.config)
     confirmed = ", ".join(f"{len(actors)} {role}{'s' * (len(actors) != 1)}" for role, actors in roles.items())
@@ -55,7 +60,9 @@ def summary(
         lines.append(("trainer", f"loss {_call(mode, conflicts.loss_options(tim, mode))}"))
     lines.append(("trainer", f"denominator: {tim.denominator}" if tim.corrections else "no tim correction"))
     lines.append(("trainer", "metrics under tim/ at every step"))
-    lines.append(("both", f"guard: {guard}"))
+    lines += [("both", f"{key}: {state}") for key, state in guard.items()]
+    if tim.on_incident:
+        lines.append(("trainer", f"on_incident: {tim.on_incident}"))
     occasions = []
     if tim.diagnose.on_anomaly is True and tim.guard != "none":
         occasions.append("at an anomaly")

@@ -92,6 +92,13 @@ class Hooks:
             self._end_update(output)
         return output
 
+    @patch(f"{V0_TRAINER}._save_checkpoint", expects=())
+    def _save_checkpoint(self, original: Original) -> object:
+        """`guard`: records whether the checkpoint was trained only on sound batches."""
+        result = original()
+        self._driver.note_checkpoint(self._trainer)
+        return result
+
     @patch(f"{V0_TRAINER}._update_actor", expects=("batch",))
     def _update_actor(self, original: Original, batch: DataProto) -> DataProto:
         """Every recipe: checks and weighs the batch, and adds the metrics."""

@@ -101,6 +101,13 @@ class Hooks:
         driver.weigh(read, write, step)
         return batch
 
+    @patch(f"{V1_TRAINER}._save_checkpoint", expects=())
+    def _save_checkpoint(self, original: Original) -> object:
+        """`guard`: records whether the checkpoint was trained only on sound batches."""
+        result = original()
+        self._driver.note_checkpoint(self._trainer)
+        return result
+
     @patch(f"{V1_TRAINER}._update_actor", expects=("batch", "metrics"))
     def _update_actor(self, original: Original, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
         """Every recipe: collects what the training workers saw."""

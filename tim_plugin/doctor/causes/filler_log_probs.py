@@ -41,4 +41,9 @@ def mark(table: Table) -> Array:
     return np.repeat(np.where(values[starts] == 0, zeros, constant), lengths)
 
 
-CAUSE = Cause(NAME, defect=Defect(mark, WHAT, FIX))
+def corrupt_rows(table: Table) -> Array:
+    """Most of the row has to be filler. A few such tokens, as in each row that was cut off, leave it worth training."""
+    return table.row_means(mark(table)) > 1 / 2
+
+
+CAUSE = Cause(NAME, defect=Defect(mark, WHAT, FIX), corrupt_rows=corrupt_rows)

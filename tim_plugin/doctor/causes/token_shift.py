@@ -39,17 +39,29 @@ def _places(shift: int) -> str:
     return f"{abs(shift)} place{'s' * (abs(shift) > 1)} {'later' if shift > 0 else 'earlier'}"
 
 
+def _mended(table: Table, shift: int, alone: bool) -> tuple[Array, Array, Array, Array]:
+    """The rows that the shift mends, each `alone` if asked; the tokens with a source; their gaps before and after."""
+    source, exists = sources(table, shift)
+    before = table.gap * exists
+    after = np.abs(table.trainer[source] - table.rollout) * exists
+    rows = (table.row_sums(after) < _LEFT * table.row_sums(before)) & (table.row_sums(exists) >= _ROW_TOKENS)
+    if alone:
+        rows &= table.row_sums(after) < _LEFT_ALONE * table.row_sums(before)
+        rows &= table.row_sums(before - after > _MENDED) >= _MENDED_TOKENS
+    return rows, exists, before, after
+
+
+def corrupt_rows(table: Table) -> Array:
+    table = table.where(table.finite)
+    return np.any([_mended(table, shift, alone=True)[0] for shift in _SHIFTS], axis=0)
+
+
 def pattern(table: Table) -> Finding | None:
     """The shifted rows have to hold most of a large gap. In a small one, each has to prove its shift alone."""
     in_few_rows = not table.is_large
     found = []
     for shift in _SHIFTS:
-        source, exists = sources(table, shift)
-        before, after = table.gap * exists, np.abs(table.trainer[source] - table.rollout) * exists
-        rows = (table.row_sums(after) < _LEFT * table.row_sums(before)) & (table.row_sums(exists) >= _ROW_TOKENS)
-        if in_few_rows:
-            rows &= table.row_sums(after) < _LEFT_ALONE * table.row_sums(before)
-            rows &= table.row_sums(before - after > _MENDED) >= _MENDED_TOKENS
+        rows, exists, before, after = _mended(table, shift, in_few_rows)
         tokens = table.spread(rows)
         # A row that starts in step and slips later has had tokens merged or split.
         opening = tokens & exists & (table.turn == 0) & (table.offset < _OPENING)
@@ -130,4 +142,10 @@ def trials(fit: Fit) -> Iterator[Change]:
                 yield ShiftedLogits(shift, tuple(fit.target[~exists]))
 
 
-CAUSE = Cause(NAME, patterns=(Pattern(pattern, rank=10, in_any_row=True),), trials=trials, cost=Cost.LOGITS)
+CAUSE = Cause(
+    NAME,
+    patterns=(Pattern(pattern, rank=10, in_any_row=True),),
+    trials=trials,
+    cost=Cost.LOGITS,
+    corrupt_rows=corrupt_rows,
+)

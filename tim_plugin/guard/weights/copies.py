@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Sequence
+from copy import copy as shallow_copy
 from typing import NamedTuple
 
 import numpy as np
@@ -49,22 +50,28 @@ class CopyCheck:
 
     def __init__(self) -> None:
         self._seen: dict[tuple[str, int], _Seen] = {}
+        self._seen_earlier: dict[tuple[str, int], _Seen] = {}
         self._ranks: Sequence[Parameters] = ()
         self._earlier: Sequence[Parameters] = ()
         self._version: int | None = None
         self._earlier_version: int | None = None
 
     def copy(self) -> "CopyCheck":
-        other = CopyCheck()
+        other = shallow_copy(self)
         other._seen = dict(self._seen)
-        other._ranks = self._ranks
-        other._version = self._version
         return other
 
     def begin(self, ranks: Sequence[Parameters], version: int) -> None:
-        """Call it at each sync, before its tensors are judged."""
-        self._earlier = self._ranks if len(self._ranks) == len(ranks) else ()
-        self._earlier_version = self._version
+        """Call it at each sync, before its tensors are judged.
+
+        A version that is sent again replaces its first check, since the engine has had no forward pass in between.
+        """
+        if version == self._version and len(self._ranks) == len(ranks):
+            self._seen = dict(self._seen_earlier)
+        else:
+            self._seen_earlier = dict(self._seen)
+            self._earlier = self._ranks if len(self._ranks) == len(ranks) else ()
+            self._earlier_version = self._version
         self._ranks = ranks
         self._version = version
 

@@ -20,6 +20,16 @@ class Derivation(NamedTuple):
     mark: Mark
 
 
+class Formula(NamedTuple):
+    source: str
+    values: Tensor
+    # Whether no version of an engine departs from it. Only then can it show a copy outdated by itself.
+    is_certain: bool = False
+
+    def fits(self, copy: Tensor) -> bool:
+        return copy.shape == self.values.shape and copy.device == self.values.device
+
+
 def segments(module: Any) -> tuple[int, ...]:
     return tuple(vars(module).get("output_partition_sizes") or ())
 
@@ -58,27 +68,31 @@ def used_part(module: Any, name: str, values: Tensor) -> Tensor:
 
 
 def derivation(module: Any, name: str, values: Tensor) -> Derivation | None:
-    """For the copies whose formulas are known. Only a formula that no version departs from can show one outdated."""
+    """For the copies whose formulas are known."""
+    if (known := formula(module, name, values)) is None:
+        return None
+    if known.fits(values) and torch.equal(values, known.values.to(values.dtype)):
+        return Derivation(known.source, Mark.CURRENT)
+    return Derivation(known.source, Mark.OUTDATED if known.is_certain else Mark.NONE)
+
+
+def formula(module: Any, name: str, values: Tensor) -> Formula | None:
+    """What the module's copy of this name should hold."""
     weight = module._parameters.get("weight")
     if name == "_weight_fp32" and weight is not None and hasattr(module, "e_score_correction_bias"):
-        return Derivation("weight", Mark.CURRENT if _is_equal(values, weight) else Mark.OUTDATED)
+        return Formula("weight", weight.detach(), is_certain=True)
     if name == "gemma_weight" and weight is not None:
-        return Derivation("weight", Mark.CURRENT if _is_equal(values, weight.detach() + 1) else Mark.NONE)
+        return Formula("weight", weight.detach() + 1)
     if name in _LATENT_COPIES and hasattr(getattr(module, "kv_b_proj", None), "weight"):
-        is_current = _is_latent_copy(values, module.kv_b_proj.weight, *_LATENT_COPIES[name])
-        return Derivation("kv_b_proj.weight", Mark.CURRENT if is_current else Mark.NONE)
+        return Formula("kv_b_proj.weight", _latent_copy(values, module.kv_b_proj.weight, *_LATENT_COPIES[name]))
     return None
 
 
-def _is_latent_copy(values: Tensor, weight: Tensor, is_of_values: bool, is_turned: bool) -> bool:
+def _latent_copy(values: Tensor, weight: Tensor, is_of_values: bool, is_turned: bool) -> Tensor:
+    """Empty where the copy is not a plain part of the weight."""
     if values.dim() != 3 or values.dtype != weight.dtype or weight.dim() != 2 or len(weight) % len(values):
-        return False
-    copy = values.mT if is_turned else values
-    heads, rows, _ = copy.shape
+        return torch.empty(0)
+    heads, rows, _ = (values.mT if is_turned else values).shape
     by_head = weight.detach().unflatten(0, (heads, -1))
-    return _is_equal(copy, by_head[:, -rows:] if is_of_values else by_head[:, :rows])
-
-
-def _is_equal(values: Tensor, expected: Tensor) -> bool:
-    is_alike = values.shape == expected.shape and values.device == expected.device
-    return is_alike and torch.equal(values, expected.to(values.dtype))
+    part = by_head[:, -rows:] if is_of_values else by_head[:, :rows]
+    return part.mT if is_turned else part

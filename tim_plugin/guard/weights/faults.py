@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 
 class Kind(enum.Enum):
+    NOTHING_SENT = enum.auto()
     NO_ADAPTER = enum.auto()
     NO_MATCH = enum.auto()
     # A weight has the values of an earlier sync.

@@ -13,6 +13,7 @@ from tim_plugin.guard.weights.collector import Collector
 from tim_plugin.guard.weights.entries import Entry, Mark, Role
 from tim_plugin.guard.weights.modules import tensors_of
 from tim_plugin.guard.weights.quantized import QuantizedCollector
+from tim_plugin.guard.weights.refresh import confirm_formulas
 from tim_plugin.hf.quantization import Scheme, built_in_scheme
 
 ENGINE_DTYPES = (torch.bfloat16, torch.float16)
@@ -87,6 +88,7 @@ def of_engine(
 
 def _read_model(collector: Collector, model: nn.Module, adapter: Iterable[tuple[str, Tensor]] = ()) -> dict[str, Entry]:
     tensors = list(tensors_of(model))
+    confirm_formulas(model, tensors)
     collector.add_model(tensors)
     for name, values in adapter:
         collector.add(name, values)

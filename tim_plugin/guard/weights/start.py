@@ -14,6 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from tim_plugin.guard.weights.collector import Collector
 from tim_plugin.guard.weights.entries import Entry, Mark, Role
 from tim_plugin.guard.weights.modules import ModelTensor, tensors_of
+from tim_plugin.guard.weights.refresh import confirm_formulas
 from tim_plugin.guard.weights.sources import Parameters, may_be_copy
 
 
@@ -40,6 +41,7 @@ def record_start(model: nn.Module, graphs: bool = False, attention_in_graphs: bo
     Say `graphs` if it has captured CUDA graphs, which go on reading each tensor at the address that it has now.
     """
     tensors = list(tensors_of(model))
+    confirm_formulas(model, tensors)
     collector = Collector((), spares=True)
     collector.add_model(tensors)
     entries = collector.read()

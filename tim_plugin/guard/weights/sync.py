@@ -58,6 +58,10 @@ class SyncCheck:
         if version is None:
             version = self._syncs
         self._syncs += 1
+        subject = f"After the sync of version {version}, {self._name}"
+        if not sent.entries:
+            faults = [Fault(Kind.NOTHING_SENT)]
+            return SyncResult(describe(faults, [], subject, {}, len(ranks), 1), 0.0, [], faults)
         # Beside an adapter, the base weights are sent once at most.
         has_adapter = any(map(is_adapter, sent.entries))
         entries = self._base | sent.entries if has_adapter else sent.entries
@@ -75,7 +79,6 @@ class SyncCheck:
 
         shares = self._count_bytes(weights, derived, faults)
         total = max(shares.total, 1)
-        subject = f"After the sync of version {version}, {self._name}"
         return SyncResult(
             describe(faults, params, subject, entries, len(ranks), total),
             shares.verified / total,

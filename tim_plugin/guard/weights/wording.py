@@ -44,6 +44,7 @@ _FIX_SCALE = (
 )
 # For each kind of fault: the cause, what the engine does, and the fix.
 _WORDS = {
+    Kind.NOTHING_SENT: (_STALE, "was sent no tensor by the trainer", _FIX_STALE),
     Kind.NO_ADAPTER: (_STALE, "holds no LoRA adapter, so it samples from the base model", _FIX_STALE),
     Kind.NO_MATCH: (_STALE, "holds no tensor under a name that was sent, so nothing is checked", _FIX_UNSENT),
     Kind.STALE: (_STALE, "still holds version {version} of {names}", _FIX_STALE),

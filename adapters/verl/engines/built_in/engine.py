@@ -33,7 +33,7 @@ class BuiltIn(Engine):
     def sync_obstacle(self, launch: Launch) -> None:
         return None
 
-    def read_weights(self, servers: NamedServers) -> Held:
+    def read_weights(self, servers: NamedServers, refreshes: bool = False) -> Held:
         held = workers.wait([server.fingerprint.remote() for server in servers.values()], workers.STEP_SECONDS)
         return {name: [each] for name, each in zip(servers, held, strict=True)}
 

@@ -1,0 +1,54 @@
+"""Puts each incident, as text, on those of veRL's dashboards that take any."""
+
+import textwrap
+from typing import Any
+
+from tim_plugin.data.findings import Incident
+
+_TAG = "tim/guard/incident"
+_WANDB_TITLE, _WANDB_TEXT = 64, 4096  # its limits, in characters
+
+
+class Dashboards:
+    """What comes before veRL has made its `Tracking` waits for it, as an incident in the first sync does."""
+
+    def __init__(self) -> None:
+        self._tracking: Any = None
+        self._waiting: list[tuple[Incident, str]] = []
+
+    def __call__(self, incident: Incident, text: str) -> None:
+        self._waiting.append((incident, text))
+        self._send()
+
+    def connect(self, tracking: Any) -> None:
+        self._tracking = tracking
+        self._send()
+
+    def log(self, metrics: dict[str, float], step: int) -> None:
+        """For a step that veRL will not log."""
+        if self._tracking:
+            self._tracking.log(data=metrics, step=step)
+
+    def _send(self) -> None:
+        while self._tracking and self._waiting:
+            incident, text = self._waiting.pop(0)
+            backends = self._tracking.logger
+            if board := backends.get("tensorboard"):
+                _add_text(board.writer, incident, text)
+            if wandb := backends.get("wandb"):
+                _alert(wandb, incident, text)
+
+
+def _add_text(writer: Any, incident: Incident, text: str) -> None:
+    """TensorBoard reads Markdown, in which indented text stays as it is."""
+    step = incident.last_step + (incident.state == "passed")
+    writer.add_text(f"{_TAG}/{incident.state}", textwrap.indent(text, "    "), step)
+    writer.flush()
+
+
+def _alert(wandb: Any, incident: Incident, text: str) -> None:
+    level = "INFO"
+    if incident.state == "open":
+        level = "ERROR" if incident.finding.severity == "fault" else "WARN"
+    title = f"tim-plugin: {incident.finding.cause} ({incident.state})"
+    wandb.alert(title=title[:_WANDB_TITLE], text=text[:_WANDB_TEXT], level=level, wait_duration=0)
