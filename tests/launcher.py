@@ -47,10 +47,10 @@ def running(command, folder, env):
 
 
 def launch(command, folder, env, fails=False):
-    """Run a command to its end, and return what it printed."""
+    """Run a command to its end, and return what it printed. `fails` may be the exit code to expect."""
     with running(command, folder, env) as process:
         code = process.wait(_TIMEOUT_SECONDS)
-    if bool(code) != fails:
+    if (bool(code) if isinstance(fails, bool) else code) != fails:
         pytest.fail(f"exit code {code}. The end of {folder / 'output.log'}:\n{output(folder)[-6000:]}", pytrace=False)
     return output(folder)
 

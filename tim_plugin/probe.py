@@ -62,7 +62,8 @@ class ProbeReport:
     rows: dict[str, Measurement] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
-    def __str__(self) -> str:
+    @property
+    def table(self) -> str:
         baseline = self.rows["none"].metrics["tim/k3"]
         heads, table = ["fix", "tokens", "k3", "cut", "mean |d|", "max |d|", "argmax flips", "rerouted"], []
         for fix, row in self.rows.items():
@@ -74,14 +75,16 @@ class ProbeReport:
             table.append(
                 [fix, str(row.tokens), f"{k3:.2e}", cut, f"{mean:.2e}", f"{peak:.2e}", str(row.argmax_flips), rerouted]
             )
-        lines = tabulate(table, heads, "plain", disable_numparse=True, colalign=["left"] + ["right"] * 7)
+        return tabulate(table, heads, "plain", disable_numparse=True, colalign=["left"] + ["right"] * 7)
+
+    def __str__(self) -> str:
         dropped = [
             f"{fix}: {row.metrics['tim/non_finite_ratio']:.1%} of the log-probs are not finite, and are left out."
             for fix, row in self.rows.items()
             if row.metrics["tim/non_finite_ratio"]
         ]
         sizes = {fix: row.metrics["tim/k3"] for fix, row in self.rows.items()}
-        return "\n".join([lines, "", *dropped, *self.notes, *advise(sizes, self.recipe == "moe")])
+        return "\n".join([self.table, "", *dropped, *self.notes, *advise(sizes, self.recipe == "moe")])
 
     def capture_records(self) -> list[dict[str, object]]:
         """The measurement with no fix, as the lines of a capture file."""

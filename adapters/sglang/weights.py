@@ -1,5 +1,6 @@
 """More actions for SGLang's `check_weights` request: the guard's fingerprints, and the live diagnosis."""
 
+import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -9,8 +10,8 @@ from tim_adapters.patch import Original, patch
 from tim_adapters.sglang.memory import Memory
 
 ACTION = "tim_fingerprint"
-# The same, after the copies with known formulas have been derived again.
-REFRESH = f"{ACTION}:refresh"
+# The same, after the copies that follow it as JSON have been derived again.
+REFRESH = f"{ACTION}:"
 # Followed by the request.
 LIVE = "tim_live:"
 # SGLang puts this between the messages of its data-parallel groups.
@@ -50,7 +51,7 @@ def _add_action(original: Original, scheduler: Any) -> None:
         if request.action.startswith(LIVE):
             own = _live(scheduler, request.action)
         else:
-            own = _read(scheduler.tp_worker.model_runner, request.action == REFRESH)
+            own = _read(scheduler.tp_worker.model_runner, request.action)
         ranks = _gather(scheduler, own)
         return CheckWeightsReqOutput(success=all(ok for ok, _ in ranks), message=_SEPARATOR.join(t for _, t in ranks))
 
@@ -77,13 +78,13 @@ def _balances_experts(arguments: Any) -> bool:
     return is_placed_by_user or any(getattr(arguments, name, 0) for name in ("enable_eplb", "ep_num_redundant_experts"))
 
 
-def _read(runner: Any, refreshes: bool = False) -> tuple[bool, str]:
+def _read(runner: Any, action: str) -> tuple[bool, str]:
     from tim_plugin.guard.weights.fingerprints import of_engine
     from tim_plugin.guard.weights.refresh import refresh_copies
 
     try:
-        if refreshes:
-            refresh_copies(runner.model)
+        if action.startswith(REFRESH):
+            refresh_copies(runner.model, json.loads(action.removeprefix(REFRESH)))
         return True, of_engine(
             runner.model, _adapter(runner), _balances_experts(getattr(runner, "server_args", None))
         ).to_text()

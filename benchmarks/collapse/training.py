@@ -68,8 +68,11 @@ class Trainer:
     def judge(self) -> float:
         return models.judge(self.model, self.setting)
 
-    def sample(self, prompts: list[list[int]], seed: int) -> list[Trajectory]:
+    def sync(self) -> None:
         self._loader.load(self.model.state_dict().items())
+
+    def sample(self, prompts: list[list[int]], seed: int) -> list[Trajectory]:
+        self.sync()
         top = self.config.score_centering.top_k if self.config.score_centering else 0
         routes, length = self.config.routing_replay, self.setting.longest + 1
         return generate(self.engine, prompts, length, seed=seed, routing_replay=routes, top_log_probs=top)

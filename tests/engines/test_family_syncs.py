@@ -98,6 +98,7 @@ def test_a_copy_from_the_warm_up_is_named_and_no_other_family_raises_an_alarm(re
     for version, result in enumerate(found[family, size]["warmed up"]):
         named = {(fault.kind, fault.name.rpartition(".")[2]) for fault in result.faults}
         assert named == ({(Kind.STALE_COPY, name)} if version >= first else set())
+    assert found[family, size]["refreshed"][-1].faults == []
 
 
 @pytest.mark.parametrize("size", SIZES)

@@ -42,6 +42,7 @@ def in_ci(recipe, engine):
     return [
         *("_install_agents:fails", "loss.install:late", "alignment.install:oom", "scoring:oom"),
         *("_drain:fails", "fingerprint:late", "fingerprints:fails", "live.decode:late", "live.layer:oom"),
+        "repair.sync:oom",
     ]
 
 
@@ -67,7 +68,9 @@ def matrix(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("faults")
     cases = choose(recipe, engine)
     tiny_moe.write_model(model := folder / "saved")
-    options = {"stacks": STACKS[engine], "watchers": ["call_faults"], "env": {"CALL_FAULTS": " ".join(cases)}}
+    lost = [str(2 * index + 1) for index, case in enumerate(cases) if case.startswith("repair")]
+    faults = {"CALL_FAULTS": " ".join(cases), "LOST_SYNCS": " ".join(lost)}
+    options = {"stacks": STACKS[engine], "watchers": ["call_faults", "broken_sync"], "env": faults}
     run = train(folder, model, f"+tim={recipe}", steps=2 * len(cases) + 1, settings=SETTINGS, **options)
     return Matrix(run, recipe, engine, cases)
 
@@ -103,6 +106,12 @@ def test_no_fault_disturbs_the_step_after_it_or_raises_an_alarm(matrix):
         _, after = matrix.steps_of(case)
         assert 0 < after["tim/k3"] < SMALL_K3, case
         assert after["tim/fallback_row_ratio"] == 0, case
+
+
+def test_each_lost_sync_is_repaired_all_the_same(matrix):
+    for case in matrix.cases:
+        _, after = matrix.steps_of(case)
+        assert after["tim/guard/repairs"] == case.startswith("repair"), case
 
 
 def test_the_sync_check_resumes_after_each_fault(matrix):

@@ -31,13 +31,13 @@ def sample(checkpoints, name="bf16"):
     return system.run()
 
 
-def step(run, records, number=5, dtype=torch.float32):
+def rollouts_of(records, dtype=torch.float32):
     starts = [record["mask"].index(1) for record in records]
 
     def column(key):
         return torch.tensor([record[key][start:] for record, start in zip(records, starts, strict=True)])
 
-    rollouts = Rollouts(
+    return Rollouts(
         ids=[f"row{index}" for index in range(len(records))],
         token_ids=[torch.tensor(record["token_ids"]) for record in records],
         prompt_lengths=starts,
@@ -48,7 +48,10 @@ def step(run, records, number=5, dtype=torch.float32):
         audits=[Audit(None, [(0, len(each["mask"]), each.get("weight_versions", [4])[-1])]) for each in records],
         trainer_version=4,
     )
-    run.before_update(rollouts, number)
+
+
+def step(run, records, number=5, dtype=torch.float32):
+    run.before_update(rollouts_of(records, dtype), number)
     return run.end_step()
 
 

@@ -70,6 +70,8 @@ def _in_actor(process, call, mode, function, *args):
 def _name(method, args, kwargs):
     if method == "generate" and "temperature" in kwargs["sampling_params"]:
         return "live.generate"
+    if any(frame.f_code.co_name == "resend" for frame in _callers()):
+        return "repair.read"
     if method != "__ray_call__":
         return method
     function = args[1] if args[0].__name__ == "on_own_device" else args[0]
@@ -98,6 +100,8 @@ def _intercept(remote, method, args, kwargs):
     mode = _mode(call)
     if mode is None or (call == "live.ask" and args[3] == '"stop"'):  # an engine that cannot stop tracing is broken
         return remote(*args, **kwargs)
+    if call == "repair.read":
+        _ARMED.write_text("")
     if method._method_name == "__ray_call__":
         return remote(_in_actor, call, mode, *args)
     spoilt = method._actor.__ray_call__.remote(_in_actor, call, mode, lambda _: None)
@@ -202,3 +206,16 @@ def _cut_decoding_short(module):
         _note("fired.txt", "live.decode:late")
         _ARMED.write_text("decoding:late")
         return original(*args[:-1], 0.5)
+
+
+@wrapt.when_imported("tim_adapters.verl.trainer.sync")
+def _spoil_repairs(module):
+    @wrapt.patch_function_wrapper(module.workers, "run_to_end")
+    def run_to_end(original, _, args, kwargs):
+        step = next(frame for frame in _callers() if _module_of(frame).startswith("tim_adapters."))
+        call = f"repair.{step.f_locals.get('what', 'reset')}"
+        if _module_of(step) != module.__name__ or not (mode := _mode(call)):
+            return original(*args, **kwargs)
+        if call == "repair.sync":
+            _ARMED.write_text("")
+        return original(lambda: _go_wrong(call, mode, lambda: original(*args, **kwargs)), *args[1:])

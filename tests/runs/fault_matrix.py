@@ -32,9 +32,16 @@ EACH_STEP = {
     "fingerprints": "taking it, on all of them",
     "_fetch": "fetching it",
 }
+# In the repair of a lost sync. The sync and the reading go wrong once: no run survives a sync that always fails.
+REPAIR = {
+    "repair.sleep": "sending the engine back to sleep",
+    "repair.sync": "veRL's sync, again",
+    "repair.read": "reading the weights again",
+    "repair.reset": "resetting the prefix cache",
+}
 START_UP = {**_EVERY_RECIPE, **_ALIGNMENT, **_OF_ENGINE["vllm"], **_OF_ENGINE["sglang"]}
 # These have no deadline of their own: being late only makes the step that they are part of longer.
-WITHIN_A_STEP = ("trace", "weighing", "loss", "tap")
+WITHIN_A_STEP = ("trace", "weighing", "loss", "tap", "repair.sleep", "repair.sync")
 # A diagnosis that was asked for, and that the run has to survive.
 DIAGNOSIS = (
     *("live.drain:fails", "live.ask:fails", "live.ask:oom", "live.generate:fails", "live.record:oom"),
@@ -46,4 +53,4 @@ def calls(recipe, engine):
     aligns = {**_ALIGNMENT, **_OF_ENGINE[engine]} if recipe == "auto" else {}
     if recipe != "auto" and engine == "sglang":
         aligns = {"_decoders_at_start_up": _ALIGNMENT["_decoders_at_start_up"]}
-    return [*_EVERY_RECIPE, *aligns, *EACH_STEP]
+    return [*_EVERY_RECIPE, *aligns, *EACH_STEP, *(REPAIR if recipe == "auto" else ())]

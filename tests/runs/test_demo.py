@@ -64,6 +64,10 @@ def test_from_a_wheel_the_reward_rises(tmp_path, source, count, arguments):
     assert fmean(rewards[-5:]) > fmean(rewards[:5]) + 0.2
     # The server starts from random weights, so this stays small only if every sync lands.
     assert all(metrics["tim/k3"] < 0.01 for metrics in steps)
+    assert [number for number, metrics in enumerate(steps, 1) if metrics["tim/guard/repairs"]] == [count // 2 + 1]
+    assert "was lost on purpose. The guard found that" in output
+    assert "tim | verdict: Healthy" in output
+    assert "monitor" not in output
     assert f"step {count}/{count}" in output and "Reward went from" in output and "tim | trainer | tis(" in output
     assert "routing_replay: the engine's top 2 of 4" in output and "routing replay + FP32 head" in output
     assert ["routes" in record for record in captures(out / "captures")] == [True] * count * 16

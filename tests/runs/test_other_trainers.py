@@ -95,7 +95,10 @@ def test_separate_async_pools_the_updates_of_a_step(tmp_path, tiny_moe):
         f"{ROLLOUT}.nnodes=1",
         f"{ROLLOUT}.checkpoint_engine.backend=tim",
         steps=3,
+        watchers=("spy", "broken_sync"),
+        env={"LOST_SYNCS": "1"},
     )
+    assert run.metric("tim/guard/repairs") == [0, 1, 0]
     assert_guarded_and_quiet(run)
     assert "2 rollout servers" in run.log
     assert [update["step"] for update in run.updates] == [1, 1, 2, 2, 3, 3]

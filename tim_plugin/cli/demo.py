@@ -23,11 +23,12 @@ _PROMPTS, _SAMPLES = 8, 8
 _FILLER = 3
 # After this long with no output, people think that it hangs.
 _QUIET_SECONDS = 20
+_LOSE_SYNC = "++actor_rollout_ref.rollout.engine_kwargs.tim.lose_sync"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="a Hugging Face name or folder (default: a tiny random MoE, no download)")
-    parser.add_argument("--recipe", help="as in +tim=RECIPE (default: moe, or dense for a dense model)")
+    parser.add_argument("--recipe", help="as in +tim=RECIPE (default: auto, under which one sync is lost on purpose)")
     parser.add_argument("--steps", type=int, help="training steps (default: 30, or 12 with --model)")
     parser.add_argument("--quantization", choices=FORMATS, help="of the rollout's weights, for a large mismatch")
     parser.add_argument("--out", type=Path, help="a new or empty folder for the results (default: tim-demo/TIME)")
@@ -48,13 +49,21 @@ def run(args: argparse.Namespace) -> int:
     demo_task.write_dataset(out / "data.parquet", _PROMPTS * steps, filler)
     print("Measuring its mismatch with and without each fix, for the closing table.", flush=True)
     probed = demo_task.probe_model(out / "model", probes, filler)
-    recipe = args.recipe or probed.recipe
+    recipe = args.recipe or "auto"
+    # The sync after this step is lost. Only under `auto` is it sure to be repaired.
+    lost_sync = steps // 2 if recipe == "auto" and steps > 1 else None
 
     settings = {**verl_settings(out, steps, pretrained=bool(args.model)), "++tim.capture.dir": out / "captures"}
     settings["actor_rollout_ref.rollout.quantization"] = args.quantization
+    if args.quantization and not args.recipe:  # `auto` would remove the mismatch that it was asked for
+        settings["++tim.match_quantization"] = False
+    if lost_sync:
+        settings[_LOSE_SYNC] = lost_sync
     command = verl_command(f"+tim={recipe}", *as_overrides(settings), *args.overrides)
     (out / "command.sh").write_text(launch_script(command), encoding="utf-8")
     print(f"Starting veRL with +tim={recipe}, which takes about a minute. Its output goes to {out / 'verl.log'}")
+    if lost_sync:
+        print(f"To show the repair, the engine will drop the weight sync after step {lost_sync}, on purpose.")
 
     history = []
     for metrics in train(command, out):
@@ -62,9 +71,11 @@ def run(args: argparse.Namespace) -> int:
         print(demo_report.progress(metrics, steps), flush=True)
     if not history:
         raise TimError(f"veRL ended without training a step. See {out / 'verl.log'}")
-    demo_report.plot(history, out / "demo.png")
+    demo_report.plot(history, lost_sync, out / "demo.png")
     print(f"\n{demo_report.summary(history)}\n")
-    print(f"What each fix removes from the untrained model's mismatch, as `tim probe` shows it:\n\n{probed}\n")
+    print(f"What each fix removes from the untrained model's mismatch, as `tim probe` shows it:\n\n{probed.table}\n")
+    if lost_sync:
+        print(f"{demo_report.lost_sync_outcome(history, lost_sync)}\n")
     print(f"Done in {time.monotonic() - started:.0f} s. Plot: {out / 'demo.png'}")
     print("Beside it: metrics.jsonl, captures/, and the veRL launch line in command.sh")
     print(f"To examine the captures: {shlex.join([_tim_program(), 'doctor', str(out / 'captures')])}")

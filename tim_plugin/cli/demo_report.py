@@ -18,7 +18,7 @@ _COLUMNS = {
     "dropped": ("tim/dropped_token_ratio", ".1%"),
 }
 _TABLE_ROWS = 8
-_PLUGIN_LINE = re.compile(r"tim-plugin (?:WARNING:|\S+ is on).*|  tim \| .*")
+_PLUGIN_LINE = re.compile(r"tim-plugin (?:WARNING:|\S+ is on|closes:).*|  tim \| .*")
 
 
 def plugin_messages(log_lines: Iterable[str]) -> list[str]:
@@ -46,7 +46,25 @@ def summary(history: Sequence[Metrics]) -> str:
     return "\n".join(lines)
 
 
-def plot(history: Sequence[Metrics], path: Path) -> None:
+def lost_sync_outcome(history: Sequence[Metrics], version: int) -> str:
+    """From the metrics of the step that sampled after it."""
+    opening = f"The weight sync after step {version} was to be lost on purpose."
+    if not (metrics := _after_sync(history, version)):
+        return f"{opening} The run ended before it was sampled from."
+    if metrics.get("tim/guard/repairs"):
+        return (
+            f"The weight sync after step {version} was lost on purpose. The guard found that, sent it again and "
+            f"checked it before anything was sampled, so the k3 of step {version + 1} is {metrics['tim/k3']:.1e}. "
+            "To see the run without the repair, add ++tim.repair=false"
+        )
+    return f"{opening} Nothing was repaired, and the k3 of step {version + 1} is {metrics['tim/k3']:.1e}."
+
+
+def _after_sync(history: Sequence[Metrics], version: int) -> Metrics | None:
+    return next((metrics for metrics in history if metrics["step"] == version + 1), None)
+
+
+def plot(history: Sequence[Metrics], lost_sync: int | None, path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
@@ -60,6 +78,10 @@ def plot(history: Sequence[Metrics], path: Path) -> None:
     mismatch.set(title="Mismatch between rollout and trainer")
     if any(metrics["tim/k3"] > 0 for metrics in history):
         mismatch.set_yscale("log")
+    if lost_sync and (after := _after_sync(history, lost_sync)):
+        label = "sync lost, and repaired" if after.get("tim/guard/repairs") else "sync lost"
+        for axes in (reward, mismatch):
+            axes.axvline(lost_sync + 0.5, color="tab:red", linestyle="--", linewidth=1, label=label)
     mismatch.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     for axes in (reward, mismatch):
         axes.set_xlabel("step")

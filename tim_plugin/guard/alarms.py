@@ -41,11 +41,11 @@ class Guard:
         self.seconds = 0.0
         self.diagnoser: Diagnoser | None = None
         self.before_stop: Callable[[], object] = lambda: None
-        self._failures = Failures("The guard")
+        self.failures = Failures("The guard")
         self.incidents = IncidentLog(record)
-        self.notices = Notices(self._failures)
+        self.notices = Notices(self.failures)
         self.incidents.listeners.append(self.notices)
-        self.syncs = SyncGuard(info, self.incidents, record, self._failures)
+        self.syncs = SyncGuard(info, self.incidents, record, self.failures)
         self.checkpoints = Checkpoints(record, self.incidents)
         self._files = files
         self._record = record
@@ -82,7 +82,7 @@ class Guard:
         """Around the guard's own work, whose failure ends only a run that asked not to go unchecked."""
         started = time.perf_counter()
         try:
-            with self._failures.contained(f"{what} is not checked", is_fatal=self.stops):
+            with self.failures.contained(f"{what} is not checked", is_fatal=self.stops):
                 yield
         finally:
             self.seconds += time.perf_counter() - started
@@ -204,7 +204,7 @@ class Guard:
             "anomalies": self._anomalies,
             "repairs": self._repairs + self.syncs.repaired,
             "rows_left_out": self._rows_left_out,
-            "errors": self._failures.take_count(),
+            "errors": self.failures.take_count(),
             "seconds": self.seconds,
         }
         if self.syncs.verified_share is not None:

@@ -7,6 +7,7 @@ from tim_plugin.failures import Failures
 from tim_plugin.guard.weights.faults import Fault, Kind
 from tim_plugin.guard.weights.fingerprints import Fingerprint
 from tim_plugin.guard.weights.names import is_adapter
+from tim_plugin.guard.weights.refresh import Joins
 from tim_plugin.guard.weights.sync import SyncResult
 from tim_plugin.log import Throttle
 
@@ -28,8 +29,8 @@ class Repairer(Protocol):
     def resend(self, with_base: bool) -> tuple[Fingerprint, Held]:
         """Sync again, and read both sides. `with_base` asks for all weights, where a sync has an adapter or a delta."""
 
-    def refresh_copies(self) -> Held:
-        """Have the engines derive their known copies again, now and after every later sync, and read them."""
+    def refresh_copies(self, joins: Joins) -> Held:
+        """Have the engines derive their copies again, now and after every later sync, and read them."""
 
     def reset_prefix_cache(self) -> None:
         """On every engine."""
@@ -69,8 +70,9 @@ class Repairs:
                 sent, held = repairer.resend(any(fault.name and not is_adapter(fault.name) for fault in lost))
                 results = check(sent, held)
         if any(fault.kind is Kind.STALE_COPY for fault in _faults(results)):
+            joins = {fault.name: fault.sources for fault in _faults(results) if fault.name and fault.is_joined}
             with self._failures.contained("a derived copy is not refreshed"):
-                results = check(sent, repairer.refresh_copies())
+                results = check(sent, repairer.refresh_copies(joins))
         if _signature(_faults(results)) != _signature(found):
             self._throttle.forget(_signature(found))
         return results

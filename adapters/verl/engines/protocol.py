@@ -12,6 +12,7 @@ from tim_adapters.verl.engines.live import Access, ServerSide
 from tim_adapters.verl.settings import ROOT, SWITCHES, Launch
 from tim_plugin.doctor.live.sides import EngineSide
 from tim_plugin.guard.weights.fingerprints import Fingerprint
+from tim_plugin.guard.weights.refresh import Joins
 from tim_plugin.hf.quantization import Scheme
 from tim_plugin.remote.protocol import Query
 
@@ -64,8 +65,8 @@ class Engine(Protocol):
         """At start-up."""
         return
 
-    def read_weights(self, servers: NamedServers, refreshes: bool = False) -> Held:
-        """Each server has to be awake. With `refreshes`, it first derives the copies with known formulas again."""
+    def read_weights(self, servers: NamedServers, refreshed: Joins | None = None) -> Held:
+        """Each server has to be awake. Given copies to be `refreshed`, it first derives them again."""
         return {}
 
     @staticmethod

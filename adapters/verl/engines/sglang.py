@@ -3,6 +3,7 @@
 import base64
 import functools
 import importlib.util
+import json
 import os
 from collections.abc import AsyncIterator
 from types import ModuleType
@@ -22,6 +23,7 @@ from tim_adapters.verl.engines.live import Access, ServerSide
 from tim_adapters.verl.engines.protocol import Engine, Held, NamedServers, Servers, is_readable, read_ranks
 from tim_adapters.verl.settings import Launch
 from tim_plugin import TimError
+from tim_plugin.guard.weights.refresh import Joins
 from tim_plugin.hf.quantization import Scheme
 from tim_plugin.hf.types import ModelConfig
 from tim_plugin.remote.protocol import Query
@@ -87,8 +89,9 @@ class Sglang(Engine):
     def enable_reading(self, launch: Launch) -> None:
         launch.enable_in_workers(ENABLE)
 
-    def read_weights(self, servers: NamedServers, refreshes: bool = False) -> Held:
-        return read_ranks(servers, functools.partial(_ask_ranks, action=REFRESH if refreshes else ACTION))
+    def read_weights(self, servers: NamedServers, refreshed: Joins | None = None) -> Held:
+        action = ACTION if refreshed is None else REFRESH + json.dumps(refreshed)
+        return read_ranks(servers, functools.partial(_ask_ranks, action=action))
 
     @staticmethod
     async def abort(server: Any, request_id: str) -> None:

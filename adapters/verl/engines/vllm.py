@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import json
 import os
 from typing import Any
 
@@ -15,13 +16,13 @@ from tim_adapters.verl.engines.protocol import Engine, Held, NamedServers, Serve
 from tim_adapters.verl.settings import ROOT, Launch
 from tim_adapters.vllm import CONFIG_KEY, ENABLE
 from tim_plugin import TimError
+from tim_plugin.guard.weights.refresh import Joins
 from tim_plugin.hf.quantization import Scheme
 from tim_plugin.remote.draws import Recording
 from tim_plugin.remote.protocol import Query
 
 _OPTIONS = "rollout.engine_kwargs.vllm"
 _EXTENSION = "tim_adapters.verl.engines.vllm_worker.WorkerExtension"
-_READ, _REFRESH = "tim_fingerprint", "tim_refreshed_fingerprint"
 _ROUTES = ("routing_replay",)
 _MAX_LOGPROBS = 20  # vLLM's default
 _on_generate = patch(
@@ -86,8 +87,8 @@ class Vllm(Engine):
     def enable_reading(self, launch: Launch) -> None:
         launch.set(f"{_OPTIONS}.worker_extension_cls", _EXTENSION)
 
-    def read_weights(self, servers: NamedServers, refreshes: bool = False) -> Held:
-        return read_ranks(servers, functools.partial(_ask_ranks, method=_REFRESH if refreshes else _READ))
+    def read_weights(self, servers: NamedServers, refreshed: Joins | None = None) -> Held:
+        return read_ranks(servers, functools.partial(_ask_ranks, refreshed=refreshed))
 
     @staticmethod
     async def abort(server: Any, request_id: str) -> None:
@@ -164,21 +165,21 @@ def _require_plugin(_: object) -> None:
         )
 
 
-async def _ask_ranks(server: Any, method: str = _READ) -> list[str]:
-    replies = await _call_all_ranks(server.engine, method)
+async def _ask_ranks(server: Any, refreshed: Joins | None = None) -> list[str]:
+    replies = await _call_all_ranks(server.engine, "tim_fingerprint", json.dumps(refreshed))
     for rank, (is_read, text) in enumerate(replies):
         if not is_read:
             raise RuntimeError(f"vLLM's rank {rank} answered {text}")
     return [text for _, text in replies]
 
 
-async def _call_all_ranks(engine: Any, method: str) -> list[Any]:
+async def _call_all_ranks(engine: Any, method: str, *args: object) -> list[Any]:
     """Under data parallelism vLLM's own call returns the replies of its first engine core alone."""
     client = engine.engine_core
     if len(getattr(client, "core_engines", ())) < 2 or not hasattr(client, "_call_utility_async"):
-        return await engine.collective_rpc(method)
+        return await engine.collective_rpc(method, args=args)
     calls = [
-        client._call_utility_async("collective_rpc", method, None, (), None, engine=core)
+        client._call_utility_async("collective_rpc", method, None, args, None, engine=core)
         for core in client.core_engines
     ]
     return [reply for replies in await asyncio.gather(*calls) for reply in replies]

@@ -1,5 +1,6 @@
 """veRL's extension of vLLM's workers, which lets the guard and the live diagnosis read each rank."""
 
+import json
 from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
@@ -30,20 +31,15 @@ class WorkerExtension(vLLMColocateWorkerExtension):
         except Exception as error:
             logger.warning("The guard will not compare this engine with its start: %s", describe(error))
 
-    def tim_fingerprint(self) -> tuple[bool, str]:
+    def tim_fingerprint(self, refreshed: str = "null") -> tuple[bool, str]:
         """Whether it was taken, and the fingerprint or the error as text, which vLLM passes on unchanged."""
         try:
             runner = self.model_runner
+            if (joins := json.loads(refreshed)) is not None:
+                refresh_copies(runner.get_model(), joins)
             return True, of_engine(runner.get_model(), _adapter(runner), runner.parallel_config.enable_eplb).to_text()
         except Exception as error:
             return False, describe(error)
-
-    def tim_refreshed_fingerprint(self) -> tuple[bool, str]:
-        try:
-            refresh_copies(self.model_runner.get_model())
-        except Exception as error:
-            return False, describe(error)
-        return self.tim_fingerprint()
 
     def tim_live(self, request: str) -> str:
         runner = self.model_runner

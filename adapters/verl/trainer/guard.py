@@ -129,7 +129,9 @@ class GuardHooks:
             seconds = time.monotonic() - started
             if manager.backend == compat.DELTA:
                 self._deltas.note(seconds, is_armed)
-            resender = Resender(self._launch, manager, self._reader, send, seconds) if repairs else None
+            resender = None
+            if repairs:
+                resender = Resender(self._launch, manager, self._reader, self._guard.failures, send, seconds)
             if not (is_armed and self._check(manager, version, resender)):
                 self._guard.syncs.report([], version)
 

@@ -13,9 +13,10 @@ from tim_adapters.verl.engines.known import engine_named, sync_scheme
 from tim_adapters.verl.engines.protocol import Held
 from tim_adapters.verl.settings import Launch
 from tim_plugin.align.shadow import shadowed
-from tim_plugin.errors import BrokenJobError, describe
+from tim_plugin.errors import BrokenJobError
+from tim_plugin.failures import Failures
 from tim_plugin.guard.weights.fingerprints import Fingerprint
-from tim_plugin.log import logger
+from tim_plugin.guard.weights.refresh import Joins
 
 # veRL's own calls, to send an engine to sleep and to sync it, are tried this many times.
 _TRIES = 3
@@ -28,7 +29,8 @@ class Reader:
     """Reads both sides of a run's syncs. `seconds` is what the trainer's fingerprints took since it was last reset."""
 
     def __init__(self, launch: Launch) -> None:
-        self.refreshes_copies = False
+        # Once it is set, the engines refresh these copies, and those with a formula, before each reading.
+        self.refreshed: Joins | None = None
         self.seconds = 0.0
         self._engine = engine_named(launch.get("rollout.name"))
         self._dtype = launch.get("rollout.dtype")
@@ -58,17 +60,24 @@ class Reader:
         return sent, held
 
     def read_engines(self, manager: Any) -> Held:
-        return self._engine.read_weights(servers_of(manager), self.refreshes_copies)
+        return self._engine.read_weights(servers_of(manager), self.refreshed)
 
 
 class Resender:
     """The guard's `Repairer`. `send` is veRL's sync, as it was called, and took `seconds`."""
 
     def __init__(
-        self, launch: Launch, manager: Any, reader: Reader, send: Callable[[], object], seconds: float
+        self,
+        launch: Launch,
+        manager: Any,
+        reader: Reader,
+        failures: Failures,
+        send: Callable[[], object],
+        seconds: float,
     ) -> None:
         self._manager = manager
         self._reader = reader
+        self._failures = failures
         self._send = send
         self._deadline = max(_LEAST_SECONDS, _SLOWER * seconds)
         # A colocated engine shares its memory with the tensors that a sync gathers, and veRL's sync wakes it.
@@ -83,8 +92,8 @@ class Resender:
         self._sleep_and_send()
         return self._reader.read(self._manager)
 
-    def refresh_copies(self) -> Held:
-        self._reader.refreshes_copies = True
+    def refresh_copies(self, joins: Joins) -> Held:
+        self._reader.refreshed = {**(self._reader.refreshed or {}), **joins}
         return self._reader.read_engines(self._manager)
 
     def reset_prefix_cache(self) -> None:
@@ -94,24 +103,25 @@ class Resender:
     def _sleep_and_send(self) -> None:
         """An engine that may be asleep has dropped its weights, so there is no way back: only a sync wakes it."""
         for tries_left in reversed(range(_TRIES)):
-            if self._sleeps and self._failure_of(self._manager.sleep_replicas, "sleep") and tries_left:
+            if self._sleeps and not self._succeeds(self._manager.sleep_replicas, "sleep") and tries_left:
                 continue
-            if not (failure := self._failure_of(self._send, "sync")):
+            if self._succeeds(self._send, "sync"):
                 return
             with suppress(Exception):  # the engine's weights come first, checked or not
                 self._reader.arm(self._manager)
-        raise BrokenJobError(f"veRL's own sync keeps failing, and the engine has no weights: {failure}")
+        raise BrokenJobError("veRL's own sync keeps failing, as the warnings above say, and the engine has no weights")
 
-    def _failure_of(self, call: Callable[[], object], what: str) -> str | None:
+    def _succeeds(self, call: Callable[[], object], what: str) -> bool:
         started = time.monotonic()
-        try:
-            workers.run_to_end(call, self._deadline)
-        except Exception as error:
-            if time.monotonic() - started >= self._deadline:  # it is still running, so another would overlap with it
+        with self._failures.contained(f"veRL's {what} is tried again"):
+            try:
+                workers.run_to_end(call, self._deadline)
+            except TimeoutError:
+                if time.monotonic() - started < self._deadline:  # the call's own error
+                    raise
                 raise BrokenJobError(f"veRL's own {what} has not returned for {self._deadline:.0f} s") from None
-            logger.warning("veRL's %s failed during a repair: %s.", what, describe(error))
-            return describe(error)
-        return None
+            return True
+        return False
 
 
 @contextmanager

@@ -155,9 +155,9 @@ def test_an_exception_ends_the_run_or_is_left_to_verl(config, agents):
 @pytest.mark.parametrize(
     "override, message",
     [
-        ("++tim.agent.function=null", "Name your agent"),
+        ("++tim.agent.function=null", "Name your function"),
         ("++tim.agent.function=missing.py:talk", "failed to load"),
-        ("++tim.agent.function=mine.py:plain", r"no `async def plain\(client, sample\)`"),
+        ("++tim.agent.function=mine.py:plain", "mine.py:plain is no `async def` function"),
         ("actor_rollout_ref.rollout.agent.default_agent_loop=tool_agent", "both choose the agent loop"),
     ],
 )

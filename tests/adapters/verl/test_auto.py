@@ -31,7 +31,8 @@ def start(tiny_moe, capsys):
         launch(config, on_cpu=False)
         tim = prepare(config)
         rows = re.findall(r"tim \| auto +\| (\w+) +\| (on|OFF) +\| (.*)", capsys.readouterr().out)
-        on = {key for key, value in tim if value is True} - {"exact", "bypass"} | ({"tis"} & set(tim.corrections))
+        on = {key for key, value in tim if value is True} - {"exact", "bypass", "repair"}
+        on |= {"tis"} & set(tim.corrections)
         assert recipe == "moe" or (len(rows) == 6 and on == {feature for feature, state, _ in rows if state == "on"})
         return config, on, {feature: reason for feature, state, reason in rows if state == "OFF"}
 

@@ -56,10 +56,11 @@ def test_verls_own_filter_raises_the_alarm_when_it_discards_most_rows(guarded):
 
 
 def test_syncs_that_cannot_be_checked_are_announced_or_refused(guarded):
-    delta = (f"{ROLLOUT}.name=sglang", f"{ROLLOUT}.checkpoint_engine.backend=delta_sharded")
-    assert "but not weight syncs: checkpoint_engine.backend=delta_sharded" in guarded(*delta).summary()
+    unknown = f"{ROLLOUT}.name=trtllm"
+    assert "but not weight syncs: it cannot read the weights" in guarded(unknown).summary()
+    assert "NOT of syncs" in guarded(unknown, "++tim.repair=true").repair_summary()
     with pytest.raises(TimError, match="stop has to check each weight sync"):
-        guarded(*delta, "++tim.guard=stop")
+        guarded(unknown, "++tim.guard=stop")
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
@@ -104,9 +105,11 @@ def syncing(monkeypatch, calls):
     backend = SimpleNamespace(get_per_tensor_param=lambda: (weights, None))
     process = SimpleNamespace(worker_dict={"": SimpleNamespace(actor=SimpleNamespace(engine=backend))})
     manager = SimpleNamespace(
-        replicas=[SimpleNamespace(replica_rank=0, server_handle=model)], actor_wg=SimpleNamespace(workers=[process])
+        replicas=[SimpleNamespace(replica_rank=0, server_handle=model)],
+        actor_wg=SimpleNamespace(workers=[process]),
+        backend="naive",
     )
-    monkeypatch.setattr(Vllm, "read_weights", lambda _, servers: {name: [of_engine(servers[name])] for name in servers})
+    monkeypatch.setattr(Vllm, "read_weights", lambda _, servers, __: {name: [of_engine(model)] for name in servers})
     monkeypatch.setattr(
         CheckpointEngineManager,
         "update_weights",
@@ -137,11 +140,11 @@ def test_a_read_that_keeps_failing_is_tried_ever_less_often_and_the_tap_does_not
     (manager, _, _), hooks = syncing, guarded()
     read, tried, is_broken = Vllm.read_weights, [], True
 
-    def read_weights(engine, servers):
+    def read_weights(*args):
         tried.append(version)
         if is_broken:
             raise RuntimeError("the engine is busy")
-        return read(engine, servers)
+        return read(*args)
 
     monkeypatch.setattr(Vllm, "read_weights", read_weights)
     verified = {}
@@ -175,9 +178,10 @@ def test_a_tensor_that_cannot_be_checksummed_still_reaches_the_engine_and_is_not
     metrics = guard.end_step()
     assert len(received) == 5 and (metrics["tim/guard/errors"], metrics["tim/guard/sync_verified_ratio"]) == (1, 0)
     assert "so a weight sync is not checked" in capsys.readouterr().err
-    guarded("++tim.guard=stop")
-    with pytest.raises(RuntimeError):
-        CheckpointEngineManager.update_weights(manager, 2)
+    stopping = guarded("++tim.guard=stop")
+    CheckpointEngineManager.update_weights(manager, 2)
+    with pytest.raises(TimError, match="has to check each weight sync, and could not"):
+        stopping.require_checked_syncs()
 
 
 def test_a_sync_can_be_awaited_or_called_as_without_the_guard(guarded):

@@ -9,7 +9,8 @@ import torch
 
 from tests.engines import families
 from tests.engines.families import in_fp8, last, moved
-from tim_plugin import fingerprint, record_start
+from tim_plugin import SyncCheck, fingerprint, record_start
+from tim_plugin.guard.weights.refresh import refresh_copies
 from tim_plugin.hf.quantization import FORMATS, Scheme
 
 Rank = importlib.import_module(f"tests.engines.programs.{sys.argv[1]}_ranks").Rank
@@ -80,7 +81,13 @@ def engine_faults(ranks, first):
     sync(ranks, moved(first, 0.1))
     for rank in ranks:
         rank.warm_up()
-    stories["warmed up"] = [sync(ranks, first), sync(ranks, moved(first, 0.01))]
+    last_sent = moved(first, 0.01)
+    stories["warmed up"] = [sync(ranks, first), sync(ranks, last_sent)]
+    check = SyncCheck()
+    faults = [check(*story) for story in stories["warmed up"]][-1].faults
+    for rank in ranks:
+        refresh_copies(rank.model, {fault.name: fault.sources for fault in faults if fault.is_joined})
+    stories["refreshed"] = [*stories["warmed up"], read(ranks, last_sent)]
     return stories
 
 

@@ -34,6 +34,8 @@ class Copy(NamedTuple):
     sources: Sources
     # Of a stale one: the sync at which its sources had the values that it holds, if one is known.
     version: int | None = None
+    # Whether it has held its sources' values as they are, one below the other.
+    is_joined: bool = False
 
 
 class _Seen(NamedTuple):
@@ -89,7 +91,8 @@ class CopyCheck:
         if Mark.CURRENT in entry.marks:
             copy = Copy(Status.CURRENT, entry.sources, self._version)
         elif match := self._ranks[rank].find(name, entry, _known_sources(entry, seen)):
-            copy = Copy(Status.CURRENT if match.is_exact else Status.REORDERED, match.sources, self._version)
+            status = Status.CURRENT if match.is_exact else Status.REORDERED
+            copy = Copy(status, match.sources, self._version, match.is_exact)
         else:
             return None
         return _Seen(entry.checksum, copy, True, {})
@@ -99,9 +102,11 @@ class CopyCheck:
         sources = _known_sources(entry, seen)
         is_still = seen is not None and seen.checksum == entry.checksum
         version = seen.copy.version if seen and is_still else None
+        is_joined = seen.copy.is_joined if seen and seen.is_proved else Mark.JOINED in entry.marks
         if not is_still and self._earlier and (match := self._earlier[rank].find(name, entry, sources)):
             sources = match.sources
             version = self._earlier_version
+            is_joined = match.is_exact
         elif not (seen and seen.is_proved) and not entry.marks & (Mark.COPIED | Mark.OUTDATED):
             return None
         if Mark.DERIVED in entry.marks or entry.is_blank:
@@ -112,7 +117,8 @@ class CopyCheck:
             is_stale = is_still and Mark.MOVED not in entry.marks
         else:
             is_stale = is_still
-        return _Seen(entry.checksum, Copy(Status.STALE if is_stale else Status.UNSURE, sources, version), True, {})
+        status = Status.STALE if is_stale else Status.UNSURE
+        return _Seen(entry.checksum, Copy(status, sources, version, is_joined), True, {})
 
     def _guessed(self, name: str, rank: int, entry: Entry, seen: _Seen | None) -> _Seen | None:
         """For a tensor that only its name ties to its sources. It is stale once all likely ones have moved far."""

@@ -86,7 +86,9 @@ def _of_copies(
     stale = {rank: copy for rank, copy in copies.items() if copy.status == Status.STALE}
     if any(source in sent for copy in stale.values() for source in copy.sources):
         first = next(iter(stale.values()))
-        return Derived(param, Fault(Kind.STALE_COPY, param.name, tuple(stale), first.version, sources=first.sources))
+        is_joined = all(copy.is_joined and copy.sources == first.sources for copy in stale.values())
+        fault = Fault(Kind.STALE_COPY, param.name, tuple(stale), first.version, None, first.sources, is_joined)
+        return Derived(param, fault)
     statuses = {copy.status for copy in copies.values()}
     if stale or Status.UNSURE in statuses or len(copies) < len(param.shards):
         return Derived(param, reason=Reason.TRANSFORMED, is_live=Mark.DERIVED in param.first.marks)

@@ -50,6 +50,8 @@ class Mark(enum.IntFlag):
     CAPTURED = enum.auto()
     # At the engine's start it held the values of its `sources`.
     COPIED = enum.auto()
+    # And as they are, one below the other.
+    JOINED = enum.auto()
 
 
 @dataclass(frozen=True, eq=False)

@@ -35,6 +35,8 @@ class Fault(NamedTuple):
     expert: int | None = None
     # Of a copy: the parameters that it is derived from.
     sources: tuple[str, ...] = ()
+    # Whether it has been seen to hold them as they are, one below the other.
+    is_joined: bool = False
 
 
 class Reason(enum.StrEnum):

@@ -53,7 +53,8 @@ def record_start(model: nn.Module, graphs: bool = False, attention_in_graphs: bo
         if Mark.CURRENT in entry.marks:
             entry = replace(entry, marks=Mark.COPIED)
         elif may_be_copy(name, entry) and (match := parameters.find(name, entry)):
-            entry = replace(entry, marks=Mark.COPIED, sources=match.sources)
+            marks = Mark.COPIED | Mark.JOINED if match.is_exact else Mark.COPIED
+            entry = replace(entry, marks=marks, sources=match.sources)
         kept[name] = entry
     captured = set(Role) if graphs else set()
     if not attention_in_graphs:  # which is where engines keep most of their derived copies
@@ -77,7 +78,7 @@ def marked(model: nn.Module, tensors: Sequence[ModelTensor], entries: dict[str, 
         if (first := start.entries.get(name)) and (first.shape, first.dtype) == (entry.shape, entry.dtype):
             marks |= Mark.UNCHANGED if first.checksum == entry.checksum else Mark.CHANGED
             if Mark.COPIED in first.marks:
-                marks |= Mark.COPIED
+                marks |= first.marks
                 sources = first.sources
         if marks:
             entries[name] = replace(entry, marks=entry.marks | marks, sources=sources)

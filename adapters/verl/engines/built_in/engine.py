@@ -10,6 +10,7 @@ from tim_adapters.verl.engines.schemes import dtype_of
 from tim_adapters.verl.settings import ROOT, Launch
 from tim_plugin import TimError
 from tim_plugin.errors import suggest
+from tim_plugin.guard.weights.refresh import Joins
 from tim_plugin.hf.quantization import FORMATS, Scheme, built_in_scheme
 
 
@@ -33,7 +34,7 @@ class BuiltIn(Engine):
     def sync_obstacle(self, launch: Launch) -> None:
         return None
 
-    def read_weights(self, servers: NamedServers, refreshes: bool = False) -> Held:
+    def read_weights(self, servers: NamedServers, refreshed: Joins | None = None) -> Held:
         held = workers.wait([server.fingerprint.remote() for server in servers.values()], workers.STEP_SECONDS)
         return {name: [each] for name, each in zip(servers, held, strict=True)}
 

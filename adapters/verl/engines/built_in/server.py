@@ -43,7 +43,10 @@ class RolloutServer:
             model = AutoModelForCausalLM.from_config(model_config.hf_config, dtype=dtype, trust_remote_code=trusted)
         else:
             model = load_model(model_config.local_path, dtype, "cpu", trusted, config=model_config.hf_config)
-        if (config.engine_kwargs.get(BUILT_IN) or {}).get("exact"):
+        options = config.engine_kwargs.get(BUILT_IN) or {}
+        # For a drill: the first delivery of this version is dropped, and the engine still reports it as loaded.
+        self._lost_version = options.get("lose_sync")
+        if options.get("exact"):
             make_exact(model)
         self._stages = [
             device if device == "cpu" else f"{device}:{index}" for index in range(config.pipeline_model_parallel_size)
@@ -92,7 +95,9 @@ class RolloutServer:
         self, tensors: list[tuple[str, Tensor]], version: int | None, adapter_config: dict[str, Any] | None
     ) -> None:
         await self._loop.abort()  # a KV cache must not outlive its weights
-        if adapter_config is None:
+        if version is not None and version == self._lost_version:
+            self._lost_version = None
+        elif adapter_config is None:
             self.loader.load(tensors)
         else:
             self.loader.load_adapter(tensors, adapter_config)
