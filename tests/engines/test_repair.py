@@ -2,11 +2,14 @@
 
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM, Qwen3Config
 
 from tests.engines import tiny_moe
-from tests.engines.stacks import GPU_LIKE_SGLANG, GPU_LIKE_VLLM, SGLANG, TWO_CORES, VLLM
+from tests.engines.stacks import ENGINES, GPU_LIKE_SGLANG, GPU_LIKE_VLLM, SGLANG, TWO_CORES, VLLM
+from tests.engines.test_served_lora import LORA, OPTIONS
 from tests.engines.trainer_stacks import MEGATRON
 from tests.training import ACTOR, REPEATABLE, ROLLOUT, SMALL, train
+from tim_plugin.cli.demo import as_overrides
 from tim_plugin.data.record import read_record, record_files
 
 pytestmark = [pytest.mark.slow, pytest.mark.sweep]
@@ -19,11 +22,15 @@ SEPARATE = (
     "trainer.v1.separate_async.parameter_sync_step=1",
     f"{ROLLOUT}.nnodes=1",
 )
-LORA = ("actor_rollout_ref.model.lora_rank=8", "actor_rollout_ref.model.target_modules=[q_proj,v_proj,o_proj]")
 
 
-def run_with(folder, stacks, *overrides, steps, watchers=(), **faults):
+def run_with(folder, stacks, *overrides, steps, watchers=(), is_dense=False, **faults):
     tiny_moe.write_model(folder / "saved")
+    if is_dense:
+        moe = AutoConfig.from_pretrained(folder / "saved").to_dict()
+        sizes = {key: moe[key] for key in Qwen3Config().to_dict().keys() & moe.keys() - {"model_type", "architectures"}}
+        torch.manual_seed(0)
+        AutoModelForCausalLM.from_config(Qwen3Config(**sizes)).save_pretrained(folder / "saved")
     options = {"stacks": stacks, "watchers": ["broken_sync", *watchers], "env": faults}
     return train(folder, folder / "saved", "+tim=auto", *overrides, steps=steps, settings=SETTINGS, **options)
 
@@ -66,9 +73,12 @@ def test_engines_with_devices_of_their_own(tmp_path, stack):
     assert_repaired(run, [3])
 
 
-@pytest.mark.parametrize("stack", [GPU_LIKE_VLLM, SGLANG], ids=["vllm", "sglang"])
-def test_an_adapter_and_the_base_weights_beside_it(tmp_path, stack):
-    assert_repaired(run_with(tmp_path, [stack], *LORA, steps=4, LOST_SYNCS="0 2"), [1, 3])
+@pytest.mark.parametrize("engine", OPTIONS)
+def test_an_adapter_and_the_base_weights_beside_it(tmp_path, engine):
+    """With dense layers, since vLLM passes over the experts among base weights."""
+    overrides = as_overrides(LORA | OPTIONS[engine])
+    run = run_with(tmp_path, [ENGINES[engine]], *overrides, steps=4, is_dense=True, LOST_SYNCS="0 2")
+    assert_repaired(run, [1, 3])
 
 
 @pytest.mark.parametrize("stack", [GPU_LIKE_VLLM, SGLANG], ids=["vllm", "sglang"])
