@@ -39,6 +39,8 @@ class FaultyTrainer(Trainer):
     def __init__(self, run: grid.Run, setting: grid.Setting, start: Path, fault_share: float, repairs: bool) -> None:
         super().__init__(run, setting, start)
         self.deliveries = 0
+        self.spoilt_batches = 0
+        self._has_landed = False
         self.guard = Guard(False, RunInfo(1.0), None, RecordWriter(None))
         self.guard.incidents.listeners.clear()
         self._loader = WeightLoader(self.engine, None)
@@ -53,12 +55,14 @@ class FaultyTrainer(Trainer):
         sent, held = self.resend(with_base=True)
         if self._repairs:
             self.guard.syncs.check(sent, held, self._version, self)
+        self.spoilt_batches += not self._has_landed
 
     def resend(self, with_base: bool) -> tuple[Fingerprint, Held]:
         self.deliveries += 1
         weights = self.model.state_dict()
         draw = self._chance.random()
-        if draw >= self._fault_share:
+        self._has_landed = draw >= self._fault_share
+        if self._has_landed:
             self._loader.load(weights.items())
         elif draw >= self._fault_share / 2:
             self._loader.load(self._garbled(weights))
@@ -81,7 +85,7 @@ def _train(arm: str, objective: str, seed: int, setting: grid.Setting, start: Pa
     recipe, fault_share, repairs = _ARMS[arm]
     trainer = FaultyTrainer(grid.Run("moe", objective, recipe, seed), setting, start, fault_share, repairs)
     judged = trainer.train()["judged"]
-    return {"start": judged[0], "final": fmean(judged[-2:]), "deliveries": trainer.deliveries}
+    return {"final": fmean(judged[-2:]), "deliveries": trainer.deliveries, "spoilt": trainer.spoilt_batches}
 
 
 def main() -> None:
@@ -101,8 +105,10 @@ def main() -> None:
     rows = []
     for arm, runs in results.items():
         finals = [run["final"] for run in runs]
-        rows.append([arm, *finals, fmean(finals), fmean(run["deliveries"] for run in runs) / setting.steps])
-    print(tabulate(rows, ["arm", *map(str, args.seeds), "mean", "syncs a step"], "github", floatfmt=".2f"))
+        deliveries = fmean(run["deliveries"] for run in runs) / setting.steps
+        rows.append([arm, *finals, fmean(finals), sum(run["spoilt"] for run in runs), deliveries])
+    heads = ["arm", *map(str, args.seeds), "mean", "batches from wrong weights", "syncs a step"]
+    print(tabulate(rows, heads, "github", floatfmt=".2f"))
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ SEPARATE = (
     "trainer.v1.separate_async.parameter_sync_step=1",
     f"{ROLLOUT}.nnodes=1",
 )
+DELTAS = *SEPARATE, f"{ROLLOUT}.checkpoint_engine.backend=delta_sharded", "trainer.n_gpus_per_node=2"
 
 
 def run_with(folder, stacks, *overrides, steps, watchers=(), is_dense=False, **faults):
@@ -87,11 +88,17 @@ def test_megatron(tmp_path, stack):
 
 
 def test_a_lost_delta(tmp_path):
-    overrides = *SEPARATE, f"{ROLLOUT}.checkpoint_engine.backend=delta_sharded", "trainer.n_gpus_per_node=2"
-    run = run_with(tmp_path, [SGLANG], *overrides, steps=5, watchers=["cpu_deltas"], LOST_SYNCS="2")
+    run = run_with(tmp_path, [SGLANG], *DELTAS, steps=5, watchers=["cpu_deltas"], is_dense=True, LOST_SYNCS="2")
     assert_repaired(run, [3])
     assert min(run.metric("tim/guard/sync_verified_ratio")) > 0
     assert run.steps[4]["checkpoint_engine/changed_ratio"] < 1  # deltas go on after the repair
+
+
+def test_the_deltas_of_packed_experts_that_never_reach_sglang(tmp_path):
+    """veRL 0.9.1 splits FSDP's packed experts for a whole sync, and not for a delta."""
+    run = run_with(tmp_path, [SGLANG], *DELTAS, steps=3, watchers=["cpu_deltas"])
+    assert incidents(run) == [(step, step, "repaired") for step in (2, 3, 4)]
+    assert "still holds version 0 of model.layers.0.mlp.experts.0.w13_weight" in run.log
 
 
 def test_the_built_in_engine_ends_with_the_weights_of_an_unbroken_run(tmp_path):

@@ -16,15 +16,19 @@ def closing_lines(record: Record, folder: Path) -> list[str]:
     """`record` is of one launch, and has a step or an incident."""
     has_guard = record.settings is not None and record.settings.guard != "none"
     diagnosis = diagnose(RunOutput(CaptureStats(), record))
-    if not record.series("k3") and diagnosis.healthy:
-        lines = ["verdict: unknown, since no step's mismatch was measured."]
-    else:
-        lines = [f"verdict: {diagnosis.verdict}"]
-    if k3 := record.series("k3"):
+    k3 = record.series("k3_on_policy")
+    steps = len(record.series("k3"))
+    lines = [f"verdict: {diagnosis.verdict}"]
+    if not k3 and diagnosis.healthy:
+        lines = ["verdict: unknown, since no token from the trainer's own weights was measured."]
+    if k3:
         largest = max(k3, key=k3.__getitem__)
+        over = f"steps {min(k3)} to {max(k3)}"
+        if record.series("k3") != k3:
+            over = f"the tokens with no lag, which {len(k3)} of {steps} steps had"
         lines.append(
-            f"mismatch: over steps {min(k3)} to {max(k3)}, the median k3 is {median(k3.values()):.2g}, and the "
-            f"largest {k3[largest]:.2g}, at step {largest}."
+            f"mismatch: over {over}, the median k3 is {median(k3.values()):.2g}, and the largest {k3[largest]:.2g}, "
+            f"at step {largest}."
         )
     if has_guard:
         lines += [f"weight syncs: {_syncs(record)}.", f"incidents: {_incidents(record)}."]
