@@ -1,6 +1,5 @@
 """When a sync of deltas is checked. That needs a gather of the whole model, which is what deltas are meant to spare."""
 
-import math
 import time
 from typing import Any
 
@@ -18,13 +17,16 @@ class DeltaChecks:
     def __init__(self, always: bool) -> None:
         self._always = always
         self._exports: bool | None = False  # None after a change that failed
+        self._checked_seconds = 0.0
         self._unchecked_seconds = 0.0
-        self._next_check = -math.inf
+        self._last_check = 0.0
         self._is_seeded = False
 
     def prepare(self, manager: Any) -> bool:
         """Whether the coming sync is to be checked."""
-        is_due = self._always or time.monotonic() >= self._next_check
+        # Until one sync has gone unchecked, all of a checked one's time counts as the cost.
+        cost = self._checked_seconds - self._unchecked_seconds
+        is_due = self._always or cost <= max(_FREE_SECONDS, _SHARE * (time.monotonic() - self._last_check))
         if is_due != self._exports:
             change, undo = resend.export_after_deltas, resend.stop_exporting
             self._exports = None
@@ -36,6 +38,7 @@ class DeltaChecks:
         """A sync took this long. The first sends whole tensors anyway, and says nothing of the cost."""
         if not is_checked:
             self._unchecked_seconds = seconds
-        elif self._is_seeded and (cost := seconds - self._unchecked_seconds) > _FREE_SECONDS:
-            self._next_check = time.monotonic() + cost / _SHARE
+        elif self._is_seeded:
+            self._checked_seconds = seconds
+            self._last_check = time.monotonic()
         self._is_seeded = True
