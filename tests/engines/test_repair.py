@@ -5,6 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, Qwen3Config
 
 from tests.engines import tiny_moe
+from tests.engines.events import events
 from tests.engines.stacks import ENGINES, GPU_LIKE_SGLANG, GPU_LIKE_VLLM, SGLANG, TWO_CORES, VLLM
 from tests.engines.test_served_lora import LORA, OPTIONS
 from tests.engines.trainer_stacks import MEGATRON
@@ -60,6 +61,8 @@ def test_lost_once_lost_on_one_rank_and_broken_for_good(tmp_path, stacks):
     k3 = run.metric("tim/k3")
     assert max(k3[:5]) < SOUND_K3 < min(k3[5:])
     assert "on rank 1" in next(line for line in run.log.splitlines() if "Incident opens at step 4" in line)
+    if GPU_LIKE_VLLM in stacks:  # each rank had given up its memory before each of 11 syncs and 7 repeats
+        assert sum(wake["tag"] == "weights" for wake in events(tmp_path, "wake")) == 2 * (11 + 7)
 
 
 @pytest.mark.parametrize("stack", [GPU_LIKE_VLLM, GPU_LIKE_SGLANG], ids=["vllm", "sglang"])

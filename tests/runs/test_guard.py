@@ -71,7 +71,7 @@ def test_it_saves_the_last_sound_weights_deletes_none_and_names_them(run):
 @pytest.mark.sweep
 def test_a_resume_draws_the_prompts_of_the_batch_that_was_not_trained(run, tmp_path, tiny_moe):
     def prompts(update):
-        return sorted(row["input_ids"][:5].tolist() for row in update["rows"])
+        return sorted(row["prompts"].tolist() for row in update["rows"])
 
     for name in ("resumed", "unbroken"):
         (tmp_path / name).mkdir()

@@ -39,11 +39,12 @@ def test_it_saves_and_resumes(tmp_path, tiny_moe, trainer):
     run = stopped(tmp_path, tiny_moe, overrides, main)
     record = read_record(record_files(tmp_path / "checkpoints"), [])
     assert [(incident.first_step, incident.state) for incident in record.incidents] == [(3, "repaired"), (4, "open")]
-    assert record.checkpoints == {3: True}
+    saved = 2 if trainer == "one step off" else 3  # whose sync comes before its step's update
+    assert record.checkpoints == {saved: True}
     (tmp_path / "again").mkdir()
     resume = shlex.split(re.search(r"resume with (.*)", run.log)[1])
     resumed = train(tmp_path / "again", tiny_moe, *overrides, *resume, steps=6, main=main, watchers=())
-    assert min(read_record(record_files(tmp_path / "again" / "checkpoints"), []).series("k3")) == 4
+    assert min(read_record(record_files(tmp_path / "again" / "checkpoints"), []).series("k3")) == saved + 1
     assert "tim | incidents: none" in resumed.log
 
 
