@@ -22,6 +22,7 @@ _UNSUPPORTED = {
     "bypass": "use slime's --use-rollout-logprobs",
     "denominator": "its hook sees one micro-batch, and not how many tokens the batch kept",
     "capture": "its hook sees no token ids. `tim doctor` reads what --save-debug-train-data writes",
+    "on_incident": "it has no guard",
     "score_centering": "its hook sees no logits",
     **dict.fromkeys(("fp32_router", "match_quantization", "fp16"), _LOSS_ONLY),
     **dict.fromkeys(("fp32_lm_head", "sampling_replay", "exact", "losses", "agent", "diagnose"), _LOSS_ONLY),

@@ -7,6 +7,7 @@ import trl
 from tim_adapters.versions import require_release
 from tim_plugin import TimConfig, TimError
 from tim_plugin.config.recipes import refuse_keys
+from tim_plugin.guard.notices import load_hook
 
 SUPPORTED_TRL = ("1.20", "1.21")
 _UNSUPPORTED = {
@@ -26,6 +27,8 @@ _UNSUPPORTED = {
 def check(config: TimConfig, args: trl.GRPOConfig | None, has_rollout_func: bool) -> None:
     require_release("TRL", trl.__version__, *SUPPORTED_TRL)
     refuse_keys(config, "TRL", _UNSUPPORTED)
+    if config.on_incident:
+        load_hook(config.on_incident)
     if not has_rollout_func and not (args and args.use_vllm):
         raise TimError("TRL keeps the rollout's log-probs only with use_vllm=True or a rollout_func. Set one of them")
     if args is None:

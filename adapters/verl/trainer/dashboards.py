@@ -1,6 +1,8 @@
 """Puts each incident, as text, on those of veRL's dashboards that take any."""
 
 import textwrap
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from tim_plugin.data.findings import Incident
@@ -13,7 +15,8 @@ class Dashboards:
     """What comes before veRL has made its `Tracking` waits for it, as an incident in the first sync does."""
 
     def __init__(self) -> None:
-        self._tracking: Any = None
+        # A weak reference, since veRL's older trainer closes its dashboards only by dropping it.
+        self._tracking: Callable[[], Any] = lambda: None
         self._waiting: list[tuple[Incident, str]] = []
 
     def __call__(self, incident: Incident, text: str) -> None:
@@ -21,18 +24,18 @@ class Dashboards:
         self._send()
 
     def connect(self, tracking: Any) -> None:
-        self._tracking = tracking
+        self._tracking = weakref.ref(tracking)
         self._send()
 
     def log(self, metrics: dict[str, float], step: int) -> None:
         """For a step that veRL will not log."""
-        if self._tracking:
-            self._tracking.log(data=metrics, step=step)
+        if tracking := self._tracking():
+            tracking.log(data=metrics, step=step)
 
     def _send(self) -> None:
-        while self._tracking and self._waiting:
+        while (tracking := self._tracking()) and self._waiting:
             incident, text = self._waiting.pop(0)
-            backends = self._tracking.logger
+            backends = tracking.logger
             if board := backends.get("tensorboard"):
                 _add_text(board.writer, incident, text)
             if wandb := backends.get("wandb"):

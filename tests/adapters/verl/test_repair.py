@@ -5,11 +5,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 from verl.checkpoint_engine import CheckpointEngineManager, base
+from verl.utils.tracking import Tracking
 
 from tests.adapters.verl.test_guard import calls, guarded  # noqa: F401
 from tim_adapters.verl import workers
 from tim_adapters.verl.engines.vllm import Vllm
 from tim_adapters.verl.trainer import deltas
+from tim_adapters.verl.trainer.dashboards import Dashboards
 from tim_plugin.errors import BrokenJobError
 from tim_plugin.guard.weights.fingerprints import of_engine
 
@@ -137,3 +139,15 @@ def test_checks_of_deltas_take_a_hundredth_of_the_run_at_most(monkeypatch, gathe
         checks.note(5 + gather * is_checked, is_checked)
         now += 100
     assert count / 1000 == pytest.approx(checked, abs=0.003)
+
+
+def test_the_dashboards_do_not_keep_verl_s_logger_from_closing(tmp_path, monkeypatch):
+    monkeypatch.setenv("VERL_FILE_LOGGER_PATH", str(tmp_path / "metrics.jsonl"))
+    tracking = Tracking("project", "experiment", ["file"])
+    file = tracking.logger["file"].fp
+    dashboards = Dashboards()
+    dashboards.connect(tracking)
+    dashboards.log({"tim/guard/status": 2.0}, 1)
+    del tracking
+    assert file.closed
+    assert "tim/guard/status" in (tmp_path / "metrics.jsonl").read_text()
