@@ -105,6 +105,8 @@ def diagnose(output: RunOutput, reference: Reference | None = None) -> Diagnosis
     notes = list(output.notes)
     if not stats.rows and not record.steps and not record.incidents:
         raise TimError(" ".join(["the capture holds no trajectory with a sampled token, where mask is 1.", *notes]))
+    if reference and len({row.info for row in stats.sample}) > 1:
+        notes.append("Only rows that were sampled alike are rescored, so those with other sampling settings are not.")
     live = _telling(stats.diagnoses)
     incidents = merge_incidents(record.incidents, stats.incidents, stats)
     if stats.rows and not stats.is_compared:

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from tim_plugin.doctor.readers import dumps, folders, json_lines, pickles, ranks
+from tim_plugin.doctor.readers import dumps, folders, json_lines, pickles, ranks, turns
 from tim_plugin.doctor.readers.errors import NoRowsError
 from tim_plugin.doctor.readers.json_lines import Entry
 from tim_plugin.doctor.rows import Array, Row, parse_row
@@ -59,7 +59,7 @@ def _read_file(path: Path, notes: list[str]) -> Iterator[Entry]:
 
 
 def _rows(entries: Iterable[Entry]) -> Iterator[Row]:
-    rows = (parse_row(*entry) for entry in entries)
+    rows = (parse_row(*part) for entry in entries for part in turns.by_settings(entry))
     return with_neighbours(row for row in rows if row.mask.any())
 
 
