@@ -14,4 +14,7 @@ def override_value(value: object) -> str:
         return json.dumps(value)
     if _PLAIN_TEXT.fullmatch(str(value)):
         return str(value)
-    return "'" + str(value).replace("'", r"\'").replace("${", r"\${") + "'"
+    # A backslash is special only before a quote, at the end, and before the ${...} that OmegaConf would expand.
+    text = re.sub(r"(\\*)(\$\{)", r"\1\1\\\2", str(value))
+    text = re.sub(r"(\\*)'", r"\1\1\\'", text)
+    return "'" + re.sub(r"(\\+)\Z", r"\1\1", text) + "'"

@@ -7,11 +7,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tim_plugin.config.overrides import override_value
 from tim_plugin.hf.sharded import hugging_face_folder
 
 _NAME = re.compile(r"global_step_([0-9]{1,12})")
 _UNKNOWN_FOLDER = Path("CHECKPOINTS")
-_PLAIN_FOR_HYDRA = re.compile(r"[\w/.@+-]+", re.ASCII)
 # veRL's merger leaves a LoRA adapter beside the base weights, and does not say which model it goes on.
 _FOLD_ADAPTER = (
     "import sys, peft, transformers as t; _, base, out = sys.argv; "
@@ -54,11 +54,7 @@ class Checkpoints:
         return folder / f"global_step_{step}"
 
     def resume_overrides(self, step: int) -> str:
-        path = str(self.path(step))
-        if not _PLAIN_FOR_HYDRA.fullmatch(path):
-            # Hydra's quoting, in which a backslash is special only before a quote. OmegaConf would expand ${...}.
-            path = re.sub(r"(\\*)(\$\{)", r"\1\1\\\2", path)
-            path = '"' + re.sub(r'(\\*)"', r'\1\1\\"', path) + '"'
+        path = override_value(self.path(step))
         return shlex.join(["trainer.resume_mode=resume_path", f"trainer.resume_from_path={path}"])
 
     def probe_commands(self, step: int | str) -> list[str]:

@@ -11,7 +11,7 @@ from tim_plugin.doctor import next_steps
 from tim_plugin.doctor.checkpoints import Checkpoints
 from tim_plugin.doctor.curves import Curves
 from tim_plugin.doctor.evidence.captures import CaptureStats
-from tim_plugin.doctor.evidence.incidents import in_latest_launches, incident_as_json, merge_incidents
+from tim_plugin.doctor.evidence.incidents import in_latest_launches, merge_incidents
 from tim_plugin.doctor.evidence.patterns import examined, find_defects, suspect_steps
 from tim_plugin.doctor.evidence.rescoring import Rescoring, rescore, with_trainer
 from tim_plugin.doctor.evidence.timeline import Timeline, find_timeline
@@ -66,10 +66,13 @@ class Diagnosis:
         if self.healthy and self.timeline.turned_at is not None:
             return f"{self.timeline.turn} There is no sign of a mismatch in what was tested."
         if self.healthy:
+            if self.incidents:  # any that was not repaired would be a finding
+                return "Healthy after repairs: each fault that the guard found was repaired before its update."
             return "Healthy: no sign of a fault in what was tested."
         first = self.findings[0]
         sentences = [f"Mismatch. Likeliest cause: {first.cause}." if first.is_named else "A gap that I cannot explain."]
-        recorded = [incident.steps for incident in self.incidents if incident.finding.cause == first.cause]
+        spoilers = [incident for incident in self.incidents if incident.state != "repaired"]
+        recorded = [incident.steps for incident in spoilers if incident.finding.cause == first.cause]
         if recorded and first.is_named:
             sentences.append(
                 f"The run recorded it at {', '.join(recorded[:_SHOWN])}{' and later' * (len(recorded) > _SHOWN)}."
@@ -90,7 +93,7 @@ class Diagnosis:
             "creeps": rises("creep"),
             "metrics": self.stats.metrics,
             "findings": [asdict(finding) for finding in self.findings],
-            "incidents": [incident_as_json(incident) for incident in self.incidents],
+            "incidents": [incident.as_json() for incident in self.incidents],
             "timeline": asdict(self.timeline),
             "next_steps": [asdict(step) for step in self.next_steps],
             "notes": self.notes,

@@ -9,7 +9,6 @@ from tim_plugin.data.findings import Incident
 from tim_plugin.doctor import next_steps
 from tim_plugin.doctor.checkpoints import Checkpoints
 from tim_plugin.doctor.curves import ENOUGH_STEPS, TITLES, Curves, Mismatch
-from tim_plugin.doctor.evidence.incidents import incident_as_json
 from tim_plugin.doctor.evidence.moves import LASTING, find_fall, rolling_median
 from tim_plugin.doctor.evidence.timeline import Timeline, find_timeline
 from tim_plugin.doctor.logs import RunLog
@@ -129,7 +128,7 @@ class PostMortem:
             "healthy": self.healthy,
             "verdict": self.verdict,
             "findings": [],
-            "incidents": [incident_as_json(incident) for incident in self.incidents],
+            "incidents": [incident.as_json() for incident in self.incidents],
             "timeline": asdict(self.timeline),
             "next_steps": [asdict(step) for step in self.next_steps],
             "log": {

@@ -16,7 +16,7 @@ from tim_plugin.doctor.trend import StepKL, Trend
 from tim_plugin.errors import BrokenJobError, TimError
 from tim_plugin.failures import Failures
 from tim_plugin.guard.batches import Examined, RecentBatches, examine
-from tim_plugin.guard.checkpoints import Checkpoints
+from tim_plugin.guard.checkpoints import CheckpointLog
 from tim_plugin.guard.corrupt_rows import without_corrupt_rows
 from tim_plugin.guard.files import AnomalyFiles
 from tim_plugin.guard.incidents import IncidentLog
@@ -46,7 +46,7 @@ class Guard:
         self.notices = Notices(self.failures)
         self.incidents.listeners.append(self.notices)
         self.syncs = SyncGuard(info, self.incidents, record, self.failures)
-        self.checkpoints = Checkpoints(record, self.incidents)
+        self.checkpoints = CheckpointLog(record, self.incidents)
         self._files = files
         self._record = record
         self._throttle = Throttle()

@@ -6,7 +6,7 @@ from tim_plugin.data.record import Checkpoint, RecordWriter
 from tim_plugin.guard.incidents import IncidentLog
 
 
-class Checkpoints:
+class CheckpointLog:
     """`known` has, for the step of each checkpoint that led to the current weights, whether it is sound."""
 
     def __init__(self, record: RecordWriter, incidents: IncidentLog) -> None:

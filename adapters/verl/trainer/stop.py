@@ -1,6 +1,5 @@
 """Saves a checkpoint before `guard: stop` ends a run, and names the one to resume from."""
 
-import shlex
 import shutil
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,9 +9,9 @@ from omegaconf import OmegaConf
 
 from tim_adapters.verl import compat, workers
 from tim_plugin.align.shadow import shadowed
-from tim_plugin.config.overrides import override_value
+from tim_plugin.doctor.checkpoints import Checkpoints
 from tim_plugin.errors import describe
-from tim_plugin.guard.checkpoints import Checkpoints
+from tim_plugin.guard.checkpoints import CheckpointLog
 
 _LATEST = "latest_checkpointed_iteration.txt"
 # With these, a save deletes older checkpoints, which may be the only sound ones.
@@ -20,7 +19,7 @@ _KEEP_ALL = {"max_actor_ckpt_to_keep": None, "max_critic_ckpt_to_keep": None, "r
 
 
 class LastCheckpoint:
-    def __init__(self, trainer: Any, checkpoints: Checkpoints) -> None:
+    def __init__(self, trainer: Any, checkpoints: CheckpointLog) -> None:
         self._trainer = trainer
         self._checkpoints = checkpoints
         self._folder = Path(trainer.config.trainer.default_local_dir).absolute()
@@ -50,25 +49,21 @@ class LastCheckpoint:
             self._outcome = f"Saving the weights after step {step} failed: {describe(error)}. "
 
     def advice(self) -> str:
-        sound = [step for step, is_sound in self._checkpoints.known.items() if is_sound]
-        kept = [step for step in sound if (self._path(step) / "actor").is_dir()]
+        known = self._checkpoints.known
+        on_disk = Checkpoints.find(self._folder) or Checkpoints()
+        kept = [step for step in on_disk.steps if known.get(step)]
         outcome = self._outcome or ""
-        if not kept and self._trainer.config.trainer.resume_mode == "resume_path" and sound:
+        if not kept and self._trainer.config.trainer.resume_mode == "resume_path" and any(known.values()):
             return f"{outcome}Once the cause is fixed, resume from where this launch did."
         if not kept:
             return (
                 f"{outcome}No checkpoint in {self._folder} is known to be trained only on sound batches. Once the "
                 "cause is fixed, start again with trainer.resume_mode=disable"
             )
-        path = self._path(max(kept))
-        override = shlex.quote(f"trainer.resume_from_path={override_value(path)}")
         return (
-            f"{outcome}{path.name} is the latest checkpoint that was trained on no batch with a known fault. Once the "
-            f"cause is fixed, resume with trainer.resume_mode=resume_path {override}"
+            f"{outcome}global_step_{max(kept)} is the latest checkpoint that was trained on no batch with a known "
+            f"fault. Once the cause is fixed, resume with {on_disk.resume_overrides(max(kept))}"
         )
-
-    def _path(self, step: int) -> Path:
-        return self._folder / f"global_step_{step}"
 
     def _save(self, step: int, data_state: object) -> None:
         trainer = self._trainer
@@ -84,7 +79,7 @@ class LastCheckpoint:
         if OmegaConf.select(trainer.config, "actor_rollout_ref.actor.checkpoint.async_save"):
             workers.call_each(trainer.actor_rollout_wg.workers, _finish_saving)
         # An asynchronous trainer saves the rollouts that wait, which may come from the broken engine.
-        shutil.rmtree(self._path(step) / "transfer_queue", ignore_errors=True)
+        shutil.rmtree(self._folder / f"global_step_{step}" / "transfer_queue", ignore_errors=True)
         if not self._checkpoints.is_sound(step):  # so that `resume_mode=auto` does not take it
             latest.unlink(missing_ok=True)
             if named_before is not None:

@@ -38,14 +38,3 @@ def in_latest_launches(incidents: Sequence[Incident], record: Record) -> list[In
         return list(incidents)
     broken = [step for step, sync in record.syncs.items() if sync.faults]
     return [incident for incident in incidents if incident.state == "open" or any(map(incident.covers, broken))]
-
-
-def incident_as_json(incident: Incident) -> dict[str, object]:
-    finding = incident.finding
-    steps = {"first_step": incident.first_step, "last_step": incident.last_step, "state": incident.state}
-    return steps | {
-        "cause": finding.cause,
-        "side": finding.side,
-        "severity": finding.severity,
-        "evidence": finding.evidence,
-    }
