@@ -115,7 +115,7 @@ def test_a_copy_from_the_first_forward_pass_is_named_at_the_second_sync_that_see
 def test_a_copy_is_found_by_its_values_wherever_it_is_kept_and_whatever_its_name(keep, name):
     results = follow(build(), made_once(name.partition(".")[0], lambda mixer: keep(mixer.merged())))
     [fault] = results[-1].faults
-    assert fault == (Kind.STALE_COPY, f"mixer.{name}", (0,), 0, None, CONVOLUTIONS)
+    assert fault == (Kind.STALE_COPY, f"mixer.{name}", (0,), 0, None, CONVOLUTIONS, True)
 
 
 def test_a_buffer_that_was_a_copy_at_the_start_is_named_at_the_first_sync():
@@ -123,7 +123,7 @@ def test_a_buffer_that_was_a_copy_at_the_start_is_named_at_the_first_sync():
     model.mixer.register_buffer("kept", None, persistent=False)
     version, [fault] = first_fault(follow(model, made_once("kept", Mixer.merged), warms_up=True, starts=True))
     assert version == 0
-    assert fault == (Kind.STALE_COPY, "mixer.kept", (0,), None, None, CONVOLUTIONS)
+    assert fault == (Kind.STALE_COPY, "mixer.kept", (0,), None, None, CONVOLUTIONS, True)
 
 
 def test_a_copy_with_a_known_formula_is_verified_and_is_named_as_soon_as_it_departs_from_it():
@@ -135,7 +135,7 @@ def test_a_copy_with_a_known_formula_is_verified_and_is_named_as_soon_as_it_depa
     results = follow(build(), after_load=refresh)
     assert [result.verified == 1 for result in results] == [True, True, False, True]
     assert results[2].faults == [
-        (Kind.STALE_COPY, "mixer.o_proj.gemma_weight", (0,), None, None, ("mixer.o_proj.weight",))
+        (Kind.STALE_COPY, "mixer.o_proj.gemma_weight", (0,), None, None, ("mixer.o_proj.weight",), False)
     ]
 
 

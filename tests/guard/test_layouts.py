@@ -126,7 +126,7 @@ def test_sinks_that_are_padded_after_the_split_are_verified_until_they_are_stale
         assert result.findings == []
         assert result.verified == 1
     [fault] = check(fingerprint({"attn.attn_sink": sinks(2)}), padded_sinks(1, ranks)).faults
-    assert fault == (Kind.STALE, "attn.attn_sink", tuple(range(ranks)), 1, None, ())
+    assert fault == (Kind.STALE, "attn.attn_sink", tuple(range(ranks)), 1, None, (), False)
 
 
 @pytest.mark.parametrize(("ranks", "fill"), [(8, -1234.5), (32, -math.inf)])
