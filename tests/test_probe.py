@@ -68,8 +68,8 @@ def test_a_model_without_replay_is_advised_dense(family):
 
 
 def test_a_model_that_cannot_be_made_exact_still_gets_its_table():
-    report = probe(lambda dtype: tiny("gemma2", dtype), [[5, 6]], 3, Sampling())
-    assert "exact" not in report.rows and "gemma2 cannot be made exact: it caps" in str(report)
+    report = probe(lambda dtype: tiny("jamba", dtype), [[5, 6]], 3, Sampling())
+    assert "exact" not in report.rows and "jamba cannot be made exact: it has" in str(report)
 
 
 def test_a_model_that_overflows_float16_still_gets_its_table():

@@ -23,10 +23,18 @@ FAMILIES = {
     "granitemoe": _HEADS | {"logits_scaling": 3.0, "residual_multiplier": 0.22, "attention_multiplier": 0.1},
     "gpt2": {"vocab_size": VOCABULARY, "n_embd": 84, "n_head": 6, "n_layer": 3, "n_positions": 256},
 }
+LATER = {
+    "gemma2": _HEADS | {"sliding_window": 19, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 14},
+    "gpt_oss": _HEADS | {"sliding_window": 19},
+}
 
 
 def model_of(family, dtype=torch.float32, exact=True, device="cpu", **settings):
-    model = tiny(family, dtype, **FAMILIES.get(family, {}) | settings).eval().to(device)
+    model = tiny(family, dtype, **(FAMILIES | LATER).get(family, {}) | settings).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("_proj_bias"):  # experts' biases start at zero
+            torch.nn.init.normal_(parameter, std=0.2)
+    model.to(device)
     if exact:
         make_exact(model)
     return model

@@ -31,7 +31,7 @@ def test_what_the_kernels_cannot_take_is_refused():
     x = torch.ones(2, 3)
     with pytest.raises(TimError, match=r"shaped \[2, 3\] by weights shaped \[3, 2\]"):
         kernels.linear(x, x.T)
-    with pytest.raises(TimError, match="bias of 3"):
+    with pytest.raises(TimError, match=r"bias shaped \[3\]"):
         kernels.linear(x, x, x[0])
     with pytest.raises(TimError, match=r"got torch\.float64"):
         kernels.linear(x.double(), x.double())

@@ -6,7 +6,7 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from transformers import AutoModelForCausalLM
 
 from tests.align.models import assert_identical, step, tiny, token_ids
-from tests.exact.models import FAMILIES, model_of
+from tests.exact.models import FAMILIES, LATER, model_of
 from tim_plugin import TimError, make_exact, self_test
 from tim_plugin.align import logit_blocks
 from tim_plugin.data.sampling_sets import SamplingSets
@@ -17,14 +17,19 @@ from tim_plugin.exact.model import is_exact
 
 
 @pytest.mark.parametrize("layout", ["padded", "packed"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *LATER])
 def test_logits_and_gradients_are_the_stock_models(family, layout):
     ids = token_ids(2, 90)
     real = torch.arange(90) >= torch.tensor([[0], [31]])
     inputs = {"attention_mask": real.long()} if layout == "padded" else {"position_ids": torch.arange(90)[None] % 77}
     results = []
     for model in (model_of(family), model_of(family, exact=False).double()):
-        logits = model(ids, **inputs, use_cache=False).logits[real]
+        if not is_exact(model) and family == "gemma2":  # transformers' sdpa leaves the cap out
+            model.float().set_attn_implementation("eager")  # whose float64 mask gives NaN
+        if layout == "packed" and not is_exact(model):  # some stock models let packed sequences see each other
+            logits = torch.cat([model(part, use_cache=False).logits for part in ids.split(77, 1)], 1)[real]
+        else:
+            logits = model(ids, **inputs, use_cache=False).logits[real]
         logits.log_softmax(-1).gather(1, ids[real][:, None]).mean().backward()
         results.append({"logits": logits, **{name: value.grad for name, value in model.named_parameters()}})
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4, check_dtype=False)
@@ -70,8 +75,6 @@ def test_transformers_own_generate_still_works(family):
 @pytest.mark.parametrize(
     ("family", "settings", "message"),
     [
-        ("gemma2", {}, "caps attention scores"),
-        ("gpt_oss", {}, "attention sinks"),
         ("qwen3_next", {}, "(recurrent|linear_attention) layers"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "RoPE"),
     ],

@@ -66,6 +66,8 @@ def compile_all():
     kernels.linear(x, weight[0].T, x[0], dtype=torch.float32)
     kernels.linear(x, weight.requires_grad_(), offsets=torch.tensor([0, 1, 1, 2, 3])).sum().backward()
     kernels.attention(q.requires_grad_(), k, k, Spans(*[torch.arange(3)] * 4), 0.1).sum().backward()
+    kernels.linear(x, weight, weight[:, 0], offsets=torch.tensor([0, 1, 1, 2, 3]))
+    kernels.attention(q, k, k, Spans(*[torch.arange(3)] * 4), 0.1, cap=50.0, sinks=q[0, :, 0]).sum().backward()
     kernels.norm(x, x[0], x[0], 1e-6, True)
     kernels.norm(x, x[0], None, 1e-6, False)
     kernels.row_sum(x)

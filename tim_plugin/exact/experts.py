@@ -1,7 +1,7 @@
 """Mixture-of-experts layers on the grouped matmul. Shapes are static, and nothing waits for the device."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -9,26 +9,67 @@ from torch import Tensor
 from tim_plugin.exact import kernels
 
 
+class ExpertShare(Protocol):
+    """One rank's part of a layer's experts, as the layer's `expert_share`. It is for inference only."""
+
+    first: int  # the place of this rank's first expert among all
+
+    def gather_hidden(self, hidden: Tensor) -> Tensor:
+        """The whole input rows of the down projection, from this rank's columns. Rows of absent experts are unset."""
+
+    def merge_terms(self, terms: Tensor) -> Tensor:
+        """All experts' outputs, [top_k, tokens, width], from this rank's, which are 0 for the absent experts."""
+
+    def gather_output(self, x: Tensor) -> Tensor:
+        """The layer's whole output, from this rank's columns."""
+
+
 def mix(
-    x: Tensor, chosen: Tensor, weights: Tensor, up: Tensor, activate: Callable[[Tensor], Tensor], down: Tensor
+    x: Tensor,
+    chosen: Tensor,
+    weights: Tensor,
+    up: Tensor,
+    activate: Callable[[Tensor], Tensor],
+    down: Tensor,
+    *,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    share: ExpertShare | None = None,
 ) -> Tensor:
     """Σ weights[t, j] · expert chosen[t, j] of x[t], added in the router's order, where a scatter would have none."""
     tokens, top_k = chosen.shape
+    first = share.first if share else 0
     experts, order = chosen.flatten().sort(stable=True)
-    offsets = torch.searchsorted(experts, torch.arange(len(up) + 1, device=x.device))
-    hidden = activate(kernels.linear(x.index_select(0, order // top_k), up, offsets=offsets))
-    outputs = kernels.linear(hidden, down, offsets=offsets)
+    offsets = torch.searchsorted(experts, torch.arange(first, first + len(up) + 1, device=x.device))
+    hidden = activate(kernels.linear(x.index_select(0, order // top_k), up, up_bias, offsets=offsets))
+    if share:
+        hidden = share.gather_hidden(hidden)
+    outputs = kernels.linear(hidden, down, down_bias, offsets=offsets)
     places = order.argsort().view(tokens, top_k).T.flatten()
-    terms = outputs.index_select(0, places).view(top_k, tokens, -1) * weights.T[..., None].to(x.dtype)
-    first, *others = terms.unbind()
-    return sum(others, first.float()).to(x.dtype)
+    terms = outputs.index_select(0, places).unflatten(0, (top_k, tokens))
+    if share:
+        absent = (chosen < first) | (chosen >= first + len(up))
+        terms = share.merge_terms(terms.masked_fill_(absent.T[..., None], 0))
+    head, *others = (terms * weights.T[..., None].to(x.dtype)).unbind()
+    total = sum(others, head.float()).to(x.dtype)
+    return share.gather_output(total) if share else total
 
 
 def packed_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """The forward of transformers' standard experts module."""
-    up, activate = (module.gate_up_proj, module._apply_gate) if module.has_gate else (module.up_proj, module.act_fn)
-    up, down = (up.mT, module.down_proj.mT) if module.is_transposed else (up, module.down_proj)
-    return mix(hidden_states, top_k_index, top_k_weights, up, activate, down)
+    name = "gate_up_proj" if module.has_gate else "up_proj"
+    activate = module._apply_gate if module.has_gate else module.act_fn
+    up = getattr(module, name)
+    down = module.down_proj
+    if module.is_transposed:
+        up = up.mT
+        down = down.mT
+    biases = {"up_bias": getattr(module, f"{name}_bias"), "down_bias": module.down_proj_bias} if module.has_bias else {}
+    return mix(hidden_states, top_k_index, top_k_weights, up, activate, down, **biases, share=_share(module))
+
+
+def _share(module: Any) -> ExpertShare | None:
+    return getattr(module, "expert_share", None)
 
 
 def granite_router(module: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
@@ -44,6 +85,6 @@ def granite_moe(module: Any, layer_input: Tensor) -> Tensor:
 
     x = layer_input.flatten(0, -2)
     weights, chosen = module.router(x)
-    return mix(x, chosen, weights, module.input_linear.weight, activate, module.output_linear.weight).view_as(
-        layer_input
-    )
+    up = module.input_linear.weight
+    down = module.output_linear.weight
+    return mix(x, chosen, weights, up, activate, down, share=_share(module)).unflatten(0, layer_input.shape[:-1])

@@ -100,13 +100,14 @@ def linear(
 ) -> Tensor:
     """x @ weightᵀ + bias, summed in float32 and rounded once to `dtype`.
 
-    With `offsets`, `weight` is [groups, out, in], and rows offsets[g]:offsets[g + 1] of x meet `weight[g]`.
+    With `offsets`, `weight` is [groups, out, in], and rows offsets[g]:offsets[g + 1] of x meet `weight[g]` and
+    `bias[g]`. The result's other rows are left unset.
     """
     grouped = offsets is not None
-    if weight.dim() != 2 + grouped or x.shape[-1] != weight.shape[-1] or (bias is not None and bias.dim() != 1):
+    if weight.dim() != 2 + grouped or x.shape[-1] != weight.shape[-1]:
         raise TimError(f"cannot multiply inputs shaped {list(x.shape)} by weights shaped {list(weight.shape)}")
-    if bias is not None and len(bias) != weight.shape[-2]:
-        raise TimError(f"a bias of {len(bias)} does not fit weights shaped {list(weight.shape)}")
+    if bias is not None and bias.shape != weight.shape[:-1]:
+        raise TimError(f"a bias shaped {list(bias.shape)} does not fit weights shaped {list(weight.shape)}")
     function = _Linear.apply if _needs_gradient(x, weight, bias) else _linear
     return function(x, weight, bias, offsets, dtype or x.dtype)
 
@@ -137,13 +138,14 @@ class _Linear(torch.autograd.Function):
         x, weight, offsets = ctx.saved_tensors
         dtype = torch.float32 if offsets is None and is_emulated(x.device, x.dtype) else x.dtype
         rows, grad = x.reshape(-1, x.shape[-1]).to(dtype), grad.reshape(-1, grad.shape[-1]).to(dtype)
-        grad_x = grad_weight = None
+        grad_x = grad_weight = grad_bias = None
         if ctx.needs_input_grad[0]:
             grad_x = grad @ weight.to(dtype) if offsets is None else _linear(grad, weight.mT, None, offsets, dtype)
         if ctx.needs_input_grad[1]:
             # In the layout of the weight, or autograd would copy it into that.
             grad_weight = _outer(rows, grad, offsets).mT if _is_transposed(weight) else _outer(grad, rows, offsets)
-        grad_bias = grad.sum(0) if ctx.needs_input_grad[2] else None
+        if ctx.needs_input_grad[2]:
+            grad_bias = grad.sum(0) if offsets is None else _outer(grad, grad.new_ones(len(grad), 1), offsets)[..., 0]
         return None if grad_x is None else grad_x.view(x.shape), grad_weight, grad_bias, None, None
 
 
@@ -157,22 +159,41 @@ def _outer(left: Tensor, right: Tensor, offsets: Tensor | None) -> Tensor:
     return out
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float) -> Tensor:
-    """q is [queries, heads, width], and k and v [rows, shared heads, width]. A query that sees nothing gets 0."""
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    spans: Spans,
+    scale: float,
+    *,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """q is [queries, heads, width], and k and v [rows, shared heads, width]. A query that sees nothing gets 0.
+
+    With `cap`, a score s becomes cap · tanh(s / cap). `sinks` has one more score for each head, which joins the
+    softmax and has no value.
+    """
     fits_mask = len(q) == len(spans.start) and spans.key_rows in (None, len(k)) and spans.start.device == q.device
     if not fits_mask or q.shape[1] % k.shape[1] or q.shape[2] != k.shape[2] or k.shape[:2] != v.shape[:2]:
         shapes = ", ".join(str(list(each.shape)) for each in (q, k, v))
         raise TimError(f"queries, keys and values shaped {shapes} on {q.device} do not fit their mask")
-    if _needs_gradient(q, k, v):
-        return _Attention.apply(q, k, v, spans, float(scale))
-    return _attention(q, k, v, spans, float(scale))[0]
+    if sinks is not None and sinks.shape != q.shape[1:2]:
+        raise TimError(f"attention sinks shaped {list(sinks.shape)} do not fit {q.shape[1]} heads")
+    arguments = (q, k, v, sinks, spans, float(scale), float(cap or 0))
+    return _Attention.apply(*arguments) if _needs_gradient(q, k, v, sinks) else _attention(*arguments)[0]
 
 
-def _attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float) -> tuple[Tensor, Tensor]:
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, spans: Spans, scale: float, cap: float
+) -> tuple[Tensor, Tensor]:
     """The output, and the log of each softmax's denominator."""
     kernels, *operands = _operands(q, k, v)
-    out, log_mass = operands[0].new_empty((*q.shape[:2], v.shape[2])), q.new_empty(q.shape[:2], dtype=torch.float32)
-    kernels.attention(*operands, spans, scale, log_mass, out)
+    out = operands[0].new_empty((*q.shape[:2], v.shape[2]))
+    log_mass = q.new_empty(q.shape[:2], dtype=torch.float32)
+    if sinks is not None:
+        sinks = _operands(log_mass, sinks)[2]
+    kernels.attention(*operands, sinks, spans, scale, cap, log_mass, out)
     return out.to(q.dtype), log_mass
 
 
@@ -180,21 +201,30 @@ class _Attention(torch.autograd.Function):
     """Keeps no score: the backward pass computes them again, a tile at a time."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float) -> Tensor:
-        out, log_mass = _attention(q, k, v, spans, scale)
-        ctx.save_for_backward(q, k, v, out, log_mass)
-        ctx.spans, ctx.scale = spans, scale
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, spans: Spans, scale: float, cap: float
+    ) -> Tensor:
+        out, log_mass = _attention(q, k, v, sinks, spans, scale, cap)
+        ctx.save_for_backward(q, k, v, sinks, out, log_mass)
+        ctx.settings = (spans, scale, cap)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (q, k, v, out, log_mass), slots = ctx.saved_tensors, ctx.spans.slots
+        q, k, v, sinks, out, log_mass = ctx.saved_tensors
+        spans = ctx.settings[0]
         kernels, *tensors = _operands(q, k, v, out, grad)
         grad_q = torch.empty_like(tensors[0])
-        by_slot = [each.new_zeros((len(slots), *each.shape[1:]), dtype=torch.float32) for each in (k, v)]
-        kernels.attention_gradient(tensors, log_mass, ctx.spans, ctx.scale, [grad_q, *by_slot])
-        grad_k, grad_v = (each.new_zeros((len(k), *each.shape[1:])).index_add_(0, slots, each) for each in by_slot)
-        return grad_q, grad_k, grad_v, None, None
+        by_slot = [rows.new_zeros((len(spans.slots), *rows.shape[1:]), dtype=torch.float32) for rows in (k, v)]
+        kernels.attention_gradient(tensors, log_mass, *ctx.settings, [grad_q, *by_slot])
+        grad_k, grad_v = (
+            rows.new_zeros((len(k), *rows.shape[1:])).index_add_(0, spans.slots, rows) for rows in by_slot
+        )
+        grad_sinks = None
+        if ctx.needs_input_grad[3]:
+            by_query = -(sinks - log_mass).exp() * (grad.float() * out).sum(-1)
+            grad_sinks = by_query.where((spans.start < spans.stop)[:, None], 0).sum(0)
+        return grad_q, grad_k, grad_v, grad_sinks, None, None, None
 
 
 def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centred: bool) -> Tensor:

@@ -3,7 +3,7 @@
 import copy
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from tim_plugin.errors import TimError
 from tim_plugin.exact import experts, kernels
 from tim_plugin.exact.mode import exact_kernels
-from tim_plugin.exact.spans import Spans, spans_from_mask
+from tim_plugin.exact.spans import Spans, spans_from_mask, with_packing
 from tim_plugin.hf.loading import require_transformers
-from tim_plugin.hf.structure import is_packed_experts, whole_models
+from tim_plugin.hf.structure import is_packed_experts, is_whole_model, whole_models
 from tim_plugin.hf.types import Model
 
 _ATTENTION = "tim_exact"
@@ -51,8 +51,10 @@ def make_exact(model: Model) -> None:
     for module, forward in forwards.items():
         # A partial follows deepcopy, and `generate` reads the signature through __wrapped__.
         if forward is _scoped:
-            vars(module)["forward"] = functools.partial(_scoped, module.forward)
-            module.forward.__wrapped__ = module.forward.args[0]
+            stock = module.forward
+            inner = functools.partial(with_packing, stock) if is_whole_model(type(module)) else stock
+            vars(module)["forward"] = functools.partial(_scoped, inner)
+            module.forward.__wrapped__ = stock
         else:
             vars(module)["forward"] = functools.partial(_scoped, functools.partial(forward, module))
 
@@ -85,10 +87,7 @@ def obstacle(model: nn.Module) -> str | None:
         "it has recurrent layers": getattr(whole[0], "_is_stateful", False),
         f"it has {' and '.join(sorted(other_layers))} layers": other_layers,
         "its attention does not use transformers' AttentionInterface": not whole[-1]._can_set_attn_implementation(),
-        "it caps attention scores": getattr(config, "attn_logit_softcapping", None),
         "its attention is sparse": getattr(config, "index_topk", None),
-        "it has attention sinks": any(hasattr(module, "sinks") for module in model.modules()),
-        "its experts have biases": any(is_packed_experts(module) and module.has_bias for module in model.modules()),
         "its RoPE frequencies follow the longest sequence in the batch": "'dynamic'" in rope or "'longrope'" in rope,
         "its weights are quantised": getattr(whole[0], "is_quantized", False),
     }
@@ -150,6 +149,11 @@ def token_rows(states: Tensor) -> Tensor:
     return states.transpose(1, 2).flatten(0, 1)
 
 
+def attention_options(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The keyword arguments of `kernels.attention`, from those that transformers gives an attention function."""
+    return {"cap": keywords.get("softcap"), "sinks": keywords.get("s_aux")}
+
+
 def _attention(
     module: nn.Module,
     q: Tensor,
@@ -158,11 +162,13 @@ def _attention(
     attention_mask: object,
     dropout: float = 0.0,
     scaling: float | None = None,
-    **_: object,
+    **keywords: object,
 ) -> tuple[Tensor, None]:
     if not isinstance(attention_mask, Spans):
         raise TimError("exact attention takes a [batch, tokens] attention_mask or packed position_ids, not a 4-D mask")
     if dropout:
         raise TimError(f"attention dropout is {dropout}, which no rollout can reproduce. Set it to 0 in the config")
-    out = kernels.attention(token_rows(q), token_rows(k), token_rows(v), attention_mask, scaling or q.shape[-1] ** -0.5)
+    scale = scaling or q.shape[-1] ** -0.5
+    rows = (token_rows(q), token_rows(k), token_rows(v))
+    out = kernels.attention(*rows, attention_mask, scale, **attention_options(keywords))
     return out.unflatten(0, (len(q), -1)), None

@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from tim_plugin.errors import TimError
 
 # Stock attention takes this many queries at a time where it needs a mask.
 _PIECE = 128
+_positions: ContextVar[Tensor | None] = ContextVar("tim_positions", default=None)
 
 
 class Piece(NamedTuple):
@@ -82,6 +84,21 @@ class Spans:
         return out[0].transpose(0, 1)
 
 
+def with_packing(forward: Callable[..., object], /, *args: object, **kwargs: Any) -> object:
+    """A model's forward, whose masks learn of packed sequences. Some models, like gpt-oss, do not tell their masks."""
+    token = _positions.set(kwargs.get("position_ids", _positions.get()))
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        _positions.reset(token)
+
+
+def sequence_starts(position_ids: Tensor) -> Tensor:
+    """Whether each token, [batch, tokens], begins a sequence. Of several axes of positions, the first is the text's."""
+    positions = position_ids[0] if position_ids.dim() == 3 else position_ids
+    return positions.diff(prepend=positions[:, :1]) != 1
+
+
 def spans_from_mask(
     batch_size: int,
     q_length: int,
@@ -109,6 +126,9 @@ def spans_from_mask(
         middle = (low + high) // 2
         seen = sees(middle)
         low, high = torch.where(seen, low, middle + 1), torch.where(seen, middle, high)
+    positions = _positions.get()
+    if attention_mask is None and positions is not None and q_length == kv_length:
+        high = high.maximum(own.where(sequence_starts(positions), 0).cummax(1).values)
 
     real = torch.ones(batch_size, kv_length, dtype=torch.bool, device=device)
     if attention_mask is not None:

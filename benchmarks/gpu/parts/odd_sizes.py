@@ -42,17 +42,21 @@ def check_linear(dtype: torch.dtype, device: str) -> None:
 
 def check_grouped_linear(dtype: torch.dtype, device: str) -> None:
     bounds = list(accumulate([0, 0, 70, 1, 0, 17, 0]))
-    x, weight = randoms(dtype, device, (bounds[-1], 35), (6, 50, 35))
+    x, weight, bias = randoms(dtype, device, (bounds[-1], 35), (6, 50, 35), (6, 50))
 
-    def grouped(x: Tensor, weight: Tensor, bounds: list[int] = bounds) -> Tensor:
-        return kernels.linear(x, weight, offsets=torch.tensor(bounds, device=device))
+    def grouped(x: Tensor, weight: Tensor, bias: Tensor | None = None, bounds: list[int] = bounds) -> Tensor:
+        return kernels.linear(x, weight, bias, offsets=torch.tensor(bounds, device=device))
 
-    def reference(x: Tensor, weight: Tensor) -> Tensor:
-        return torch.cat([x[first:end] @ weight[group].T for group, (first, end) in enumerate(pairwise(bounds))])
+    def reference(x: Tensor, weight: Tensor, bias: Tensor = bias * 0) -> Tensor:
+        groups = enumerate(pairwise(bounds))
+        return torch.cat([x[first:end] @ weight[group].T + bias[group] for group, (first, end) in groups])
 
-    for layout in (weight, weight.mT.contiguous().mT):
-        assert_matches_float64(grouped, reference, [x, layout])
-        assert torch.equal(grouped(x[69:72], layout, [0, 0, 1, 2, 2, 3, 3]), grouped(x, layout)[69:72])
+    for parameters in ([weight], [weight.mT.contiguous().mT, bias]):
+        assert_matches_float64(grouped, reference, [x, *parameters])
+        whole = grouped(x, *parameters)
+        assert torch.equal(grouped(x[69:72], *parameters, bounds=[0, 0, 1, 2, 2, 3, 3]), whole[69:72])
+        later_experts = [parameter[2:] for parameter in parameters]
+        assert torch.equal(grouped(x, *later_experts, bounds=bounds[2:])[70:], whole[70:])
 
 
 def check_attention(
@@ -82,6 +86,28 @@ def check_attention(
         whole = ours(q, k, v)
         for rows in (slice(149, 150), slice(61, 70), [3, 150, 157, 160]):
             assert torch.equal(ours(q, k, v, rows), whole[rows])
+
+
+def check_caps_and_sinks(dtype: torch.dtype, device: str) -> None:
+    stop = torch.arange(1, 71, device=device)
+    origin = torch.zeros_like(stop)
+    inputs = randoms(dtype, device, (70, 6, 20), (70, 2, 20), (70, 2, 20), (6,))
+    for cap, count in ((2.0, 3), (None, 4), (50.0, 4)):
+
+        def ours(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None, cap: float | None = cap) -> Tensor:
+            last = slice(-len(q), None)
+            spans = Spans(stop - 1, origin[last], origin[last], stop[last])
+            return kernels.attention(q, k, v, spans, 0.3, cap=cap, sinks=sinks)
+
+        def reference(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None, cap: float | None = cap) -> Tensor:
+            scores = torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(3, 1)) * 0.3
+            weights = (cap * (scores / cap).tanh() if cap else scores).exp().tril()
+            mass = weights.sum(-1, True) + (0 if sinks is None else sinks.exp()[:, None, None])
+            return torch.einsum("hqk,khd->qhd", weights / mass, v.repeat_interleave(3, 1))
+
+        q, *others = inputs[:count]
+        assert_matches_float64(ours, reference, [q, *others])
+        assert torch.equal(ours(q[-3:], *others), ours(q, *others)[-3:])
 
 
 def check_padded_attention(dtype: torch.dtype, device: str) -> None:
@@ -139,6 +165,7 @@ CHECKS: list[Callable[[torch.dtype, str], None]] = [
     check_linear,
     check_grouped_linear,
     check_attention,
+    check_caps_and_sinks,
     check_padded_attention,
     check_rows,
     check_pointwise,

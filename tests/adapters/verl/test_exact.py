@@ -2,7 +2,7 @@ import copy
 
 import pytest
 from omegaconf import OmegaConf
-from transformers import Gemma2Config, GPT2Config
+from transformers import GPT2Config, JambaConfig
 
 from tests.adapters.verl.test_alignment_settings import configured
 from tim_adapters.verl.launch import prepare
@@ -47,8 +47,8 @@ def test_a_setting_that_would_break_exactness_is_refused(overrides, message):
 
 def test_a_model_that_cannot_be_exact_is_refused_before_any_worker_starts(tiny_moe, tmp_path):
     model = f"@model.path={tmp_path} @model.tokenizer_path={tiny_moe}"
-    Gemma2Config(architectures=["Gemma2ForCausalLM"], num_hidden_layers=2).save_pretrained(tmp_path)
-    with pytest.raises(TimError, match="gemma2 cannot be made exact"):
+    JambaConfig(architectures=["JambaForCausalLM"], num_hidden_layers=2).save_pretrained(tmp_path)
+    with pytest.raises(TimError, match="jamba cannot be made exact"):
         exact_run(model)
     GPT2Config(architectures=["GPT2LMHeadModel"], n_layer=1).save_pretrained(tmp_path)
     with pytest.raises(TimError, match="dropout") as refusal:

@@ -117,6 +117,15 @@ INLINE vec exponential(vec x) {
     return choose(x < -87.0f, splat(0), choose(x > 88.3f, splat(INFINITY), result));
 }
 
+/* cap * tanh(x / cap). Near 0, where the exponential's form cancels, tanh is its series. */
+INLINE vec capped(vec x, float cap) {
+    x /= cap;
+    vec square = x * x, series = splat(62.0f / 2835);
+    const float terms[] = {-17.0f / 315, 2.0f / 15, -1.0f / 3, 1};
+    UNROLL for (int i = 0; i < 4; i++) series = FMA(series, square, splat(terms[i]));
+    return cap * choose(square < 0.09f, x * series, 1 - 2 / (1 + exponential(2 * x)));
+}
+
 /* ---- Matrix product ----
  * Lanes hold tokens and a weight is broadcast, so the weights are read as they lie, with no packed copy to go stale.
  * Each output is one chain over k. A word is a float, or two bf16 where the processor multiplies such pairs. */
@@ -193,7 +202,7 @@ INLINE void chains(const float *w, i64 pitch, i64 stride, const vec *x, i64 dept
 
 typedef struct { i64 group, first, tokens, packed; } Chunk;
 
-/* out[rows of group g] = x[those rows] @ w[g]^T + bias. w is [groups, n, k], or [groups, k, n] if `transposed`. */
+/* out[rows of group g] = x[those rows] @ w[g]^T + bias[g]. w is [groups, n, k], or if `transposed` [groups, k, n]. */
 int tim_matmul(const char *x, const char *w, const char *bias, char *out, const i64 *offsets, i64 groups, i64 m,
                i64 n, i64 k, i64 transposed, i64 type, i64 out_type, i64 threads) {
     const int paired = PAIRED(type);
@@ -258,7 +267,7 @@ int tim_matmul(const char *x, const char *w, const char *bias, char *out, const 
                 for (i64 v = 0; v < vectors; v++)
                     for (i64 row = 0; row < features; row += LANES) {
                         vec *square = sums[v] + row;
-                        vec shift = bias ? load(bias, feature + row, features - row, type) : splat(0);
+                        vec shift = bias ? load(bias, c.group * n + feature + row, features - row, type) : splat(0);
                         transpose(square);
                         for (i64 i = 0; i < MIN(LANES, tokens - v * LANES); i++)
                             store(out, (c.first + at + v * LANES + i) * n + feature + row, features - row, out_type,
@@ -302,10 +311,11 @@ int tim_outer(const char *left, const char *right, char *out, const i64 *offsets
 /* ---- Attention ----
  * One query and head at a time, over that query's own list of keys, with the softmax in two passes. */
 
-/* Returns the log of the softmax's denominator, for the backward pass. */
+/* Returns the log of the softmax's denominator, for the backward pass. `sink` is one more score, which has no value.
+ * A `cap` of 0 is none. */
 INLINE float attend(const char *q, const char *k, const char *v, char *out, const i64 *slots, i64 keys, i64 kv_heads,
-                    i64 width, i64 v_width, float scale, int type, float *scores) {
-    vec peaks = splat(-INFINITY), masses = {0};
+                    i64 width, i64 v_width, float scale, float cap, float sink, int type, float *scores) {
+    vec peaks = splat(sink), masses = {0};
     for (i64 first = 0; first < keys; first += LANES) {
         vec dots[LANES] = {0};
         const char *rows[LANES];
@@ -314,7 +324,9 @@ INLINE float attend(const char *q, const char *k, const char *v, char *out, cons
             vec query = load(q, at, width - at, type);
             UNROLL for (int i = 0; i < LANES; i++) dots[i] = FMA(query, load(rows[i], at, width - at, type), dots[i]);
         }
-        vec score = choose(first_lanes(keys - first), totals(dots) * scale, splat(-INFINITY));
+        vec score = totals(dots) * scale;
+        if (cap) score = capped(score, cap);
+        score = choose(first_lanes(keys - first), score, splat(-INFINITY));
         *(vec *)(scores + first) = score;
         peaks = choose(score > peaks, score, peaks);
     }
@@ -322,7 +334,7 @@ INLINE float attend(const char *q, const char *k, const char *v, char *out, cons
     for (int i = 1; i < LANES; i++) peak = peaks[i] > peak ? peaks[i] : peak;
     for (i64 first = 0; first < keys; first += LANES)
         masses += *(vec *)(scores + first) = exponential(*(vec *)(scores + first) - peak);
-    float mass = keys ? total(masses) : 1;
+    float mass = keys ? total(masses) + exponential(splat(sink - peak))[0] : 1;
     for (i64 at = 0; at < v_width; at += 4 * LANES) {
         vec sum[4] = {0};
         for (i64 key = 0; key < keys; key++) {
@@ -338,9 +350,9 @@ INLINE float attend(const char *q, const char *k, const char *v, char *out, cons
 }
 
 /* Query t attends to the rows slots[start[t]:stop[t]] of k and v, which are [rows, kv_heads, width]. */
-int tim_attention(const char *q, const char *k, const char *v, char *out, float *log_mass, const i64 *slots,
-                  const i64 *start, const i64 *stop, i64 queries, i64 heads, i64 kv_heads, i64 width, i64 v_width,
-                  double scale, i64 type, i64 threads) {
+int tim_attention(const char *q, const char *k, const char *v, const float *sinks, char *out, float *log_mass,
+                  const i64 *slots, const i64 *start, const i64 *stop, i64 queries, i64 heads, i64 kv_heads, i64 width,
+                  i64 v_width, double scale, double cap, i64 type, i64 threads) {
     i64 longest = 0, work = 0, runs = CEIL(queries, 16);
     for (i64 t = 0; t < queries; t++) {
         work += stop[t] - start[t];
@@ -356,8 +368,9 @@ int tim_attention(const char *q, const char *k, const char *v, char *out, float 
             i64 shared = task / runs, first = task % runs * 16, group = heads / kv_heads;
             for (i64 t = first; scores && t < MIN(first + 16, queries); t++)
                 for (i64 row = t * heads + shared * group, end = row + group; row < end; row++) {
+                    const float sink = sinks ? sinks[row % heads] : -INFINITY;
 #define ATTEND(w, vw, type) log_mass[row] = attend(q + row * w * type, k + shared * w * type, v + shared * vw * type, \
-    out + row * vw * type, slots + start[t], stop[t] - start[t], kv_heads, w, vw, scale, type, scores)
+    out + row * vw * type, slots + start[t], stop[t] - start[t], kv_heads, w, vw, scale, cap, sink, type, scores)
                     /* The common sizes, as constants that the compiler unrolls. */
                     if (type == BF16 && width == 64 && v_width == 64) ATTEND(64, 64, BF16);
                     else if (type == BF16 && width == 128 && v_width == 128) ATTEND(128, 128, BF16);
@@ -410,7 +423,7 @@ typedef struct {
     char *grad_q;
     float *grad_k, *grad_v;
     i64 heads, kv_heads, width, v_width, pitch; /* pitch: either width, padded */
-    float scale;
+    float scale, cap;
     int type;
 } Attention;
 
@@ -449,8 +462,10 @@ static void differentiate_tile(const Attention *a, Sequence s, i64 shared, i64 f
                 vec *weight = (vec *)(weights + r * KEY_TILE + column);
                 vec *slope = (vec *)(slopes + r * KEY_TILE + column);
                 ints seen = first_lanes(stops[r] - key - column) & ~first_lanes(starts[r] - key - column);
-                *weight = choose(seen, exponential(*weight * a->scale - log_mass[r]), splat(0));
+                vec score = a->cap ? capped(*weight * a->scale, a->cap) : *weight * a->scale;
+                *weight = choose(seen, exponential(score - log_mass[r]), splat(0));
                 *slope = *weight * (*slope - means[r]) * a->scale;
+                if (a->cap) *slope *= 1 - score * score / (a->cap * a->cap);
             }
         add_product(grad_q, pitch, slopes, KEY_TILE, 1, keys.k + at, pitch, rows, pitch, columns);
         add_product(keys.grad_k + at, pitch, slopes, 1, KEY_TILE, q, pitch, columns, pitch, rows);
@@ -489,11 +504,11 @@ static void differentiate_sequence(const Attention *a, Sequence s, i64 shared, f
 int tim_attention_gradient(const char *q, const char *k, const char *v, const char *out, const char *grad,
                            const float *log_mass, const i64 *slots, const i64 *start, const i64 *stop,
                            const i64 *lowest, const i64 *highest, char *grad_q, float *grad_k, float *grad_v,
-                           i64 queries, i64 heads, i64 kv_heads, i64 width, i64 v_width, double scale, i64 type,
-                           i64 threads) {
+                           i64 queries, i64 heads, i64 kv_heads, i64 width, i64 v_width, double scale, double cap,
+                           i64 type, i64 threads) {
     const i64 pitch = CEIL(MAX(width, v_width), PAIR) * PAIR;
     const Attention a = {q, k, v, out, grad, log_mass, slots, start, stop, grad_q, grad_k, grad_v,
-                         heads, kv_heads, width, v_width, pitch, scale, type};
+                         heads, kv_heads, width, v_width, pitch, scale, cap, type};
     Sequence *sequences = allocate(queries * sizeof(Sequence));
     if (!sequences) return 1;
     i64 count = 0, longest = 0;

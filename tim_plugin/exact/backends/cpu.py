@@ -42,18 +42,29 @@ def outer(left: Tensor, right: Tensor, offsets: Tensor, out: Tensor) -> None:
     _call("outer", left, right, out, offsets, *out.shape, out.element_size())
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float, log_mass: Tensor, out: Tensor) -> None:
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    spans: Spans,
+    scale: float,
+    cap: float,
+    log_mass: Tensor,
+    out: Tensor,
+) -> None:
     sizes = (*q.shape[:2], *k.shape[1:], v.shape[2])
-    _call("attention", q, k, v, out, log_mass, spans.slots, spans.start, spans.stop, *sizes, scale, q.element_size())
+    mask = (spans.slots, spans.start, spans.stop)
+    _call("attention", q, k, v, sinks, out, log_mass, *mask, *sizes, scale, cap, q.element_size())
 
 
 def attention_gradient(
-    tensors: Sequence[Tensor], log_mass: Tensor, spans: Spans, scale: float, grads: Sequence[Tensor]
+    tensors: Sequence[Tensor], log_mass: Tensor, spans: Spans, scale: float, cap: float, grads: Sequence[Tensor]
 ) -> None:
     q, k, v, *_ = tensors
     sizes = (*q.shape[:2], *k.shape[1:], v.shape[2])
     mask = (spans.slots, spans.start, spans.stop, *spans.envelope)
-    _call("attention_gradient", *tensors, log_mass, *mask, *grads, *sizes, scale, q.element_size())
+    _call("attention_gradient", *tensors, log_mass, *mask, *grads, *sizes, scale, cap, q.element_size())
 
 
 def row_sum(x: Tensor, out: Tensor) -> None:

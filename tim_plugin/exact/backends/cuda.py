@@ -59,23 +59,35 @@ def _attention_tile(q: Tensor, k: Tensor, v: Tensor, rows: int = _TILE_ROWS) -> 
     return sizes | tile | {"num_stages": 2}
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, spans: Spans, scale: float, log_mass: Tensor, out: Tensor) -> None:
-    arguments = (q, k, v, out, log_mass, spans.slots, spans.origin, spans.start, spans.stop, len(q), scale)
-    launch(triton_kernels.attention, (len(q), k.shape[1]), *arguments, **_attention_tile(q, k, v))
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    spans: Spans,
+    scale: float,
+    cap: float,
+    log_mass: Tensor,
+    out: Tensor,
+) -> None:
+    arguments = (q, k, v, sinks, out, log_mass, spans.slots, spans.origin, spans.start, spans.stop, len(q), scale)
+    launch(triton_kernels.attention, (len(q), k.shape[1]), *arguments, cap or None, **_attention_tile(q, k, v))
 
 
 def attention_gradient(
-    tensors: Sequence[Tensor], log_mass: Tensor, spans: Spans, scale: float, grads: Sequence[Tensor]
+    tensors: Sequence[Tensor], log_mass: Tensor, spans: Spans, scale: float, cap: float, grads: Sequence[Tensor]
 ) -> None:
     (q, k, v, out, grad), (grad_q, grad_k, grad_v), means = tensors, grads, torch.empty_like(log_mass)
     shared = (q, k, v, grad, log_mass, means, spans.slots, spans.start, spans.stop)
     tile = _attention_tile(q, k, v)
     grid = (triton.cdiv(len(q), tile["QUERIES"]), k.shape[1])
-    launch(triton_gradients.queries, grid, *shared, out, grad_q, len(q), scale, **tile)
+    launch(triton_gradients.queries, grid, *shared, out, grad_q, len(q), scale, cap or None, **tile)
     # This one holds two float32 sums of the keys' size, and so fewer queries beside them.
     tile = _attention_tile(q, k, v, _TILE_ROWS // 2)
     grid = (triton.cdiv(len(grad_k), tile["KEYS"]), k.shape[1])
-    launch(triton_gradients.keys, grid, *shared, *spans.readers, grad_k, grad_v, len(grad_k), scale, **tile)
+    launch(
+        triton_gradients.keys, grid, *shared, *spans.readers, grad_k, grad_v, len(grad_k), scale, cap or None, **tile
+    )
 
 
 def _by_row(kernel: triton.JITFunction, x: Tensor, *arguments: Tensor | float | None, **constants: int) -> None:

@@ -8,6 +8,8 @@ dV = Pᵀ G, dS = P · (G Vᵀ - Σ G · out), dQ = dS K and dK = dSᵀ Q.
 import triton
 import triton.language as tl
 
+from tim_plugin.exact.backends.triton_kernels import capped
+
 
 @triton.jit
 def outer(left, right, out, offsets, n, k, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr):
@@ -52,7 +54,7 @@ def _lanes(
 
 @triton.jit(do_not_specialize=["count"])
 def queries(
-    q, k, v, grad, log_mass, means, slots, start, stop, out, grad_q, count, scale,
+    q, k, v, grad, log_mass, means, slots, start, stop, out, grad_q, count, scale, cap,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr,
     QUERIES: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr, D: tl.constexpr, V_D: tl.constexpr,
 ):  # fmt: skip
@@ -69,17 +71,19 @@ def queries(
         key = tile + tl.arange(0, KEYS)
         place = tl.load(slots + key, key < end, 0) * KV_HEADS + tl.program_id(1)
         keys, values = _rows(k, place, key < end, WIDTH, D), _rows(v, place, key < end, V_WIDTH, V_D)
-        scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale - shift[:, None]
+        scores = capped(tl.dot(query, tl.trans(keys), input_precision="ieee") * scale, cap)
         seen = (key[None, :] >= low[:, None]) & (key[None, :] < high[:, None])
-        weights = tl.exp(tl.where(seen, scores, float("-inf")))
+        weights = tl.exp(tl.where(seen, scores - shift[:, None], float("-inf")))
         slopes = weights * (tl.dot(upstream, tl.trans(values), input_precision="ieee") - mean[:, None])
+        if cap is not None:
+            slopes *= 1 - scores * scores / (cap * cap)
         total = tl.dot(slopes.to(keys.dtype), keys, total, input_precision="ieee")
     _store_rows(grad_q, row, real, total * scale, WIDTH, D)
 
 
 @triton.jit(do_not_specialize=["count"])
 def keys(
-    q, k, v, grad, log_mass, means, slots, start, stop, first_reader, reader_end, grad_k, grad_v, count, scale,
+    q, k, v, grad, log_mass, means, slots, start, stop, first_reader, reader_end, grad_k, grad_v, count, scale, cap,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr,
     QUERIES: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr, D: tl.constexpr, V_D: tl.constexpr,
 ):  # fmt: skip
@@ -96,11 +100,13 @@ def keys(
         sees = low < high
         query, upstream = _rows(q, row, sees, WIDTH, D), _rows(grad, row, sees, V_WIDTH, V_D)
         shift, mean = tl.load(log_mass + row, sees, 0.0), tl.load(means + row, sees, 0.0)
-        scores = tl.dot(own, tl.trans(query), input_precision="ieee") * scale - shift[None, :]
+        scores = capped(tl.dot(own, tl.trans(query), input_precision="ieee") * scale, cap)
         seen = (key[:, None] >= low[None, :]) & (key[:, None] < high[None, :])
-        weights = tl.exp(tl.where(seen, scores, float("-inf")))
+        weights = tl.exp(tl.where(seen, scores - shift[None, :], float("-inf")))
         for_values = tl.dot(weights.to(upstream.dtype), upstream, for_values, input_precision="ieee")
         slopes = weights * (tl.dot(values, tl.trans(upstream), input_precision="ieee") - mean[None, :])
+        if cap is not None:
+            slopes *= 1 - scores * scores / (cap * cap)
         for_keys = tl.dot(slopes.to(query.dtype), query, for_keys, input_precision="ieee")
     rows = key * KV_HEADS + tl.program_id(1)
     _store_rows(grad_k, rows, used, for_keys * scale, WIDTH, D)

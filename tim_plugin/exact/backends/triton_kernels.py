@@ -24,7 +24,10 @@ def matmul(
         mine = (before <= tile) & (tile < before + tiles)
         first = tl.sum(tl.where(mine, firsts + (tile - before) * M, 0), 0)
         end = tl.sum(tl.where(mine, ends, 0), 0)
-        w += tl.sum(tl.where(mine, index, 0), 0).to(tl.int64) * n * k
+        group = tl.sum(tl.where(mine, index, 0), 0).to(tl.int64)
+        w += group * n * k
+        if bias is not None:
+            bias += group * n
     if first < end:
         rows = (first + tl.arange(0, M))[:, None]
         columns = (tl.program_id(1).to(tl.int64) * N + tl.arange(0, N))[None, :]
@@ -40,9 +43,20 @@ def matmul(
         tl.store(out + rows * n + columns, total, (rows < end) & (columns < n))
 
 
+@triton.jit
+def capped(scores, cap):
+    """cap · tanh(scores / cap). Near 0, where the exponential's form cancels, tanh is its series."""
+    if cap is not None:
+        x = scores / cap
+        square = x * x
+        series = x * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))))
+        scores = cap * tl.where(square < 0.09, series, 2 * tl.sigmoid(2 * x) - 1)
+    return scores
+
+
 @triton.jit(do_not_specialize=["queries"])
 def attention(
-    q, k, v, out, log_mass, slots, origin, start, stop, queries, scale,
+    q, k, v, sinks, out, log_mass, slots, origin, start, stop, queries, scale, cap,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr,
     QUERIES: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr, D: tl.constexpr, V_D: tl.constexpr,
 ):  # fmt: skip
@@ -66,13 +80,16 @@ def attention(
         first = tl.min(tl.where(low < high, low, end), 0)
         peak = tl.full((QUERIES * HEADS,), float("-inf"), tl.float32)
         mass = tl.zeros((QUERIES * HEADS,), tl.float32)
+        if sinks is not None:  # one more score, which has no value
+            peak = tl.load(sinks + shared * GROUP + head, head < GROUP, 0.0)
+            mass = tl.where(peak == float("-inf"), 0.0, 1.0)
         total = tl.zeros((QUERIES * HEADS, V_D), tl.float32)
         for tile in range(base + tl.maximum(first - base, 0) // KEYS * KEYS, end, KEYS):
             key = tile + tl.arange(0, KEYS)
             used = (key >= first) & (key < end)
             place = tl.load(slots + key, used, 0) * KV_HEADS + shared
             keys = tl.load(k + place[None, :] * WIDTH + d[:, None], used[None, :] & (d[:, None] < WIDTH), 0.0)
-            scores = tl.dot(query, keys, input_precision="ieee") * scale
+            scores = capped(tl.dot(query, keys, input_precision="ieee") * scale, cap)
             scores = tl.where((key[None, :] >= low[:, None]) & (key[None, :] < high[:, None]), scores, float("-inf"))
             highest = tl.maximum(peak, tl.max(scores, 1))
             shift = tl.where(highest == float("-inf"), 0.0, highest)
