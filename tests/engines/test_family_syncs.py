@@ -35,7 +35,7 @@ FAULTS = {
 # The copies that a warm-up on dummy weights leaves behind, and the first sync that shows each.
 WARMED_UP = {
     ("sglang", "GLM-4 MoE"): ("_weight_fp32", 0),
-    ("vllm", "Qwen3.5-MoE"): ("_combined_gate_weight", 1),
+    ("vllm", "Qwen3.5-MoE"): ("_combined_gate_weight", 0),
 }
 
 

@@ -20,6 +20,14 @@ def engine():
         yield url
 
 
+@pytest.fixture(autouse=True)
+def without_nohup():
+    """A proxy that inherits an ignored SIGHUP goes on ignoring it."""
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
 def test_after_kill_9_under_load_every_answered_turn_is_there(engine, tmp_path):
     answered, found = crash(functools.partial(stand_in.proxy, engine, tmp_path), kills=1, sessions=8)
     assert found == answered >= 8

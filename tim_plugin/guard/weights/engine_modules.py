@@ -81,6 +81,9 @@ def formula(module: Any, name: str, values: Tensor) -> Formula | None:
     weight = module._parameters.get("weight")
     if name == "_weight_fp32" and weight is not None and hasattr(module, "e_score_correction_bias"):
         return Formula("weight", weight.detach(), is_certain=True)
+    if name == "_combined_gate_weight" and getattr(module, "shared_expert_gate", None) is not None:
+        routers = torch.cat([module.gate.weight, module.shared_expert_gate.weight])
+        return Formula("gate.weight", routers.detach(), is_certain=True)
     if name == "gemma_weight" and weight is not None:
         return Formula("weight", weight.detach() + 1)
     if name in _LATENT_COPIES and hasattr(getattr(module, "kv_b_proj", None), "weight"):
