@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Sequence
 from copy import copy as shallow_copy
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -80,6 +81,8 @@ class CopyCheck:
     def __call__(self, name: str, rank: int, entry: Entry) -> Copy | None:
         """None if nothing shows that it is a copy."""
         seen = self._seen.get((name, rank))
+        if entry.sources:
+            entry = replace(entry, sources=self._ranks[rank].first_names(entry.sources))
         now = self._current(name, rank, entry, seen) or self._behind(name, rank, entry, seen)
         now = now or self._guessed(name, rank, entry, seen)
         if now is None:

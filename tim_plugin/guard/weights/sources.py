@@ -62,6 +62,10 @@ class Parameters:
         """Whether the module that holds `name` has parameters, at any depth."""
         return name.rpartition(".")[0] in self._by_module
 
+    def first_names(self, sources: Sources) -> Sources:
+        """A parameter that two modules share is checked under the first of its names."""
+        return tuple((name in self.entries and self.entries[name].same_as) or name for name in sources)
+
     def find(self, name: str, entry: Entry, likely: Sources = ()) -> Match | None:
         """The parameters whose values `entry` holds. `likely` are tried first."""
         others = () if entry.is_uniform else itertools.chain(self._fitting(name, entry), self._smaller(name, entry))
