@@ -3,6 +3,7 @@
 import random
 
 import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tests.align.models import tiny
 from tim_plugin import make_exact, score
@@ -23,7 +24,20 @@ FAMILIES = {
     "granitemoe": _HEADS | {"logits_scaling": 3.0, "residual_multiplier": 0.22, "attention_multiplier": 0.1},
     "gpt2": {"vocab_size": VOCABULARY, "n_embd": 84, "n_head": 6, "n_layer": 3, "n_positions": 256},
 }
-LATER = {
+_DELTA_NET = _HEADS | {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 18,
+    "linear_value_head_dim": 21,
+}
+HYBRIDS = {
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": {name: value for name, value in _DELTA_NET.items() if name != "intermediate_size"},
+    "qwen3_next": _DELTA_NET,
+}
+LATER = HYBRIDS | {
     "gemma2": _HEADS | {"sliding_window": 19, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 14},
     "gpt_oss": _HEADS | {"sliding_window": 19},
 }
@@ -34,9 +48,23 @@ def model_of(family, dtype=torch.float32, exact=True, device="cpu", **settings):
     for name, parameter in model.named_parameters():
         if name.endswith("_proj_bias"):  # experts' biases start at zero
             torch.nn.init.normal_(parameter, std=0.2)
+        if name.endswith("A_log"):  # as they start, most heads forget a token by the next
+            torch.nn.init.uniform_(parameter, -6, 0)
     model.to(device)
     if exact:
         make_exact(model)
+    return model
+
+
+def with_vision_tower(family, dtype=torch.float32, **settings):
+    """A stock Qwen3.5 as it is published, around the text model of `model_of`."""
+    text = model_of(f"{family}_text", dtype, exact=False, **settings)
+    tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2}
+    tower |= {"out_hidden_size": text.config.hidden_size, "num_position_embeddings": 16}
+    config = AutoConfig.for_model(family, text_config=text.config.to_dict(), vision_config=tower)
+    model = AutoModelForImageTextToText.from_config(config, dtype=dtype).eval()
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.lm_head.load_state_dict(text.lm_head.state_dict())
     return model
 
 

@@ -36,8 +36,9 @@ def test_logits_and_gradients_are_the_stock_models(family, layout):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_recomputes_with_the_same_kernels(reentrant):
-    model = model_of("qwen3_moe", torch.bfloat16).train()
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next"])
+def test_checkpointing_recomputes_with_the_same_kernels(family, reentrant):
+    model = model_of(family, torch.bfloat16).train()
     expected = step(model, token_ids())
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_identical(step(model, token_ids()), expected)
@@ -63,7 +64,7 @@ def test_a_copy_is_exact_and_has_its_own_weights():
     assert is_exact(twin) and torch.equal(twin(token_ids()).logits, expected)
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+@pytest.mark.parametrize("family", ["qwen2", "gpt2", "qwen3_5_text"])
 def test_transformers_own_generate_still_works(family):
     ids, mask = token_ids(2, 25), (torch.arange(25) >= torch.tensor([[0], [4]])).long()
     options = {"attention_mask": mask, "max_new_tokens": 6, "do_sample": False, "pad_token_id": 0}
@@ -75,7 +76,7 @@ def test_transformers_own_generate_still_works(family):
 @pytest.mark.parametrize(
     ("family", "settings", "message"),
     [
-        ("qwen3_next", {}, "(recurrent|linear_attention) layers"),
+        ("jamba", {}, "(recurrent|linear_attention) layers"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "RoPE"),
     ],
 )

@@ -9,7 +9,7 @@ from triton.compiler import ASTSource
 
 from benchmarks.gpu.accuracy import randoms
 from benchmarks.gpu.parts import odd_sizes
-from tim_plugin.exact import kernels
+from tim_plugin.exact import kernels, recurrence
 from tim_plugin.exact.backends import cuda
 from tim_plugin.exact.spans import Spans
 
@@ -24,7 +24,10 @@ def interpret():
     from tim_plugin import generate, make_exact, score
 
     for check in odd_sizes.CHECKS:  # the interpreter works in numpy, which has no bf16
-        check(torch.float32, "cuda")
+        if check is not odd_sizes.check_delta_rule:
+            check(torch.float32, "cuda")
+    recurrence._ANCHOR_TOKENS = 8  # the interpreter is slow with each token
+    odd_sizes.check_delta_rule(torch.float32, "cuda", (5, 1, 12))
     odd_sizes.check_linear(torch.float16, "cuda")
     odd_sizes.check_attention(torch.float16, "cuda", [(9, 64, 64)])
     model = tiny(num_hidden_layers=1, num_attention_heads=4, norm_topk_prob=True).cuda()
@@ -47,9 +50,8 @@ def compile_all():
                 constants[name] = None
                 continue
             signature[name] = TYPES[getattr(value, "dtype", type(value))]
-            if torch.is_tensor(value) or (
-                type(value) is int and value % 16 == 0 and name not in kernel.do_not_specialize
-            ):
+            divisible = torch.is_tensor(value) or (type(value) is int and value % 16 == 0)
+            if divisible and name not in kernel.do_not_specialize:
                 aligned[index,] = [["tt.divisibility", 16]]
         source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants, aligned)
         for capability, limit in SHARED_MEMORY.items():
@@ -76,6 +78,11 @@ def compile_all():
         kernels.pointwise(x, name)
     kernels.linear(x.float(), weight[0].float())
     kernels.attention(q.float(), k.float(), k.float(), Spans(*[torch.arange(3)] * 4), 0.1).sum().backward()
+    heads = recurrence.Heads(1, 2, 128, 128)
+    states = recurrence.States([recurrence.Segments.whole(torch.tensor([0, 3]))])
+    qkv, taps, gate = randoms(torch.bfloat16, "cpu", (3, heads.channels), (heads.channels, 4), (3, 2))
+    qkv = recurrence.convolve(qkv, taps, states).requires_grad_()
+    recurrence.delta_rule(heads, states, qkv, gate, gate, gate[0], gate[0]).sum().backward()
     print("compiled", *sorted(built))
 
 

@@ -42,7 +42,7 @@ def backend(device_type: str) -> ModuleType:
         raise TimError(f"exact mode on a GPU needs Triton: pip install triton ({error})") from error
 
 
-def _operands(first: Tensor, *others: Tensor | None) -> list[Any]:
+def backend_operands(first: Tensor, *others: Tensor | None) -> list[Any]:
     """The backend, and the tensors as it takes them: contiguous, on one device, and of one type that it has."""
     kernels, device = backend(first.device.type), first.device
     if first.dtype not in DTYPES:
@@ -58,7 +58,7 @@ def _operands(first: Tensor, *others: Tensor | None) -> list[Any]:
     return [kernels, *(None if each is None else each.to(dtype).contiguous() for each in (first, *others))]
 
 
-def _needs_gradient(*tensors: Tensor | None) -> bool:
+def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
 
 
@@ -86,8 +86,8 @@ class _StockGradient(torch.autograd.Function):
         return None, None, *(next(grads) if need else None for need in needed)
 
 
-def _apply(kernel: Callable[..., Tensor], stock: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
-    return _StockGradient.apply(kernel, stock, *inputs) if _needs_gradient(*inputs) else kernel(*inputs)
+def with_stock_gradient(kernel: Callable[..., Tensor], stock: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
+    return _StockGradient.apply(kernel, stock, *inputs) if needs_gradient(*inputs) else kernel(*inputs)
 
 
 def linear(
@@ -108,7 +108,7 @@ def linear(
         raise TimError(f"cannot multiply inputs shaped {list(x.shape)} by weights shaped {list(weight.shape)}")
     if bias is not None and bias.shape != weight.shape[:-1]:
         raise TimError(f"a bias shaped {list(bias.shape)} does not fit weights shaped {list(weight.shape)}")
-    function = _Linear.apply if _needs_gradient(x, weight, bias) else _linear
+    function = _Linear.apply if needs_gradient(x, weight, bias) else _linear
     return function(x, weight, bias, offsets, dtype or x.dtype)
 
 
@@ -118,7 +118,7 @@ def _is_transposed(weight: Tensor) -> bool:
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None, dtype: torch.dtype) -> Tensor:
     transposed, features = _is_transposed(weight), weight.shape[-2]
-    kernels, x, weight, bias = _operands(x, weight.mT if transposed else weight, bias)
+    kernels, x, weight, bias = backend_operands(x, weight.mT if transposed else weight, bias)
     out = x.new_empty((*x.shape[:-1], features), dtype=dtype if dtype in kernels.DTYPES else torch.float32)
     if out.numel():
         kernels.matmul(x.view(-1, x.shape[-1]), weight, bias, offsets, transposed, out.view(-1, features))
@@ -153,7 +153,7 @@ def _outer(left: Tensor, right: Tensor, offsets: Tensor | None) -> Tensor:
     """leftᵀ @ right, or with `offsets` that of each group of rows."""
     if offsets is None:
         return left.T @ right
-    kernels, left, right = _operands(left, right)
+    kernels, left, right = backend_operands(left, right)
     out = left.new_empty(len(offsets) - 1, left.shape[1], right.shape[1])
     kernels.outer(left, right, offsets, out)
     return out
@@ -181,18 +181,18 @@ def attention(
     if sinks is not None and sinks.shape != q.shape[1:2]:
         raise TimError(f"attention sinks shaped {list(sinks.shape)} do not fit {q.shape[1]} heads")
     arguments = (q, k, v, sinks, spans, float(scale), float(cap or 0))
-    return _Attention.apply(*arguments) if _needs_gradient(q, k, v, sinks) else _attention(*arguments)[0]
+    return _Attention.apply(*arguments) if needs_gradient(q, k, v, sinks) else _attention(*arguments)[0]
 
 
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, spans: Spans, scale: float, cap: float
 ) -> tuple[Tensor, Tensor]:
     """The output, and the log of each softmax's denominator."""
-    kernels, *operands = _operands(q, k, v)
+    kernels, *operands = backend_operands(q, k, v)
     out = operands[0].new_empty((*q.shape[:2], v.shape[2]))
     log_mass = q.new_empty(q.shape[:2], dtype=torch.float32)
     if sinks is not None:
-        sinks = _operands(log_mass, sinks)[2]
+        sinks = backend_operands(log_mass, sinks)[2]
     kernels.attention(*operands, sinks, spans, scale, cap, log_mass, out)
     return out.to(q.dtype), log_mass
 
@@ -213,7 +213,7 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, sinks, out, log_mass = ctx.saved_tensors
         spans = ctx.settings[0]
-        kernels, *tensors = _operands(q, k, v, out, grad)
+        kernels, *tensors = backend_operands(q, k, v, out, grad)
         grad_q = torch.empty_like(tensors[0])
         by_slot = [rows.new_zeros((len(spans.slots), *rows.shape[1:]), dtype=torch.float32) for rows in (k, v)]
         kernels.attention_gradient(tensors, log_mass, *ctx.settings, [grad_q, *by_slot])
@@ -234,7 +234,7 @@ def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, cent
         raise TimError(f"exact mode normalises the last dimension, but the weights do not fit {list(x.shape)}")
 
     def kernel(x: Tensor, *parameters: Tensor | None) -> Tensor:
-        kernels, x, weight, bias = _operands(x, *parameters)
+        kernels, x, weight, bias = backend_operands(x, *parameters)
         out = torch.empty_like(x)
         kernels.norm(x.view(-1, width), weight, bias, float(eps), centred, out)
         return out.to(dtype)
@@ -245,19 +245,19 @@ def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, cent
             return functional.layer_norm(x.float(), [width], weight, bias, eps).to(dtype)
         return torch.rms_norm(x.float(), [width], weight, eps).to(dtype)
 
-    return _apply(kernel, stock, x, weight, bias)
+    return with_stock_gradient(kernel, stock, x, weight, bias)
 
 
 def pointwise(x: Tensor, name: str) -> Tensor:
     """One of `POINTWISE`. torch's CPU kernels treat the tail of a tensor differently from its body."""
 
     def kernel(x: Tensor) -> Tensor:
-        kernels, values = _operands(x)
+        kernels, values = backend_operands(x)
         out = torch.empty_like(values)
         kernels.pointwise(values, list(POINTWISE).index(name), out)
         return out.to(x.dtype)
 
-    return _apply(kernel, POINTWISE[name], x)
+    return with_stock_gradient(kernel, POINTWISE[name], x)
 
 
 def row_sum(x: Tensor) -> Tensor:
@@ -271,7 +271,7 @@ class _RowSum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         ctx.shape = x.shape
-        kernels, x = _operands(x)
+        kernels, x = backend_operands(x)
         out = x.new_empty(x.shape[:-1], dtype=torch.float32)
         kernels.row_sum(x.view(out.numel(), x.shape[-1]), out)
         return out
@@ -293,9 +293,11 @@ def softmax(x: Tensor, log: bool = False) -> Tensor:
     """The float32 softmax or log-softmax over the last dimension."""
 
     def kernel(x: Tensor) -> Tensor:
-        kernels, x = _operands(x.float())
+        kernels, x = backend_operands(x.float())
         out = torch.empty_like(x)
         kernels.softmax(x.view(-1, x.shape[-1]), log, out.view(-1, x.shape[-1]))
         return out
 
-    return _apply(kernel, lambda x: (torch.log_softmax if log else torch.softmax)(x, -1, dtype=torch.float32), x)
+    return with_stock_gradient(
+        kernel, lambda x: (torch.log_softmax if log else torch.softmax)(x, -1, dtype=torch.float32), x
+    )

@@ -51,11 +51,25 @@ def exact_kernels() -> Iterator[None]:
             torch.set_autocast_enabled(device, True)
 
 
+@contextmanager
+def stock_kernels() -> Iterator[None]:
+    """Inside `exact_kernels`, for work on which no log-prob depends."""
+    before = getattr(_state, "suspended", False)
+    _state.suspended = True
+    try:
+        yield
+    finally:
+        _state.suspended = before
+
+
 class _Redirect(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Tensor], types: object, args: tuple = (), kwargs: dict[str, object] | None = None
     ) -> object:
-        kwargs, replacement = kwargs or {}, _replacement(func)
+        kwargs = kwargs or {}
+        replacement = _replacement(func)
+        if replacement is not None and getattr(_state, "suspended", False):
+            replacement = None
         if replacement is not None and (any(map(_is_float, args)) or any(map(_is_float, tree_leaves((args, kwargs))))):
             result = replacement(*args, **kwargs)
             if result is not None:  # None leaves the call to torch

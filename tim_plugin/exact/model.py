@@ -10,14 +10,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from tim_plugin.errors import TimError
-from tim_plugin.exact import experts, kernels
-from tim_plugin.exact.mode import exact_kernels
-from tim_plugin.exact.spans import Spans, spans_from_mask, with_packing
+from tim_plugin.exact import deltanet, experts, kernels
+from tim_plugin.exact.mode import exact_kernels, stock_kernels
+from tim_plugin.exact.spans import ATTENTION, Spans, packed_by, spans_from_mask
 from tim_plugin.hf.loading import require_transformers
 from tim_plugin.hf.structure import is_packed_experts, is_whole_model, whole_models
 from tim_plugin.hf.types import Model
 
-_ATTENTION = "tim_exact"
+# Their checkpoints come with a vision tower, which text does not use.
+_WITH_TOWER = ("qwen3_5", "qwen3_5_moe")
 _SWITCH_OFF = "Switch exact mode off"
 
 
@@ -35,24 +36,32 @@ def make_exact(model: Model) -> None:
         # Newer transformers loads kernels from its hub by default, and puts them back at each `train` and `eval`.
         if getattr(whole, "use_kernels", False) and hasattr(whole, "reset_kernels"):
             whole.reset_kernels()
-    forwards = {module: forward for module in model.modules() if (forward := _forward_for(module))}
+    towers = [whole.visual for whole in whole_models(model) if "visual" in whole._modules]
+    unused = {module for tower in towers for module in tower.modules()}
+    modules = [module for module in model.modules() if module not in unused]
+    forwards = {module: forward for module in modules if (forward := _forward_for(module))}
     for name, module in model.named_modules():
         if module in forwards and "forward" in vars(module) and forwards[module] is not _scoped:
             raise TimError(f"another library has replaced the forward of {name}. Switch that or exact mode off")
-    AttentionInterface.register(_ATTENTION, _attention)
-    AttentionMaskInterface.register(_ATTENTION, spans_from_mask)
+    AttentionInterface.register(ATTENTION, _attention)
+    AttentionMaskInterface.register(ATTENTION, spans_from_mask)
     copies: dict[int, object] = {}  # other models may have been built from the same config object
-    for module in model.modules():
+    for module in modules:
         if isinstance(vars(module).get("config"), PreTrainedConfig):
             module.config = copy.deepcopy(module.config, copies)
-            module.config._attn_implementation = _ATTENTION
+            module.config._attn_implementation = ATTENTION
         if isinstance(module, GradientCheckpointingLayer):
             module.register_forward_pre_hook(_scope_recompute)
+    for tower in towers:  # veRL runs it on a blank image and multiplies the result by 0
+        vars(tower)["forward"] = functools.partial(_unscoped, tower.forward)
+    adapted = deltanet.adapted_forwards(model)
     for module, forward in forwards.items():
         # A partial follows deepcopy, and `generate` reads the signature through __wrapped__.
         if forward is _scoped:
             stock = module.forward
-            inner = functools.partial(with_packing, stock) if is_whole_model(type(module)) else stock
+            inner = adapted.get(module, stock)
+            if is_whole_model(type(module)):
+                inner = functools.partial(_model_forward, inner)
             vars(module)["forward"] = functools.partial(_scoped, inner)
             module.forward.__wrapped__ = stock
         else:
@@ -81,10 +90,16 @@ def obstacle(model: nn.Module) -> str | None:
     whole = whole_models(model)
     config = whole[0].config.get_text_config()
     other_layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    hybrid = bool(deltanet.delta_nets(model))
+    if hybrid:
+        other_layers.discard("linear_attention")
+    has_tower = config is not whole[0].config and whole[0].config.model_type not in _WITH_TOWER
     rope = str(getattr(config, "rope_parameters", None))
     reasons = {
-        "it is not a text-only decoder": config is not whole[0].config or config.is_encoder_decoder,
-        "it has recurrent layers": getattr(whole[0], "_is_stateful", False),
+        "it is not a text-only decoder": has_tower or config.is_encoder_decoder,
+        "it has recurrent layers other than Qwen's Gated DeltaNet": getattr(whole[0], "_is_stateful", False)
+        and not hybrid,
+        "its convolution's activation is not SiLU": hybrid and config.hidden_act not in ("silu", "swish"),
         f"it has {' and '.join(sorted(other_layers))} layers": other_layers,
         "its attention does not use transformers' AttentionInterface": not whole[-1]._can_set_attn_implementation(),
         "its attention is sparse": getattr(config, "index_topk", None),
@@ -104,6 +119,8 @@ def _forward_for(module: nn.Module) -> Callable[..., object] | None:
         return _scoped
     if is_packed_experts(module):
         return experts.packed_experts
+    if deltanet.is_delta_net(module):
+        return deltanet.gated_delta_net
     # Newer transformers gives Granite the standard experts, and has neither of these.
     if name.startswith("GraniteMoe") and name.endswith("MoE") and hasattr(module, "input_linear"):
         return experts.granite_moe
@@ -122,6 +139,18 @@ def _code(cls: type[nn.Module]) -> tuple[object, ...]:
 
 def _scoped(forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     with exact_kernels():
+        return forward(*args, **kwargs)
+
+
+def _unscoped(forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    with stock_kernels():
+        return forward(*args, **kwargs)
+
+
+def _model_forward(forward: Callable[..., object], /, *args: object, **kwargs: Any) -> object:
+    if kwargs.get("pixel_values") is not None or kwargs.get("pixel_values_videos") is not None:
+        raise TimError(f"exact mode takes text only, but this batch has images or videos. {_SWITCH_OFF}")
+    with packed_by(kwargs.get("position_ids")):
         return forward(*args, **kwargs)
 
 

@@ -2,8 +2,9 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from torch.types import Device
 
 from tim_plugin.errors import TimError
 
+# The name under which transformers finds exact attention and its mask, outside an engine.
+ATTENTION = "tim_exact"
 # Stock attention takes this many queries at a time where it needs a mask.
 _PIECE = 128
 _positions: ContextVar[Tensor | None] = ContextVar("tim_positions", default=None)
@@ -84,11 +87,12 @@ class Spans:
         return out[0].transpose(0, 1)
 
 
-def with_packing(forward: Callable[..., object], /, *args: object, **kwargs: Any) -> object:
-    """A model's forward, whose masks learn of packed sequences. Some models, like gpt-oss, do not tell their masks."""
-    token = _positions.set(kwargs.get("position_ids", _positions.get()))
+@contextmanager
+def packed_by(position_ids: Tensor | None) -> Iterator[None]:
+    """Inside, masks know of packed sequences. Some models, like gpt-oss, do not tell them."""
+    token = _positions.set(position_ids)
     try:
-        return forward(*args, **kwargs)
+        yield
     finally:
         _positions.reset(token)
 

@@ -11,6 +11,7 @@ from torch.nn import functional
 from benchmarks.gpu.accuracy import errors, randoms
 from benchmarks.gpu.sheet import Sheet
 from tim_plugin.exact import kernels
+from tim_plugin.exact.recurrence import Heads, Segments, States, convolve, delta_rule
 from tim_plugin.exact.spans import Spans, spans_from_mask
 
 Function = Callable[..., Tensor]
@@ -44,7 +45,7 @@ def check_grouped_linear(dtype: torch.dtype, device: str) -> None:
     bounds = list(accumulate([0, 0, 70, 1, 0, 17, 0]))
     x, weight, bias = randoms(dtype, device, (bounds[-1], 35), (6, 50, 35), (6, 50))
 
-    def grouped(x: Tensor, weight: Tensor, bias: Tensor | None = None, bounds: list[int] = bounds) -> Tensor:
+    def grouped(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, bounds: list[int] = bounds) -> Tensor:
         return kernels.linear(x, weight, bias, offsets=torch.tensor(bounds, device=device))
 
     def reference(x: Tensor, weight: Tensor, bias: Tensor = bias * 0) -> Tensor:
@@ -94,7 +95,7 @@ def check_caps_and_sinks(dtype: torch.dtype, device: str) -> None:
     inputs = randoms(dtype, device, (70, 6, 20), (70, 2, 20), (70, 2, 20), (6,))
     for cap, count in ((2.0, 3), (None, 4), (50.0, 4)):
 
-        def ours(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None, cap: float | None = cap) -> Tensor:
+        def ours(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None, *, cap: float | None = cap) -> Tensor:
             last = slice(-len(q), None)
             spans = Spans(stop - 1, origin[last], origin[last], stop[last])
             return kernels.attention(q, k, v, spans, 0.3, cap=cap, sinks=sinks)
@@ -161,6 +162,79 @@ def check_pointwise(dtype: torch.dtype, device: str) -> None:
         torch.testing.assert_close(kernels.pointwise(extremes, name), expected, equal_nan=True)
 
 
+def _in_pieces(operation: Callable[[States], Tensor], offsets: list[int], **states: Tensor) -> Tensor:
+    """Each sequence as an engine takes it: two tokens, one, none, and the rest, each from the state row before."""
+    device = next(iter(states.values())).device
+    starts, stops = torch.tensor([offsets[:-1], offsets[1:]], device=device)
+    rows = 2 * torch.arange(len(starts), device=device)
+    cuts = [starts, *((starts + count).minimum(stops) for count in (2, 3, 3)), stops]
+    places = [torch.full_like(rows, -1), rows, rows, rows + 1, rows]
+    passes = [Segments(*bounds, *ends) for bounds, ends in zip(pairwise(cuts), pairwise(places), strict=True)]
+    return operation(States(passes, **states))
+
+
+def check_convolution(dtype: torch.dtype, device: str) -> None:
+    offsets = [0, 21, 22, 22, 27]
+    whole = States([Segments.whole(torch.tensor(offsets, device=device))])
+    for taps in (4, 2):
+        x, weight = randoms(dtype, device, (offsets[-1], 131), (131, taps))
+
+        def reference(x: Tensor, weight: Tensor) -> Tensor:
+            padded = (functional.pad(x[first:end].T, (weight.shape[1], 0)) for first, end in pairwise(offsets))
+            rows = [functional.conv1d(part, weight[:, None], groups=len(weight)).T[1:] for part in padded]
+            return functional.silu(torch.cat(rows))
+
+        assert_matches_float64(lambda x, weight: convolve(x, weight, whole), reference, [x, weight])
+        pages = torch.full((8, 140, taps - 1), torch.nan, device=device)
+        found = _in_pieces(functools.partial(convolve, x, weight), offsets, convolution=pages[:, 1:132].mT)
+        assert torch.equal(found, convolve(x, weight, whole))
+
+
+def stepwise_delta_rule(heads: Heads, qkv: Tensor, a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor) -> Tensor:
+    """One sequence, as the paper writes it: S ← λ (I - β k kᵀ) S + β k vᵀ."""
+    size = heads.keys * heads.key_width
+    q, k, v = qkv.split([size, size, heads.values * heads.value_width], 1)
+    q, k = (x.unflatten(1, (heads.keys, -1)).repeat_interleave(heads.values // heads.keys, 1) for x in (q, k))
+    q, k = (x / (x.square().sum(-1, True) + 1e-6).sqrt() for x in (q, k))
+    alpha = (1 + (a + dt_bias).exp()) ** -a_log.exp()
+    state = qkv.new_zeros(heads[1:])
+    identity = torch.eye(heads.key_width).to(qkv)
+    out = []
+    for query, key, value, decay, beta in zip(
+        q, k, v.unflatten(1, (heads.values, -1)), alpha, b.sigmoid(), strict=True
+    ):
+        weighted = beta[:, None, None] * key[..., None]
+        state = decay[:, None, None] * (identity - weighted * key[:, None]) @ state + weighted * value[:, None]
+        out.append((query[:, None] @ state)[:, 0] / heads.key_width**0.5)
+    return torch.stack(out)
+
+
+def check_delta_rule(dtype: torch.dtype, device: str, lengths: Sequence[int] = (9, 1, 140, 5)) -> None:
+    heads = Heads(2, 4, 18, 37)
+    offsets = [0, *accumulate(lengths)]
+    whole = States([Segments.whole(torch.tensor(offsets, device=device))])
+    tokens = offsets[-1]
+    qkv, a, b, dt_bias = randoms(dtype, device, (tokens, heads.channels), (tokens, 4), (tokens, 4), (4,))
+    inputs = [qkv, 3 * a, b, torch.tensor([-6, -3, -1, 0], dtype=dtype, device=device), dt_bias]
+
+    def reference(*inputs: Tensor) -> Tensor:
+        sequences = zip(*(rows.split(list(lengths)) for rows in inputs[:3]), strict=True)
+        return torch.cat([stepwise_delta_rule(heads, *sequence, *inputs[3:]) for sequence in sequences])
+
+    value, gradient = errors(functools.partial(delta_rule, heads, whole), reference, inputs)
+    eps = torch.finfo(dtype).eps
+    assert value <= max(eps, _FLOAT32[device]), value
+    # The decay's gradient is a running sum over up to 64 tokens, and its parameters' a sum of those.
+    assert gradient <= max(2 * eps, 1e-4), gradient
+    expected = delta_rule(heads, whole, *inputs)
+    pages = torch.full((2 * len(lengths), 5, *heads[2:]), torch.nan, device=device)
+    found = _in_pieces(lambda states: delta_rule(heads, states, *inputs), offsets, recurrent=pages[:, 1:])
+    assert torch.equal(found, expected)
+    q, k, v = (part.chunk(2, 1)[1] for part in qkv.split([36, 36, 148], 1))
+    half = [torch.cat([q, k, v], 1), *(gate[..., 2:] for gate in inputs[1:])]
+    assert torch.equal(delta_rule(heads._replace(keys=1, values=2), whole, *half), expected[:, 2:])
+
+
 CHECKS: list[Callable[[torch.dtype, str], None]] = [
     check_linear,
     check_grouped_linear,
@@ -169,6 +243,8 @@ CHECKS: list[Callable[[torch.dtype, str], None]] = [
     check_padded_attention,
     check_rows,
     check_pointwise,
+    check_convolution,
+    check_delta_rule,
 ]
 
 

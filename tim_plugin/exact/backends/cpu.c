@@ -587,3 +587,200 @@ int tim_pointwise(const char *x, char *out, i64 size, i64 function, i64 type, i6
     }
     return 0;
 }
+
+/* ---- Gated DeltaNet ----
+ * recurrence.py has the maths. A segment goes on from the state in row sources[i], and leaves its own in targets[i]. */
+
+/* The history is [rows, taps - 1, channels], with the strides given. */
+int tim_convolve(const char *x, const char *weight, char *out, const i64 *starts, const i64 *stops, const i64 *sources,
+                 const i64 *targets, float *history, i64 row_stride, i64 tap_stride, i64 channel_stride, i64 segments,
+                 i64 tokens, i64 channels, i64 taps, i64 type, i64 threads) {
+#pragma omp parallel for num_threads(threads) if (tokens * channels > WORTH_THREADS)
+    for (i64 at = 0; at < channels; at += LANES) {
+        const i64 count = MIN(LANES, channels - at);
+        vec weights[taps], window[taps];
+        memset(weights, 0, sizeof weights);
+        for (i64 tap = 0; tap < taps; tap++)
+            for (i64 i = 0; i < count; i++) weights[tap][i] = load(weight, (at + i) * taps + tap, 1, type)[0];
+        for (i64 s = 0; s < segments; s++) {
+#define KEPT(row) history[(row) * row_stride + tap * tap_stride + (at + i) * channel_stride]
+            memset(window, 0, sizeof window);
+            for (i64 tap = 0; tap < taps - 1 && sources[s] >= 0; tap++)
+                for (i64 i = 0; i < count; i++) window[tap][i] = KEPT(sources[s]);
+            for (i64 t = starts[s]; t < stops[s]; t++) {
+                vec sum = {0};
+                window[taps - 1] = load(x, t * channels + at, count, type);
+                for (i64 tap = 0; tap < taps; tap++) sum = FMA(weights[tap], window[tap], sum);
+                for (i64 tap = 1; tap < taps; tap++) window[tap - 1] = window[tap];
+                store(out, t * channels + at, count, type, sum / (1 + exponential(-sum)));
+            }
+            for (i64 tap = 0; tap < taps - 1 && targets[s] >= 0; tap++)
+                for (i64 i = 0; i < count; i++) KEPT(targets[s]) = window[tap][i];
+        }
+    }
+    return 0;
+}
+
+/* One head's state, [width, vectors], and rows to work in. Every row is padded with zeros to whole vectors. */
+typedef struct { i64 width, v_width, vectors; vec *state, *x, *y; float *q, *k; } Memory;
+
+static Memory new_memory(i64 width, i64 v_width) {
+    const i64 vectors = CEIL(v_width, 4 * LANES) * 4, keys = CEIL(width, LANES);
+    const i64 bytes = ((width + 2) * vectors + 2 * keys) * sizeof(vec);
+    vec *state = allocate(bytes);
+    if (!state) return (Memory){0};
+    memset(state, 0, bytes);
+    vec *x = state + width * vectors, *q = x + 2 * vectors;
+    return (Memory){width, v_width, vectors, state, x, x + vectors, (float *)q, (float *)(q + keys)};
+}
+
+/* From [width, v_width], or zeros. */
+static void set_state(Memory m, const float *from) {
+    memset(m.state, 0, m.width * m.vectors * sizeof(vec));
+    for (i64 d = 0; from && d < m.width; d++) memcpy(m.state + d * m.vectors, from + d * m.v_width, m.v_width * F32);
+}
+
+static void get_state(Memory m, float *to) {
+    for (i64 d = 0; d < m.width; d++) memcpy(to + d * m.v_width, m.state + d * m.vectors, m.v_width * F32);
+}
+
+/* out = S^T key. */
+static void recall(Memory m, const float *key, vec *out) {
+    for (i64 at = 0; at < m.vectors; at += 4) {
+        vec sum[4] = {0};
+        for (i64 d = 0; d < m.width; d++)
+            UNROLL for (int i = 0; i < 4; i++) sum[i] = FMA(splat(key[d]), m.state[d * m.vectors + at + i], sum[i]);
+        UNROLL for (int i = 0; i < 4; i++) out[at + i] = sum[i];
+    }
+}
+
+/* S = decay S + strength key value^T. */
+static void remember(Memory m, float decay, float strength, const float *key, const vec *value) {
+    for (i64 d = 0; d < m.width; d++) {
+        const vec factor = splat(strength * key[d]);
+        vec *row = m.state + d * m.vectors;
+        for (i64 at = 0; at < m.vectors; at++) row[at] = FMA(factor, value[at], row[at] * decay);
+    }
+}
+
+/* out = factor S value. */
+static void project(Memory m, float factor, const vec *value, float *out) {
+    for (i64 d = 0; d < m.width; d++) {
+        vec sum = {0};
+        for (i64 at = 0; at < m.vectors; at++) sum = FMA(m.state[d * m.vectors + at], value[at], sum);
+        out[d] = factor * total(sum);
+    }
+}
+
+static void unit_vector(float *to, const char *from, i64 width, float eps, int type) {
+    vec squares = {0};
+    widen(to, from, width, type);
+    for (i64 at = 0; at < width; at += LANES) squares = FMA(*(vec *)(to + at), *(vec *)(to + at), squares);
+    const float scale = 1 / sqrtf(total(squares) + eps);
+    for (i64 at = 0; at < width; at += LANES) *(vec *)(to + at) *= scale;
+}
+
+INLINE float element(const char *x, i64 index, int type) { return load(x, index, 1, type)[0]; }
+
+int tim_delta_rule(const char *qkv, const char *a, const char *b, const char *a_log, const char *dt_bias, char *out,
+                   const i64 *starts, const i64 *stops, const i64 *sources, const i64 *targets, float *states,
+                   i64 row_stride, i64 segments, i64 tokens, i64 key_heads, i64 heads, i64 width, i64 v_width,
+                   double eps, i64 type, i64 threads) {
+    const i64 values = 2 * key_heads * width, channels = values + heads * v_width, size = width * v_width;
+    const float scale = 1 / sqrtf(width);
+    int failed = 0;
+#pragma omp parallel num_threads(threads) if (tokens * heads * size > 4 * WORTH_THREADS) reduction(| : failed)
+    {
+        const Memory m = new_memory(width, v_width);
+        failed |= !m.state;
+#pragma omp for schedule(dynamic)
+        for (i64 task = 0; task < segments * heads; task++) {
+            if (!m.state) continue;
+            const i64 s = task / heads, head = task % heads, shared = head / (heads / key_heads);
+            const float rate = expf(element(a_log, head, type)), bias = element(dt_bias, head, type);
+            set_state(m, sources[s] < 0 ? 0 : states + sources[s] * row_stride + head * size);
+            for (i64 t = starts[s]; t < stops[s]; t++) {
+                const char *row = qkv + t * channels * type;
+                const i64 place = t * heads + head;
+                const float step = element(a, place, type) + bias;
+                const float decay = expf(-rate * (MAX(step, 0) + log1pf(expf(-fabsf(step)))));
+                unit_vector(m.q, row + shared * width * type, width, eps, type);
+                unit_vector(m.k, row + (key_heads + shared) * width * type, width, eps, type);
+                widen((float *)m.y, row + (values + head * v_width) * type, v_width, type);
+                recall(m, m.k, m.x);
+                for (i64 at = 0; at < m.vectors; at++) m.x[at] = m.y[at] - decay * m.x[at];
+                remember(m, decay, 1 / (1 + expf(-element(b, place, type))), m.k, m.x);
+                recall(m, m.q, m.x);
+                for (i64 at = 0; at < v_width; at += LANES)
+                    store(out, place * v_width + at, v_width - at, type, m.x[at / LANES] * scale);
+            }
+            if (targets[s] >= 0) get_state(m, states + targets[s] * row_stride + head * size);
+        }
+        free(m.state);
+    }
+    return failed;
+}
+
+/* Without `residuals` it gives du, and dP at each `period`-th token. With them it gives D u in `grad_k`. */
+int tim_delta_reverse(const float *k, const float *decay, const float *beta, const float *grad, float *grad_u,
+                      float *grad_states, const i64 *starts, const i64 *stops, const float *q, const float *residuals,
+                      float *grad_k, i64 period, i64 segments, i64 heads, i64 width, i64 v_width, i64 threads) {
+    int failed = 0;
+#pragma omp parallel for schedule(dynamic) num_threads(threads) reduction(| : failed)
+    for (i64 task = 0; task < segments * heads; task++) {
+        const i64 s = task / heads, head = task % heads;
+        const Memory m = new_memory(width, v_width);
+        failed |= !m.state;
+        for (i64 t = stops[s] - 1; m.state && t >= starts[s]; t--) {
+            const i64 row = t * heads + head;
+            memcpy(m.y, grad + row * v_width, v_width * F32);
+            remember(m, t + 1 < stops[s] ? decay[row + heads] : 0, 1, q + row * width, m.y);
+            recall(m, k + row * width, m.x);
+            if (residuals) {
+                memcpy(m.y, residuals + row * v_width, v_width * F32);
+                project(m, beta[row], m.y, grad_k + row * width);
+            }
+            remember(m, 1, -beta[row], k + row * width, m.x);
+            if (residuals) continue;
+            memcpy(grad_u + row * v_width, m.x, v_width * F32);
+            if (t % period == 0) get_state(m, grad_states + (t / period * heads + head) * width * v_width);
+        }
+        free(m.state);
+    }
+    return failed;
+}
+
+/* It gives r, dq, P dv in `grad_k`, and the inner product of dP and P at each `period`-th token. */
+int tim_delta_replay(const float *k, const float *decay, const float *beta, const float *grad, const float *grad_u,
+                     const float *grad_states, const i64 *starts, const i64 *stops, const float *v, float *residuals,
+                     float *grad_q, float *grad_k, float *anchors, i64 period, i64 segments, i64 heads, i64 width,
+                     i64 v_width, i64 threads) {
+    int failed = 0;
+#pragma omp parallel for schedule(dynamic) num_threads(threads) reduction(| : failed)
+    for (i64 task = 0; task < segments * heads; task++) {
+        const i64 s = task / heads, head = task % heads;
+        const Memory m = new_memory(width, v_width);
+        failed |= !m.state;
+        for (i64 t = starts[s]; m.state && t < stops[s]; t++) {
+            const i64 row = t * heads + head, anchor = t / period * heads + head;
+            if (t % period == 0) {
+                double sum = 0;
+                for (i64 d = 0; d < width; d++)
+                    for (i64 at = 0, first = (anchor * width + d) * v_width; at < v_width; at++)
+                        sum += ((float *)(m.state + d * m.vectors))[at] * grad_states[first + at];
+                anchors[anchor] = decay[row] * sum;
+            }
+            memcpy(m.y, grad_u + row * v_width, v_width * F32);
+            project(m, decay[row] * beta[row], m.y, grad_k + row * width);
+            memcpy(m.y, v + row * v_width, v_width * F32);
+            recall(m, k + row * width, m.x);
+            for (i64 at = 0; at < m.vectors; at++) m.x[at] = m.y[at] - decay[row] * m.x[at];
+            memcpy(residuals + row * v_width, m.x, v_width * F32);
+            remember(m, decay[row], beta[row], k + row * width, m.x);
+            memcpy(m.y, grad + row * v_width, v_width * F32);
+            project(m, 1, m.y, grad_q + row * width);
+        }
+        free(m.state);
+    }
+    return failed;
+}

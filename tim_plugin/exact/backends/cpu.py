@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tim_plugin.exact.backends.compiler import instruction_flags, library
+from tim_plugin.exact.recurrence import Heads, Segments
 from tim_plugin.exact.spans import Spans
 
 DTYPES = (torch.float32, torch.bfloat16)
@@ -82,3 +83,32 @@ def pointwise(x: Tensor, function: int, out: Tensor) -> None:
 def softmax(x: Tensor, log: bool, out: Tensor) -> None:
     """torch's own kernel already takes a contiguous float32 row at a time, on one thread."""
     (torch.log_softmax if log else torch.softmax)(x, -1, out=out)
+
+
+def convolve(x: Tensor, weight: Tensor, segments: Segments, history: Tensor, out: Tensor) -> None:
+    sizes = (len(segments.starts), *x.shape, weight.shape[1])
+    _call("convolve", x, weight, out, *segments, history, *history.stride(), *sizes, x.element_size())
+
+
+def delta_rule(
+    inputs: Sequence[Tensor], heads: Heads, eps: float, segments: Segments, states: Tensor, out: Tensor
+) -> None:
+    sizes = (len(segments.starts), len(out), *heads)
+    _call("delta_rule", *inputs, out, *segments, states, states.stride(0), *sizes, eps, out.element_size())
+
+
+def _sweep(name: str, shared: Sequence[Tensor], *arguments: Tensor | int | None) -> None:
+    *_, grad_states, starts, _ = shared
+    _call(name, *shared, *arguments, len(starts), *grad_states.shape[1:])
+
+
+def delta_reverse(
+    shared: Sequence[Tensor], q: Tensor, residuals: Tensor | None, grad_k: Tensor | None, period: int
+) -> None:
+    _sweep("delta_reverse", shared, q, residuals, grad_k, period)
+
+
+def delta_replay(
+    shared: Sequence[Tensor], v: Tensor, residuals: Tensor, grad_q: Tensor, grad_k: Tensor, anchors: Tensor, period: int
+) -> None:
+    _sweep("delta_replay", shared, v, residuals, grad_q, grad_k, anchors, period)

@@ -6,8 +6,9 @@ import torch
 import triton
 from torch import Tensor
 
-from tim_plugin.exact.backends import triton_gradients, triton_kernels
+from tim_plugin.exact.backends import triton_gradients, triton_kernels, triton_recurrence
 from tim_plugin.exact.kernels import POINTWISE
+from tim_plugin.exact.recurrence import Heads, Segments
 from tim_plugin.exact.spans import Spans
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -17,13 +18,20 @@ _TILE_ROWS = 64
 _ROW_BLOCK = 2048
 # The first of `POINTWISE` have Triton kernels.
 _TRITON_POINTWISE = 4
+# The columns of a recurrent state that a program holds, and the channels of a convolution.
+_STATE_COLUMNS = 32
+_CHANNELS = 128
 
 
 def launch(
     kernel: triton.JITFunction, grid: tuple[int, ...], *arguments: Tensor | float | None, **constants: int
 ) -> None:
     # An input that is not aligned would get another variant of the kernel, which may sum in another order.
-    aligned = [each.clone() if isinstance(each, Tensor) and each.data_ptr() % 16 else each for each in arguments]
+    # Recurrent states are written in place, and their kernels have one variant for any alignment.
+    aligned = [
+        value.clone() if isinstance(value, Tensor) and value.data_ptr() % 16 and name != "states" else value
+        for name, value in zip(kernel.arg_names, arguments, strict=False)
+    ]
     if all(grid):
         with torch.cuda.device_of(arguments[0]):
             kernel[grid](*aligned, **constants)
@@ -112,3 +120,39 @@ def pointwise(x: Tensor, function: int, out: Tensor) -> None:
     else:
         grid = (triton.cdiv(x.numel(), _ROW_BLOCK),)
         launch(triton_kernels.pointwise, grid, x, out, x.numel(), FUNCTION=function, BLOCK=_ROW_BLOCK)
+
+
+def convolve(x: Tensor, weight: Tensor, segments: Segments, history: Tensor, out: Tensor) -> None:
+    channels, taps = weight.shape
+    grid = (len(segments.starts), triton.cdiv(channels, _CHANNELS))
+    tensors = (x, weight, out, *segments, history)
+    tile = {"TAPS": taps, "TOKENS": _padded(taps, 8), "BLOCK": _CHANNELS}
+    launch(triton_recurrence.convolve, grid, *tensors, *history.stride(), channels, **tile)
+
+
+def delta_rule(
+    inputs: Sequence[Tensor], heads: Heads, eps: float, segments: Segments, states: Tensor, out: Tensor
+) -> None:
+    grid = (len(segments.starts), heads.values, triton.cdiv(heads.value_width, _STATE_COLUMNS))
+    arguments: list[Tensor | float] = [*inputs, out, *segments, states, states.stride(0), eps, heads.key_width**-0.5]
+    sizes = dict(zip(("KEY_HEADS", "HEADS", "WIDTH", "V_WIDTH"), heads, strict=True))
+    launch(triton_recurrence.delta_rule, grid, *arguments, **sizes, D=_padded(heads.key_width), BLOCK=_STATE_COLUMNS)
+
+
+def _sweep(kernel: triton.JITFunction, shared: Sequence[Tensor], *arguments: Tensor | int | None) -> None:
+    *_, grad_states, starts, _ = shared
+    heads, width, v_width = grad_states.shape[1:]
+    sizes = {"HEADS": heads, "WIDTH": width, "V_WIDTH": v_width, "D": _padded(width), "V_D": _padded(v_width)}
+    launch(kernel, (len(starts), heads), *shared, *arguments, **sizes, num_warps=8)
+
+
+def delta_reverse(
+    shared: Sequence[Tensor], q: Tensor, residuals: Tensor | None, grad_k: Tensor | None, period: int
+) -> None:
+    _sweep(triton_recurrence.delta_reverse, shared, q, residuals, grad_k, period)
+
+
+def delta_replay(
+    shared: Sequence[Tensor], v: Tensor, residuals: Tensor, grad_q: Tensor, grad_k: Tensor, anchors: Tensor, period: int
+) -> None:
+    _sweep(triton_recurrence.delta_replay, shared, v, residuals, grad_q, grad_k, anchors, period)
