@@ -1,4 +1,4 @@
-"""More actions for SGLang's `check_weights` request: the guard's fingerprints, and the live diagnosis."""
+"""More actions for SGLang's `check_weights` request: the guard's fingerprints, the live diagnosis and the self-test."""
 
 import json
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ ACTION = "tim_fingerprint"
 REFRESH = f"{ACTION}:"
 # Followed by the request.
 LIVE = "tim_live:"
+WITNESS = "tim_witness:"
 # SGLang puts this between the messages of its data-parallel groups.
 _SEPARATOR = " | "
 # The requests that put the engine to sleep or sync it. By the first, it has warmed up and captured its graphs.
@@ -46,10 +47,12 @@ def _add_action(original: Original, scheduler: Any) -> None:
         if is_at_start and type(request).__name__.startswith(_ENDS_THE_START):
             is_at_start = False
             _record_start(scheduler.tp_worker.model_runner)
-        if not (isinstance(request, CheckWeightsReqInput) and request.action.startswith((ACTION, LIVE))):
+        if not (isinstance(request, CheckWeightsReqInput) and request.action.startswith((ACTION, LIVE, WITNESS))):
             return memory.dispatch(request)
         if request.action.startswith(LIVE):
             own = _live(scheduler, request.action)
+        elif request.action.startswith(WITNESS):
+            own = _witness(scheduler.tp_worker.model_runner.model, request.action)
         else:
             own = _read(scheduler.tp_worker.model_runner, request.action)
         ranks = _gather(scheduler, own)
@@ -105,6 +108,13 @@ def _live(scheduler: Any, action: str) -> tuple[bool, str]:
     has_adapted_head = hasattr(getattr(model, "lm_head", None), "set_lm_head_pass")
     blocks = partial(_scoring_in_blocks, processors) if processors and not gathers and not has_adapted_head else None
     return True, in_engine.answer(model, action.removeprefix(LIVE), place, blocks).replace("|", r"\u007c")
+
+
+def _witness(model: Any, action: str) -> tuple[bool, str]:
+    from tim_plugin.guard.weights.start import accept_buffers
+    from tim_plugin.serve import witness
+
+    return True, witness.answer(model, action.removeprefix(WITNESS), accept_buffers).replace("|", r"\u007c")
 
 
 @contextmanager

@@ -184,7 +184,7 @@ def _undemanding_recipe(block: Mapping[Any, Any]) -> str | None:
 def _derive(launch: Launch) -> None:
     if launch.tim.fp16:
         precision.derive_fp16(launch)
-    if launch.tim.exact:  # before the rest, since it chooses the engine
+    if launch.tim.exact:  # before the rest, since it may choose the engine
         exact.derive(launch)
     if OmegaConf.is_missing(launch.get("rollout"), "name"):
         raise TimError(f"no rollout engine is chosen. Set {ROOT}.rollout.name to vllm, sglang or {BUILT_IN}")

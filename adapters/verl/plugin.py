@@ -3,12 +3,14 @@
 It imports none of veRL's heavy modules, and changes nothing in a run without a `tim` config.
 """
 
+import os
 import socket
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
 from tim_adapters.patch import Original, patch
+from tim_adapters.sglang import EXACT_ADAPTER
 from tim_adapters.verl import compat
 from tim_adapters.verl.engines import built_in
 from tim_adapters.verl.fields import PRESENCE_CHECK
@@ -93,6 +95,10 @@ for hooks, trainer in (("v1", compat.V1_TRAINER), ("v0", compat.V0_TRAINER)):
     patch(f"{trainer}.__init__", expects=("config",))(_build).install_on_import(hooks, optional=True)
 for each in (_run_ppo, _build_separate, _build_rollouter, _require_trainer):
     each.install_on_import(optional=True)
+if os.environ.get(EXACT_ADAPTER) == "1":
+    from tim_adapters.verl.engines import sglang_adapter
+
+    sglang_adapter.install()
 if compat.on_cpu():
     from tim_adapters.verl.cpu.install import install
 

@@ -9,7 +9,7 @@ CONFIG_KEY = "tim"
 
 def register() -> None:
     if os.environ.get(ENABLE) == "1":
-        from tim_adapters.vllm import logits, prompt_scores, router, routes, temperature
+        from tim_adapters.vllm import exact, logits, prompt_scores, router, routes, temperature
 
-        for part in (logits, prompt_scores, router, routes, temperature):
+        for part in (exact, logits, prompt_scores, router, routes, temperature):
             part.install()

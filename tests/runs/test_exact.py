@@ -19,7 +19,6 @@ def run(tmp_path_factory, tiny_moe):
         tiny_moe,
         "+tim=exact",
         f"++tim.capture.dir={folder / 'captures'}",
-        f"{ROLLOUT}.name=vllm",  # as in the user's script
         f"{ROLLOUT}.temperature=0.9",
         f"{ROLLOUT}.pipeline_model_parallel_size=2",
         f"{ROLLOUT}.n=8",

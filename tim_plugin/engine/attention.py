@@ -1,26 +1,21 @@
-"""The paged KV cache, behind transformers' attention interface. The rest of the model's code is the trainer's."""
+"""The built-in engine's paged KV cache, and attention over it on the exact kernels or on torch's."""
 
 import functools
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tim_plugin.engine.blocks import BLOCK
-from tim_plugin.exact import kernels
-from tim_plugin.exact.model import token_rows
 from tim_plugin.exact.spans import Spans
-from tim_plugin.hf.types import ModelConfig
+from tim_plugin.serve.pages import Pages, block_rows
+from tim_plugin.serve.step import Attention
 
-_PAGED = "tim_paged"
 # Stock attention pads the sequences that it decodes together. None is padded to more than this many times its length,
 # unless all of the padding is under this many keys, which cost about as much as another call.
 _PADDING_FACTOR, _PADDING_KEYS = 1.5, 1024
-_current: ContextVar["Step"] = ContextVar("tim_step")
 
 
 class Cache:
@@ -36,10 +31,13 @@ class Cache:
             self.tensors[key][: self.slots] = old
         self.slots = slots
 
-    def write(self, key: Hashable, slots: Tensor, values: Tensor) -> Tensor:
+    def rows(self, key: Hashable, like: Tensor) -> Tensor:
         if key not in self.tensors:
-            self.tensors[key] = values.new_zeros((self.slots, *values.shape[1:]))
-        return self.tensors[key].index_copy_(0, slots, values)
+            self.tensors[key] = like.new_zeros((self.slots, *like.shape[1:]))
+        return self.tensors[key]
+
+    def write(self, key: Hashable, slots: Tensor, values: Tensor) -> Tensor:
+        return self.rows(key, values).index_copy_(0, slots, values)
 
 
 @dataclass
@@ -55,12 +53,29 @@ class Step:
     first_blocks: Tensor
     blocks: Tensor
     singles: int
+    _pages: dict[torch.device, Pages] = field(default_factory=dict)
     _views: dict[tuple[torch.device, int | None], "_View"] = field(default_factory=dict)
 
-    def view(self, device: torch.device, window: int | None = None) -> "_View":
-        if (device, window) not in self._views:
-            self._views[device, window] = _View(self, device, window)
-        return self._views[device, window]
+    def pages(self, device: torch.device) -> Pages:
+        if device not in self._pages:
+            slots = block_rows(self.blocks.to(device), BLOCK, BLOCK)
+            origin = self.first_blocks.to(device) * BLOCK
+            positions = self.positions.to(device)
+            self._pages[device] = Pages(slots, origin, positions + 1, slots[origin + positions])
+        return self._pages[device]
+
+    def attend(self, call: Attention) -> Tensor:
+        device = call.queries.device
+        pages = self.pages(device)
+        keys = self.cache.rows((call.layer, "keys"), call.keys)
+        values = self.cache.rows((call.layer, "values"), call.values)
+        if self.exact:
+            return pages.attend(call, keys, values)
+        keys.index_copy_(0, pages.written, call.keys)
+        values.index_copy_(0, pages.written, call.values)
+        if (device, call.window) not in self._views:
+            self._views[device, call.window] = _View(pages.spans(call.window), self.singles)
+        return self._views[device, call.window].stock_attention(call.queries, keys, values, call.scale)
 
 
 class _Group(NamedTuple):
@@ -86,15 +101,11 @@ def _alike(lengths: list[int]) -> list[list[int]]:
 
 
 class _View:
-    """What the layers on one device, with one window, share."""
+    """What the layers on one device, with one window, share under torch's kernels."""
 
-    def __init__(self, step: Step, device: torch.device, window: int | None) -> None:
-        slots = (step.blocks.to(device)[:, None] * BLOCK + torch.arange(BLOCK, device=device)).flatten()
-        origin = step.first_blocks.to(device) * BLOCK
-        stop = origin + step.positions.to(device) + 1
-        self.spans = Spans(slots, origin, origin.maximum(stop - window) if window else origin, stop)
-        self.written = slots[stop - 1]
-        self._singles = step.singles
+    def __init__(self, spans: Spans, singles: int) -> None:
+        self.spans = spans
+        self._singles = singles
 
     @functools.cached_property
     def _groups(self) -> list[_Group]:
@@ -126,47 +137,3 @@ class _View:
             rows = others.slots[piece.keys]
             out[count:][piece.queries] = others.attend(piece, q[count:][piece.queries], k[rows], v[rows], scale)
         return out
-
-
-@contextmanager
-def paged(config: ModelConfig, step: Step) -> Iterator[None]:
-    """Inside, the model of `config` takes a step's tokens as one row."""
-    _register()
-    # The property's setter would also visit sub-configs, at every step.
-    previous, token = config._attn_implementation_internal, _current.set(step)
-    config._attn_implementation_internal = _PAGED
-    try:
-        yield
-    finally:
-        config._attn_implementation_internal = previous
-        _current.reset(token)
-
-
-@functools.cache
-def _register() -> None:
-    from transformers import AttentionInterface, AttentionMaskInterface
-
-    AttentionInterface.register(_PAGED, _attention)
-    AttentionMaskInterface.register(_PAGED, _window)
-
-
-def _window(local_size: int | None = None, **_: object) -> int | None:
-    """The model hands each layer the mask of its kind, which is how a layer learns its window."""
-    return local_size
-
-
-def _attention(
-    module: nn.Module,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    attention_mask: int | None,
-    scaling: float | None = None,
-    **_: object,
-) -> tuple[Tensor, None]:
-    step, scale = _current.get(), scaling or q.shape[-1] ** -0.5
-    view, q = step.view(q.device, window=attention_mask), token_rows(q)
-    k = step.cache.write((module, "keys"), view.written, token_rows(k))
-    v = step.cache.write((module, "values"), view.written, token_rows(v))
-    out = kernels.attention(q, k, v, view.spans, scale) if step.exact else view.stock_attention(q, k, v, scale)
-    return out[None], None

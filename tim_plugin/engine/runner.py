@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from tim_plugin.engine.attention import Cache, Step, paged
+from tim_plugin.engine.attention import Cache, Step
 from tim_plugin.engine.blocks import BLOCK, Blocks
 from tim_plugin.engine.graphs import Graphs
 from tim_plugin.engine.pipeline import Pipeline
@@ -19,6 +19,7 @@ from tim_plugin.exact.model import is_exact, obstacle
 from tim_plugin.hf.precision import fast_matmul
 from tim_plugin.hf.structure import whole_models
 from tim_plugin.hf.types import Model
+from tim_plugin.serve.step import run_step
 
 # With stock kernels, nothing would notice a model that mixes tokens outside attention. So these are the tested ones.
 PAGED_FAMILIES = (
@@ -111,17 +112,13 @@ class Runner:
         model, exact = self.model, is_exact(self.model)
         step = Step(self.cache, exact, positions, first_blocks, blocks, singles)
         with (
-            paged(model.config, step),
             nullcontext() if exact else fast_matmul(model),
             self.pipeline or nullcontext(),
             self._recorder or nullcontext(),
         ):
-            # Given no mask, transformers would wait for the device to look for packed sequences.
-            mask = torch.ones_like(ids[None], dtype=torch.bool)
-            inputs = {"input_ids": ids[None], "position_ids": positions[None], "attention_mask": mask}
-            logits = model(**inputs, use_cache=False, logits_to_keep=last).logits[0]
+            logits = run_step(model, step, ids, positions, logits_to_keep=last).logits[0]
         if self._recorder:  # beside the keys, so that a shared prefix brings its routes along
-            self.cache.write("routes", step.view(ids.device).written, self._recorder.take(ids.device))
+            self.cache.write("routes", step.pages(ids.device).written, self._recorder.take(ids.device))
         return logits
 
     def release(self, requests: list[Request]) -> None:

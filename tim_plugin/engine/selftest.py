@@ -1,13 +1,9 @@
 """Proves on the user's own model and hardware that the engine and the trainer agree, or names where they part."""
 
-import functools
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
 from torch.types import Device
 
 from tim_plugin.data.trajectory import Trajectory
@@ -18,56 +14,15 @@ from tim_plugin.engine.sampler import Sampling
 from tim_plugin.engine.scheduler import Request, Scheduler
 from tim_plugin.errors import TimError
 from tim_plugin.exact.model import kernels_of
+from tim_plugin.exact.scores import LogitMask
 from tim_plugin.hf.dropout import without_dropout
 from tim_plugin.hf.types import Model
+from tim_plugin.serve.traces import Trace, tracing
 
 # Across the kernels' tiles and the cache's blocks. All are cut from one text, so the longer ones share a prefix.
 _PROMPT_LENGTHS = (67, 1, 21, 6)
-_NEW_TOKENS, _STEP_TOKENS = 4, 41
-_WRAPPERS = re.compile(r"_(fsdp|checkpoint)_wrapped_module\.?")
-
-
-@dataclass
-class Trace:
-    """A fingerprint of each row that each module returned, in the order in which the modules first returned.
-
-    Rows are compared as sets, so it does not matter how either side laid its tokens out.
-    """
-
-    rows: dict[str, set[int]] = field(default_factory=dict)
-    classes: dict[str, str] = field(default_factory=dict)
-
-    def require_within(self, other: "Trace", sides: str) -> None:
-        for name, rows in self.rows.items():
-            if missing := rows - other.rows.get(name, rows):
-                raise TimError(
-                    f"exact mode's self-test failed: {name} ({self.classes[name]}) is the first module whose output "
-                    f"differs between {sides}, in {len(missing)} of {len(rows)} rows. Check that both have the same "
-                    "weights and types, no dropout, and no other library's kernel there; else switch exact mode off"
-                )
-
-
-def plain_name(name: str) -> str:
-    """A module's or a buffer's name without what FSDP and PEFT add to it."""
-    return _WRAPPERS.sub("", name).removeprefix("base_model.model.").rstrip(".")
-
-
-@contextmanager
-def tracing(model: Model) -> Iterator[Trace]:
-    trace = Trace()
-
-    def note(name: str, module: nn.Module, _: object, output: object) -> None:
-        output = output[0] if isinstance(output, tuple) else output
-        if isinstance(output, Tensor) and output.is_floating_point() and output.dim() > 1 and output.numel():
-            bits = output.detach().float().flatten(0, -2).contiguous().view(torch.int32).cpu()
-            factors = torch.randint(2**62, bits.shape[1:], generator=torch.Generator().manual_seed(0)) | 1
-            trace.rows.setdefault(name, set()).update((bits * factors).sum(-1).tolist())
-            trace.classes[name] = type(module).__name__
-
-    with ExitStack() as hooks:
-        for name, module in model.named_modules():
-            hooks.enter_context(module.register_forward_hook(functools.partial(note, plain_name(name))))
-        yield trace
+NEW_TOKENS = 4
+_STEP_TOKENS = 41
 
 
 @dataclass
@@ -76,6 +31,7 @@ class Evidence:
 
     trajectories: list[Trajectory]
     trace: Trace
+    temperature: float = 1.0
 
 
 @torch.no_grad()
@@ -89,8 +45,11 @@ def self_test(model: Model, stages: Sequence[str | torch.device] = ()) -> Eviden
 
 
 @torch.no_grad()
-def check_trainer(model: Model, evidence: Evidence, device: Device = None) -> None:
-    """Raise unless `model`, which may be another copy in another process, reproduces `evidence`."""
+def check_trainer(model: Model, evidence: Evidence, device: Device = None, mask: LogitMask | None = None) -> None:
+    """Raise unless `model`, which may be another copy in another process, reproduces `evidence`.
+
+    `mask` has the tokens that the engine never samples.
+    """
     trajectories, device = evidence.trajectories, device or model.device
     padded, lengths = padded_inputs(trajectories, device), list(map(len, trajectories))
     real = padded["attention_mask"].bool()
@@ -103,11 +62,13 @@ def check_trainer(model: Model, evidence: Evidence, device: Device = None) -> No
         by_row = logits if layout == "padded" else logits[0].split(lengths)
         for trajectory, row in zip(trajectories, by_row, strict=True):
             with kernels_of(model):
-                scores = score_logits(trajectory, row, 1.0, sampling_replay=False)
+                scores = score_logits(trajectory, mask(row) if mask else row, evidence.temperature, False)
             if scores.tolist() != list(trajectory.rollout_log_probs):
                 raise TimError(
-                    f"exact mode's self-test failed: every module agrees between {sides}, but the log-softmax after "
-                    "them does not. Switch exact mode off"
+                    f"exact mode's self-test failed: the log-probs differ between {sides}, though all "
+                    f"{len(evidence.trace.rows)} traced modules agree. That leaves the log-softmax, and any step that "
+                    "was not traced, as one that replays a CUDA graph is not. Try rollout.enforce_eager=true; else "
+                    "switch exact mode off"
                 )
 
 
@@ -133,10 +94,15 @@ def _sample(model: Model, stages: Sequence[str | torch.device]) -> Evidence:
         return Evidence(_roll(Scheduler(model, max_step_tokens=_STEP_TOKENS, stages=stages)), trace)
 
 
-def _roll(scheduler: Scheduler) -> list[Trajectory]:
-    vocabulary = scheduler.model.get_input_embeddings().num_embeddings
+def self_test_prompts(vocabulary: int, context_length: int | None) -> list[list[int]]:
     text = torch.randint(vocabulary, (max(_PROMPT_LENGTHS),), generator=torch.Generator().manual_seed(0)).tolist()
-    text = text[: max(1, (scheduler.context_length or len(text)) - _NEW_TOKENS)]
-    requests = [Request(text[:length], _NEW_TOKENS, Sampling(), length) for length in _PROMPT_LENGTHS]
+    text = text[: max(1, (context_length or len(text)) - NEW_TOKENS)]
+    return [text[:length] for length in _PROMPT_LENGTHS]
+
+
+def _roll(scheduler: Scheduler) -> list[Trajectory]:
+    prompts = self_test_prompts(scheduler.model.get_input_embeddings().num_embeddings, scheduler.context_length)
+    seeds = _PROMPT_LENGTHS
+    requests = [Request(prompt, NEW_TOKENS, Sampling(), seed) for prompt, seed in zip(prompts, seeds, strict=True)]
     scheduler.run(requests)
     return [request.trajectory() for request in requests]

@@ -12,8 +12,9 @@ from torch.utils.hooks import RemovableHandle
 from tim_plugin.align.quantized import match_quantization
 from tim_plugin.errors import TimError
 from tim_plugin.hf.quantization import built_in_scheme, sent_as
+from tim_plugin.serve.adapter import low_rank_update
+from tim_plugin.serve.weights import require_place
 
-_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 _ADAPTER = re.compile(r"(?:base_model\.model\.)?(.*)\.lora_([AB])(?:\.default)?\.weight")
 
 
@@ -34,15 +35,14 @@ class WeightLoader:
         written = dict.fromkeys((tensor.data_ptr() for tensor in state.values()), 0)  # tied weights share an entry
         for name, values in weights:
             name = name.replace(".base_layer", "")
-            whole, part = _find(state, name)
-            if part.shape != values.shape:
-                raise TimError(f"the sync sent {name} shaped {list(values.shape)}; expected {list(part.shape)}")
-            if self.scheme and values.dim() > 1 and self.scheme.covers(name):
-                owner = None if _EXPERT.fullmatch(name) else self.model.get_submodule(name.rpartition(".")[0])
+            place = require_place(state, name)
+            fits = place.part is not None and place.part.shape == values.shape
+            if self.scheme and fits and values.dim() > 1 and self.scheme.covers(name):
+                owner = None if place.is_one_expert else self.model.get_submodule(name.rpartition(".")[0])
                 # On the engine's device, since a GPU divides otherwise than the host and the trainer rounds on its own.
-                values = replace(self.scheme, dtype=part.dtype).round(values.to(part), *sent_as(name, owner))
-            part.copy_(values)
-            written[whole.data_ptr()] += part.numel()
+                scheme = replace(self.scheme, dtype=place.whole.dtype)
+                values = scheme.round(values.to(place.whole), *sent_as(name, owner))
+            written[place.whole.data_ptr()] += place.write(name, values)
         missing = [
             name for name, tensor in self.model.named_parameters() if written[tensor.data_ptr()] < tensor.numel()
         ]
@@ -70,20 +70,6 @@ class WeightLoader:
         ]
 
 
-def _find(state: Mapping[str, Tensor], name: str) -> tuple[Tensor, Tensor]:
-    """The tensor that holds `name`, and the part of it. Syncs send experts one by one, and transformers packs them."""
-    if name in state:
-        return state[name], state[name]
-    expert = _EXPERT.fullmatch(name)
-    if expert:
-        prefix, index, kind = expert.groups()
-        whole = state.get(f"{prefix}.down_proj" if kind == "down" else f"{prefix}.gate_up_proj")
-        if whole is not None:
-            part = whole[int(index)]
-            return whole, part if kind == "down" else part.chunk(2)[kind == "up"]
-    raise TimError(f"the sync sent {name}, which the engine's model does not have")
-
-
 def _attach_adapter(layer: nn.Module, a: Tensor, b: Tensor, scale: float) -> RemovableHandle:
-    linear, (a, b) = nn.functional.linear, (each.to(next(layer.parameters()), copy=True) for each in (a, b))
-    return layer.register_forward_hook(lambda _, inputs, output: output + linear(linear(inputs[0], a), b) * scale)
+    a, b = (factor.to(next(layer.parameters()), copy=True) for factor in (a, b))
+    return layer.register_forward_hook(lambda _, inputs, output: output + low_rank_update(inputs[0], a, b, scale))

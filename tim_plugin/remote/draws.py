@@ -17,11 +17,19 @@ from tim_plugin.errors import TimError
 
 
 class Recording(NamedTuple):
-    """What to ask an engine for: the kept `sets`, and how many `top` log-probs. `native`: it has its own sets."""
+    """What to ask an engine for: the kept `sets`, and how many `top` log-probs. `native`: it has its own sets.
+
+    `exact`: its log-probs are over the kept tokens already, and no bit of them may change.
+    """
 
     sets: bool = False
     top: int = 0
     native: bool = False
+    exact: bool = False
+
+    @property
+    def is_on(self) -> bool:
+        return self.sets or self.top > 0
 
     def derives_sets(self, sampling: Sampling) -> bool:
         """Without top-k a set has no bound, and no number of top log-probs is sure to hold it."""
@@ -29,7 +37,7 @@ class Recording(NamedTuple):
 
     def width(self, sampling: Sampling, keeps_ties: bool = False) -> int:
         """How many top log-probs to ask for. vLLM also keeps the tokens that tie with the kth."""
-        spare = sampling.top_k // 4 + 8 if keeps_ties else 0
+        spare = sampling.top_k // 4 + 8 if keeps_ties or self.exact else 0
         return max(self.top, sampling.top_k + spare if self.derives_sets(sampling) else 0)
 
 
@@ -45,9 +53,10 @@ class Draws(NamedTuple):
     def top(self, count: int) -> TopLogProbs:
         return TopLogProbs.from_dense(self.ids[:, :count], self.values[:, :count])
 
-    def over_possible(self) -> "Draws":
+    def over_possible(self, is_exact: bool = False) -> "Draws":
         """For log-probs from after top-k and top-p, as vLLM's: the set is the tokens that still have one."""
-        return self._over(self.values > FLOOR)
+        draws = self._over(self.values > FLOOR)
+        return self._replace(sets=draws.sets) if is_exact else draws
 
     def over_nucleus(self, sampling: Sampling) -> "Draws":
         """For log-probs from before them, as SGLang's, whose top-p counts probabilities that top-k has not rescaled."""

@@ -9,6 +9,8 @@ from tim_adapters.verl import compat
 from tim_adapters.verl.actor import stock
 from tim_adapters.verl.actor.draws import Reader
 from tim_adapters.verl.actor.features import Features
+from tim_adapters.verl.engines.exact import logit_mask
+from tim_adapters.verl.fields import BUILT_IN
 from tim_plugin import TimConfig, TimError
 from tim_plugin.align.quantized import match_quantization
 from tim_plugin.align.router import use_fp32_router
@@ -27,7 +29,14 @@ class _Installed:
     restored: ExitStack = field(default_factory=ExitStack)
 
 
-def install(process: Any, block: object, layout: RouteLayout | None, replays_sets: bool, scheme: Scheme | None) -> None:
+def install(
+    process: Any,
+    block: object,
+    layout: RouteLayout | None,
+    replays_sets: bool,
+    scheme: Scheme | None,
+    engine: str = BUILT_IN,
+) -> None:
     """The reference policy gets everything but the routes. It takes the place of any earlier call."""
     tim = parse_config(block)
     earlier = _installed(process)
@@ -48,7 +57,7 @@ def install(process: Any, block: object, layout: RouteLayout | None, replays_set
                 )
                 installed.counters.append(handle)
             else:
-                installed.counters += _on_fsdp(backend, tim, role == "actor", replays_sets, scheme, features)
+                installed.counters += _on_fsdp(backend, tim, role == "actor", replays_sets, scheme, features, engine)
             if tim.implied:
                 features.agree_before_passes(backend)
     features.when_off("routing_replay", functools.partial(stock.stop_verl_replay, process, installed.restored))
@@ -79,7 +88,7 @@ def _installed(process: Any) -> _Installed:
 
 
 def _on_fsdp(
-    backend: Any, tim: TimConfig, is_actor: bool, sets: bool, scheme: Scheme | None, features: Features
+    backend: Any, tim: TimConfig, is_actor: bool, sets: bool, scheme: Scheme | None, features: Features, engine: str
 ) -> list[object]:
     if scheme:
         with features.starting("match_quantization") as undo, undone_by(undo, backend.module):
@@ -92,7 +101,8 @@ def _on_fsdp(
     from tim_adapters.verl.actor.fsdp import AlignedFsdp
 
     reader = Reader.of(tim, sets, backend, features)
-    return [AlignedFsdp(backend, tim.routing_replay and is_actor, tim.fp32_lm_head, reader, tim.exact, features)]
+    mask = logit_mask(engine, backend.model_config) if tim.exact else None
+    return [AlignedFsdp(backend, tim.routing_replay and is_actor, tim.fp32_lm_head, reader, tim.exact, features, mask)]
 
 
 def _require_loss_scaling(backend: Any) -> None:

@@ -26,7 +26,7 @@ from tim_plugin.align.routing import RouteReplay
 from tim_plugin.align.shadow import undone_by
 from tim_plugin.align.token_scores import NEEDS_WHOLE_LOGITS, LogitScaling, find_logit_scaling, token_scores
 from tim_plugin.data.tally import Sums
-from tim_plugin.exact.scores import exact_scores
+from tim_plugin.exact.scores import LogitMask, exact_scores
 from tim_plugin.hf.routers import route_layout
 from tim_plugin.hf.structure import find_head
 
@@ -44,10 +44,12 @@ class AlignedFsdp:
         reader: Reader,
         exact: bool = False,
         features: Features | None = None,
+        mask: LogitMask | None = None,
     ) -> None:
         self._backend = backend
         self._reader = reader
         self._exact = exact
+        self._mask = mask
         self._features = features or Features()
         self._replays_routes = routing_replay
         self._unchecked_head = fp32_lm_head
@@ -127,7 +129,7 @@ class AlignedFsdp:
             self._laid = laid = self._reader.read(micro_batch, lay_out(next_places(ids), 0))
             tokens = lay_out(ids.values().roll(-1), 0)
             entropy = tu.get_non_tensor_data(micro_batch, "calculate_entropy", False)
-            from_logits = exact_scores if self._exact else None
+            from_logits = functools.partial(exact_scores, mask=self._mask) if self._exact else None
             self._contexts.enter_context(
                 token_scores(model, tokens, temperature, laid.sets, scaling, from_logits, laid.top_ids, entropy)
             )

@@ -20,7 +20,8 @@ def sampling_of(params: Mapping[str, Any]) -> Sampling:
 
 def recording(launch: Launch, has_own_sets: bool) -> Recording:
     sets = launch.tim.sampling_replay == "kept_set"
-    return Recording(sets, launch.top_log_probs, sets and has_own_sets and launch.truncates)
+    is_native = sets and has_own_sets and launch.truncates and not launch.tim.exact
+    return Recording(sets, launch.top_log_probs, is_native, launch.tim.exact)
 
 
 def derive(launch: Launch, speculates: bool) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from ray.actor import ActorHandle
+from torch import Tensor
 
 from tim_adapters.verl import workers
 from tim_adapters.verl.engines.disaggregation import with_decoders
@@ -11,6 +12,7 @@ from tim_adapters.verl.engines.held import read_servers
 from tim_adapters.verl.engines.live import Access, ServerSide
 from tim_adapters.verl.settings import ROOT, SWITCHES, Launch
 from tim_plugin.doctor.live.sides import EngineSide
+from tim_plugin.engine.selftest import Evidence
 from tim_plugin.guard.weights.fingerprints import Fingerprint
 from tim_plugin.guard.weights.refresh import Joins
 from tim_plugin.hf.quantization import Scheme
@@ -31,7 +33,9 @@ class Engine(Protocol):
     def configure(self, launch: Launch) -> None:
         """At start-up: derive the engine's own settings from the alignment switches, or refuse them."""
         name = launch.get("rollout.name")
-        launch.refuse(SWITCHES, f"the rollout engine {name!r}", f"Set {ROOT}.rollout.name to vllm or sglang")
+        launch.refuse(
+            (*SWITCHES, "exact"), f"the rollout engine {name!r}", f"Set {ROOT}.rollout.name to vllm or sglang"
+        )
 
     def records_sets(self, launch: Launch) -> bool:
         """Whether it is to return the tokens that top-p and top-k kept, for the trainer to normalise over."""
@@ -48,6 +52,12 @@ class Engine(Protocol):
     def align(self, servers: Servers, launch: Launch) -> None:
         """Once the servers run: do what no setting can, and check that the settings arrived."""
         return
+
+    def self_test(
+        self, server: ActorHandle, launch: Launch, prompts: list[list[int]], buffers: dict[str, Tensor]
+    ) -> tuple[Evidence, str]:
+        """Exact mode: what the server samples once it has the trainer's `buffers`, and how it runs, for the log."""
+        raise NotImplementedError
 
     def head_check_obstacle(self, launch: Launch) -> str | None:
         """Why it cannot score a prompt, which is how its head is checked."""
@@ -81,7 +91,8 @@ class Engine(Protocol):
 
 def is_readable(engine: Engine, launch: Launch) -> bool:
     """Whether the plugin's code is to run inside the engine, to read its weights or its activations."""
-    return (launch.tim.guard != "none" or bool(launch.tim.diagnose.steps)) and not engine.sync_obstacle(launch)
+    is_wanted = launch.tim.guard != "none" or bool(launch.tim.diagnose.steps) or launch.tim.exact
+    return is_wanted and not engine.sync_obstacle(launch)
 
 
 def read_ranks(servers: NamedServers, ask: Callable[[Any], Awaitable[list[str]]]) -> Held:

@@ -22,10 +22,19 @@ _REPEAT_SECONDS = 1.0
 def generate(
     servers: Sequence[ActorHandle], abort: Abort, prompt_ids: list[int], params: Mapping[str, object], seconds: float
 ) -> list[Any]:
-    """Each server's answer. A request that is late is aborted and drained, since a busy engine must not sleep."""
-    request_id = f"{REQUEST_PREFIX}{uuid4().hex}"
-    request = {"request_id": request_id, "prompt_ids": prompt_ids, "sampling_params": dict(params)}
-    calls = {server.generate.remote(**request): server for server in servers}
+    """Each server's answer to one prompt."""
+    return generate_all([(server, prompt_ids) for server in servers], abort, params, seconds)
+
+
+def generate_all(
+    prompts: Sequence[tuple[ActorHandle, list[int]]], abort: Abort, params: Mapping[str, object], seconds: float
+) -> list[Any]:
+    """The answer to each prompt. A request that is late is aborted and drained, since a busy engine must not sleep."""
+    calls = {}
+    for server, prompt_ids in prompts:
+        request_id = f"{REQUEST_PREFIX}{uuid4().hex}"
+        call = server.generate.remote(request_id=request_id, prompt_ids=prompt_ids, sampling_params=dict(params))
+        calls[call] = (server, request_id)
     _, late = ray.wait(list(calls), num_returns=len(calls), timeout=seconds)
     if not late:
         return workers.wait(list(calls))
@@ -33,9 +42,9 @@ def generate(
     while late:
         if time.monotonic() > deadline:
             raise BrokenJobError(f"the engine has not given up a request {workers.STEP_SECONDS} s after its abort")
-        with suppress(Exception):  # the request may still end by itself
-            busy = [calls[call] for call in late]
-            workers.call_each(busy, workers.in_server_loop, abort, request_id, seconds=workers.STEP_SECONDS)
+        for server, request_id in map(calls.__getitem__, late):
+            with suppress(Exception):  # the request may still end by itself
+                workers.call_each([server], workers.in_server_loop, abort, request_id, seconds=workers.STEP_SECONDS)
         _, late = ray.wait(late, num_returns=len(late), timeout=_REPEAT_SECONDS)
     raise TimeoutError(f"the engine did not answer within {seconds:.3g} s, and the request was aborted")
 

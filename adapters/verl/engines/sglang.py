@@ -11,18 +11,22 @@ from typing import Any
 
 import numpy as np
 import torch
+from ray.actor import ActorHandle
+from torch import Tensor
 
 from tim_adapters.installed import installed_before, require_supported
 from tim_adapters.patch import Original, patch
-from tim_adapters.sglang import ENABLE, FP32_ROUTER
-from tim_adapters.sglang.weights import ACTION, LIVE, REFRESH, ranks_in
+from tim_adapters.sglang import ENABLE, EXACT_ADAPTER, FP32_ROUTER
+from tim_adapters.sglang.weights import ACTION, LIVE, REFRESH, WITNESS, ranks_in
 from tim_adapters.verl import workers
-from tim_adapters.verl.engines import draws, schemes, sglang_draws
+from tim_adapters.verl.engines import draws, exact, schemes, sglang_draws
 from tim_adapters.verl.engines.disaggregation import join_legs, note_prefill, with_decoders
 from tim_adapters.verl.engines.live import Access, ServerSide
 from tim_adapters.verl.engines.protocol import Engine, Held, NamedServers, Servers, is_readable, read_ranks
-from tim_adapters.verl.settings import Launch
+from tim_adapters.verl.fields import BUILT_IN
+from tim_adapters.verl.settings import ROOT, Launch
 from tim_plugin import TimError
+from tim_plugin.engine.selftest import Evidence
 from tim_plugin.guard.weights.refresh import Joins
 from tim_plugin.hf.quantization import Scheme
 from tim_plugin.hf.types import ModelConfig
@@ -37,6 +41,14 @@ _ROUTES = ("routing_replay",)
 _UNRECORDED_KERNELS = ("flashinfer_trtllm", "experimental_sgl_trtllm", "flashinfer_mxfp4", "triton_kernel")
 # The ways to speculate that keep the routes of the tokens they verify, each with the first release that does.
 _RECORDED_DRAFTS = {"EAGLE": "0.5.15", "EAGLE3": "0.5.15", "NEXTN": "0.5.15", "STANDALONE": "0.5.15"}
+_HARMLESS_TO_EXACT: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("speculative_algorithm", "quantization", "dtype"), ()),
+    **dict.fromkeys(("enable_torch_compile", "enable_dp_attention", "enable_two_batch_overlap"), (False,)),
+    **dict.fromkeys(("pp_size", "attn_cp_size"), (1,)),
+    "kv_cache_dtype": ("auto",),
+    "model_impl": ("auto", "sglang"),
+    "moe_a2a_backend": ("none",),
+}
 _on_generate = patch(
     "verl.workers.rollout.sglang_rollout.async_sglang_server:SGLangHttpServer.generate",
     expects=("prompt_ids", "sampling_params", "request_id"),
@@ -46,6 +58,8 @@ _on_generate = patch(
 class Sglang(Engine):
     def configure(self, launch: Launch) -> None:
         require_supported("sglang")
+        if launch.tim.exact:
+            _configure_exact(launch)
         if launch.tim.routing_replay:
             _refuse_unrecorded_drafts(launch)
             _choose_moe_kernel(launch)
@@ -73,10 +87,16 @@ class Sglang(Engine):
         if launch.tim.fp32_router:
             workers.call_each(every, _require_router_plugin)
         has_own_sets = not installed_before("sglang", "0.5.16") and launch.config.trainer.device != "npu"
-        if any(recording := draws.recording(launch, has_own_sets)):
+        if (recording := draws.recording(launch, has_own_sets)).is_on:
             workers.call_each(servers, sglang_draws.install, recording)
         if launch.tim.fp32_lm_head or launch.tim.routing_replay:
             workers.call_each(servers, _join_legs)
+
+    def self_test(
+        self, server: ActorHandle, launch: Launch, prompts: list[list[int]], buffers: dict[str, Tensor]
+    ) -> tuple[Evidence, str]:
+        temperature = launch.get("rollout.temperature")
+        return exact.sample_evidence(server, _ask_witness, self.abort, prompts, temperature, buffers), "SGLang"
 
     def stop_params(self, query: Query) -> dict[str, object]:
         return {"stop_token_ids": sorted(query.stop_ids)}
@@ -100,6 +120,21 @@ class Sglang(Engine):
     def live_side(self, access: Access, launch: Launch) -> ServerSide:
         ask = _ask_live if is_readable(self, launch) else None
         return ServerSide(access, self.folded_temperature(launch), self.abort, ask)
+
+
+def _configure_exact(launch: Launch) -> None:
+    if installed_before("sglang", "0.5.14"):
+        launch.refuse(("exact",), "SGLang before 0.5.14", f"Upgrade SGLang, set {ROOT}.rollout.name={BUILT_IN}")
+    exact.refuse_conflicts(launch, _OPTIONS, _HARMLESS_TO_EXACT)
+    given = json.loads(launch.get(f"{_OPTIONS}.json_model_override_args") or "{}")
+    overrides = given | exact.serve_options(launch, folded_temperature=1.0).as_overrides()
+    launch.set(f"{_OPTIONS}.json_model_override_args", json.dumps(overrides))
+    # The first compiles the model. The second gives windowed layers a cache that only SGLang's attention can address.
+    launch.set(f"{_OPTIONS}.disable_prefill_cuda_graph", True)
+    launch.set(f"{_OPTIONS}.disable_hybrid_swa_memory", True)
+    launch.enable_in_workers(ENABLE)
+    if launch.has_adapter:
+        launch.enable_in_workers(EXACT_ADAPTER)
 
 
 def _refuse_unrecorded_drafts(launch: Launch) -> None:
@@ -183,6 +218,10 @@ def _require_router_plugin(_: object) -> None:
 
 async def _ask_live(server: Any, request: str) -> list[str]:
     return await _ask_ranks(server, LIVE + request)
+
+
+async def _ask_witness(server: Any, request: str) -> list[str]:
+    return await _ask_ranks(server, WITNESS + request)
 
 
 async def _ask_ranks(server: Any, action: str = ACTION) -> list[str]:

@@ -45,7 +45,9 @@ def _read(meta: dict[str, Any], recording: Recording, sampling: Sampling) -> dic
     ids = torch.tensor([[entry[1] for entry in step] for step in top], dtype=torch.long)
     values = torch.tensor([[entry[0] for entry in step] for step in top])
     draws = Draws(torch.tensor([step[1] for step in steps]), torch.tensor([step[0] for step in steps]), ids, values)
-    if recording.derives_sets(sampling):
+    if recording.derives_sets(sampling) and recording.exact and sampling.top_k > 1:  # SGLang takes 1 for greedy
+        draws = draws.over_possible(is_exact=True)
+    elif recording.derives_sets(sampling):
         draws = draws.over_nucleus(sampling)
     elif "output_token_sampling_mask" in meta:
         draws = draws.over_given(

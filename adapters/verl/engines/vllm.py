@@ -6,16 +6,21 @@ import json
 import os
 from typing import Any
 
+from ray.actor import ActorHandle
+from torch import Tensor
+
 from tim_adapters.installed import installed_before, require_supported
 from tim_adapters.patch import patch
 from tim_adapters.verl import workers
-from tim_adapters.verl.engines import draws, schemes, vllm_draws
+from tim_adapters.verl.engines import draws, exact, schemes, vllm_draws
 from tim_adapters.verl.engines.disaggregation import join_legs, note_prefill, with_decoders
 from tim_adapters.verl.engines.live import Access, ServerSide
 from tim_adapters.verl.engines.protocol import Engine, Held, NamedServers, Servers, is_readable, read_ranks
+from tim_adapters.verl.fields import BUILT_IN
 from tim_adapters.verl.settings import ROOT, Launch
 from tim_adapters.vllm import CONFIG_KEY, ENABLE
 from tim_plugin import TimError
+from tim_plugin.engine.selftest import Evidence
 from tim_plugin.guard.weights.refresh import Joins
 from tim_plugin.hf.quantization import Scheme
 from tim_plugin.remote.draws import Recording
@@ -24,6 +29,13 @@ from tim_plugin.remote.protocol import Query
 _OPTIONS = "rollout.engine_kwargs.vllm"
 _EXTENSION = "tim_adapters.verl.engines.vllm_worker.WorkerExtension"
 _ROUTES = ("routing_replay",)
+_HARMLESS_TO_EXACT: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("speculative_config", "quantization", "kv_transfer_config", "logprobs_mode", "dtype"), ()),
+    **dict.fromkeys(("pipeline_parallel_size", "decode_context_parallel_size", "prefill_context_parallel_size"), (1,)),
+    "kv_cache_dtype": ("auto",),
+    "model_impl": ("auto", "vllm"),
+    "worker_extension_cls": (_EXTENSION,),
+}
 _MAX_LOGPROBS = 20  # vLLM's default
 _on_generate = patch(
     "verl.workers.rollout.vllm_rollout.vllm_async_server:vLLMHttpServer.generate",
@@ -34,6 +46,8 @@ _on_generate = patch(
 class Vllm(Engine):
     def configure(self, launch: Launch) -> None:
         require_supported("vllm")
+        if launch.tim.exact:
+            self._configure_exact(launch)
         _refuse_unrecorded_routes(launch)
         if isinstance(launch.get(f"{_OPTIONS}.additional_config"), str):
             switches = ("fp32_lm_head", "fp32_router", "sampling_replay")
@@ -65,8 +79,14 @@ class Vllm(Engine):
         if self._needs_plugin(launch):
             workers.call_each([server for each in with_decoders(servers) for server in each], _require_plugin)
             workers.call_each(servers, _join_legs)
-        if any(recording := _recording(launch)):
+        if (recording := _recording(launch)).is_on:
             workers.call_each(servers, vllm_draws.install, recording)
+
+    def self_test(
+        self, server: ActorHandle, launch: Launch, prompts: list[list[int]], buffers: dict[str, Tensor]
+    ) -> tuple[Evidence, str]:
+        temperature = launch.get("rollout.temperature")
+        return exact.sample_evidence(server, _ask_witness, self.abort, prompts, temperature, buffers), "vLLM"
 
     def head_check_obstacle(self, launch: Launch) -> str | None:
         adapted = launch.get(f"{_OPTIONS}.lora_target_modules")
@@ -98,11 +118,27 @@ class Vllm(Engine):
         ask = _ask_live if is_readable(self, launch) else None
         return ServerSide(access, self.folded_temperature(launch), self.abort, ask)
 
+    def _configure_exact(self, launch: Launch) -> None:
+        if installed_before("vllm", "0.24"):
+            launch.refuse(("exact",), "vLLM before 0.24", f"Upgrade vLLM, set {ROOT}.rollout.name={BUILT_IN}")
+        exact.refuse_conflicts(launch, _OPTIONS, _HARMLESS_TO_EXACT)
+        for key, value in exact.serve_options(launch, self.folded_temperature(launch)).as_overrides().items():
+            launch.set(f"{_OPTIONS}.hf_overrides.{key}", value)
+        # A compiler would fuse the model's operations, and round them otherwise than the trainer.
+        given = exact.plain(launch.get(f"{_OPTIONS}.compilation_config")) or {}
+        compilation = json.loads(given) if isinstance(given, str) else given
+        graphs = "NONE" if compilation.get("cudagraph_mode") == "NONE" else "FULL_DECODE_ONLY"
+        launch.set(f"{_OPTIONS}.compilation_config", None)
+        launch.set(f"{_OPTIONS}.compilation_config", compilation | {"mode": 0, "cudagraph_mode": graphs})
+        if launch.tim.sampling_replay is not True:
+            launch.set("rollout.logprobs_mode", "processed_logprobs")
+
     def _changes_logits(self, launch: Launch) -> bool:
         return launch.tim.fp32_lm_head or self.folded_temperature(launch) != 1
 
     def _needs_plugin(self, launch: Launch) -> bool:
-        return launch.tim.routing_replay or launch.tim.fp32_router or self._changes_logits(launch)
+        tim = launch.tim
+        return tim.routing_replay or tim.fp32_router or tim.exact or self._changes_logits(launch)
 
 
 def _recording(launch: Launch) -> Recording:
@@ -114,7 +150,7 @@ def _recording(launch: Launch) -> Recording:
 
 def _configure_recording(launch: Launch) -> None:
     draws.derive(launch, launch.drafts_with_mtp or bool(launch.get(f"{_OPTIONS}.speculative_config")))
-    if not any(recording := _recording(launch)):
+    if not (recording := _recording(launch)).is_on:
         return
     launch.set("rollout.logprobs_mode", "processed_logprobs")
     if recording.native:
@@ -187,3 +223,7 @@ async def _call_all_ranks(engine: Any, method: str, *args: object) -> list[Any]:
 
 async def _ask_live(server: Any, request: str) -> list[str]:
     return await server.engine.collective_rpc("tim_live", args=(request,))
+
+
+async def _ask_witness(server: Any, request: str) -> list[str]:
+    return await server.engine.collective_rpc("tim_witness", args=(request,))

@@ -54,7 +54,7 @@ def _read(
     values = torch.tensor(completion.logprobs.logprobs).view(count, -1)
     draws = Draws(ids[:, 0], values[:, 0], ids[:, 1:], values[:, 1:])
     if recording.derives_sets(sampling):
-        draws = draws.over_possible()
+        draws = draws.over_possible(recording.exact)
     elif recording.native and sampling.truncates:
         if completion.sampling_mask is not None:
             draws = draws.over_given(completion.sampling_mask.token_ids, draws.log_probs)

@@ -14,8 +14,10 @@ from tim_plugin.doctor.live import in_engine
 from tim_plugin.errors import describe
 from tim_plugin.guard.weights.fingerprints import of_engine
 from tim_plugin.guard.weights.refresh import refresh_copies
-from tim_plugin.guard.weights.start import record_start
+from tim_plugin.guard.weights.start import accept_buffers, record_start
 from tim_plugin.log import logger
+from tim_plugin.serve import witness
+from tim_plugin.serve.model import ServedModel
 
 prompt_scores.install()
 
@@ -30,6 +32,15 @@ class WorkerExtension(vLLMColocateWorkerExtension):
             record_start(self.model_runner.get_model(), *_graphs(self))
         except Exception as error:
             logger.warning("The guard will not compare this engine with its start: %s", describe(error))
+
+    def update_weights_from_ipc(self, *args: object, **kwargs: object) -> None:
+        """Exact mode's model takes an adapter's factors as ordinary weights."""
+        if isinstance(self.model_runner.get_model(), ServedModel):
+            kwargs["peft_config"] = None
+        super().update_weights_from_ipc(*args, **kwargs)
+
+    def tim_witness(self, request: str) -> str:
+        return witness.answer(self.model_runner.get_model(), request, accept_buffers)
 
     def tim_fingerprint(self, refreshed: str = "null") -> tuple[bool, str]:
         """Whether it was taken, and the fingerprint or the error as text, which vLLM passes on unchanged."""

@@ -2,6 +2,8 @@
 
 import functools
 
+from omegaconf import OmegaConf
+
 from tim_adapters.verl import compat
 from tim_adapters.verl.fields import BUILT_IN
 from tim_adapters.verl.settings import ROOT, Launch
@@ -36,13 +38,10 @@ def derive(launch: Launch) -> None:
     if launch.truncates and not launch.tim.sampling_replay:
         refuse("top-p or top-k, unless the trainer keeps the same tokens", "Add ++tim.sampling_replay=true")
 
+    if OmegaConf.is_missing(get("rollout"), "name"):
+        launch.set("rollout.name", BUILT_IN)
     settings = {
-        "rollout.name": BUILT_IN,
         "rollout.dtype": str(compat.trainer_dtype(launch.config)).removeprefix("torch."),
-        "rollout.tensor_model_parallel_size": 1,
-        "rollout.data_parallel_size": 1,
-        "rollout.expert_parallel_size": 1,
-        f"rollout.engine_kwargs.{BUILT_IN}.exact": True,
         "model.use_fused_kernels": False,
         "model.override_config.attn_implementation": "sdpa",  # only to load the model, which needs no flash-attn
     }

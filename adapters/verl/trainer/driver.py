@@ -189,7 +189,7 @@ class Driver:
         """Each once, when it is awake and has its first weights. By default, all are."""
         servers = [server for server in self._unchecked_servers if awake is None or server in awake]
         self._unchecked_servers = [server for server in self._unchecked_servers if server not in servers]
-        if servers and self._setup.tim.fp32_lm_head and self._engine.needs_head_check:
+        if servers and self._setup.tim.fp32_lm_head and self._engine.needs_head_check and not self.exact:
             self._check_heads(servers, tokenizer)
         if servers and self.exact:
             self.exact.self_test(servers, self._setup.actors)

@@ -158,7 +158,8 @@ class Setup:
         with self._needed_by(features, "the trainer's model"):
             scheme = self._engine.scheme(self._launch) if self.tim.match_quantization else None
             ranks = dict(enumerate(self.actors))
-            errors = workers.errors_of(ranks, _align, self._block(), self.layout, self.replays_sets, scheme)
+            engine = self._launch.get("rollout.name")
+            errors = workers.errors_of(ranks, _align, self._block(), self.layout, self.replays_sets, scheme, engine)
             self._aligned = {rank for rank in ranks if rank not in errors or isinstance(errors[rank], TimeoutError)}
             for error in errors.values():
                 raise error

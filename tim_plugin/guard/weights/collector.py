@@ -24,7 +24,7 @@ from tim_plugin.guard.weights.sums import BLOCKS, SAMPLES, ChecksumLayout, Sums
 _NARROW = 512
 _ONE_EXPERT = re.compile(r"(.*\bexperts)\.(\d+)(\..+)")
 _MOE = re.compile(r"(?<!shared_)experts\.|moe\.")
-_GATE_AND_UP = re.compile(r"w13|gate_up")
+_GATE_AND_UP = re.compile(r"w13|gate_up|input_linear")
 # vLLM raises a smaller block scale to this for FlashInfer's kernels, so both sides are read as if it had.
 _LEAST_SCALE = 1e-10
 _NO_TRAITS = Traits()

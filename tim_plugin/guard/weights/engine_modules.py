@@ -35,7 +35,9 @@ def segments(module: Any) -> tuple[int, ...]:
 
 
 def local_experts(module: Any) -> Sequence[int] | Tensor:
-    """By vLLM's map, or SGLang's even split."""
+    """By vLLM's map, SGLang's even split, or the range that exact mode gives a rank."""
+    if held := vars(module).get("held_experts"):
+        return held
     if isinstance(places := getattr(module, "_expert_map", None), Tensor):
         return places
     if getattr(module, "moe_ep_size", 1) > 1 and hasattr(module, "num_local_experts"):

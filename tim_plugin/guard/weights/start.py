@@ -63,6 +63,14 @@ def record_start(model: nn.Module, graphs: bool = False, attention_in_graphs: bo
     _starts[model] = _Start(addresses, kept, frozenset(captured))
 
 
+def accept_buffers(model: nn.Module) -> None:
+    """The buffers have been given other values on purpose, which now count as those of the start."""
+    if start := _starts.get(model):
+        collector = Collector((), spares=True)
+        collector.add_model([tensor for tensor in tensors_of(model) if tensor.traits.role == Role.BUFFER])
+        start.entries.update(collector.read())
+
+
 def marked(model: nn.Module, tensors: Sequence[ModelTensor], entries: dict[str, Entry]) -> dict[str, Entry]:
     """`entries` are those of `tensors`. They come back as they are if the model's start was not recorded."""
     if (start := _starts.get(model)) is None:

@@ -1,14 +1,18 @@
 """The built-in engine under veRL, seen from the launcher and the driver."""
 
 from omegaconf import DictConfig
+from ray.actor import ActorHandle
+from torch import Tensor
 
 from tim_adapters.verl import workers
 from tim_adapters.verl.engines.built_in.live import BuiltInSide
 from tim_adapters.verl.engines.live import Access
 from tim_adapters.verl.engines.protocol import Engine, Held, NamedServers, Servers
 from tim_adapters.verl.engines.schemes import dtype_of
+from tim_adapters.verl.fields import BUILT_IN
 from tim_adapters.verl.settings import ROOT, Launch
 from tim_plugin import TimError
+from tim_plugin.engine.selftest import Evidence
 from tim_plugin.errors import suggest
 from tim_plugin.guard.weights.refresh import Joins
 from tim_plugin.hf.quantization import FORMATS, Scheme, built_in_scheme
@@ -18,11 +22,21 @@ class BuiltIn(Engine):
     needs_head_check = False
 
     def configure(self, launch: Launch) -> None:
+        if launch.tim.exact:
+            launch.set(f"rollout.engine_kwargs.{BUILT_IN}.exact", True)
+            for key in ("tensor_model_parallel_size", "data_parallel_size", "expert_parallel_size"):
+                launch.set(f"rollout.{key}", 1)
         check_rollout(launch.get("rollout"))
 
     def align(self, servers: Servers, launch: Launch) -> None:
         options = (launch.tim.fp32_lm_head, launch.tim.fp32_router, self.records_sets(launch), launch.top_log_probs)
         workers.wait([server.align.remote(*options) for server in servers])
+
+    def self_test(
+        self, server: ActorHandle, launch: Launch, prompts: list[list[int]], buffers: dict[str, Tensor]
+    ) -> tuple[Evidence, str]:
+        [(evidence, has_graphs)] = workers.wait([server.self_test.remote(buffers)])
+        return evidence, f"the built-in engine, {'with' if has_graphs else 'without'} CUDA graphs"
 
     def records_sets(self, launch: Launch) -> bool:
         return bool(launch.tim.sampling_replay)
