@@ -65,7 +65,8 @@ def start(folder, case, settings=None):
         (folder / "model").symlink_to(snapshot_download(case.pretrained, allow_patterns=["*.json", "*.safetensors"]))
         prompts = [[token * 97 for token in prompt[:60]] for prompt in PROMPTS[:4]]
     else:  # with ids that the tokenizer lacks, which veRL keeps vLLM from sampling
-        tiny_moe.write_model(folder / "model", vocab_size=tiny_moe.VOCABULARY + 16, moe_intermediate_size=64)
+        sizes = {"vocab_size": tiny_moe.VOCABULARY + 16, "moe_intermediate_size": 64, "max_position_embeddings": 512}
+        tiny_moe.write_model(folder / "model", **sizes)
     stacks = (ENGINES[case.engine], *case.extras)
     return serve(folder, prompts, stacks, case.settings | (settings or {}), case.program)
 
