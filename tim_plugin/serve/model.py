@@ -11,6 +11,7 @@ from tim_plugin.align.shadow import shadowed
 from tim_plugin.data.sampling_sets import tempered
 from tim_plugin.exact.model import make_exact
 from tim_plugin.hf.loading import load_model
+from tim_plugin.hf.types import Model
 from tim_plugin.serve.adapter import adapted_layers, add_adapter
 from tim_plugin.serve.options import ServeOptions
 from tim_plugin.serve.sharding import Group, Sharding
@@ -34,6 +35,8 @@ class ServedModel(nn.Module):
 
     Its modules and parameters have the stock model's names. An engine's subclass adds what that engine calls.
     """
+
+    stock: Model
 
     def __init__(
         self,

@@ -42,7 +42,7 @@ def build_skeleton(config: ModelConfig, dtype: torch.dtype) -> Model:
         return build(config, dtype=dtype, attn_implementation="eager").eval()
 
 
-def _on_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+def _on_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
     return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -57,7 +58,7 @@ def tracing_into(
 ) -> Iterator[None]:
     """Each output goes to the trace that `current` gives at that time, if any."""
 
-    def note(name: str, module: nn.Module, _: object, output: object) -> None:
+    def note(name: str, module: nn.Module, _: object, output: Any) -> None:
         output = output[0] if isinstance(output, tuple) else output
         is_rows = isinstance(output, Tensor) and output.is_floating_point() and output.dim() > 1 and output.numel()
         if is_rows and (trace := current()):

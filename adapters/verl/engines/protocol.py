@@ -13,6 +13,7 @@ from tim_adapters.verl.engines.live import Access, ServerSide
 from tim_adapters.verl.settings import ROOT, SWITCHES, Launch
 from tim_plugin.doctor.live.sides import EngineSide
 from tim_plugin.engine.selftest import Evidence
+from tim_plugin.errors import TimError
 from tim_plugin.guard.weights.fingerprints import Fingerprint
 from tim_plugin.guard.weights.refresh import Joins
 from tim_plugin.hf.quantization import Scheme
@@ -57,7 +58,7 @@ class Engine(Protocol):
         self, server: ActorHandle, launch: Launch, prompts: list[list[int]], buffers: dict[str, Tensor]
     ) -> tuple[Evidence, str]:
         """Exact mode: what the server samples once it has the trainer's `buffers`, and how it runs, for the log."""
-        raise NotImplementedError
+        raise TimError(f"exact mode does not run in the engine {launch.get('rollout.name')!r}")
 
     def head_check_obstacle(self, launch: Launch) -> str | None:
         """Why it cannot score a prompt, which is how its head is checked."""
