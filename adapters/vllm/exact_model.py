@@ -72,6 +72,8 @@ class _Step:
     def _read(self, batch: Any, block_size: int, stride: int) -> Pages:
         tokens = len(self._positions)
         table = batch.block_table_tensor[: batch.num_reqs]
+        if batch.max_query_len > 1:  # such a step is never captured
+            table = table[:, : -(-batch.max_seq_len // block_size)]
         sequence = sequence_of_tokens(batch.query_start_loc[1 : batch.num_reqs + 1], tokens)
         origin = sequence * (table.shape[1] * block_size)
         # Padding has the slot -1. It sees nothing, and writes to block 0, which vLLM gives to no request.

@@ -1,10 +1,15 @@
 """Replays a graph of SGLang's layers for each batch that only decodes. A size's first batch captures its graph."""
 
+import copy
+
 import engine_events
 import wrapt
-from operator_graph import OperatorGraph
+from operator_graph import OperatorGraph, exact_graph, is_exact
+from sglang.srt.distributed import get_tp_group
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.radix_attention import RadixAttention
+
+_STATIC = ("input_ids", "positions", "req_pool_indices", "seq_lens", "out_cache_loc")
 
 
 class _Graphs:
@@ -32,6 +37,25 @@ class _Graphs:
         engine_events.record("forward", kind="replayed", tokens=size)
         return hidden_states
 
+    def forward_exact(self, original, _model, args, kwargs):
+        """All of exact mode's step is captured, on copies of what SGLang keeps in static buffers."""
+        batch, size = args[2], len(args[0])
+        if not batch.forward_mode.is_decode():
+            engine_events.record("forward", kind="eager", tokens=size)
+            return original(*args, **kwargs)
+        if size not in self._by_size:
+            static = copy.copy(batch)
+            for name in _STATIC:
+                setattr(static, name, getattr(batch, name).clone())
+            with exact_graph(get_tp_group()) as graph:
+                self._by_size[size] = graph, static, original(static.input_ids, static.positions, static)
+        graph, static, output = self._by_size[size]
+        for name in _STATIC:
+            getattr(static, name).copy_(getattr(batch, name))
+        graph.replay()
+        engine_events.record("forward", kind="replayed", tokens=size)
+        return type(output)(next_token_logits=output.next_token_logits.clone())
+
     # The CPU's attention and experts loop in Python over what a GPU's kernels read from memory.
     def attend(self, original, _layer, args, kwargs):
         if self._capturing is None:
@@ -53,4 +77,7 @@ def install(model_runner):
     def load_model(original, runner, args, kwargs):
         original(*args, **kwargs)
         runner.graph_runner = graphs  # where older versions keep theirs, and this one does not look
-        wrapt.wrap_function_wrapper(type(runner.model.model), "forward", graphs.forward)
+        if is_exact(runner.model):
+            wrapt.wrap_function_wrapper(type(runner.model), "forward", graphs.forward_exact)
+        else:
+            wrapt.wrap_function_wrapper(type(runner.model.model), "forward", graphs.forward)

@@ -1,5 +1,9 @@
 """Stands in for a CUDA graph."""
 
+import contextlib
+import functools
+from unittest import mock
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -36,6 +40,22 @@ class OperatorGraph(TorchDispatchMode):
             for output, result in zip(outputs, results, strict=True):
                 if isinstance(output, torch.Tensor) and not output.is_set_to(result):
                     output.copy_(result)
+
+
+@contextlib.contextmanager
+def exact_graph(group):
+    """For exact mode's model. On a CPU its kernels are no operators, and `group`'s collectives would not be awaited."""
+    from tim_plugin.exact.backends import cpu
+
+    with OperatorGraph() as graph, contextlib.ExitStack() as stack:
+        for owner, name in ((cpu, "_call"), (group, "all_gather"), (group, "all_reduce")):
+            whole = functools.partial(graph.call_whole, getattr(owner, name))
+            stack.enter_context(mock.patch.object(owner, name, whole))
+        yield graph
+
+
+def is_exact(model):
+    return type(model).__name__ == "TimExactForCausalLM"
 
 
 def _pin(values):
