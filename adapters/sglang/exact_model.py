@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from sglang.srt.distributed import get_tp_group
 from sglang.srt.layers.logits_processor import LogitsProcessor
-from sglang.srt.model_executor.forward_context import get_req_to_token_pool, get_token_to_kv_pool
 from torch import Tensor
 
 from tim_adapters.sglang import exact_sampler
@@ -49,11 +48,21 @@ class _Head(LogitsProcessor):
         return shared.copy_(logits) if shared is not None and shared.shape == logits.shape else logits.float()
 
 
+def pools_of(batch: Any) -> tuple[Any, Any]:
+    """The pool of each request's cache rows, and the cache."""
+    if hasattr(batch, "token_to_kv_pool"):  # before 0.5.14
+        return batch.req_to_token_pool, batch.token_to_kv_pool
+    from sglang.srt.model_executor import forward_context
+
+    return forward_context.get_req_to_token_pool(), forward_context.get_token_to_kv_pool()
+
+
 class _Step:
     """A decode step reads only SGLang's persistent buffers, so a CUDA graph of it follows each later batch."""
 
     def __init__(self, batch: Any, positions: Tensor) -> None:
-        table = get_req_to_token_pool().req_to_token
+        requests, self._pool = pools_of(batch)
+        table = requests.req_to_token
         if batch.forward_mode.is_extend():
             table = table[:, : int(batch.seq_lens_cpu.max())]
             sequence = sequence_of_tokens(batch.extend_seq_lens.cumsum(0), len(positions))
@@ -61,7 +70,6 @@ class _Step:
             sequence = torch.arange(len(positions), device=positions.device)
         slots = table[batch.req_pool_indices].flatten().long()
         self._pages = Pages(slots, sequence * table.shape[1], positions + 1, batch.out_cache_loc.long())
-        self._pool = get_token_to_kv_pool()
 
     def attend(self, call: Attention) -> Tensor:
         keys = self._pool.get_key_buffer(call.layer.layer_idx)

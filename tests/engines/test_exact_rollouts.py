@@ -48,6 +48,7 @@ CASES = {
     "vllm-0.36.0": Case("vllm-0.36.0", TIGHT_VLLM | SETS),
     "sglang": Case("sglang", TIGHT_SGLANG | SETS),
     "sglang-untruncated": Case("sglang", UNTRUNCATED | SHARDED, (TWO_CORES,)),
+    "sglang-0.5.12": Case("sglang-0.5.12", TIGHT_SGLANG | SETS),
     "sglang-0.5.19": Case("sglang-0.5.19", TIGHT_SGLANG | SETS),
     "sglang-1.0.1": Case("sglang-1.0.1", TIGHT_SGLANG, program="exact_sglang_alone"),
     "vllm-granite": Case("vllm", BY_EXPERTS | ROOMY_VLLM, pretrained=GRANITE),

@@ -163,6 +163,7 @@ class Sharding:
             output_dim = 1
         else:
             return
+        self.local |= {activation for activation in experts.children() if not list(activation.parameters())}
         count = len(weights["down_proj"])
         for name, weight in weights.items():
             if expert_parallel:

@@ -123,14 +123,15 @@ class Sglang(Engine):
 
 
 def _configure_exact(launch: Launch) -> None:
-    if installed_before("sglang", "0.5.14"):
-        launch.refuse(("exact",), "SGLang before 0.5.14", f"Upgrade SGLang, set {ROOT}.rollout.name={BUILT_IN}")
+    if installed_before("sglang", "0.5.12"):
+        launch.refuse(("exact",), "SGLang before 0.5.12", f"Upgrade SGLang, set {ROOT}.rollout.name={BUILT_IN}")
     exact.refuse_conflicts(launch, _OPTIONS, _HARMLESS_TO_EXACT)
     given = json.loads(launch.get(f"{_OPTIONS}.json_model_override_args") or "{}")
     overrides = given | exact.serve_options(launch, folded_temperature=1.0).as_overrides()
     launch.set(f"{_OPTIONS}.json_model_override_args", json.dumps(overrides))
     # The first compiles the model. The second gives windowed layers a cache that only SGLang's attention can address.
-    launch.set(f"{_OPTIONS}.disable_prefill_cuda_graph", True)
+    prefill = "piecewise" if installed_before("sglang", "0.5.14") else "prefill"
+    launch.set(f"{_OPTIONS}.disable_{prefill}_cuda_graph", True)
     launch.set(f"{_OPTIONS}.disable_hybrid_swa_memory", True)
     launch.enable_in_workers(ENABLE)
     if launch.has_adapter:
