@@ -80,6 +80,21 @@ def test_each_rank_gives_the_trainer_s_logits_from_its_share(tmp_path, family, s
     assert result.verified == 1, result.unchecked
 
 
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_square_experts_are_verified_and_swapped_shares_are_not(tmp_path, family, size):
+    weights = saved(tmp_path, family, intermediate_size=SIZES["hidden_size"]).state_dict()
+    models, _ = serve(tmp_path, size, weights)
+
+    def check():
+        return SyncCheck()(fingerprint(weights.items()), [of_engine(model) for model in models])
+
+    assert check().verified == 1
+    first, second = (model.model.layers[1].mlp.experts for model in models[:2])
+    first.down_proj, second.down_proj = second.down_proj, first.down_proj
+    assert [fault.name for fault in check().faults] == ["model.layers.1.mlp.experts.down_proj"]
+
+
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "gpt2"])
 def test_a_checkpoint_loads_whatever_its_names(tmp_path, family):
     trainer = saved(tmp_path, family)

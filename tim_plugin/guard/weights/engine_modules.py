@@ -48,6 +48,8 @@ def local_experts(module: Any) -> Sequence[int] | Tensor:
 
 def expert_order(module: Any, name: str) -> Mark:
     """The order in which the module's kernel reads the halves of `w13_weight` and of its scales."""
+    if name == "gate_up_proj" and "expert_share" in vars(module):  # exact mode's
+        return Mark.GATE_FIRST
     if not name.startswith("w13") or (method := getattr(module, "quant_method", None)) is None:
         return Mark.NONE
     method = getattr(method, "old_quant_method", method)  # vLLM wraps it for an all-to-all backend
@@ -65,6 +67,8 @@ def used_part(module: Any, name: str, values: Tensor) -> Tensor:
         # The output of the other heads is discarded, so dummy weights and a sleep may leave anything there.
         return values[: getattr(module, "n_local_heads", None)]
     if name in ("w13_weight", "w2_weight") and values.dim() == 3 and getattr(module, "use_triton_kernels", False):
+        return values.mT
+    if values.dim() == 3 and "expert_share" in vars(module) and vars(module).get("is_transposed"):
         return values.mT
     return values
 

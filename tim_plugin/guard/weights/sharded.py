@@ -219,7 +219,9 @@ def _with_experts_upright(side: Mapping[str, Entry]) -> dict[str, Entry]:
     entries = dict(side)
     for name, down in side.items():
         partner = down.experts and name.replace("down_proj", "gate_up_proj")
-        if partner and partner in side and side[partner].shape == (down.shape[1], 2 * down.shape[0]):
+        if not partner or partner not in side or Mark.GATE_FIRST in side[partner].marks:  # the last is known upright
+            continue
+        if side[partner].shape == (down.shape[1], 2 * down.shape[0]):
             entries[name] = _turned(down, down.shape[1:])
             entries[partner] = _turned(side[partner], (down.shape[0],) * 2)
     return entries
