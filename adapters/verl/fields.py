@@ -9,6 +9,8 @@ PRESENCE_CHECK = "install_tim_plugin_on_every_node"
 TRACE_FIELD = "tim_trace"
 SETS_FIELD = "tim_sets"
 TOP_FIELD = "tim_top"
+# In an engine's answer: what it made of a prompt with images.
+PROMPT_FIELD = "tim_prompt"
 # Under score centering: the `loss_mode`, and the parts of a `Centre` in a backend's output.
 CENTERED_LOSS = "tim_score_centering"
 CENTRE_FIELDS = ("tim_centre_term", "tim_centre_norm", "tim_centre_top_mass")

@@ -13,7 +13,7 @@ if [ $# -lt 1 ] || [ ! -x "$1/bin/python" ]; then
 fi
 venv=$1
 shift
-[ $# -gt 0 ] || set -- serving vllm families megatron sglang torchao trl veomni
+[ $# -gt 0 ] || set -- serving vllm families megatron sglang torchao trl veomni vision
 lists=$(dirname "$0")/packages
 
 for name; do

@@ -100,3 +100,4 @@ ENGINES = {
 TRL = Stack(("trl",), {})
 TRL_1_20 = Stack(("trl-1.20.0",), {})
 VEOMNI = Stack(("veomni",), {})
+VISION = Stack(("vision",), {})

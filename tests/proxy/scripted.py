@@ -126,8 +126,8 @@ def assert_trained_as_sampled(records, engine):
     assert trained == [(query.prompt_ids, ids) for query, ids in zip(engine.queries, engine.answers, strict=True)]
 
 
-def eventually(condition, pause=0.01):
-    deadline = time.monotonic() + 20
+def eventually(condition, pause=0.01, seconds=20):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(pause)
@@ -156,8 +156,11 @@ def proxy(
     context_length=4096,
     model="policy",
     is_default=False,
+    processor=None,
 ):
     template, settings = Template(tokenizer), Settings(context_length, timeout=timeout)
+    if processor:
+        template.take_images(processor, {})
     store = capture and Store(capture, model, is_default)
     sessions = Sessions(lambda: Session(template, engine, settings), limits or Limits(), store)
     sessions.recover()

@@ -123,7 +123,7 @@ def test_a_journal_of_format_1_opens_whole_and_goes_on(tmp_path):
         httpx.post(f"{url}/sessions/two/v1/messages", json=asked).raise_for_status()
         assert [len(record["turns"]) for record in httpx.delete(f"{url}/sessions/two").json()] == [2]
     journal, turns, problem = read_journal(next(tmp_path.rglob("*.turns")))
-    assert (journal.header.format, len(turns), problem) == (2, 3, None)
+    assert (journal.header.format, len(turns), problem) == (3, 3, None)
 
 
 def test_a_living_proxy_keeps_its_sessions_and_another_model_goes_on_with_none(tmp_path):

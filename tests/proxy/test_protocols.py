@@ -118,7 +118,7 @@ def test_a_thread_that_the_session_does_not_have_is_sent_again_whole(served):
 def test_anthropic_s_errors(served):
     picture = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
     refused = {
-        "'image' is not served": {"messages": [{"role": "user", "content": [picture]}]},
+        "Images are refused, since the model takes none": {"messages": [{"role": "user", "content": [picture]}]},
         "'web_search_20250305'": {"tools": [{"type": "web_search_20250305", "name": "web_search"}]},
         "which is not in tools": {"tool_choice": {"type": "tool", "name": "missing"}},
         "prompt is too long": {"system": "é" * 4096},

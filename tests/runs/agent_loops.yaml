@@ -3,3 +3,4 @@
 - {name: reencoding, _target_: tests.runs.agent_loops.Reencoding}
 - {name: staggered, _target_: tests.runs.agent_loops.Staggered}
 - {name: spoilt, _target_: tests.runs.agent_loops.Spoilt}
+- {name: spoilt_images, _target_: tests.runs.image_loops.SpoiltImages}

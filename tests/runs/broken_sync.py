@@ -1,7 +1,7 @@
 """Imported by veRL in every process of a test run. Some syncs deliver the last good weights again, or no delta.
 
 $LOST_SYNCS lists versions whose first delivery is lost, each as VERSION, or as VERSION@RANK for one rank alone.
-From $BROKEN_FROM to $BROKEN_UNTIL, every delivery is.
+From $BROKEN_FROM to $BROKEN_UNTIL, every delivery is. With $LOST_TENSORS, only those whose names hold that are.
 """
 
 import os
@@ -42,6 +42,8 @@ def _lose_weights(module):
             if not is_lost:
                 last_good[is_adapter] = weights
             delivered = last_good.get(is_adapter) or [(name, tensor / 2) for name, tensor in weights]
+            if part := os.environ.get("LOST_TENSORS"):
+                delivered = [old if part in old[0] else new for old, new in zip(delivered, weights, strict=True)]
             # The engine goes on reporting the version that it is told, so only its weights give the fault away.
             copies = [(name, tensor.clone()) for name, tensor in delivered]
             return await update_weights(iter(copies), global_steps=global_steps, **options)

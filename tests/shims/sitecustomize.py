@@ -21,6 +21,8 @@ _SHIMS = {
     "megatron.bridge.diffusion": "cpu_megatron_bridge",
     "mbridge.core.util": "cpu_mbridge",
     "torchvision.extension": "cpu_torchvision",
+    "transformers.models.idefics3.image_processing_idefics3": "single_tile",
+    "transformers.models.idefics3.image_processing_pil_idefics3": "single_tile",
     **engine_shims.SHIMS,
 }
 # For Megatron under Ray, where veRL's CPU platform sends the weights to an engine that has no device.

@@ -64,7 +64,10 @@ def run(args: argparse.Namespace) -> int:
     overrides = [] if bugs and not args.force else calibration.overrides
     ranking = None
     if args.model and overrides:
-        ranking = sample.rank(load_reference(args.model, (), args.device, args.trust_remote_code).model, calibration)
+        reference = load_reference(args.model, (), args.device, args.trust_remote_code)
+        if any(reference.media_ids.intersection(row.token_ids.tolist()) for row in sample.rows):
+            raise TimError("corrections are not ranked on rows that hold images. Leave out --model")
+        ranking = sample.rank(reference.model, calibration)
     for note in notes:
         print(terminal.printable(note), file=sys.stderr)
     if args.json:

@@ -18,10 +18,11 @@ from tim_plugin.hf.loading import load_model, load_pretrained, skeleton
 from tim_plugin.hf.routers import route_layout
 from tim_plugin.hf.structure import stop_ids
 from tim_plugin.hf.types import ModelConfig
+from tim_plugin.hf.vision import image_token_id
 from tim_plugin.proxy import open_files, require_packages
 from tim_plugin.proxy.access import is_loopback
 from tim_plugin.proxy.engines import BuiltinEngine, HttpEngine
-from tim_plugin.proxy.limits import TIMEOUT_SECONDS, Limits
+from tim_plugin.proxy.limits import IMAGES_BODY_BYTES, TIMEOUT_SECONDS, Limits
 from tim_plugin.remote.protocol import Query
 
 KEY, ENGINE_KEY = "TIM_PROXY_KEY", "TIM_ENGINE_KEY"
@@ -43,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--timeout", type=_positive, default=TIMEOUT_SECONDS, help="seconds for one completion (default: %(default)g)")
     add("--idle-timeout", type=_positive, default=Limits.idle_seconds, help="seconds (default: %(default)g)")
     add("--max-sessions", type=_count, default=Limits.sessions, help="open at once (default: %(default)s)")
-    add("--max-body-bytes", type=_count, default=Limits.body_bytes, help="of a request (default: %(default)s)")
+    add("--max-body-bytes", type=_count, help="of a request (default: 16 MiB, or 64 where images are served)")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="of the built-in engine")
     add("--trust-remote-code", action="store_true", help="run the code in the model's repository")
 
@@ -88,12 +89,25 @@ async def _serve(
 
     load = functools.partial(load_pretrained, name=args.model, trust_remote_code=args.trust_remote_code)
     tokenizer, config = load("AutoTokenizer"), load("AutoConfig")
-    tokenizer.chat_template = tokenizer.chat_template if source is None else source
+    processor = no_images = None
+    if image_token_id(config):
+        try:
+            processor = load("AutoProcessor")
+        except TimError as error:
+            no_images = " ".join(str(error).split())[:300]
+    own_template = tokenizer.chat_template or getattr(processor, "chat_template", None)
+    tokenizer.chat_template = own_template if source is None else source
     try:
         generation = load("GenerationConfig")
     except TimError:  # it is optional
         generation = None
     template, notes = load_template(tokenizer, stop_ids(config.get_text_config(), generation))
+    if processor and not args.url:
+        no_images = "the built-in engine takes none, unlike a server given with --url"
+    if no_images:
+        template.no_images = no_images
+    elif processor:
+        template.take_images(processor, {})
     layout = _layout(config, args)
     engine: BuiltinEngine | HttpEngine
     if args.url:
@@ -115,7 +129,8 @@ async def _serve(
         context or getattr(config.get_text_config(), "max_position_embeddings", None) or tokenizer.model_max_length
     )
     settings = Settings(context, keep_reasoning=args.keep_reasoning, timeout=args.timeout)
-    limits = Limits(args.max_body_bytes, args.max_sessions, args.idle_timeout)
+    body_bytes = args.max_body_bytes or (IMAGES_BODY_BYTES if template.vision else Limits.body_bytes)
+    limits = Limits(body_bytes, args.max_sessions, args.idle_timeout)
     store = None
     if not args.no_capture:
         store = Store(args.capture or default_folder(), args.model, is_default=not args.capture)
@@ -132,6 +147,8 @@ async def _serve(
         f"  sessions: {kept}",
         *(f"  chat template: {note}" for note in notes),
     ]
+    if image_token_id(config):
+        lines.append(f"  images: {template.image_support}")
     web = server.WebServer(create_app(sessions, args.model, key))
     if web.max_connections < limits.sessions:
         lines.append(f"  connections: {web.max_connections} at once, by the hard limit of open files; others wait")

@@ -10,19 +10,25 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from pydantic import ByteSize
 
-from tim_plugin.data.capture_budget import Share, fit, held_bytes, thinning
+from tim_plugin.data.capture_budget import Share, base64_bytes, fit, held_bytes, thinning
+from tim_plugin.data.image_check import RowImages
+from tim_plugin.data.images import as_base64
 from tim_plugin.data.passthrough import turn_starts
 from tim_plugin.data.rollouts import Rollouts, Rows
 from tim_plugin.data.route_codec import encode_routes
 from tim_plugin.data.trajectory import Trajectory
-from tim_plugin.errors import TimError
+from tim_plugin.errors import TimError, describe
 from tim_plugin.log import logger
 
+# A row with images is of format 2. Any other is of format 1, which earlier releases read too.
 FORMAT = 1
+IMAGES_FORMAT = 2
 # How long training waits for the disk to take the previous capture, and at the end of the run for the last.
 _PATIENCE_SECONDS = 0.1
 _CLOSE_SECONDS = 30.0
@@ -49,6 +55,35 @@ def capture_record(
         **facts,
     }
     return {key: value for key, value in record.items() if value is not None}
+
+
+class ImageKeys:
+    """The keys of a file's rows that hold images. Each image is written with the first row that has it."""
+
+    def __init__(self, files: Mapping[str, bytes], budget: float = math.inf) -> None:
+        self._files = files
+        self._room = budget
+        self._written: set[str] = set()
+
+    def of(self, images: RowImages | None) -> dict[str, Any]:
+        """A row gets all of its images or none, since it cannot be rescored with some."""
+        if images is None:
+            return {}
+        new = [digest for digest in dict.fromkeys(images.digests) if digest not in self._written]
+        data = {}
+        if all(digest in self._files for digest in new):
+            size = sum(base64_bytes(len(self._files[digest])) for digest in new)
+            if size <= self._room:
+                data = {digest: as_base64(self._files[digest]) for digest in new}
+                self._room -= size
+                self._written.update(new)
+        return {
+            "format": IMAGES_FORMAT,
+            "images": images.digests,
+            "image_options": images.options or None,
+            "image_difference": images.difference and asdict(images.difference),
+            "image_data": data or None,
+        }
 
 
 def write_capture(path: Path, records: Iterable[dict[str, object]], mode: int = 0o666) -> None:
@@ -142,6 +177,7 @@ class CaptureWriter:
             return
 
         def records() -> Iterator[dict[str, object]]:
+            image_keys = self._image_keys(rollouts, share)
             for row in sorted(share.rows) if in_batch_order else share.rows:
                 yield capture_record(
                     rollouts.trajectory(row, routes.get(row)),
@@ -152,6 +188,7 @@ class CaptureWriter:
                     advantage=advantages[row] if math.isfinite(advantages[row]) else None,
                     routes_omitted=True if rollouts.load_routes and row not in routes else None,
                     kept_sizes=kept_sizes.get(row),
+                    **image_keys.of(rollouts.images(row)),
                     **facts,
                     **(extras or {}).get(row, {}),
                 )
@@ -163,6 +200,17 @@ class CaptureWriter:
         if self._thread:
             self._thread.join(seconds)
         return not (self._thread and self._thread.is_alive())
+
+    def _image_keys(self, rollouts: Rollouts, share: Share) -> ImageKeys:
+        """The rows are worth writing without their images too."""
+        digests = [digest for row in share.rows if (images := rollouts.images(row)) for digest in images.digests]
+        files: Mapping[str, bytes] = {}
+        if digests and rollouts.load_images and share.image_bytes > 0:
+            try:
+                files = rollouts.load_images(list(dict.fromkeys(digests)), share.image_bytes)
+            except Exception as error:
+                self._say_once("images", f"A capture is written without its images: {describe(error)}.")
+        return ImageKeys(files, share.image_bytes)
 
     def _share(self, step: int, rollouts: Rollouts, rows: list[int]) -> Share | None:
         with_routes, every = thinning(self._held, self._total_bytes)

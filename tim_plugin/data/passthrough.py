@@ -1,13 +1,14 @@
 """Checks that the tokens to be trained on are the ones the engine sampled, in the context it had."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from tim_plugin.data.calls import EngineCall
+from tim_plugin.data.image_check import ImageDifference, RowImages
 from tim_plugin.data.sampling_sets import SamplingSets
 from tim_plugin.data.top_log_probs import TopLogProbs
 from tim_plugin.errors import TimError
@@ -26,6 +27,7 @@ class Audit:
         is_checked: whether its engine calls were seen.
         has_log_probs: false if the agent loop gave none, and NaN stands in for them.
         sources: (start, end, call) for each sampled part.
+        images: None if it has none.
     """
 
     problem: str | None
@@ -36,6 +38,14 @@ class Audit:
     is_checked: bool = True
     has_log_probs: bool = True
     sources: list[tuple[int, int, EngineCall]] = field(default_factory=list, compare=False)
+    images: RowImages | None = None
+
+    def without_pixels(self) -> "Audit":
+        """For a row that has reached the trainer with no processed image."""
+        if not self.images or not self.images.digests or self.images.difference:
+            return self
+        lost = ImageDifference("missing_image", "trainer", "the batch has lost the images that the agent loop gave it")
+        return replace(self, images=replace(self.images, difference=lost))
 
     def routes(self) -> Tensor | None:
         """The routes with which the tokens up to the last sampled one were generated."""

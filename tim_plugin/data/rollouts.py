@@ -1,6 +1,6 @@
 """A training batch as the trainer's driver holds it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tim_plugin.data.batch import FLOOR
+from tim_plugin.data.image_check import ImageDifference, RowImages
 from tim_plugin.data.passthrough import Audit
 from tim_plugin.data.trajectory import Trajectory
 
@@ -26,6 +27,8 @@ class Rollouts:
     behind `old_log_probs`, which is None under bypass. `load_routes` fetches the routes of some rows, which take
     `route_bytes` for each token. `width` is what the framework pads responses to, if that is more than the longest.
     `load_kept_sizes` fetches the size of each token's sampling set, where the trainer replays those.
+    `load_images` fetches image files by their digests, the first ones first, until they pass a number of bytes.
+    `lost_rows` have not reached the batch, because of their images.
     """
 
     ids: Sequence[str]
@@ -41,6 +44,8 @@ class Rollouts:
     route_bytes: int = 0
     width: int = 0
     load_kept_sizes: Callable[[list[int]], Sequence[Tensor | None]] | None = None
+    load_images: Callable[[Sequence[str], float], Mapping[str, bytes]] | None = None
+    lost_rows: Sequence[tuple[str, ImageDifference]] = ()
 
     @cached_property
     def real_rows(self) -> list[int]:
@@ -50,6 +55,18 @@ class Rollouts:
     @cached_property
     def lengths(self) -> list[int]:
         return [mask.shape[0] for mask in self.mask]
+
+    def images(self, row: int) -> RowImages | None:
+        audit = self.audits[row]
+        return audit.images if audit else None
+
+    def image_differences(self) -> list[tuple[str, ImageDifference]]:
+        """Each with the name of its row."""
+        found = [(f"trajectory {name}, which veRL has dropped", difference) for name, difference in self.lost_rows]
+        for row in self.real_rows:
+            if (images := self.images(row)) and images.difference:
+                found.append((f"trajectory {self.ids[row]}", images.difference))
+        return found
 
     def on_policy(self, row: int) -> NDArray[np.bool_]:
         """The tokens known to have been sampled with the trainer's version of the weights."""
@@ -86,6 +103,7 @@ class Rollouts:
             [torch.tensor(torch.nan).expand(self.lengths[row]) for row in rows],
             [self.audits[row] for row in rows],
             self.trainer_version,
+            load_images=self.load_images,
         )
 
     def spread(self, row: int, values: Tensor) -> list[float]:

@@ -97,6 +97,7 @@ class Cause:
         corrupt_rows: for each row of a table, whether it proves by itself that its log-probs are not its tokens'.
         from_history: a finding whose basis is a proof, or else a suspect.
         from_residual: a test of its own with the model, where no trial has reproduced a side.
+        image_fixes: for each side, if the check of a row's images can prove this cause.
     """
 
     name: str
@@ -110,3 +111,4 @@ class Cause:
     from_history: Callable[[History], Finding | None] | None = None
     from_residual: Callable[[Residual], Finding | None] | None = None
     from_live: Mapping[LiveTest, Callable[[Comparisons], Finding | None]] = field(default_factory=dict)
+    image_fixes: Mapping[str, str] = field(default_factory=dict)

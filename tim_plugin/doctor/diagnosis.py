@@ -13,7 +13,7 @@ from tim_plugin.doctor.curves import Curves
 from tim_plugin.doctor.evidence.captures import CaptureStats
 from tim_plugin.doctor.evidence.incidents import in_latest_launches, merge_incidents
 from tim_plugin.doctor.evidence.patterns import examined, find_defects, suspect_steps
-from tim_plugin.doctor.evidence.rescoring import Rescoring, rescore, with_trainer
+from tim_plugin.doctor.evidence.rescoring import Rescoring, lacking_images, rescore, with_trainer
 from tim_plugin.doctor.evidence.timeline import Timeline, find_timeline
 from tim_plugin.doctor.judge import Evidence, judge
 from tim_plugin.doctor.next_steps import NextStep
@@ -40,6 +40,7 @@ class Diagnosis:
     """`findings` has the likeliest cause first. `notes` say what was examined, and `untested` what could not be.
 
     `live` is the first live diagnosis that found a fault, or else the latest. `levels` has each step's k3.
+    `unscored` names the rows that lack their images.
     """
 
     stats: CaptureStats
@@ -56,6 +57,7 @@ class Diagnosis:
     curves: Curves
     checkpoints: Checkpoints
     next_steps: list[NextStep]
+    unscored: str | None = None
 
     @property
     def healthy(self) -> bool:
@@ -63,6 +65,10 @@ class Diagnosis:
 
     @property
     def verdict(self) -> str:
+        return " ".join(filter(None, (self._conclusion, self.unscored)))
+
+    @property
+    def _conclusion(self) -> str:
         if self.healthy and self.timeline.turned_at is not None:
             return f"{self.timeline.turn} There is no sign of a mismatch in what was tested."
         if self.healthy:
@@ -110,6 +116,7 @@ def diagnose(output: RunOutput, reference: Reference | None = None) -> Diagnosis
         raise TimError(" ".join(["the capture holds no trajectory with a sampled token, where mask is 1.", *notes]))
     if reference and len({row.info for row in stats.sample}) > 1:
         notes.append("Only rows that were sampled alike are rescored, so those with other sampling settings are not.")
+    unscored = lacking_images(stats, reference) if reference else None
     live = _telling(stats.diagnoses)
     incidents = merge_incidents(record.incidents, stats.incidents, stats)
     if stats.rows and not stats.is_compared:
@@ -139,8 +146,11 @@ def diagnose(output: RunOutput, reference: Reference | None = None) -> Diagnosis
         limit,
         rescoring.lost_updates,
         timeline,
+        stats.image_differences,
     )
     untested = list(_untested(evidence, reference, rescoring, record, len([step for step in levels if step >= 0])))
+    if unscored:
+        untested.append("the rows that lack their images: rescoring draws no conclusion from them")
     findings = judge(evidence)
     advice = _next_steps(timeline, checkpoints, findings, record)
     return Diagnosis(
@@ -158,6 +168,7 @@ def diagnose(output: RunOutput, reference: Reference | None = None) -> Diagnosis
         curves,
         checkpoints,
         advice,
+        unscored,
     )
 
 
@@ -187,6 +198,7 @@ def _with_stand_in(stats: CaptureStats, reference: Reference | None, notes: list
     notes.append("The capture has no trainer_log_probs, so --model stands in for the trainer, on a sample.")
     filled = CaptureStats.of(with_trainer(stats, reference))
     filled.defects |= stats.defects
+    filled.image_differences = stats.image_differences
     filled.least_lag = stats.least_lag
     return filled
 

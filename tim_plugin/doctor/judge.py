@@ -1,8 +1,8 @@
 """The only place that turns evidence into findings. The guard, the live diagnosis, the doctor and calibrate ask it.
 
-Evidence outranks in this order: a sync's proof, a live experiment, rescoring, a pattern. Weaker evidence never clears
-what stronger evidence found. A cause is named when it is proved, reproduces most of a side's departure, or has a
-pattern that nothing else gives. Any other gap is `unknown`.
+Evidence outranks in this order: the proof of a sync or of a row's images, a live experiment, rescoring, a pattern.
+Weaker evidence never clears what stronger evidence found. A cause is named when it is proved, reproduces most of a
+side's departure, or has a pattern that nothing else gives. Any other gap is `unknown`.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,14 +10,17 @@ from dataclasses import dataclass, field, replace
 
 from tim_plugin.data.diagnoses import LiveDiagnosis
 from tim_plugin.data.findings import UNKNOWN, Finding, Incident, Severity, ranked, strength
+from tim_plugin.data.image_check import ImageDifference
 from tim_plugin.data.run_info import RunInfo
 from tim_plugin.doctor import thresholds
 from tim_plugin.doctor.cause import History
 from tim_plugin.doctor.causes import all_causes, non_finite, precision, token_shift
 from tim_plugin.doctor.evidence.captures import CaptureStats
 from tim_plugin.doctor.evidence.experiment import AFTER_EXPERIMENTS, Departure, Experiment
+from tim_plugin.doctor.evidence.images import image_proofs
 from tim_plugin.doctor.evidence.patterns import Match, find_defects, find_patterns, match_all, suspect_steps
 from tim_plugin.doctor.evidence.timeline import Timeline
+from tim_plugin.doctor.rows import Row
 from tim_plugin.doctor.table import TINY
 from tim_plugin.doctor.trend import Rise, StepKL
 
@@ -44,6 +47,7 @@ class Evidence:
         live: a diagnosis that has been judged. `experiment` is a new one, or a rescoring.
         limit: on k3, for a healthy run. Without it, a gap that is within rounding's reach is not judged.
         lost_updates: what rescoring found of the weights' rounding, which is the cause only of a gap that is too large.
+        images: the rows whose images differ between the two sides, by name.
     """
 
     info: RunInfo
@@ -56,6 +60,7 @@ class Evidence:
     limit: thresholds.Limit | None = None
     lost_updates: Finding | None = None
     timeline: Timeline = field(default_factory=Timeline)
+    images: Sequence[tuple[str, ImageDifference]] = ()
 
 
 def judge(evidence: Evidence) -> list[Finding]:
@@ -65,6 +70,7 @@ def judge(evidence: Evidence) -> list[Finding]:
     from_history = _from_history(evidence)
     proofs = [incident.finding for incident in evidence.incidents if incident.finding.basis == "proof"]
     proofs += [finding for finding in from_history if finding.basis == "proof"]
+    proofs += image_proofs(evidence.images)
     suspects = [finding for finding in from_history if finding.basis != "proof"]
     tested = _from_experiments(evidence)
     findings = [*proofs, *tested]
@@ -167,7 +173,11 @@ def _named_match(matches: Sequence[Match], has_risen: bool, least_share: float =
 def _from_patterns(evidence: Evidence, suspects: Sequence[Finding]) -> list[Finding]:
     if not evidence.stats.is_compared:
         return []
-    patterns = find_patterns(evidence.stats, evidence.rises, lambda row: not _is_proved(evidence, row.step))
+
+    def is_open(row: Row) -> bool:
+        return not row.image_difference and not _is_proved(evidence, row.step)
+
+    patterns = find_patterns(evidence.stats, evidence.rises, is_open)
     named = _named_match(patterns.matches, bool(suspects), _MOST if patterns.large_gap else 0)
     if _is_cleared(evidence) and not (named and patterns.matches[0].pattern.in_any_row):
         return []

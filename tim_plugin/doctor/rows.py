@@ -5,7 +5,7 @@ import math
 import reprlib
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
-from tim_plugin.data.capture import FORMAT
+from tim_plugin.data.capture import FORMAT, IMAGES_FORMAT
 from tim_plugin.data.diagnoses import LiveDiagnosis
 from tim_plugin.data.findings import Finding, Incident
+from tim_plugin.data.image_check import ImageDifference
 from tim_plugin.data.route_codec import decode_routes
 from tim_plugin.data.run_info import RunInfo
 from tim_plugin.errors import TimError
@@ -36,7 +37,8 @@ class Row:
 
     `neighbours` are the ids of the rows before this one: those of its pack, or else of the file. `routes` are
     encoded, or are a function that reads them so from the file. `kept_sizes` are those of the sampling sets that the
-    trainer replayed, where 0 is the whole vocabulary.
+    trainer replayed, where 0 is the whole vocabulary. `images` are digests, and `image_files` are their files in
+    base64, if the capture holds them all. `image_data` has the files that this row's line brought.
     """
 
     where: str
@@ -59,6 +61,11 @@ class Row:
     diagnosis: LiveDiagnosis | None = None
     incident: Incident | None = None
     record: str | None = None
+    images: tuple[str, ...] = ()
+    image_files: tuple[str, ...] = ()
+    image_data: Mapping[str, str] | None = None
+    image_options: Mapping[str, Any] = field(default_factory=dict)
+    image_difference: ImageDifference | None = None
 
     def read_routes(self) -> Tensor | None:
         if not self.routes:
@@ -99,8 +106,9 @@ class _BadField(Exception):
 
 
 def _parse(record: Mapping[str, object], where: str) -> Row:
-    if record.get("format", FORMAT) != FORMAT:
-        raise _BadField("format", f" is {reprlib.repr(record['format'])}; this release reads the number {FORMAT}")
+    if record.get("format", FORMAT) not in (FORMAT, IMAGES_FORMAT):
+        known = f"this release reads the numbers {FORMAT} and {IMAGES_FORMAT}"
+        raise _BadField("format", f" is {reprlib.repr(record['format'])}; {known}")
     ids = _numbers(record, "token_ids", None)
     _require(ids, "token_ids", (ids >= 0) & (ids <= np.iinfo(np.int32).max) & (ids == np.floor(ids)), "a token id")
     flags = _numbers(record, "mask", len(ids))
@@ -141,7 +149,17 @@ def _parse(record: Mapping[str, object], where: str) -> Row:
         row.diagnosis = _stored(LiveDiagnosis, "diagnosis", _with_bases(record["diagnosis"]))
     if record.get("incident") is not None:
         row.incident = _stored(Incident, "incident", record["incident"])
+    if record.get("format") == IMAGES_FORMAT:  # in other files, these may be a user's own keys
+        _read_images(record, row)
     return row
+
+
+def _read_images(record: Mapping[str, object], row: Row) -> None:
+    row.images = tuple(_stored(list[str], "images", record.get("images") or []))
+    row.image_data = _stored(dict[str, str], "image_data", record.get("image_data") or {})
+    row.image_options = _stored(dict[str, Any], "image_options", record.get("image_options") or {})
+    if record.get("image_difference") is not None:
+        row.image_difference = _stored(ImageDifference, "image_difference", record["image_difference"])
 
 
 def _run_info(record: Mapping[str, object]) -> RunInfo:

@@ -93,7 +93,8 @@ class Guard:
         facts = self.capture_facts()
         findings = self.syncs.findings
         self.syncs.findings = []
-        evidence = Evidence(self.info, incidents=[Incident(fault, self.step, self.step) for fault in findings])
+        incidents = [Incident(fault, self.step, self.step) for fault in findings]
+        evidence = Evidence(self.info, incidents=incidents, images=rollouts.image_differences())
         corrupt: list[int] = []
 
         def examine_rows(rows: list[int]) -> Examined:
@@ -103,7 +104,7 @@ class Guard:
             if rows:
                 self._examined = examined = examine_rows(rows)
                 findings = _alarming(judge(replace(evidence, stats=examined.stats)))
-                if repairs and findings and not evidence.incidents:
+                if repairs and findings and not evidence.incidents and not evidence.images:
                     corrupt, examined = without_corrupt_rows(examined, rows, examine_rows)
                 if corrupt:
                     self._note_left_out(findings, len(corrupt), len(rows), facts)
@@ -141,7 +142,7 @@ class Guard:
             for finding in findings:
                 self.incidents.note(self.step, finding)
             self.before_stop()
-        # A defect is read off the log-probs, and no experiment adds to it.
+        # A defect is read off the log-probs or the images, and no experiment adds to it.
         if open_to_test := [finding for finding in findings if not _is_defect(finding)]:
             self._diagnose(open_to_test[0].cause, rollouts, sync, is_fault)
             live = self.diagnoser.recent(self.step) if self.diagnoser else None
@@ -251,4 +252,5 @@ def _alarming(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def _is_defect(finding: Finding) -> bool:
-    return finding.is_named and all_causes()[finding.cause].defect is not None
+    cause = all_causes().get(finding.cause)
+    return cause is not None and bool(cause.defect or cause.image_fixes)

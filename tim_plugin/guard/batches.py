@@ -103,6 +103,8 @@ def rows_of(
             **sync,
         )
         row.step, row.trainer_version = step, rollouts.trainer_version if versions else None
+        if images := rollouts.images(index):
+            row.image_difference = images.difference
         yield row
 
 

@@ -1,7 +1,9 @@
 """Loads Hugging Face models and their parts, with errors that name what could not be loaded."""
 
 import copy
+import importlib
 import json
+from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from types import ModuleType
@@ -40,23 +42,47 @@ def load_pretrained(kind: str, name: str | Path, trust_remote_code: bool = False
         raise TimError(f"{kind} cannot load {name}: {error}") from error
 
 
+def load_image_processor(name: str | Path, trust_remote_code: bool = False) -> Any:
+    """It works without torchvision, but transformers' top level offers it only with that."""
+    require_transformers()
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    try:
+        return AutoImageProcessor.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        with suppress(Exception):  # it takes some processors to need torchvision that do not, such as SmolVLM's
+            family = load_pretrained("AutoConfig", name, trust_remote_code).model_type
+            module = importlib.import_module(f"transformers.models.{family}.image_processing_pil_{family}")
+            return getattr(module, module.__all__[0]).from_pretrained(name)
+        raise TimError(f"AutoImageProcessor cannot load {name}: {error}") from error
+
+
+def _model_kind(config: ModelConfig, with_tower: bool) -> str:
+    """The class that loads it. Some vision-language models can be loaded without their vision tower."""
+    transformers = require_transformers()
+    takes_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return "AutoModelForImageTextToText" if takes_images and (with_tower or not is_causal) else "AutoModelForCausalLM"
+
+
 def load_model(
     name: str | Path,
     dtype: torch.dtype | str,
     device: str = "cpu",
     trust_remote_code: bool = False,
-    kind: str = "AutoModelForCausalLM",
+    with_tower: bool = False,
     **options: object,
 ) -> Model:
     """A causal language model without dropout. A PEFT adapter's folder gives its base with the adapter merged.
 
-    The `device` "auto" spreads it over all GPUs.
+    The `device` "auto" spreads it over all GPUs. `with_tower` insists on the vision tower, if it has one.
     """
     if device == "auto":
         device, options = "", options | {"device_map": "auto"}
     else:
         require_device(device)
     base, folder = adapter_base(name), hugging_face_folder(name)
+    kind = _model_kind(load_pretrained("AutoConfig", base or folder, trust_remote_code), with_tower)
     if weights := sharded_weights(name):
         model = _from_weights(kind, folder, weights, dtype, trust_remote_code, options)
     else:

@@ -19,7 +19,7 @@ from tim_plugin.proxy.access import admit
 from tim_plugin.proxy.api import anthropic_messages, openai_chat, openai_completions, openai_responses
 from tim_plugin.proxy.api.request import ApiRequest
 from tim_plugin.proxy.errors import ApiError
-from tim_plugin.proxy.session import aside
+from tim_plugin.proxy.session import aside, work_size
 from tim_plugin.proxy.sessions import Sessions
 from tim_plugin.proxy.turns import Turn, records
 
@@ -59,7 +59,7 @@ def create_app(sessions: Sessions, model: str, key: str | None) -> Starlette:
             with sessions.use(name) as session:
                 session.last_refusal = None
                 try:
-                    asked, ask = await aside(len(body), protocol.read, body, session)
+                    asked, ask = await aside(work_size(body), protocol.read, body, session)
                     turns = await _unless_disconnected(request, session.complete(ask, len(body)))
                 except ApiError as error:
                     session.last_refusal = error
@@ -74,7 +74,7 @@ def create_app(sessions: Sessions, model: str, key: str | None) -> Starlette:
         body = await _body(request, sessions.limits.body_bytes)
         await sessions.wake(name, lambda session: anthropic_messages.MessagesRequest.read(body, session)[1])
         with sessions.use(name) as session:
-            _, ask = await aside(len(body), anthropic_messages.MessagesRequest.read, body, session)
+            _, ask = await aside(work_size(body), anthropic_messages.MessagesRequest.read, body, session)
             return _json({"input_tokens": await session.count_tokens(ask, len(body))})
 
     async def models(request: Request) -> Response:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tim_plugin.proxy.chat.messages import Message
+from tim_plugin.proxy.chat.vision import Picture
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Ask:
     thinking, effort: whether and how hard to reason, for a template that has a say in it.
     sampling: the fields of `Sampling` that the request gives.
     top: how many of the likeliest tokens to report at each position.
+        images: those that the messages hold, by their digests.
     """
 
     messages: Sequence[Message] = ()
@@ -64,3 +66,4 @@ class Ask:
     stop: Sequence[str] = ()
     top: int = 0
     stored: Stored | None = None
+    images: Mapping[str, Picture] = field(default_factory=dict)

@@ -143,7 +143,7 @@ class HttpEngine:
             return LogProbMode.TEMPERED
         async with self._probing:
             while self._mode is None:
-                probe = await self._complete(Query(query.prompt_ids[:8], 1, PROBE), width)
+                probe = await self._complete(Query(query.prompt_ids[: 1 if query.images else 8], 1, PROBE), width)
                 if probe.token_ids:
                     self._mode = vllm_mode(probe)
                 else:  # the engine is taking new weights

@@ -3,7 +3,7 @@
 The first line names the session. Each further one lists the turns of a request. What a turn shares with an earlier one
 is written as that one's index and a count, so the file grows as the conversation does.
 
-Format 2 added `kept_sets` to a turn.
+Format 2 added `kept_sets` to a turn, and format 3 its images.
 """
 
 import json
@@ -18,6 +18,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 from pydantic_core import to_json
 
+from tim_plugin.data.images import as_base64, from_base64
 from tim_plugin.data.route_codec import decode_routes, encode_routes
 from tim_plugin.data.set_codec import decode_sets, encode_sets
 from tim_plugin.engine.sampler import Sampling
@@ -25,13 +26,15 @@ from tim_plugin.errors import TimError
 from tim_plugin.proxy.ask import Stored
 from tim_plugin.proxy.chat.codec import shared_items
 from tim_plugin.proxy.chat.echoes import Echo, Ids, Source
+from tim_plugin.proxy.chat.marks import MARK
 from tim_plugin.proxy.chat.messages import Message
 from tim_plugin.proxy.chat.reply import Reply
+from tim_plugin.proxy.chat.vision import Picture
 from tim_plugin.proxy.sampling import COLUMNS, Sample
 from tim_plugin.proxy.turns import Turn
 from tim_plugin.remote.protocol import KeptSets
 
-FORMAT = 2
+FORMAT = 3
 # A journal holds users' prompts.
 PRIVATE = 0o600
 _Index = Annotated[int, Field(ge=0)]
@@ -48,6 +51,8 @@ class _Entry(BaseModel):
     """A turn. `like` is the one whose first `kept` pieces and echoes it shares.
 
     `stored` has the name, how many messages it shares with the last such, the others, and the tools if they changed.
+    `images` has how many it shares with `like`, and the digests of the others. `image_files` has those that are new to
+    the journal, and `image_mark` is what the stored messages have around a digest.
     """
 
     model_config = ConfigDict(extra="forbid")
@@ -71,6 +76,9 @@ class _Entry(BaseModel):
     is_raw: bool
     stored: tuple[str, _Index, list[Message], list[dict[str, Any]] | None] | None
     kept_sets: tuple[str, list[float]] | None = None
+    images: tuple[_Index, list[str]] = (0, [])
+    image_files: dict[str, tuple[str, str, _Index]] = {}
+    image_mark: str | None = None
 
 
 _LINE = TypeAdapter(list[_Entry])
@@ -86,6 +94,7 @@ class Journal:
     _lacks_newline: bool = False
     _index: dict[Source, int] = field(default_factory=dict)
     _stored: Stored = field(default_factory=lambda: Stored("", [], []))
+    _images: dict[str, Picture] = field(default_factory=dict)
 
     def append(self, turns: Sequence[Turn]) -> None:
         """Hands them to the operating system, whole or not at all. Raises OSError."""
@@ -122,6 +131,7 @@ class Journal:
         for turn in turns:
             self._index[turn.source] = len(self._index)
             self._stored = turn.stored or self._stored
+            self._images |= {image.digest: image for image in turn.images}
 
     def _entry(self, turn: Turn, like: Turn | None, new: dict[Source, int]) -> dict[str, Any]:
         def index(other: Turn | None) -> int | None:
@@ -152,7 +162,25 @@ class Journal:
             "is_raw": turn.is_raw,
             "stored": stored,
             "kept_sets": sample.kept and (encode_sets(sample.kept.sets), sample.kept.log_probs),
+            **(self._image_entry(turn, like) if turn.images else {}),
         }
+
+    def _image_entry(self, turn: Turn, like: Turn | None) -> dict[str, Any]:
+        count = shared_items(like.images, turn.images) if like else 0
+        new = [image for image in turn.images[count:] if image.digest not in self._images]
+        return {
+            "images": (count, [image.digest for image in turn.images[count:]]),
+            "image_files": {image.digest: (as_base64(image.file), image.placeholder, image.tokens) for image in new},
+            "image_mark": MARK if turn.stored else None,
+        }
+
+    def _read_images(self, entry: _Entry, like: Turn | None) -> tuple[Picture, ...]:
+        for digest, (file, placeholder, tokens) in entry.image_files.items():
+            self._images[digest] = Picture(digest, from_base64(file), placeholder, tokens)
+        count, digests = entry.images
+        if any(digest not in self._images for digest in digests):
+            raise TimError("it has an image that the journal lacks")
+        return (*(like.images[:count] if like else ()), *(self._images[digest] for digest in digests))
 
     def _turn(self, entry: _Entry, turns: list[Turn]) -> Turn:
         like, parent, base = (None if at is None else turns[at] for at in (entry.like, entry.parent, entry.base))
@@ -173,10 +201,14 @@ class Journal:
         stored = None
         if entry.stored:
             name, count, messages, tools = entry.stored
+            for message in messages if entry.image_mark else ():
+                message.content = message.content.replace(entry.image_mark or MARK, MARK)
             messages = self._stored.messages[:count] + messages
             stored = Stored(name, messages, self._stored.tools if tools is None else tools)
         source = Source(entry.reply, entry.digest, echoes)
-        return Turn(source, pieces, sample, entry.sampling, parent, base, entry.routes_from, entry.is_raw, stored)
+        turn = Turn(source, pieces, sample, entry.sampling, parent, base, entry.routes_from, entry.is_raw, stored)
+        turn.images = self._read_images(entry, like)
+        return turn
 
 
 def read_journal(path: Path) -> tuple[Journal | None, list[Turn], str | None]:

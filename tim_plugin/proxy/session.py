@@ -16,12 +16,14 @@ from tim_plugin.proxy.ask import Ask, Stored
 from tim_plugin.proxy.chat.codec import shared_items
 from tim_plugin.proxy.chat.echoes import Source
 from tim_plugin.proxy.chat.history import History
-from tim_plugin.proxy.chat.messages import Message
+from tim_plugin.proxy.chat.marks import MARK
+from tim_plugin.proxy.chat.messages import IMAGE_ROLES, Message
 from tim_plugin.proxy.chat.prompt import Prompt
 from tim_plugin.proxy.chat.reply import Reply, read_text
 from tim_plugin.proxy.chat.template import Template
 from tim_plugin.proxy.chat.tools import Tools
-from tim_plugin.proxy.errors import ApiError, context_full, warn_once
+from tim_plugin.proxy.chat.vision import Picture
+from tim_plugin.proxy.errors import ApiError, context_full, unsupported, warn_once
 from tim_plugin.proxy.limits import MAX_TURNS
 from tim_plugin.proxy.raw import raw_prompt
 from tim_plugin.proxy.sampling import Draw, Engine, Sample
@@ -35,6 +37,11 @@ _INLINE_BYTES = 32_000
 # Not the default pool, where the built-in engine's steps would wait behind them.
 _THREADS = ThreadPoolExecutor(4, "tim-proxy")
 _THINKING_OPTIONS = ("enable_thinking", "thinking")
+
+
+def work_size(body: bytes) -> int:
+    """For `aside`. A small file can hold a large image."""
+    return len(body) + _INLINE_BYTES * (b"base64" in body[:_INLINE_BYTES])
 
 
 async def aside(size: int, work: Callable[..., _T], *arguments: object) -> _T:
@@ -66,6 +73,18 @@ class Session:
         self.last_refusal: ApiError | None = None  # of the latest request
         self._by_reply: dict[Reply, Turn] = {}
         self._stored: dict[str, Turn] = {}
+        self._images: dict[str, Picture] = {}
+
+    def read_images(self, messages: Sequence[Message]) -> dict[str, Picture]:
+        """Those of a request, by the digests that then stand for them in its messages."""
+        with_images = [message for message in messages if MARK in message.content]
+        if not with_images:
+            return {}
+        if not self.template.vision:
+            raise unsupported("messages", f"Images are {self.template.image_support}")
+        if any(message.role not in IMAGE_ROLES for message in with_images):
+            raise unsupported("messages", "Only the user and tools can send images")
+        return self.template.vision.read(with_images, self._images, self._settings.context_length)
 
     async def complete(self, ask: Ask, size: int = 0) -> list[Turn]:
         """The request's `n` choices. They are recorded together once all have finished, or not at all."""
@@ -82,7 +101,9 @@ class Session:
             self.history.echoes.name_calls(reply)
             source, pieces = Source(reply, prompt.digest, prompt.echoes), [*prompt.pieces, reply.ids]
             is_raw, stored = ask.raw is not None, self._shared(ask.stored)
-            turns.append(Turn(source, pieces, sample, query.sampling, parent, base, routes_from, is_raw, stored))
+            turns.append(
+                Turn(source, pieces, sample, query.sampling, parent, base, routes_from, is_raw, stored, prompt.images)
+            )
         self.write(turns[::-1])  # so that the first choice counts as the latest
         self.add(turns[::-1])
         self.history.remember(prompt)
@@ -92,6 +113,7 @@ class Session:
         for turn in turns:
             self.turns.append(turn)
             self._by_reply[turn.reply] = turn
+            self._images |= {image.digest: image for image in turn.images}
             if not turn.is_raw:
                 self.history.echoes.add(turn.source)
             if turn.stored:
@@ -112,7 +134,7 @@ class Session:
     def prompt(self, ask: Ask, limit: int) -> Prompt:
         if ask.raw is not None:
             return raw_prompt(self.template, ask.raw, [turn for turn in self.turns if turn.is_raw], limit)
-        return self.history.prompt(ask.messages, ask.tools, self._options(ask), limit)
+        return self.history.prompt(ask.messages, ask.tools, self._options(ask), limit, ask.images)
 
     async def count_tokens(self, ask: Ask, size: int) -> int:
         Tools(ask.tools, self.template)
@@ -145,7 +167,8 @@ class Session:
 
     def _parent(self, prompt: Prompt) -> Turn | None:
         turns = (self._by_reply[reply] for reply in reversed(prompt.replies))
-        return next((turn for turn in turns if prompt.pieces[: len(turn.pieces)] == turn.pieces), None)
+        alike = (turn for turn in turns if prompt.pieces[: len(turn.pieces)] == turn.pieces)
+        return next((turn for turn in alike if _has_images_of(prompt, turn)), None)
 
     def _base(self, prompt: Prompt, parent: Turn | None) -> tuple[Turn | None, int]:
         """The earlier turn that starts most like the prompt, and for how many of its tokens that one has routes."""
@@ -154,7 +177,7 @@ class Session:
         for turn in dict.fromkeys([echoed, *self.turns[-1:]]):
             # The parent's tokens are trained with the routes that they were sampled with.
             if turn and turn is not parent and (parent is None or parent in turn.lineage()):
-                count = shared_tokens(turn.pieces, prompt.pieces)
+                count = shared_tokens(turn.pieces, prompt.pieces) if _has_images_of(prompt, turn) else 0
                 base, shared = (turn, count) if count > shared else (base, shared)
         return base, max(min(shared, base.routed, prompt.length - 1), 0) if base else 0
 
@@ -169,7 +192,8 @@ class Session:
             raise context_full(limit, prompt.length)
         room = min(filter(None, (limit - prompt.length, settings.response_length, ask.max_tokens)))
         ids, sampling = list(chain.from_iterable(prompt.pieces)), replace(settings.sampling, **ask.sampling)
-        return Query(ids, room, sampling, ask.seed, ask.stop, self.template.stop_ids, routes_from, ask.top)
+        stop_ids = self.template.stop_ids
+        return Query(ids, room, sampling, ask.seed, ask.stop, stop_ids, routes_from, ask.top, prompt.images)
 
     async def _sample(self, ask: Ask, query: Query, tools: Tools, opening: str) -> list[tuple[Reply, Sample]]:
         async def choice(index: int) -> tuple[Reply, Sample]:
@@ -191,3 +215,8 @@ class Session:
         finally:
             for task in tasks:
                 task.cancel()
+
+
+def _has_images_of(prompt: Prompt, turn: Turn) -> bool:
+    """Two images of one size have the same tokens, so those do not tell whether a prompt goes on from a turn."""
+    return [image.digest for image in prompt.images[: len(turn.images)]] == [image.digest for image in turn.images]

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tim_plugin.data.capture import capture_record
+from tim_plugin.data.capture import ImageKeys, capture_record
+from tim_plugin.data.image_check import RowImages
 from tim_plugin.data.routes import pad_routes
 from tim_plugin.data.trajectory import Trajectory
 from tim_plugin.engine.sampler import Sampling
@@ -17,6 +18,7 @@ from tim_plugin.proxy.ask import Stored
 from tim_plugin.proxy.chat.codec import shared_items
 from tim_plugin.proxy.chat.echoes import Ids, Source
 from tim_plugin.proxy.chat.reply import Reply
+from tim_plugin.proxy.chat.vision import Picture
 from tim_plugin.proxy.sampling import COLUMNS, Sample
 
 
@@ -28,6 +30,7 @@ class Turn:
     parent: the latest turn that this one goes on from, token for token.
     base: an earlier turn that starts alike. It holds the routes before `routes_from`, and the sample the rest.
     is_raw: whether the prompt came as it is, and not as messages.
+    images: the prompt's, in order. Turns share them.
     """
 
     source: Source
@@ -39,6 +42,7 @@ class Turn:
     routes_from: int = 0
     is_raw: bool = False
     stored: Stored | None = None
+    images: tuple[Picture, ...] = ()
 
     def __post_init__(self) -> None:
         self.length = sum(map(len, self.pieces))
@@ -95,11 +99,12 @@ class Branch(NamedTuple):
         versions = columns["versions"] if set(columns["versions"]) != {None} else None
         return Trajectory(ids, columns["mask"], columns["log_probs"], versions, self.leaf.routes())
 
-    def record(self, identity: str) -> dict[str, object]:
+    def record(self, identity: str, image_keys: ImageKeys) -> dict[str, object]:
         """As a line of a capture file. The settings that all its turns share are also given for the whole."""
         settings = {turn.sampling for turn in self.trained}
         shared = asdict(settings.pop()) if len(settings) == 1 else {}
         forced = [turn.start + at for turn in self.trained for at, drawn in enumerate(turn.sample.mask) if not drawn]
+        digests = [image.digest for image in self.leaf.images]
         return capture_record(
             self.trajectory(),
             id=identity,
@@ -107,6 +112,7 @@ class Branch(NamedTuple):
             sampling=[turn.sampling_record() for turn in self.trained],
             kept_sizes=self._kept_sizes(),
             **shared,
+            **image_keys.of(RowImages(digests) if digests else None),
         )
 
     def _kept_sizes(self) -> list[int] | None:
@@ -140,7 +146,8 @@ def branches(turns: Sequence[Turn]) -> list[Branch]:
 
 def records(turns: Sequence[Turn], name: str) -> Iterator[dict[str, object]]:
     """One at a time: together they repeat what the turns share, and can be a hundred times their size."""
-    return (branch.record(f"{name}/{index}") for index, branch in enumerate(branches(turns)))
+    image_keys = ImageKeys({image.digest: image.file for turn in turns for image in turn.images})
+    return (branch.record(f"{name}/{index}", image_keys) for index, branch in enumerate(branches(turns)))
 
 
 def shared_tokens(left: Sequence[Ids], right: Sequence[Ids]) -> int:

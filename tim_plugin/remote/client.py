@@ -10,6 +10,7 @@ from pydantic_core import from_json, to_json
 from tim_plugin.data.routes import RouteLayout
 from tim_plugin.errors import TimError
 from tim_plugin.remote.protocol import Answer, Protocol, Query, base_url
+from tim_plugin.remote.vllm_images import VllmImages
 
 CONNECT_SECONDS = 30.0
 # Below the five seconds after which both engines close an idle connection.
@@ -37,15 +38,17 @@ class Client:
         self._tls = httpx.create_ssl_context()
         # One connection each. httpx's own pool scans all its connections for every request.
         self._idle: list[httpx.AsyncHTTPTransport] = []
+        self._vllm_images = VllmImages(self._call)
 
     async def connect(self) -> "Client":
         self.protocol = Protocol(self.url, await self._call("/v1/models", None))
         return self
 
     async def complete(self, query: Query, layout: RouteLayout | None) -> Answer:
-        return self.protocol.read(
-            await self._call(self.protocol.path, self.protocol.body(query, layout)), query, layout
-        )
+        body = self.protocol.body(query, layout)
+        if query.images and self.protocol.engine == "vllm":
+            return self.protocol.read(await self._vllm_images.complete(query, body), query, layout)
+        return self.protocol.read(await self._call(self.protocol.path, body), query, layout)
 
     async def close(self) -> None:
         """Before the event loop ends. A later call opens new connections."""

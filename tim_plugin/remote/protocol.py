@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
+from tim_plugin.data.images import ImageFile
 from tim_plugin.data.route_codec import decode_routes, decode_sglang_routes
 from tim_plugin.data.routes import RouteLayout, validate_routes
 from tim_plugin.data.sampling_sets import SamplingSets
@@ -21,7 +22,10 @@ def usable_context(engine: str, length: int | None) -> int | None:
 
 @dataclass(frozen=True)
 class Query:
-    """One completion. The routes of the tokens before `routes_from` are already known."""
+    """One completion. The routes of the tokens before `routes_from` are already known.
+
+    `prompt_ids` hold the placeholders of the `images` in full.
+    """
 
     prompt_ids: list[int]
     max_new_tokens: int
@@ -31,6 +35,7 @@ class Query:
     stop_ids: Collection[int] = ()
     routes_from: int = 0
     top: int = 0
+    images: Sequence[ImageFile] = ()
 
 
 class KeptSets(NamedTuple):
@@ -119,6 +124,7 @@ class Protocol:
             "top_logprobs_num": query.top,
             "return_routed_experts": layout is not None,
             "routed_experts_start_len": query.routes_from if layout else 0,
+            **({"image_data": [image.data_url() for image in query.images]} if query.images else {}),
         }
 
     def read(self, reply: Any, query: Query, layout: RouteLayout | None) -> Answer:
@@ -164,7 +170,8 @@ def _read_sglang(reply: Any, query: Query, layout: RouteLayout | None) -> Answer
     if finish == "abort" and not meta.get("output_token_logprobs"):
         return Answer([], [], finish)
     if meta.get("prompt_tokens", sent) != sent:
-        raise TimError(f"sglang ran on {meta['prompt_tokens']} of {sent} prompt ids. Turn off --allow-auto-truncate")
+        fix = "Give it the checkpoint's own image sizes" if query.images else "Turn off --allow-auto-truncate"
+        raise TimError(f"sglang ran on {meta['prompt_tokens']} of {sent} prompt ids. {fix}")
     steps, version = meta["output_token_logprobs"], str(meta.get("weight_version"))
     ids = [step[1] for step in steps]
     answer = Answer(reply.get("output_ids", ids), [step[0] for step in steps], finish)

@@ -17,14 +17,17 @@ def unsound_rows(config: TimConfig, rollouts: Rollouts) -> dict[int, str]:
         if audit is None:
             continue
         name = rollouts.ids[row]
-        if audit.problem and config.token_passthrough:
+        difference = audit.images.difference if audit.images else None
+        if difference and config.token_passthrough:
+            reasons[row] = f"The trainer's images are not the engine's in trajectory {name}: {difference.what}."
+        elif audit.problem and config.token_passthrough:
             reasons[row] = (
                 f"The trainer's tokens are not the engine's in trajectory {name}, {audit.problem}. "
                 "The agent loop has to pass sampled ids on unchanged, and never re-encode their text."
             )
-            if config.needs_sound_rollouts:
-                raise TimError(f"{reasons[row]} To train on them anyway, set ++tim.token_passthrough=false")
-        elif audit.fallback:
+        if row in reasons and config.needs_sound_rollouts:
+            raise TimError(f"{reasons[row]} To train on them anyway, set ++tim.token_passthrough=false")
+        if row not in reasons and audit.fallback:
             reasons[row] = f"In trajectory {name}, {audit.fallback}."
         if audit.fault:
             raise TimError(f"Trajectory {name} cannot be trained on: {audit.fault}")
@@ -47,4 +50,8 @@ def audit_sums(config: TimConfig, rollouts: Rollouts) -> Sums:
         sums["trajectories"] = len(rollouts.real_rows)
         sums["checked"] = sum(audit.is_checked for audit in audits)
         sums["reencoding_differs"] = sum(audit.reencoding_differs for audit in audits)
+    if images := [audit.images for audit in audits if audit.images]:
+        sums["image_rows"] = len(images)
+        sums["images_checked"] = sum(row.is_checked for row in images)
+        sums["images_differ"] = sum(row.difference is not None for row in images)
     return sums

@@ -25,6 +25,8 @@ _RATIOS = {
     "partial_ratio": ("partial", "versioned"),
     "passthrough_checked_ratio": ("checked", "trajectories"),
     "reencoding_differs_ratio": ("reencoding_differs", "checked"),
+    "images_checked_ratio": ("images_checked", "image_rows"),
+    "images_differ_ratio": ("images_differ", "image_rows"),
     "fallback_row_ratio": ("fallback_rows", "rows_seen"),
     "on_policy_token_ratio": ("on_policy_tokens", "tokens"),
     "experimental/sign_imbalance": ("shift", "abs_shift"),

@@ -2,12 +2,14 @@
 
 import asyncio
 import contextvars
+from collections.abc import Mapping, Sequence
 from uuid import uuid4
 
 from verl.workers.config import RolloutConfig
 from verl.workers.rollout.llm_server import LLMServerClient
 
 from tim_adapters.verl.engines.known import engine_named
+from tim_plugin.data.images import Image, ImageFile, open_image
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.proxy.errors import unsupported
 from tim_plugin.remote.protocol import Answer, Query
@@ -20,15 +22,32 @@ def training_sampling(rollout: RolloutConfig) -> Sampling:
 class VerlEngine:
     """`params` are veRL's for this episode, which differ from the training run's in validation.
 
-    Routes are left out here, since `trace` attaches them for every agent loop.
+    `image_options` are the processor's. Routes are left out here, since `trace` attaches them for every agent loop.
     """
 
-    def __init__(self, client: LLMServerClient, params: dict[str, object], rollout: RolloutConfig) -> None:
-        self._client, self._params, self._rollout = client, params, rollout
+    def __init__(
+        self,
+        client: LLMServerClient,
+        params: dict[str, object],
+        rollout: RolloutConfig,
+        image_options: Mapping[str, object] | None = None,
+    ) -> None:
+        self._client = client
+        self._params = params
+        self._rollout = rollout
+        self._image_options = dict(image_options or {})
+        self._decoded: dict[str, Image] = {}
         self._request_id = uuid4().hex  # keeps the episode on the server that has its prefix cached
         # Calls come from the HTTP server's tasks, and have to be traced as this episode's.
         self._context = contextvars.copy_context()
         self.versions: list[int] = []
+
+    async def images(self, files: Sequence[ImageFile]) -> list[Image]:
+        """As veRL takes them. Each is decoded once."""
+        for image in files:
+            if image.digest not in self._decoded:
+                self._decoded[image.digest] = await asyncio.to_thread(open_image, image.file)
+        return [self._decoded[image.digest] for image in files]
 
     async def generate(self, query: Query) -> Answer:
         for name, value in vars(training_sampling(self._rollout)).items():
@@ -39,7 +58,10 @@ class VerlEngine:
             raise unsupported("seed", "It would make the rollouts of a group alike. Leave it out of the request")
         params = self._params | {"max_tokens": query.max_new_tokens, "logprobs": True}
         params |= engine_named(self._rollout.name).stop_params(query)
-        call = self._client.generate(request_id=self._request_id, prompt_ids=query.prompt_ids, sampling_params=params)
+        request: dict[str, object] = {"prompt_ids": query.prompt_ids, "sampling_params": params}
+        if query.images:
+            request |= {"image_data": await self.images(query.images), "mm_processor_kwargs": self._image_options}
+        call = self._client.generate(request_id=self._request_id, **request)
         output = await self._context.run(asyncio.create_task, call)
         ids, extra = list(output.token_ids), output.extra_fields
         if ids:

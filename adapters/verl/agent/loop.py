@@ -5,9 +5,10 @@ import math
 import secrets
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import openai
+from omegaconf import OmegaConf
 from verl.experimental.agent_loop.agent_loop import (
     AgentLoopBase,
     AgentLoopOutput,
@@ -18,6 +19,7 @@ from verl.experimental.agent_loop.agent_loop import (
 
 from tim_adapters.verl.agent import trace
 from tim_adapters.verl.agent.engine import VerlEngine, training_sampling
+from tim_adapters.verl.agent.prompts import with_inline_images
 from tim_adapters.verl.settings.agent import LOOP, load_agent
 from tim_plugin import TimError, Trajectory
 from tim_plugin.config import AgentConfig
@@ -29,10 +31,10 @@ from tim_plugin.proxy.access import session_key
 from tim_plugin.proxy.app import create_app
 from tim_plugin.proxy.chat.rehearsal import load_template
 from tim_plugin.proxy.errors import CONTEXT_FULL, UNSUPPORTED
-from tim_plugin.proxy.limits import Limits
+from tim_plugin.proxy.limits import IMAGES_BODY_BYTES, Limits
 from tim_plugin.proxy.session import Session, Settings
 from tim_plugin.proxy.sessions import Sessions
-from tim_plugin.proxy.turns import Branch
+from tim_plugin.proxy.turns import Branch, branches
 from tim_plugin.remote.protocol import usable_context
 
 
@@ -45,6 +47,12 @@ class _Host:
         options = worker.config.data.get("apply_chat_template_kwargs")
         stops = stop_ids(model.hf_config, model.generation_config)
         self.template, notes = load_template(worker.tokenizer, stops, options)
+        self.image_options: dict[str, Any] = {}
+        if hasattr(processor := getattr(worker, "processor", None), "image_processor"):
+            given = OmegaConf.create(worker.config.data.get("mm_processor_kwargs") or {})
+            self.image_options = cast(dict[str, Any], OmegaConf.to_container(given, resolve=True))
+            self.template.take_images(processor, self.image_options)
+            logger.info("The agent's images: %s", self.template.image_support)
         logger.info(
             "; ".join(
                 [f"The agent's tools: {self.template.tool_support}", *(f"chat template: {note}" for note in notes)]
@@ -56,7 +64,8 @@ class _Host:
         self.settings = Settings(
             min(filter(None, bounds)), rollout.response_length, training_sampling(rollout), config.keep_reasoning
         )
-        self.sessions, self._key = Sessions(None, Limits()), secrets.token_hex(32)
+        self.sessions = Sessions(None, Limits(IMAGES_BODY_BYTES) if self.template.vision else Limits())
+        self._key = secrets.token_hex(32)
         open_files.raise_limit()  # each episode has a connection, with both ends in this process
         self._listener = server.listen("127.0.0.1", 0)
         self._server = server.WebServer(create_app(self.sessions, model.path, self._key))
@@ -88,12 +97,13 @@ class OpenAIAgentLoop(AgentLoopBase):
 
     async def run(self, sampling_params: dict[str, object], **row: object) -> AgentLoopOutput | list[AgentLoopOutput]:
         host, started = self.host, time.perf_counter()
-        engine = VerlEngine(self.server_manager, sampling_params, self.rollout_config)
+        engine = VerlEngine(self.server_manager, sampling_params, self.rollout_config, host.image_options)
         session = Session(host.template, engine, host.settings)
         try:
             reward, details = await self._episode(session, row)
             # If every token was forced, the reward still counts in its group.
-            trajectories = session.trajectories() or [Branch(turn, []).trajectory() for turn in session.turns[-1:]]
+            trained = branches(session.turns) or [Branch(turn, []) for turn in session.turns[-1:]]
+            trajectories = [branch.trajectory() for branch in trained]
             self._check(trajectories)
         except Exception as error:
             if host.config.on_error == "skip" and not isinstance(error, TimError):
@@ -103,17 +113,25 @@ class OpenAIAgentLoop(AgentLoopBase):
             trace.fail(f"the agent {host.config.function} failed. {type(error).__name__}: {error}{hint}")
             # Something has to reach the trainer, to carry that.
             trajectories, reward, details = [Trajectory([0, 0], [0, 1], [0.0, -1.0])], 0.0, {}
+            trained = []
         versions = engine.versions or [0]
         # The older trainer fails on an episode that lacks a key, as one that overflows does.
         details = details if self.config.trainer.use_v1 else {}
         extra = {"min_global_steps": min(versions), "max_global_steps": max(versions), "reward_extra_info": details}
         outputs = [self._output(trajectory, extra, time.perf_counter() - started) for trajectory in trajectories]
+        for output, branch in zip(outputs, trained, strict=False):
+            if branch.leaf.images:
+                output.multi_modal_data = {"images": await engine.images(branch.leaf.images)}
+                output.mm_processor_kwargs = host.image_options
         outputs[-1].reward_score = reward  # veRL gives it to the others
         return outputs[0] if len(outputs) == 1 else outputs
 
     async def _episode(self, session: Session, row: dict[str, Any]) -> tuple[float | None, dict[str, object]]:
         host, name = self.host, secrets.token_hex(16)
-        sample = row | {"messages": [dict(message) for message in row["raw_prompt"]]}
+        messages = [dict(message) for message in row["raw_prompt"]]
+        if host.template.vision:
+            messages = await asyncio.to_thread(with_inline_images, messages)
+        sample = row | {"messages": messages}
         with host.sessions.held(name, session):
             async with host.client(name) as client:
                 try:

@@ -6,22 +6,22 @@ Faults travel to the trainer with the trajectory, because veRL's V1 logs an agen
 import asyncio
 import json
 import math
-import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from verl.experimental.agent_loop import AgentLoopOutput, AgentLoopWorker
 
 from tim_adapters.patch import Original, install_methods, patch
 from tim_adapters.verl import compat
+from tim_adapters.verl.agent.images import ImageTracer
 from tim_adapters.verl.fields import SETS_FIELD, TOP_FIELD, TRACE_FIELD
 from tim_plugin import TimError
 from tim_plugin.data.calls import EngineCall
+from tim_plugin.data.image_check import RowImages, checksum
 from tim_plugin.data.passthrough import Audit, audit, reencoding_differs
 from tim_plugin.data.routes import RouteLayout, pad_routes, validate_routes
 from tim_plugin.data.set_codec import decode_sets, decode_top, encode_sets, encode_top
@@ -35,6 +35,7 @@ class Wanted(NamedTuple):
         optional: the features that a row goes without if it lacks their records.
         is_lenient: a row that fails the token check is still trained on, and so gets no records.
         fills_log_probs: a row with no log-probs gets NaN, since veRL expects them only because the plugin asks.
+        keeps_images: the latest rollouts' images are held for a capture.
     """
 
     layout: RouteLayout | None = None
@@ -44,6 +45,7 @@ class Wanted(NamedTuple):
     optional: frozenset[str] = frozenset()
     is_lenient: bool = False
     fills_log_probs: bool = False
+    keeps_images: bool = False
 
 
 @dataclass
@@ -63,7 +65,10 @@ _rollout: ContextVar[_Rollout | None] = ContextVar("tim_rollout", default=None)
 
 class _Tracer:
     def __init__(self, worker: AgentLoopWorker, wanted: Wanted) -> None:
-        self.worker, self.wanted = worker, wanted
+        self.worker = worker
+        self.wanted = wanted
+        takes_images = hasattr(getattr(worker, "processor", None), "image_processor")
+        self.images = ImageTracer(worker, wanted.keeps_images) if takes_images else None
 
     @patch(f"{compat.AGENT_WORKER}._run_agent_loop", expects=("sampling_params", "trajectory", "agent_name"))
     async def _run(
@@ -77,8 +82,10 @@ class _Tracer:
     ) -> object:
         """Every recipe: starts the record of a rollout."""
         token = _rollout.set(_Rollout(agent_name, validating=trajectory["validate"]))
+        name = "_".join(str(row[key]) for key in ("uid", "session_id") if key in row)
         try:
-            return await original(sampling_params, trajectory, agent_name=agent_name, **row)
+            with self.images.following(name) if self.images and not trajectory["validate"] else nullcontext():
+                return await original(sampling_params, trajectory, agent_name=agent_name, **row)
         finally:
             _rollout.reset(token)
 
@@ -92,7 +99,9 @@ class _Tracer:
                     differs = False
                     if self.wanted.checks_tokens:
                         differs = await asyncio.to_thread(reencoding_differs, self.worker.tokenizer, ids)
-                    _attach(segment, rollout, self.wanted, differs)
+                    audited = _attach(segment, rollout, self.wanted, differs)
+                    if self.images and not audited.problem:
+                        await self.images.check(segment, [call for _, _, call in audited.sources])
                 except Exception as error:  # veRL would drop the prompt's whole group
                     _attach(segment, _Rollout(rollout.loop, fault=rollout.fault, error=describe(error)), self.wanted)
         result = await original(output, validate, **row)
@@ -104,18 +113,21 @@ class _Tracer:
 
 @patch(f"{compat.ENGINE_CLIENT}.generate", expects=("prompt_ids", "sampling_params"))
 async def _generate(
-    tracer: _Tracer, original: Original, client: object, *args: object, prompt_ids: list[int], **kwargs: object
+    tracer: _Tracer, original: Original, client: object, *args: object, prompt_ids: list[int], **kwargs: Any
 ) -> object:
     """Every recipe: notes each engine call.
 
     On the base class, to see each part of a rollout that a subclass resumes under new weights.
     """
     prompt = list(prompt_ids)  # the agent loop may extend its list later
-    output = await original(client, *args, prompt_ids=prompt_ids, **kwargs)
     is_policy = client is tracer.worker.llm_client  # and not a teacher's
+    images = await tracer.images.sent(prompt, kwargs.get("image_data")) if tracer.images and is_policy else None
+    output = await original(client, *args, prompt_ids=prompt_ids, **kwargs)
     if is_policy and (rollout := _rollout.get()):
         try:
             _note(rollout, prompt, output, tracer.wanted)
+            if tracer.images:
+                tracer.images.note_call(rollout.calls[-1], images, output.extra_fields)
         except Exception as error:
             rollout.error = describe(error)
     return output
@@ -144,11 +156,13 @@ def _narrow_routes(dtype: torch.dtype, original: Original, output: AgentLoopOutp
     return fields
 
 
-def install(worker: object, wanted: Wanted) -> None:
+def install(worker: object, wanted: Wanted) -> bool:
+    """Returns whether images are followed too."""
     install_methods(tracer := _Tracer(worker, wanted), on=worker)
     _generate.install(tracer)
     if wanted.layout and wanted.layout.dtype.itemsize == 1:
         _narrow_routes.install(wanted.layout.dtype)
+    return tracer.images is not None
 
 
 def fail(reason: str) -> None:
@@ -164,13 +178,15 @@ def read_trace(trace: str | None, token_ids: list[int] | torch.Tensor) -> Audit 
     if not trace:
         return None
     fields = json.loads(trace)
-    if fields.pop("checksum") != _checksum(token_ids) and fields["problem"] is None:
+    if fields.pop("checksum") != checksum(token_ids) and fields["problem"] is None:
         fields["problem"] = "whose ids changed between the agent loop and the trainer"
     fields["versions"] = [tuple(part) for part in fields["versions"]]
+    if "images" in fields:
+        fields["images"] = RowImages.from_json(fields["images"])
     return Audit(**fields)
 
 
-def _attach(output: AgentLoopOutput, rollout: _Rollout, wanted: Wanted, differs: bool = False) -> None:
+def _attach(output: AgentLoopOutput, rollout: _Rollout, wanted: Wanted, differs: bool = False) -> Audit:
     """Whatever is wrong with a trajectory, it gets every field, since veRL has to be able to batch it."""
     token_ids = [*output.prompt_ids, *output.response_ids]
     mask = [0] * len(output.prompt_ids) + list(output.response_mask)
@@ -219,9 +235,10 @@ def _attach(output: AgentLoopOutput, rollout: _Rollout, wanted: Wanted, differs:
         "fallback": next(iter(fallbacks), None),
         "is_checked": bool(rollout.calls) and not rollout.error,
         "has_log_probs": not is_filled,
-        "checksum": _checksum(token_ids),
+        "checksum": checksum(token_ids),
     }
     fields[TRACE_FIELD] = json.dumps(trace) if rollout.calls or faults or fallbacks else None
+    return result
 
 
 def _draws(result: Audit, length: int, wanted: Wanted) -> dict[str, str]:
@@ -251,7 +268,3 @@ def _audit(output: AgentLoopOutput, token_ids: list[int], mask: list[int], calls
         if values is not None and len(values) != len(output.response_ids):
             return Audit(f"which has {len(output.response_ids)} ids and {len(values)} in {name}", [])
     return audit(token_ids, mask, calls) if calls else Audit(None, [])
-
-
-def _checksum(token_ids: list[int] | torch.Tensor) -> int:
-    return zlib.crc32(np.asarray(token_ids, dtype="<i8").tobytes())

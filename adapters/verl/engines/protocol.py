@@ -60,6 +60,10 @@ class Engine(Protocol):
         """Exact mode: what the server samples once it has the trainer's `buffers`, and how it runs, for the log."""
         raise TimError(f"exact mode does not run in the engine {launch.get('rollout.name')!r}")
 
+    def follow_images(self, servers: Servers) -> None:
+        """For a model that takes images: have each answer say what the engine made of them."""
+        return
+
     def head_check_obstacle(self, launch: Launch) -> str | None:
         """Why it cannot score a prompt, which is how its head is checked."""
         return None

@@ -16,10 +16,10 @@ from torch import Tensor
 
 from tim_adapters.installed import installed_before, require_supported
 from tim_adapters.patch import Original, patch
-from tim_adapters.sglang import ENABLE, EXACT_ADAPTER, FP32_ROUTER
+from tim_adapters.sglang import ENABLE, EXACT_ADAPTER, FP32_ROUTER, IMAGE_CACHE
 from tim_adapters.sglang.weights import ACTION, LIVE, REFRESH, WITNESS, ranks_in
 from tim_adapters.verl import workers
-from tim_adapters.verl.engines import draws, exact, schemes, sglang_draws
+from tim_adapters.verl.engines import draws, exact, images, schemes, sglang_draws
 from tim_adapters.verl.engines.disaggregation import join_legs, note_prefill, with_decoders
 from tim_adapters.verl.engines.live import Access, ServerSide
 from tim_adapters.verl.engines.protocol import Engine, Held, NamedServers, Servers, is_readable, read_ranks
@@ -73,6 +73,8 @@ class Sglang(Engine):
             launch.enable_in_workers(FP32_ROUTER)
         if launch.tim.fp32_lm_head or launch.tim.routing_replay or launch.tim.fp32_router:
             launch.enable_in_workers(ENABLE)
+        if launch.tim.repair:
+            launch.enable_in_workers(IMAGE_CACHE)
         draws.derive(launch, launch.drafts_with_mtp or bool(launch.get(f"{_OPTIONS}.speculative_algorithm")))
 
     def scheme(self, launch: Launch) -> Scheme | None:
@@ -97,6 +99,9 @@ class Sglang(Engine):
     ) -> tuple[Evidence, str]:
         temperature = launch.get("rollout.temperature")
         return exact.sample_evidence(server, _ask_witness, self.abort, prompts, temperature, buffers), "SGLang"
+
+    def follow_images(self, servers: Servers) -> None:
+        images.install(servers, images.in_sglang)
 
     def stop_params(self, query: Query) -> dict[str, object]:
         return {"stop_token_ids": sorted(query.stop_ids)}

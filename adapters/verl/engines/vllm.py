@@ -12,7 +12,7 @@ from torch import Tensor
 from tim_adapters.installed import installed_before, require_supported
 from tim_adapters.patch import patch
 from tim_adapters.verl import workers
-from tim_adapters.verl.engines import draws, exact, schemes, vllm_draws
+from tim_adapters.verl.engines import draws, exact, images, schemes, vllm_draws
 from tim_adapters.verl.engines.disaggregation import join_legs, note_prefill, with_decoders
 from tim_adapters.verl.engines.live import Access, ServerSide
 from tim_adapters.verl.engines.protocol import Engine, Held, NamedServers, Servers, is_readable, read_ranks
@@ -94,6 +94,9 @@ class Vllm(Engine):
         if on_head and not installed_before("vllm", "0.25"):
             return "newer vLLM scores no prompt while its head takes an adapter"
         return None
+
+    def follow_images(self, servers: Servers) -> None:
+        images.install(servers, images.in_vllm)
 
     def stop_params(self, query: Query) -> dict[str, object]:
         params: dict[str, object] = {"stop_token_ids": sorted(query.stop_ids)}

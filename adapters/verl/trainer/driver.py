@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from tim_adapters.patch import Original, patch
-from tim_adapters.verl import compat, workers
+from tim_adapters.verl import compat, tiles, workers
 from tim_adapters.verl.actor import alignment, loss
 from tim_adapters.verl.engines.known import engine_named
 from tim_adapters.verl.engines.protocol import Servers
@@ -79,6 +79,8 @@ class Driver:
             self._run.guard.before_stop = self._save_before_stop
         self._log.install(self)
         self._connect.install(self)
+        if launch.tim.features:
+            tiles.install_in_driver()
 
     def _run_info(self, tim: TimConfig) -> RunInfo:
         launch = Launch(self._launch.config, tim)
@@ -226,7 +228,10 @@ class Driver:
         self._counts = []
         consequence = "this batch is trained as without the plugin"
         with self._timed(), self._failures.contained(consequence, is_fatal=tim.needs_sound_rollouts):
-            weights = self._run.before_update(read(), step)
+            rollouts = read()
+            if self._setup.images:
+                self._setup.images.add_to(rollouts)
+            weights = self._run.before_update(rollouts, step)
             write(weights if tim.weighs_loss else None)
         if self._counts or self._has_leftovers:
             with self._failures.contained("the training ranks' totals are not reset"):

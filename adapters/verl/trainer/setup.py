@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 from omegaconf import OmegaConf
 
-from tim_adapters.verl import compat, workers
+from tim_adapters.verl import compat, tiles, workers
 from tim_adapters.verl.actor import alignment, loss
 from tim_adapters.verl.agent import trace
 from tim_adapters.verl.engines.known import engine_named
 from tim_adapters.verl.engines.protocol import Servers
 from tim_adapters.verl.settings import SWITCHES, Launch, conflicts
+from tim_adapters.verl.trainer.images import AgentImages
 from tim_plugin import TimConfig, TimError
 from tim_plugin.config import AgentConfig, parse_config
 from tim_plugin.data.routes import RouteLayout
@@ -44,6 +45,7 @@ class Setup:
         self.off: list[str] = []
         self.actors: Servers = []
         self.follows_agents = False
+        self.images: AgentImages | None = None
         self._aligned: set[int] = set()
         self._launch = launch
         self._failures = failures
@@ -72,6 +74,9 @@ class Setup:
         followed = ["routing_replay", "score_centering", "agent", *["sampling_replay"] * self.replays_sets]
         with self._needed_by(followed, "the agent loops"):
             self._follow_agents(samplers)
+        if self.images:
+            with self._failures.contained("the engine's placeholder tokens are not checked", self.tim.guard == "stop"):
+                self._engine.follow_images(samplers.servers)
         with self._needed_by([*self.tim.corrections, *self.tim.losses, "bypass", "score_centering"], "the loss"):
             workers.call_each(actors, loss.install, self._block())
         self._align_backends()
@@ -144,8 +149,10 @@ class Setup:
             optional=frozenset(filter(tim.falls_back, tim.features)),
             is_lenient=is_lenient,
             fills_log_probs=is_lenient and not conflicts.launch_correction(self._launch.config),
+            keeps_images=tim.guard != "none" or bool(tim.capture.dir),
         )
-        workers.call_each(samplers.agents, _install_agents, wanted, tim.agent)
+        if any(workers.call_each(samplers.agents, _install_agents, wanted, tim.agent, bool(self._launch.tim.features))):
+            self.images = AgentImages(samplers.agents, self._failures)
         self.follows_agents = True
 
     def _align_backends(self) -> None:
@@ -184,9 +191,13 @@ def _align(process: object, *args: Any) -> None:
         raise
 
 
-def _install_agents(worker: object, wanted: trace.Wanted, agent: AgentConfig | None) -> None:
-    trace.install(worker, wanted)
+def _install_agents(worker: object, wanted: trace.Wanted, agent: AgentConfig | None, adds_models: bool) -> bool:
+    """Returns whether images are followed."""
+    if adds_models:
+        tiles.install_in_agent_loops(worker)
+    follows_images = trace.install(worker, wanted)
     if agent:
         from tim_adapters.verl.agent import loop
 
         loop.install(worker, agent)
+    return follows_images

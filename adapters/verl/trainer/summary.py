@@ -26,6 +26,9 @@ def summary(
     lines = [("rollout", f"log-probs from {launch.get('rollout.name')}")]
     if tim.token_passthrough and setup.follows_agents:
         lines.append(("both", "token_passthrough: trained ids are checked against the engine's"))
+    if setup.images:
+        lines.append(("both", "images: each row's digests, order, sizes, placeholder tokens and positions are checked"))
+        lines.append(("both", "images: video and audio are unchecked, as are the positions of a row that has video"))
     if tim.agent:
         lines.append(("rollout", f"agent: {tim.agent.function}, through an OpenAI endpoint on loopback"))
     if layout := setup.layout:

@@ -135,6 +135,9 @@ def _read(driver: Driver, batch: DataProto, version: int) -> Rollouts:
         if audit and not audit.versions and driver.is_synchronous:  # DAPO's syncs name no version
             audit.versions.append((0, len(ids), version))
 
+    inputs = batch.non_tensor_batch.get("multi_modal_inputs", [None] * len(batch))
+    audits = [audit if own else audit and audit.without_pixels() for audit, own in zip(audits, inputs, strict=True)]
+
     def load_routes(rows: list[int]) -> list[torch.Tensor]:
         assert layout
         return [data["routed_experts"][row, spans[row]].to(layout.dtype) for row in rows]

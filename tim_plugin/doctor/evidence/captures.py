@@ -14,6 +14,7 @@ import torch
 from tim_plugin.data.batch import Batch
 from tim_plugin.data.diagnoses import LiveDiagnosis
 from tim_plugin.data.findings import Incident, Side
+from tim_plugin.data.image_check import ImageDifference
 from tim_plugin.data.run_info import RunInfo
 from tim_plugin.data.tally import Sums, merge
 from tim_plugin.doctor.causes import all_causes
@@ -25,6 +26,7 @@ from tim_plugin.step import metrics
 
 _BLOCK_BYTES, _SAMPLE_BYTES, _WORST_BYTES = 8 << 20, 64 << 20, 32 << 20
 _WORST_ROWS, _LAST_TURN = 64, 15  # later turns are too few to profile apart
+_IMAGE_DIFFERENCES = 4096
 _USUAL_ROWS = 128  # enough for a median
 PROBABILITY_EDGES = (1e-4, 1e-3, 0.01, 0.1, 0.3, 0.5, 0.7, 0.9, 0.99)
 
@@ -110,8 +112,8 @@ class CaptureStats:
     """`sample` is uniform and in random order; `worst` is worst first. Profiles are keyed as `_add` shows.
 
     `by_step` and `worst` leave out tokens with a defect, and those whose weights are declared to lag.
-    `diagnoses`, `incidents` and the paths of `records` are those that rows carry. The sync before each of
-    `unverified_steps` proved nothing.
+    `diagnoses`, `incidents`, `image_differences` and the paths of `records` are those that rows carry. The sync before
+    each of `unverified_steps` proved nothing.
     """
 
     rows: int = 0
@@ -133,6 +135,7 @@ class CaptureStats:
     incidents: list[Incident] = field(default_factory=list)
     unverified_steps: set[int] = field(default_factory=set)
     records: set[str] = field(default_factory=set)
+    image_differences: list[tuple[str, ImageDifference]] = field(default_factory=list)
     _last_sound: Table | None = None
 
     @classmethod
@@ -163,6 +166,8 @@ class CaptureStats:
             self.diagnoses.append(row.diagnosis)
         if row.sync_verified == 0:
             self.unverified_steps.add(row.step_key)
+        if row.image_difference and len(self.image_differences) < _IMAGE_DIFFERENCES:
+            self.image_differences.append((row.where, row.image_difference))
         if row.record:
             self.records.add(row.record)
         fault = Incident(row.sync_fault, row.step_key, row.step_key) if row.sync_fault else None
@@ -281,4 +286,5 @@ def blocks(rows: Iterable[Row]) -> Iterator[list[Row]]:
 
 
 def _size(row: Row) -> int:
-    return 1024 + 32 * len(row.mask) + (len(row.routes) if isinstance(row.routes, str) else 0)
+    routes = len(row.routes) if isinstance(row.routes, str) else 0
+    return 1024 + 32 * len(row.mask) + routes + sum(map(len, row.image_files))

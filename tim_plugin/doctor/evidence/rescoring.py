@@ -7,9 +7,10 @@ import numpy as np
 
 from tim_plugin.data.findings import Finding, Side
 from tim_plugin.doctor.cause import Cost, Residual
-from tim_plugin.doctor.causes import all_causes, precision, stale_weights, trials_up_to
+from tim_plugin.doctor.causes import all_causes, missing_image, precision, stale_weights, trials_up_to
 from tim_plugin.doctor.evidence.captures import CaptureStats, current_tokens
 from tim_plugin.doctor.evidence.experiment import Departure, Experiment
+from tim_plugin.doctor.evidence.images import name_rows
 from tim_plugin.doctor.evidence.selection import LOOKED_AT, rows_by_step, rows_of_nearest_step, select
 from tim_plugin.doctor.kl_stats import KLStats
 from tim_plugin.doctor.rescore.fit import Fit
@@ -48,6 +49,8 @@ class Rescoring:
 def with_trainer(stats: CaptureStats, reference: Reference) -> list[Row]:
     """Some rows of a capture that has only the engine's log-probs, with the model's in the trainer's place."""
     rows = rows_of_nearest_step(stats, reference, set())
+    if not rows and (lacking := lacking_images(stats, reference)):
+        raise TimError(f"there are no trainer_log_probs, and --model cannot stand in for the trainer. {lacking}")
     if not rows:
         raise TimError("no sampled token has a finite log-prob and a context that --model can score")
     scorer = Scorer(reference, select(rows, reference.model))
@@ -64,24 +67,35 @@ def with_trainer(stats: CaptureStats, reference: Reference) -> list[Row]:
 
 def rescore(stats: CaptureStats, reference: Reference, steps: set[int]) -> Rescoring:
     """On the one of `steps` that the model is nearest to, or of all if there are none."""
-    rows = rows_of_nearest_step(stats, reference, steps)
-    if not rows:
-        unfit = "Each token is from older weights, lacks a real log-prob or is outside the model's context"
-        return Rescoring(None, [f"{unfit}, so --model was not used."])
-    # In a capture that was thinned out, the rows with routes are rescored best. A broken row needs none to show it.
-    if not any(row.routes_omitted for row in rows if row in stats.broken):
-        rows = [row for row in rows if not row.routes_omitted] or rows
-    with_media = [row for row in rows if np.isin(row.token_ids, list(reference.media_ids)).any()]
-    text = [row for row in rows if row not in with_media]
-    notes = []
-    if with_media:
-        found = _Rescorer(stats, reference, with_media, lacks_images=True).run()
+    if blind := _best(stats, rows_of_nearest_step(stats, reference, steps, blind=True)):
+        found = _Rescorer(stats, reference, blind, lacks_images=True).run()
+        # That a side has the log-probs of the model without any image needs no image to show.
         if found.experiment and found.experiment.shown:
+            found.experiment.departures.clear()
             return found
-        notes.append(f"{len(with_media)} rows hold images, which a capture lacks. Nothing is concluded from them.")
-    found = _Rescorer(stats, reference, text, lacks_images=False).run() if text else Rescoring(None)
-    found.notes[:0] = notes
-    return found
+    if rows := _best(stats, rows_of_nearest_step(stats, reference, steps)):
+        return _Rescorer(stats, reference, rows, lacks_images=False).run()
+    unfit = "Each token is from older weights, lacks a real log-prob or is outside the model's context"
+    return Rescoring(None, [] if blind else [f"{unfit}, so --model was not used."])
+
+
+def lacking_images(stats: CaptureStats, reference: Reference) -> str | None:
+    """In words, the rows that cannot be rescored without their images."""
+    rows = [row for row in dict.fromkeys([*stats.worst, *stats.sample]) if reference.lacks_media(row)]
+    if not rows:
+        return None
+    reason = "The capture lacks the images or videos of"
+    if not reference.pixels and any(row.image_files for row in rows):
+        reason = "--model has no image processor that loads (some need torchvision) for"
+    count = f"{len(rows)} rows" if len(stats.sample) == stats.rows else f"{len(rows)} of the rows that were looked at"
+    return f"{reason} {count}, which could not be rescored: {name_rows([row.where for row in rows])}."
+
+
+def _best(stats: CaptureStats, rows: list[Row]) -> list[Row]:
+    """In a capture that was thinned out, the rows with routes are rescored best. A broken row needs none to show it."""
+    if any(row.routes_omitted for row in rows if row in stats.broken):
+        return rows
+    return [row for row in rows if not row.routes_omitted] or rows
 
 
 class _Rescorer:
@@ -216,6 +230,8 @@ class _Rescorer:
     def _from_residual(self, side: Side, fit: Fit, share: float) -> Finding | None:
         whole = current_tokens(self._rows[:LOOKED_AT])
         residual = Residual(side, fit, whole, share, self._may_have_moved, self._lacks_images)
+        if self._lacks_images:
+            return missing_image.from_residual(residual)
         tests = (cause.from_residual for cause in all_causes().values() if cause.from_residual)
         return next(filter(None, (test(residual) for test in tests)), None)
 
@@ -228,7 +244,7 @@ class _Rescorer:
 
     def _matches_earlier_trainer(self) -> bool:
         reference = self._scorer.reference
-        by_step = rows_by_step(self._stats, reference.model, set())
+        by_step = rows_by_step(self._stats, reference, set())
         earlier = [step for step in sorted(by_step) if 0 <= step < self._scorer.rows[0].step_key]
         for step in dict.fromkeys(earlier[:1] + earlier[-2:]):
             scorer = Scorer(reference, select(by_step[step][:2], reference.model))

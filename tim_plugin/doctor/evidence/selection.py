@@ -29,19 +29,26 @@ _MOST_STEPS = 16
 _ENGINE_HANDICAP = 2  # a stale engine matches a checkpoint at every later step too, so the trainer counts for more
 
 
-def rows_by_step(stats: CaptureStats, model: Model, steps: set[int]) -> dict[int, list[Row]]:
-    """Those that can be rescored: the worst few, and then any. No `steps` is all of them."""
+def rows_by_step(
+    stats: CaptureStats, reference: Reference, steps: set[int], blind: bool = False
+) -> dict[int, list[Row]]:
+    """Those that can be rescored: the worst few, and then any. No `steps` is all of them.
+
+    With `blind`, it is those that lack their images.
+    """
+    model = reference.model
     by_step: dict[int, list[Row]] = {}
     for row in dict.fromkeys([*stats.broken[: _MOST_ROWS // 2], *stats.sample]):
-        if (not steps or row.step_key in steps) and (row.trainer is not None) == stats.is_compared:
+        is_wanted = (not steps or row.step_key in steps) and reference.lacks_media(row) == blind
+        if is_wanted and (row.trainer is not None) == stats.is_compared:
             by_step.setdefault(row.step_key, []).append(row)
     for step, rows in by_step.items():
         by_step[step] = [block[index] for block in blocks(rows) for index in np.unique(_scorable(block, model).row)]
     return {step: rows for step, rows in by_step.items() if rows}
 
 
-def rows_of_nearest_step(stats: CaptureStats, reference: Reference, among: set[int]) -> list[Row]:
-    by_step = rows_by_step(stats, reference.model, among)
+def rows_of_nearest_step(stats: CaptureStats, reference: Reference, among: set[int], blind: bool = False) -> list[Row]:
+    by_step = rows_by_step(stats, reference, among, blind)
     steps = sorted(by_step)
     if len(steps) <= 1:
         return by_step[steps[0]] if steps else []

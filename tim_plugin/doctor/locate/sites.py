@@ -8,8 +8,11 @@ from torch import nn
 
 from tim_plugin.errors import TimError
 from tim_plugin.hf.structure import plain_modules
+from tim_plugin.hf.vision import tower_modules
 
 FINAL = "final"
+# Starts the name of each layer of the vision tower and the projector.
+TOWER = "vision "
 _BLOCKS = {
     "mixer": ("self_attn", "self_attention", "attn", "attention", "linear_attn", "mamba", "mixer", "conv"),
     "mlp": ("mlp", "block_sparse_moe", "feed_forward", "moe"),
@@ -33,11 +36,22 @@ class Site:
 def every_module(model: nn.Module) -> list[Site]:
     """For two models of one class. Single experts are left out, since each sees other tokens."""
     sites = []
+    tower = tower_modules(model)
     for name, module in plain_modules(model).items():
         if ".experts." not in name:
-            layer = re.search(r"\.(\d+)(\.|$)", name)
-            sites.append(Site(name, name, module, f"layer {layer[1]}" if layer else name.rpartition(".")[2]))
+            number = re.search(r"\.(\d+)(\.|$)", name)
+            layer = f"layer {number[1]}" if number else name.rpartition(".")[2]
+            if name in tower:
+                block = re.search(r"\.(?:layers|blocks)\.(\d+)", name)
+                layer = TOWER + (f"layer {block[1]}" if block else _tower_part(name))
+            sites.append(Site(name, name, module, layer))
     return sites
+
+
+def _tower_part(name: str) -> str:
+    if re.search(r"merger|connector|projector", name):
+        return "projector"
+    return "embeddings" if "embed" in name else "other"
 
 
 def boundaries(chunks: Sequence[nn.Module]) -> list[Site]:

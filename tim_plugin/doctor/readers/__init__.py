@@ -14,6 +14,8 @@ __all__ = ["NoRowsError", "read_rows", "with_neighbours"]
 
 _UNPACKED_NEIGHBOURS, _PACK_ROWS, _OPEN_PACKS = 7, 256, 4096  # these bound the memory
 _MOST_REASONS = 3
+# Of one file's images, so many characters are held for the later rows that repeat them.
+_IMAGE_TEXT = 1 << 29
 
 
 def read_rows(path: Path, notes: list[str]) -> Iterator[Row]:
@@ -60,7 +62,22 @@ def _read_file(path: Path, notes: list[str]) -> Iterator[Entry]:
 
 def _rows(entries: Iterable[Entry]) -> Iterator[Row]:
     rows = (parse_row(*part) for entry in entries for part in turns.by_settings(entry))
-    return with_neighbours(row for row in rows if row.mask.any())
+    return with_neighbours(row for row in _with_images(rows) if row.mask.any())
+
+
+def _with_images(rows: Iterable[Row]) -> Iterator[Row]:
+    files: dict[str, str] = {}
+    size = 0
+    for row in rows:
+        for digest, file in (row.image_data or {}).items():
+            size += len(file) - len(files.get(digest, ""))
+            files[digest] = file
+        row.image_data = None
+        if all(digest in files for digest in row.images):
+            row.image_files = tuple(files[digest] for digest in row.images)
+        while size > _IMAGE_TEXT:
+            size -= len(files.pop(next(iter(files))))
+        yield row
 
 
 def with_neighbours(rows: Iterator[Row]) -> Iterator[Row]:

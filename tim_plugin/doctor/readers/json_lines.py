@@ -58,7 +58,7 @@ def _values(path: Path, file: io.BufferedReader, notes: list[str]) -> Iterator[t
                 line += text.read(MAX_LINE)
                 start, limit = None, MAX_LINE
             else:
-                limit = MAX_LINE + _MAX_ROUTES * ('"routes"' in line)
+                limit = MAX_LINE + _MAX_ROUTES * ('"routes"' in line or '"image_data"' in line)
                 line += "" if line.endswith("\n") else text.readline(limit + 1 - len(line))
             if len(line) > limit:
                 raise TimError(f"{where} is longer than {limit >> 20} MiB. Write one trajectory a line")

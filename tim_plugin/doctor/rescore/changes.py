@@ -83,7 +83,10 @@ def ordered(changes: Sequence[Change]) -> Setup:
 
 @dataclass
 class Pass:
-    """A forward pass over some of the scorer's rows. `origins` has each token's position in its row, or -1."""
+    """A forward pass over some of the scorer's rows. `origins` has each token's position in its row, or -1.
+
+    `images` has each row's files.
+    """
 
     model: Model
     rows: list[int]
@@ -93,6 +96,7 @@ class Pass:
     positions: list[Array] | None = None
     contexts: list[AbstractContextManager[object]] = field(default_factory=list)
     edit_cache: CacheEdit | None = None
+    images: list[tuple[str, ...]] = field(default_factory=list)
 
     def splice(self, index: int, start: int, end: int, ids: Sequence[int] | Array = ()) -> None:
         """Put `ids` in place of a row's positions from `start` to `end`, none of which may be a scored one."""

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import torch
 
+from tim_plugin.doctor.rescore.images import Pixels
 from tim_plugin.doctor.rescore.scorer import Adapter, Reference
 from tim_plugin.errors import TimError
-from tim_plugin.hf.loading import adapter_base, load_model, load_pretrained, require_transformers
+from tim_plugin.hf.loading import adapter_base, load_image_processor, load_model, load_pretrained
 from tim_plugin.hf.sharded import hugging_face_folder
 from tim_plugin.hf.structure import media_ids
 from tim_plugin.hf.types import Model, Tokenizer
+from tim_plugin.hf.vision import image_token_id
 from tim_plugin.hf.widening import compute_in_float32
 from tim_plugin.log import progress
 
@@ -24,13 +26,12 @@ def load_reference(name: str, earlier: Sequence[str], device: str, trust_remote_
     """An adapter's base counts as an earlier model. Each computes in float32."""
     base = adapter_base(name)
     config = load_pretrained("AutoConfig", base or hugging_face_folder(name), trust_remote_code)
-    is_text_model = type(config) in require_transformers().MODEL_FOR_CAUSAL_LM_MAPPING or not media_ids(config)
-    kind = "AutoModelForCausalLM" if is_text_model else "AutoModelForImageTextToText"
+    pixels = load_pixels(name, trust_remote_code) if image_token_id(config) else None
 
     def load(source: str) -> Model:
         if adapter_base(source):  # merged into 16-bit weights, a small update would be lost
-            return load_model(source, torch.float32, device, trust_remote_code, kind)
-        model = load_model(source, "auto", device, trust_remote_code, kind)
+            return load_model(source, torch.float32, device, trust_remote_code, with_tower=bool(pixels))
+        model = load_model(source, "auto", device, trust_remote_code, with_tower=bool(pixels))
         if model.num_parameters() <= _HELD_IN_FLOAT32:
             return model.float()
         compute_in_float32(model)
@@ -46,7 +47,15 @@ def load_reference(name: str, earlier: Sequence[str], device: str, trust_remote_
         if [weight.shape for weight in other.parameters()] != [weight.shape for weight in model.parameters()]:
             raise TimError(f"--earlier {source} has another architecture than --model {name}")
     adapter = Adapter(older[base_name], json.loads(Path(name, "adapter_config.json").read_bytes())) if base else None
-    return Reference(model, older, adapter, media_ids(config))
+    return Reference(model, older, adapter, media_ids(config), pixels)
+
+
+def load_pixels(name: str, trust_remote_code: bool) -> Pixels | None:
+    """None if the checkpoint has no image processor."""
+    for source in filter(None, (hugging_face_folder(name), adapter_base(name))):
+        with suppress(TimError):
+            return Pixels(load_image_processor(source, trust_remote_code))
+    return None
 
 
 def load_tokenizer(name: str, trust_remote_code: bool) -> Tokenizer | None:

@@ -14,6 +14,7 @@ from tim_plugin.align.routing import replay_routes
 from tim_plugin.data.routes import validate_routes
 from tim_plugin.doctor.rescore.changes import Pass, Setup, Stage
 from tim_plugin.doctor.rescore.edits import editing_cache
+from tim_plugin.doctor.rescore.images import Pixels
 from tim_plugin.doctor.rows import Array, Row
 from tim_plugin.doctor.table import Table
 from tim_plugin.errors import TimError
@@ -21,6 +22,7 @@ from tim_plugin.hf.precision import fast_matmul
 from tim_plugin.hf.routers import route_layout
 from tim_plugin.hf.settings import HeadSettings, Settings, Variants, read_settings
 from tim_plugin.hf.types import Model
+from tim_plugin.hf.vision import image_token_id
 
 _BATCH_TOKENS = 8192
 _IMPOSSIBLE = -1e3  # in place of a log-prob that is not finite, so that distances stay finite
@@ -47,16 +49,31 @@ class Reference:
     model: Model
     earlier: Mapping[str, Model] = field(default_factory=dict)
     adapter: Adapter | None = None
-    media_ids: frozenset[int] = frozenset()  # those that stand for parts of images, which `model` is not given
+    media_ids: frozenset[int] = frozenset()  # those that stand for parts of images, videos and sounds
+    pixels: Pixels | None = None  # if the checkpoint has an image processor
+
+    def lacks_media(self, row: Row) -> bool:
+        """Whether the row has placeholders that the model cannot be given anything for."""
+        lacking = set(self.media_ids)
+        if self.pixels and row.image_files:
+            lacking.discard(image_token_id(self.model.config) or -1)
+        return bool(np.isin(row.token_ids, list(lacking)).any())
 
 
 class Scorer:
-    """Scores `table`'s tokens with plain transformers, and with inputs that it builds from the token ids alone."""
+    """Scores `table`'s tokens with plain transformers, and with inputs that it builds from the token ids and images."""
 
     def __init__(self, reference: Reference, table: Table) -> None:
         self.reference = reference
         self.model = reference.model
         self._set_up(table, read_settings(self.model.config, with_lists=True), self.model.device)
+        self._images = [() if reference.lacks_media(row) else row.image_files for row in self.rows]
+        for index, row in enumerate(self.rows):
+            if self._images[index] and reference.pixels:
+                reference.pixels.of_row(row)
+                # A model refuses images that have no placeholders, even after the last token that is scored.
+                end = np.flatnonzero(row.token_ids == image_token_id(self.model.config)).max(initial=0) + 1
+                self.token_ids[index] = row.token_ids[: max(end, len(self.token_ids[index]))]
         self.routes = self._read_routes()
 
     def _set_up(self, table: Table, declared: Settings, device: torch.device) -> None:
@@ -138,6 +155,7 @@ class Scorer:
         token_ids = [self.token_ids[row] for row in rows]
         routes = [self.routes[row] for row in rows] if self.routes else None
         run = Pass(self.model, rows, token_ids, [np.arange(len(ids)) for ids in token_ids], routes)
+        run.images = [self._images[row] for row in rows]
         for change in setup:
             change.prepare(self, run)
         return self.forward(run)
@@ -153,6 +171,8 @@ class Scorer:
             "position_ids": run.per_token(positions.__getitem__).clamp(0, max_positions(self.model) - 1),
             "use_cache": run.edit_cache is not None,
         }
+        if any(run.images) and self.reference.pixels:
+            inputs |= self.reference.pixels.inputs(run, [self.rows[row] for row in run.rows], inputs)
         if run.edit_cache:
             inputs["past_key_values"] = editing_cache(model, run.edit_cache)
         places = self._places(run)

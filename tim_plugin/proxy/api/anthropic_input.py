@@ -7,6 +7,7 @@ from pydantic import BaseModel, field_validator
 
 from tim_plugin.proxy.api.anthropic_tools import change_tools, read_toolbox
 from tim_plugin.proxy.api.request import Effort, Json, parse
+from tim_plugin.proxy.chat.marks import join_lines, mark_of_source
 from tim_plugin.proxy.chat.messages import Function, Message, ToolCall
 from tim_plugin.proxy.errors import unsupported
 
@@ -14,7 +15,7 @@ _TEXTS = ("text", "document", "search_result")
 _CHANGES = ("tool_addition", "tool_removal")
 _BLOCKS = {
     "assistant": ("text", "thinking", "redacted_thinking", "tool_use"),
-    "user": (*_TEXTS, *_CHANGES, "tool_result"),
+    "user": (*_TEXTS, *_CHANGES, "image", "tool_result"),
     "system": (*_TEXTS, *_CHANGES, "tool_result"),
 }
 
@@ -103,7 +104,7 @@ class Conversation:
             elif not is_cleared:
                 texts.append(self._text(block))
         if texts or (message.role == "user" and not message.content):
-            self.messages.append(Message(role=message.role, content="\n".join(texts)))
+            self.messages.append(Message(role=message.role, content=join_lines(texts)))
 
     def _result(self, block: _Block) -> str:
         text = self._content(block.content)
@@ -113,7 +114,7 @@ class Conversation:
         if content is None or isinstance(content, str):
             return content or ""
         parts = content if isinstance(content, list) else [content]
-        return "\n".join(self._text(parse(_Block, part, "messages", "A block of content")) for part in parts)
+        return join_lines([self._text(parse(_Block, part, "messages", "A block of content")) for part in parts])
 
     def _text(self, block: _Block) -> str:
         if block.type == "text":
@@ -121,6 +122,8 @@ class Conversation:
         if block.type == "tool_reference":  # the result of the client's own search for tools
             return self._change("tool_addition", {"type": "tool_reference", "name": block.tool_name})
         source = block.source
+        if block.type == "image":
+            return mark_of_source(source, "messages")
         if block.type == "search_result" and isinstance(source, str):
             return "\n".join(filter(None, (block.title, source, self._content(block.content))))
         if block.type == "document" and isinstance(source, dict) and source.get("type") in ("text", "content"):

@@ -73,6 +73,7 @@ class ApiRequest(BaseModel):
         }
         ask.sampling = {key: value for key, value in given.items() if value is not None}
         ask.seed, ask.options = request.seed, request.chat_template_kwargs
+        ask.images = session.read_images(ask.messages)
         return request, ask
 
     def ask(self, session: Session) -> Ask:

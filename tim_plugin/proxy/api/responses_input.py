@@ -9,7 +9,7 @@ from tim_plugin.proxy.api.openai_tools import is_hosted_search, model_arguments,
 from tim_plugin.proxy.api.request import Effort, Json, parse
 from tim_plugin.proxy.api.responses_output import CALL_ITEMS, locate_item
 from tim_plugin.proxy.api.toolbox import Tool, Toolbox, ToolKey
-from tim_plugin.proxy.chat.messages import Function, Message, ToolCall, join_text
+from tim_plugin.proxy.chat.messages import IMAGE_ROLES, Function, Message, ToolCall, join_text
 from tim_plugin.proxy.errors import ApiError, unsupported
 from tim_plugin.proxy.session import Session
 
@@ -108,7 +108,8 @@ class Conversation:
         if kind == "message" and item.role == "assistant":
             self._add_answer(_text(item.content))
         elif kind == "message":
-            self.messages.append(Message.model_validate({"role": item.role, "content": _text(item.content)}))
+            content = _text(item.content, item.role in IMAGE_ROLES)
+            self.messages.append(Message.model_validate({"role": item.role, "content": content}))
         elif kind == "reasoning":
             self._add_reasoning(_text(item.content) or item.encrypted_content or _text(item.summary))
         elif kind in _CALL_KINDS:
@@ -212,14 +213,14 @@ class Conversation:
         return tools
 
 
-def _text(content: str | list[Any] | Json | None) -> str:
+def _text(content: str | list[Any] | Json | None, takes_images: bool = False) -> str:
     if isinstance(content, dict):
         content = [content]
-    return join_text(content, "input") if isinstance(content, list) else content or ""
+    return join_text(content, "input", takes_images) if isinstance(content, list) else content or ""
 
 
 def _result_text(item: Item) -> str:
-    text = _text(item.output)
+    text = _text(item.output, takes_images=True)
     if item.type != "apply_patch_call_output":
         return text
     outcome = "The patch failed." if item.status == "failed" else "The patch was applied."

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from pydantic_core import from_json
 
+from tim_plugin.proxy.chat.marks import MARK
 from tim_plugin.proxy.chat.messages import Message
 from tim_plugin.proxy.chat.reply import Reply, cut
 from tim_plugin.proxy.chat.template import Template
@@ -140,7 +141,8 @@ def _digests(said: Sequence[Said]) -> list[str]:
     running = blake2b(digest_size=12)
     digests = [""]
     for one in said:
-        running.update(f"\0{one.message.role}\0{one.content.strip()}\0{one.calls}".encode())
+        content = one.content.strip().replace(MARK, "\0")  # the next proxy has another
+        running.update(f"\0{one.message.role}\0{content}\0{one.calls}".encode())
         digests.append(running.hexdigest())
     return digests
 

@@ -19,6 +19,7 @@ from tim_plugin.proxy.chat.prompt import Prompt
 from tim_plugin.proxy.chat.reply import Reply, cut
 from tim_plugin.proxy.chat.template import Template
 from tim_plugin.proxy.chat.tool_style import ARGUMENTS, NAME, PLAIN
+from tim_plugin.proxy.chat.vision import Picture
 from tim_plugin.proxy.errors import ApiError, context_full
 
 _MARK = f"@{secrets.token_hex(8)}"
@@ -44,6 +45,7 @@ class History:
         tools: Sequence[Mapping[str, object]],
         options: Mapping[str, Any],
         limit: int,
+        images: Mapping[str, Picture] | None = None,
     ) -> Prompt:
         """Changes nothing, so that a request which fails leaves no trace. Gives up early on one far over `limit`."""
         template, said = self._template, list(map(self.echoes.read, messages))
@@ -51,7 +53,12 @@ class History:
         pairs = enumerate(zip(said, prompt.echoes, strict=True))
         written = [self._write(one, echo, index, call_ids) for index, (one, echo) in pairs]
         translated = template.translate_roles(written, bool(tools))
+        if images and template.vision:
+            translated, digests = template.vision.for_template(translated)
+            prompt.images = tuple(images[digest] for digest in digests)
         text = template.render(translated, tools, strftime_now=self.started.strftime, **options)
+        if images and template.vision:
+            text = template.vision.expand(text, prompt.images)
         position = 0
         for index, group in groupby(_MARKED.finditer(text), lambda mark: int(mark[2])):
             marks, echo = list(group), prompt.echoes[index]

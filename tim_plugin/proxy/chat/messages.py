@@ -3,9 +3,13 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from pydantic import BaseModel, field_validator
+from pydantic import BaseModel, ValidationInfo, field_validator
 
+from tim_plugin.proxy.chat.marks import join_lines, mark_of_url
 from tim_plugin.proxy.errors import unsupported
+
+# Of the messages that may hold images. A template has no place for one in any other.
+IMAGE_ROLES = ("user", "tool")
 
 
 class Function(BaseModel):
@@ -37,14 +41,20 @@ class Message(BaseModel):
 
     @field_validator("content", mode="before")
     @classmethod
-    def _read_content(cls, content: object) -> object:
+    def _read_content(cls, content: object, info: ValidationInfo) -> object:
         if not isinstance(content, list):
             return "" if content is None else content
-        return join_text(content, "messages")
+        return join_text(content, "messages", info.data.get("role") in IMAGE_ROLES)
 
 
-def join_text(parts: Sequence[object], param: str) -> str:
-    texts = [part.get("text", part.get("refusal")) if isinstance(part, dict) else None for part in parts]
-    if not all(isinstance(text, str) for text in texts):
-        raise unsupported(param, "Only text parts are served, not images, audio or files")
-    return "\n".join(map(str, texts))
+def join_text(parts: Sequence[object], param: str, takes_images: bool = False) -> str:
+    texts = []
+    for part in parts:
+        fields = part if isinstance(part, dict) else {}
+        if takes_images and fields.get("type") in ("image_url", "input_image"):
+            texts.append(mark_of_url(fields.get("image_url"), param))
+        elif isinstance(text := fields.get("text", fields.get("refusal")), str):
+            texts.append(text)
+        else:
+            raise unsupported(param, "Only text parts are served, and images from the user or a tool")
+    return join_lines(texts)

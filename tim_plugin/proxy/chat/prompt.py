@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from tim_plugin.proxy.chat.echoes import Echo, Ids
 from tim_plugin.proxy.chat.reply import Reply
+from tim_plugin.proxy.chat.vision import Picture
 
 
 @dataclass
@@ -14,6 +15,7 @@ class Prompt:
     replies: those that it holds whole, in order.
     opening: how it ends: its last run of whitespace and think tags.
     encoded: the texts that were encoded for it, to be remembered if it is answered.
+    images: in the order of their placeholders.
     """
 
     digest: str
@@ -23,6 +25,7 @@ class Prompt:
     opening: str = ""
     encoded: dict[tuple[object, ...], Ids] = field(default_factory=dict)
     length: int = 0
+    images: tuple[Picture, ...] = ()
 
     def append(self, piece: Ids) -> None:
         self.pieces.append(piece)

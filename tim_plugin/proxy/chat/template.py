@@ -13,6 +13,7 @@ from tim_plugin.proxy.chat.reasoning import Think, find_think
 from tim_plugin.proxy.chat.roles import Roles, find_roles
 from tim_plugin.proxy.chat.tool_style import ToolStyle
 from tim_plugin.proxy.chat.trials import ANSWER, ANSWERED, ASKED, Messages, Trials
+from tim_plugin.proxy.chat.vision import Vision
 from tim_plugin.proxy.errors import ApiError, unsupported
 
 
@@ -26,6 +27,7 @@ class Template:
         role_ids: the stop ids that end a turn by starting the next.
         past_end_id: what it ends an earlier answer with, if not with the same token as the last.
         tool_style: None if tools are refused, for the reason in `no_tools`.
+        vision: None if images are refused, for the reason in `no_images`.
     """
 
     def __init__(
@@ -69,6 +71,20 @@ class Template:
         self.role_ids = frozenset(self.codec.added[stop] for stop in self.trials.role_stops)
         self.past_end_id = self.codec.added.get(self.trials.past_end)
         self._roles: dict[tuple[bool, bool], Roles] = {}
+        self.vision: Vision | None = None
+        self.no_images = "the model takes none"
+
+    def take_images(self, processor: Any, options: Mapping[str, Any]) -> None:
+        """From now on, if the template fits the model's processor."""
+        try:
+            self.vision = Vision(processor, options, self.render)
+        except TimError as error:
+            self.no_images = str(error)
+
+    @property
+    def image_support(self) -> str:
+        """In words, for start-up."""
+        return "yes" if self.vision else f"refused, since {self.no_images}"
 
     def translate_roles(self, messages: Messages, has_tools: bool) -> Messages:
         """With only the roles that the template shows, in the places where it does."""
