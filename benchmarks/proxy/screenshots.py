@@ -1,7 +1,4 @@
-"""What a session holds after 10 and after 100 turns with a new screenshot in each, with SmolVLM's own processor.
-
-It needs torchvision.
-"""
+"""What a session holds after 10 and after 100 turns with a new screenshot in each, with SmolVLM's own processor."""
 
 import asyncio
 import gc
@@ -14,10 +11,11 @@ import numpy as np
 import psutil
 from PIL import Image
 from pydantic_core import to_json
-from transformers import AutoProcessor
+from transformers import AutoTokenizer, Idefics3Processor
 
 from benchmarks.hardware import describe
 from tim_plugin.data.images import ImageFile, as_png
+from tim_plugin.hf.loading import load_image_processor
 from tim_plugin.proxy.api.openai_chat import ChatRequest
 from tim_plugin.proxy.chat.template import Template
 from tim_plugin.proxy.limits import Limits
@@ -43,7 +41,7 @@ def _screenshot(seed: int) -> ImageFile:
 
 
 async def held() -> None:
-    processor = AutoProcessor.from_pretrained(_MODEL)
+    processor = Idefics3Processor(load_image_processor(_MODEL), AutoTokenizer.from_pretrained(_MODEL), image_seq_len=64)
     template = Template(processor.tokenizer)
     template.take_images(processor, {})
     files = [_screenshot(seed) for seed in range(100)]

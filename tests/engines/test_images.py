@@ -187,7 +187,7 @@ def test_smolvlm_trains_on_a_task_that_needs_the_picture(tmp_path):
 @pytest.mark.sweep
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_tim_proxy_serves_images_from_the_makers_servers(model, tmp_path, engine):
-    shutil.copytree(model, tmp_path / "model")
+    tiny_vlm.write_as_published(model, tmp_path / "model")
     (proxy := tmp_path / "proxy").mkdir()
     with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
         ports = [listener.getsockname()[1] for listener in (first, second)]

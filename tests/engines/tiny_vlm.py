@@ -2,6 +2,7 @@
 
 import io
 import random
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import pandas
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
@@ -127,6 +129,15 @@ def write_model(folder: Path, steps: int = 120) -> None:
         optimizer.step()
         optimizer.zero_grad()
     model.to(torch.bfloat16).save_pretrained(folder)
+
+
+def write_as_published(model: Path, folder: Path) -> None:
+    """The engines read the experts from disk as Qwen publishes them, and transformers saves them transposed."""
+    path = shutil.copytree(model, folder) / "model.safetensors"
+    weights = load_file(path)
+    save_file(
+        {name: values.mT.contiguous() if ".experts." in name else values for name, values in weights.items()}, path
+    )
 
 
 def make_config(tokenizer: Any) -> Any:
