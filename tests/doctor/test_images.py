@@ -156,3 +156,10 @@ def test_the_command_makes_up_an_image_to_compare_the_towers_on(tim, tmp_path, m
 def test_the_probe_loads_the_checkpoint(folder, capsys):
     assert main(["probe", str(folder), "--sequences=2", "--max-new-tokens=4"]) == 0
     assert "FP32 head" in capsys.readouterr().out
+
+
+def test_rounding_in_the_patches_that_are_not_compared_gives_no_module(model):
+    pixels = PROCESSOR(images=[picture("red", 0, side=64)] * 5, return_tensors="pt")
+    ids = [3, *[model.config.image_token_id] * 64, 4] * 5 + list(range(20, 28))
+    trajectory = Trajectory(ids, [0] * (len(ids) - 8) + [1] * 8, [0.0] * len(ids))
+    assert locate(copy.deepcopy(model).bfloat16(), model, [trajectory], [pixels]).module is None

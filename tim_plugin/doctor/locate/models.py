@@ -13,6 +13,7 @@ from tim_plugin.data.trajectory import Trajectory
 from tim_plugin.doctor.locate.compare import ActivationPatcher, Errors, judge, rounding
 from tim_plugin.doctor.locate.hooks import Hooks, Spot, Visitor
 from tim_plugin.doctor.locate.sites import TOWER, every_module
+from tim_plugin.doctor.locate.tower import TowerTrace, patch_layout
 from tim_plugin.doctor.locate.traces import Trace
 from tim_plugin.errors import TimError
 from tim_plugin.hf.dropout import without_dropout
@@ -25,8 +26,6 @@ from tim_plugin.log import progress
 # Rows are taken until this many positions are traced. A long row has one stretch, and some positions before it.
 _POSITIONS, _STRETCH, _SPREAD, _MOST_ROWS = 512, 192, 64, 16
 _ONSET, _LEAD_IN = 3, 32  # a row goes wrong at a third of its worst gap, and the stretch starts this much earlier
-# Of a row's images, the first so many patches are traced.
-_PATCHES = 256
 Pixels = Mapping[str, Tensor]
 
 
@@ -72,9 +71,8 @@ def locate(
     phases: dict[Phase, list[Errors]] = {"prefill": [], "decode": []}
     with without_dropout(engine), without_dropout(trainer):
         for row in progress(_choose(trainer, rows), "Comparing modules", "row"):
-            phases["prefill"] += _compare(trainer, row, _record(engine, row, len(row.ids)), size)
-            decoding, _ = _record(engine, row, row.decoded)
-            phases["decode"] += _compare(trainer, row, (decoding, Trace(torch.arange(1))), size)
+            phases["prefill"] += _compare(trainer, row, *_record(engine, row, len(row.ids)), size)
+            phases["decode"] += _compare(trainer, row, *_record(engine, row, row.decoded), size)
     if (found := judge(phases, size)) is None or not any(name.startswith("layer") for name in found.layers):
         raise TimError("the two models have no layer of the same name and shape")
     return found
@@ -121,12 +119,6 @@ def _layout(start: int, end: int, values: Tensor) -> tuple[int, Tensor] | None:
     return (dims[0], torch.arange(start, end)) if dims else None
 
 
-def _patch_layout(values: Tensor) -> tuple[int, Tensor]:
-    """A tower has its patches in the longest dimension but the last."""
-    dim = max(range(values.dim() - 1), key=values.size)
-    return dim, torch.arange(values.shape[dim])
-
-
 @contextmanager
 def _tapped(model: Model, visit: Visitor) -> Iterator[Callable[..., Any]]:
     """A function that runs one row's tokens. What the model does to the head's output counts as the head's."""
@@ -141,17 +133,17 @@ def _tapped(model: Model, visit: Visitor) -> Iterator[Callable[..., Any]]:
         yield run
 
 
-def _record(engine: Model, row: _Stretch, decoded: int) -> tuple[Trace, Trace]:
+def _record(engine: Model, row: _Stretch, decoded: int) -> tuple[Trace, TowerTrace]:
     """The language model's trace, and the tower's. Tokens from `decoded` on go through one at a time."""
     ids = row.ids
     text = Trace(row.positions)
-    tower = Trace(torch.arange(_PATCHES))
+    tower = TowerTrace()
     start = 0
     end = decoded
 
     def visit(spot: Spot, values: Tensor) -> None:
         if spot.layer.startswith(TOWER):
-            tower.record(_patch_layout, spot, values)
+            tower.record(spot, values)
         else:
             text.record(partial(_layout, start, end), spot, values)
 
@@ -166,12 +158,14 @@ def _record(engine: Model, row: _Stretch, decoded: int) -> tuple[Trace, Trace]:
     return text, tower
 
 
-def _compare(trainer: Model, row: _Stretch, traces: tuple[Trace, Trace], size: float) -> list[Errors]:
-    text = ActivationPatcher(traces[0], partial(_layout, 0, len(row.ids)))
-    tower = ActivationPatcher(traces[1], _patch_layout)
+def _compare(trainer: Model, row: _Stretch, trace: Trace, patches: TowerTrace, size: float) -> list[Errors]:
+    text = ActivationPatcher(trace, partial(_layout, 0, len(row.ids)))
+    tower = ActivationPatcher(patches.first, patch_layout)
 
     def visit(spot: Spot, values: Tensor) -> Tensor | None:
-        return (tower if spot.layer.startswith(TOWER) else text)(spot, values)
+        if spot.layer.startswith(TOWER):
+            return tower(spot, patches.with_rest(spot, values))
+        return text(spot, values)
 
     with _tapped(trainer, visit) as run:
         run(row.ids, use_cache=False, **row.inputs(trainer))

@@ -13,6 +13,7 @@ from tim_plugin.hf.vision import tower_modules
 FINAL = "final"
 # Starts the name of each layer of the vision tower and the projector.
 TOWER = "vision "
+PROJECTOR = f"{TOWER}projector"
 _BLOCKS = {
     "mixer": ("self_attn", "self_attention", "attn", "attention", "linear_attn", "mamba", "mixer", "conv"),
     "mlp": ("mlp", "block_sparse_moe", "feed_forward", "moe"),
@@ -43,15 +44,15 @@ def every_module(model: nn.Module) -> list[Site]:
             layer = f"layer {number[1]}" if number else name.rpartition(".")[2]
             if name in tower:
                 block = re.search(r"\.(?:layers|blocks)\.(\d+)", name)
-                layer = TOWER + (f"layer {block[1]}" if block else _tower_part(name))
+                layer = f"{TOWER}layer {block[1]}" if block else _tower_part(name)
             sites.append(Site(name, name, module, layer))
     return sites
 
 
 def _tower_part(name: str) -> str:
     if re.search(r"merger|connector|projector", name):
-        return "projector"
-    return "embeddings" if "embed" in name else "other"
+        return PROJECTOR
+    return TOWER + ("embeddings" if "embed" in name else "other")
 
 
 def boundaries(chunks: Sequence[nn.Module]) -> list[Site]:
