@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from sglang.srt.distributed import get_tp_group
 from sglang.srt.layers.logits_processor import LogitsProcessor
-from torch import Tensor
+from torch import Tensor, nn
 
-from tim_adapters.sglang import exact_sampler
+from tim_adapters.sglang import exact_sampler, exact_state
 from tim_plugin.errors import TimError
+from tim_plugin.exact.deltanet import delta_nets
+from tim_plugin.exact.recurrence import States
 from tim_plugin.serve.model import ServedModel
 from tim_plugin.serve.options import ServeOptions
 from tim_plugin.serve.pages import Pages, sequence_of_tokens
@@ -22,6 +24,8 @@ class TimExactForCausalLM(ServedModel):
         dtype = torch.get_default_dtype()
         device = torch.get_default_device()
         super().__init__(config.name_or_path, options, dtype, device, get_tp_group(), reads_checkpoint=True)
+        if layers := delta_nets(self.stock):
+            exact_state.prepare(config, layers)
         exact_sampler.install(options.keeps_sets)
         self.logits_processor = _Head(self.config.get_text_config(), lambda hidden_states: self.logits(hidden_states))
 
@@ -70,6 +74,10 @@ class _Step:
             sequence = torch.arange(len(positions), device=positions.device)
         slots = table[batch.req_pool_indices].flatten().long()
         self._pages = Pages(slots, sequence * table.shape[1], positions + 1, batch.out_cache_loc.long())
+        self._states = exact_state.StepStates(batch, requests, positions)
+
+    def states(self, layer: nn.Module) -> States:
+        return self._states.of(layer)
 
     def attend(self, call: Attention) -> Tensor:
         keys = self._pool.get_key_buffer(call.layer.layer_idx)

@@ -3,20 +3,26 @@
 from typing import Any
 
 from tim_adapters.patch import Original, patch
-from tim_plugin.serve.options import ARCHITECTURE, KEY
+from tim_plugin.exact.deltanet import is_hybrid
+from tim_plugin.serve.options import ARCHITECTURE, HYBRID_ARCHITECTURE, KEY
+from tim_plugin.serve.skeleton import stock_config
 
 
 def install() -> None:
     from vllm import ModelRegistry
 
     ModelRegistry.register_model(ARCHITECTURE, f"tim_adapters.vllm.exact_model:{ARCHITECTURE}")
-    _without_lora.install_on_import()
+    ModelRegistry.register_model(HYBRID_ARCHITECTURE, f"tim_adapters.vllm.exact_state:{HYBRID_ARCHITECTURE}")
+    _configure.install_on_import()
 
 
 @patch("vllm.engine.arg_utils:EngineArgs.create_engine_config", expects=())
-def _without_lora(original: Original, arguments: Any, *args: object, **kwargs: object) -> object:
-    """`exact`, through `TIM_VLLM=1`: starts vLLM without its LoRA layers, since the model holds the adapter."""
-    if arguments.enable_lora and isinstance(arguments.hf_overrides, dict) and KEY in arguments.hf_overrides:
+def _configure(original: Original, arguments: Any, *args: object, **kwargs: object) -> object:
+    """`exact`, through `TIM_VLLM=1`: names a hybrid's own class, and leaves LoRA to the model."""
+    is_exact = isinstance(arguments.hf_overrides, dict) and KEY in arguments.hf_overrides
+    if is_exact and is_hybrid(stock_config(arguments.model, {})):
+        arguments.hf_overrides = arguments.hf_overrides | {"architectures": [HYBRID_ARCHITECTURE]}
+    if is_exact and arguments.enable_lora:
         arguments.enable_lora = False
         _no_adapters.install()
     return original(arguments, *args, **kwargs)

@@ -10,6 +10,7 @@ from vllm.model_executor.layers.attention import Attention as CacheLayer
 from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, AttentionImpl, AttentionMetadataBuilder
 
 from tim_adapters.vllm import exact_sampler
+from tim_plugin.exact.recurrence import States
 from tim_plugin.serve.model import ServedModel, Uncached
 from tim_plugin.serve.options import ServeOptions
 from tim_plugin.serve.pages import PagedRows, Pages, block_rows, sequence_of_tokens
@@ -43,14 +44,14 @@ class TimExactForCausalLM(ServedModel):
 
     def forward(self, input_ids: Tensor, positions: Tensor, **_: object) -> Tensor:
         metadata = get_forward_context().attn_metadata
-        step = _Step(self._cache_layers, metadata, positions) if metadata else Uncached()
+        step = Step(self._cache_layers, metadata, positions) if metadata else Uncached()
         return self.hidden_states(step, input_ids, positions)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         return self.logits(hidden_states)
 
 
-class _Step:
+class Step:
     """It reads only vLLM's persistent buffers, so a CUDA graph that has captured it follows each later batch."""
 
     def __init__(self, cache_layers: dict[nn.Module, Any], metadata: dict[str, Any], positions: Tensor) -> None:
@@ -69,6 +70,9 @@ class _Step:
             self._pages[group] = self._read(batch, block_size, rows.stride)
         return self._pages[group].attend(call, rows.keys, rows.values)
 
+    def states(self, layer: nn.Module) -> States:
+        raise NotImplementedError("a hybrid is served by `exact_state`")
+
     def _read(self, batch: Any, block_size: int, stride: int) -> Pages:
         tokens = len(self._positions)
         table = batch.block_table_tensor[: batch.num_reqs]
@@ -84,7 +88,7 @@ class _Step:
         return Pages(block_rows(table, block_size, stride), origin, lengths, written)
 
 
-class _Builder(AttentionMetadataBuilder):
+class Builder(AttentionMetadataBuilder):
     _cudagraph_support = AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
 
     def __init__(self, *args: object, **kwargs: object) -> None:  # it is abstract
@@ -110,7 +114,7 @@ class Backend(AttentionBackend):
 
     get_name = staticmethod(lambda: "CUSTOM")
     get_impl_cls = staticmethod(lambda: _Impl)
-    get_builder_cls = staticmethod(lambda: _Builder)
+    get_builder_cls = staticmethod(lambda: Builder)
     supports_sliding_window = classmethod(lambda _: True)
 
     @staticmethod

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from tests.exact.models import FAMILIES, model_of, requests_for, roll
+from tests.exact.models import FAMILIES, HYBRIDS, model_of, requests_for, roll
 from tim_plugin import TimError, TimWarning, self_test
 from tim_plugin.engine.graphs import Graphs
 from tim_plugin.engine.scheduler import Scheduler
@@ -24,7 +24,7 @@ class Operations(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in HYBRIDS])
 def test_the_decode_step_has_static_shapes_and_never_reads_a_value_back(family, monkeypatch):
     _, scheduler = roll(model_of(family), requests_for(3, 4), routing_replay=family in ("mixtral", "granitemoe"))
     monkeypatch.setattr(torch.Tensor, "tolist", lambda _: pytest.fail("read back"))

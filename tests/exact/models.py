@@ -37,14 +37,14 @@ HYBRIDS = {
     "qwen3_5_moe_text": {name: value for name, value in _DELTA_NET.items() if name != "intermediate_size"},
     "qwen3_next": _DELTA_NET,
 }
-LATER = HYBRIDS | {
+FAMILIES |= HYBRIDS | {
     "gemma2": _HEADS | {"sliding_window": 19, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 14},
     "gpt_oss": _HEADS | {"sliding_window": 19},
 }
 
 
 def model_of(family, dtype=torch.float32, exact=True, device="cpu", **settings):
-    model = tiny(family, dtype, **(FAMILIES | LATER).get(family, {}) | settings).eval()
+    model = tiny(family, dtype, **FAMILIES.get(family, {}) | settings).eval()
     for name, parameter in model.named_parameters():
         if name.endswith("_proj_bias"):  # experts' biases start at zero
             torch.nn.init.normal_(parameter, std=0.2)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.exact.models import FAMILIES, model_of, requests_for, roll, rollout_log_probs, trainer_log_probs
-from tim_plugin import generate, make_exact, score, self_test, use_fp32_lm_head
+from tim_plugin import generate, make_exact, score, use_fp32_lm_head
 
 DTYPES = [torch.bfloat16, torch.float32]
 # How the engine runs, and how the trainer lays its batch out.
@@ -17,7 +17,7 @@ CASES = {
     "batched": ({}, "left-padded"),
     "small batches": ({"max_batch": 5}, 1),
     "chunked": ({"max_step_tokens": 29}, "packed"),
-    "preempted": ({"cache_tokens": 208}, 7),
+    "preempted": ({"cache_tokens": 192}, 7),
     "pipelined": ({"stages": ["cpu"] * 3, "max_step_tokens": 100}, "packed"),
 }
 
@@ -90,13 +90,6 @@ def test_pretrained_distilgpt2():
     assert not compare(model, "chunked", requests_for(3, 8, longest=30))[1]
     make_exact(model)
     assert compare(model, "chunked", requests_for(9, 24))[1]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["deepseek_v3", "gemma3_text", "glm4_moe", "granite", "mistral", "olmoe", "phi3"])
-def test_other_families_pass_the_self_test(family):
-    for dtype in DTYPES:
-        assert len(self_test(model_of(family, dtype)).trace.rows) > 20
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

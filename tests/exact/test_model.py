@@ -6,7 +6,7 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from transformers import AutoModelForCausalLM
 
 from tests.align.models import assert_identical, step, tiny, token_ids
-from tests.exact.models import FAMILIES, LATER, model_of
+from tests.exact.models import FAMILIES, model_of
 from tim_plugin import TimError, make_exact, self_test
 from tim_plugin.align import logit_blocks
 from tim_plugin.data.sampling_sets import SamplingSets
@@ -17,7 +17,7 @@ from tim_plugin.exact.model import is_exact
 
 
 @pytest.mark.parametrize("layout", ["padded", "packed"])
-@pytest.mark.parametrize("family", [*FAMILIES, *LATER])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_logits_and_gradients_are_the_stock_models(family, layout):
     ids = token_ids(2, 90)
     real = torch.arange(90) >= torch.tensor([[0], [31]])

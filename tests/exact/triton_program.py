@@ -79,7 +79,7 @@ def compile_all():
     kernels.linear(x.float(), weight[0].float())
     kernels.attention(q.float(), k.float(), k.float(), Spans(*[torch.arange(3)] * 4), 0.1).sum().backward()
     heads = recurrence.Heads(1, 2, 128, 128)
-    states = recurrence.States([recurrence.Segments.whole(torch.tensor([0, 3]))])
+    states = recurrence.States(recurrence.Segments.whole(torch.tensor([0, 3])))
     qkv, taps, gate = randoms(torch.bfloat16, "cpu", (3, heads.channels), (heads.channels, 4), (3, 2))
     qkv = recurrence.convolve(qkv, taps, states).requires_grad_()
     recurrence.delta_rule(heads, states, qkv, gate, gate, gate[0], gate[0]).sum().backward()

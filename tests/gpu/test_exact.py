@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.exact.models import FAMILIES, model_of, requests_for, roll, rollout_log_probs, trainer_log_probs
+from tests.exact.models import FAMILIES, HYBRIDS, model_of, requests_for, roll, rollout_log_probs, trainer_log_probs
 from tim_plugin import self_test
 from tim_plugin.engine.scheduler import Scheduler
 from tim_plugin.engine.selftest import enable_graphs
@@ -18,6 +18,8 @@ def test_the_engine_equals_the_trainer_with_and_without_graphs(family, dtype):
     trajectories, _ = roll(model, requests_for(40, 100), max_step_tokens=97, cache_tokens=1024)
     for layout in ("packed", "left-padded", 3):
         assert torch.equal(rollout_log_probs(trajectories), trainer_log_probs(model, trajectories, layout))
+    if family in HYBRIDS:  # the built-in engine decodes them without graphs
+        return
     scheduler, requests = Scheduler(model), requests_for(40, 100)
     assert enable_graphs(scheduler, self_test(model))
     scheduler.run(requests)

@@ -6,6 +6,8 @@ from unittest import mock
 
 import torch
 
+from tim_plugin.exact.deltanet import state_shapes
+from tim_plugin.exact.recurrence import Segments, States
 from tim_plugin.hf.loading import load_model
 from tim_plugin.serve.model import ServedModel
 from tim_plugin.serve.options import ServeOptions
@@ -100,6 +102,11 @@ class OneSequence:
         slots = block_rows(self.table, BLOCK, rows.stride)
         pages = Pages(slots, torch.zeros_like(self.positions), self.positions + 1, slots[self.positions])
         return pages.attend(call, rows.keys, rows.values)
+
+    def states(self, layer):
+        states = self.caches.setdefault(layer, [torch.full((2, *shape), torch.nan) for shape in state_shapes(layer)])
+        offsets = torch.tensor([0, len(self.positions)])
+        return States(Segments.of_step(offsets, torch.tensor([1]), self.positions), *states)
 
     def logits(self, ids, chunks):
         parts = []

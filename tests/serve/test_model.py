@@ -27,6 +27,8 @@ SETTINGS = {
     "gpt_oss": SIZES,
     "olmoe": SIZES | {"vocab_size": VOCABULARY, "head_dim": 12},
     "gpt2": {"n_head": 4},
+    "qwen3_5_text": SIZES | {"num_hidden_layers": 3},
+    "qwen3_next": SIZES | {"num_hidden_layers": 3},
 }
 
 

@@ -1,6 +1,8 @@
 """Plain torch for the compiled kernels that vLLM's CPU worker calls and the CUDA wheel lacks."""
 
+import ctypes
 import importlib
+import sys
 
 import torch
 from torch.nn.functional import linear, silu
@@ -14,6 +16,8 @@ def install(_worker):
     torch.ops._C.compute_slot_mapping_kernel_impl = _find_slots
     cpu_ops.cpu_attn_reshape_and_cache = _store
     cpu_ops.cpu_attention_with_kv_cache = _attend
+    if states := sys.modules.get("vllm.v1.worker.mamba_utils"):
+        states.batch_memcpy = _copy_states
     _custom_ops.topk_softmax = _choose_experts
     # The stock CPU experts route by themselves, past the router that records routes. A GPU's default kernel does not.
     UnquantizedFusedMoEMethod.is_monolithic = False
@@ -33,6 +37,11 @@ def _spans(query_start_loc):
 def _find_slots(query_start_loc, positions, block_table, slot_mapping, block_size):
     for blocks, span in zip(block_table, _spans(query_start_loc), strict=False):
         slot_mapping[span] = blocks[positions[span] // block_size] * block_size + positions[span] % block_size
+
+
+def _copy_states(sources, targets, sizes, *_, **__):
+    for source, target, size in zip(sources.tolist(), targets.tolist(), sizes.tolist(), strict=True):
+        ctypes.memmove(target, source, size)
 
 
 def _store(key, value, key_cache, value_cache, slot_mapping, *_, **__):

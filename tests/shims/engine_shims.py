@@ -14,6 +14,8 @@ SHIMS = {
     "vllm.model_executor.layers.logits_processor": "logit_rows",
     "vllm.lora.layers.logits_processor": "logit_rows",
     "sglang.srt.layers.logits_processor": "logit_rows",
+    "vllm.model_executor.layers.mamba.ops.cpu.gdn_attention": "cpu_delta_net",
+    "sglang.srt.layers.attention.linear": "cpu_delta_net",
     "sglang.kernels": "cpu_sglang_kernels",
     "sglang.srt.state_capturer.base": "cpu_sglang",
 }
@@ -29,5 +31,7 @@ if "TIM_TEST_ENGINE_FAULTS" in os.environ:
     SHIMS |= dict.fromkeys(
         ("verl.workers.rollout.vllm_rollout.utils", "sglang.srt.managers.tp_worker"), "engine_faults"
     )
+if "TIM_TEST_SERVED_STEPS" in os.environ:
+    SHIMS["tim_plugin.serve.model"] = "served_steps"
 if "CALL_FAULTS" in os.environ:
     SHIMS["tim_adapters.sglang.weights"] = "sglang_call_faults"

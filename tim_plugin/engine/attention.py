@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tim_plugin.engine.blocks import BLOCK
+from tim_plugin.engine.states import StatePool
+from tim_plugin.exact.recurrence import States
 from tim_plugin.exact.spans import Spans
 from tim_plugin.serve.pages import Pages, block_rows
 from tim_plugin.serve.step import Attention
@@ -23,6 +25,7 @@ class Cache:
 
     def __init__(self) -> None:
         self.slots = 0
+        self.recurrent = StatePool()
         self.tensors: dict[Hashable, Tensor] = {}
 
     def grow(self, slots: int) -> None:
@@ -63,6 +66,9 @@ class Step:
             positions = self.positions.to(device)
             self._pages[device] = Pages(slots, origin, positions + 1, slots[origin + positions])
         return self._pages[device]
+
+    def states(self, layer: nn.Module) -> States:
+        return self.cache.recurrent.states(layer)
 
     def attend(self, call: Attention) -> Tensor:
         device = call.queries.device

@@ -23,7 +23,9 @@ class Pipeline:
     """
 
     def __init__(self, model: Model, devices: Sequence[str | torch.device]) -> None:
-        backbone, count = whole_models(model)[-1], model.config.num_hidden_layers
+        backbone = whole_models(model)[-1]
+        backbone = backbone._modules.get("language_model", backbone)
+        count = model.config.get_text_config().num_hidden_layers
         stacks = [child for child in backbone.children() if isinstance(child, nn.ModuleList) and len(child) == count]
         if len(stacks) != 1 or len(devices) > count:
             raise TimError(f"cannot split the {count} layers of {model.config.model_type} over {len(devices)} stages")

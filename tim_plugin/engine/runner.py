@@ -15,10 +15,11 @@ from tim_plugin.engine.graphs import Graphs
 from tim_plugin.engine.pipeline import Pipeline
 from tim_plugin.engine.recorder import Recorder
 from tim_plugin.engine.request import Request
+from tim_plugin.exact.deltanet import delta_nets
 from tim_plugin.exact.model import is_exact, obstacle
 from tim_plugin.hf.precision import fast_matmul
 from tim_plugin.hf.structure import whole_models
-from tim_plugin.hf.types import Model
+from tim_plugin.hf.types import Model, ModelConfig
 from tim_plugin.serve.step import run_step
 
 # With stock kernels, nothing would notice a model that mixes tokens outside attention. So these are the tested ones.
@@ -44,15 +45,21 @@ def can_page(model: Model) -> bool:
 
 def affordable_tokens(model: Model, stages: Sequence[str | torch.device] = (), share: float = 0.5) -> int:
     """How many tokens' keys and values fit in `share` of each GPU's free memory, or in 4 GiB on a CPU."""
-    config = model.config
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    width = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
+    config = model.config.get_text_config()
+    heads = _widest(config, "num_key_value_heads") or config.num_attention_heads
+    width = _widest(config, "qk_head_dim") or _widest(config, "head_dim")
     width = width or config.hidden_size // config.num_attention_heads
     devices = [torch.device(device) for device in stages] or [model.device]
     memory: float = _CPU_CACHE_BYTES
     if devices[0].type == "cuda":
         memory = min(torch.cuda.mem_get_info(each)[0] for each in devices) * len(devices) * share
     return max(BLOCK, int(memory) // (2 * config.num_hidden_layers * heads * width * model.dtype.itemsize))
+
+
+def _widest(config: ModelConfig, name: str) -> int:
+    """Newer transformers has some settings layer by layer, and then gives none for the whole model."""
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    return max(getattr(layer, name, None) or 0 for layer in layers)
 
 
 class Runner:
@@ -62,6 +69,9 @@ class Runner:
         self.model, self.blocks, self.cache = model, blocks, Cache()
         self.pipeline = Pipeline(model, stages) if len(stages) > 1 else None
         self.graphs: Graphs | None = None
+        self.is_recurrent = bool(delta_nets(model))
+        if self.is_recurrent:  # a shared prefix's keys come without its state
+            blocks.share_prefixes = False
         self._recorder = Recorder(model) if routing_replay else None
 
     def run(self, chunks: list[Chunk]) -> tuple[list[Request], Tensor]:
@@ -78,7 +88,7 @@ class Runner:
                 logits.append(self._run(part))
         except BaseException:
             for chunk in chunks:
-                chunk.request.cached = chunk.start
+                chunk.request.cached = 0 if self.is_recurrent else chunk.start  # some states may have moved on
             raise
         return ready, torch.cat(logits) if self.pipeline else logits[0]
 
@@ -97,6 +107,8 @@ class Runner:
             tables = pad_sequence(list(torch.tensor(blocks).split(counts)), batch_first=True)
             tokens, places = tensors(ids, positions)
             return self.graphs(tokens, places, tables.to(self.model.device))
+        if self.is_recurrent:
+            self.cache.recurrent.begin_step([chunk.request for chunk in chunks], sizes, *tensors(positions))
         starts = zip(accumulate(counts, initial=0), sizes, strict=False)
         first_blocks = [first for first, size in starts for _ in range(size)]
         return self._forward(sizes.count(1), *tensors(ids, positions, first_blocks, blocks, last))
@@ -122,6 +134,7 @@ class Runner:
         return logits
 
     def release(self, requests: list[Request]) -> None:
+        self.cache.recurrent.release(requests)
         for request in requests:
             if "routes" in self.cache.tensors and request.token_ids and request.cached > request.routed:
                 routes = self.cache.tensors["routes"].unflatten(0, (-1, BLOCK))[request.blocks].flatten(0, 1)
@@ -131,5 +144,6 @@ class Runner:
     def free_memory(self) -> None:
         """Between rollouts, when no request is running."""
         self.cache.tensors.clear()
+        self.cache.recurrent.free_memory()
         if self.graphs:
             self.graphs.clear()

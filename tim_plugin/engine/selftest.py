@@ -75,7 +75,7 @@ def check_trainer(model: Model, evidence: Evidence, device: Device = None, mask:
 def enable_graphs(scheduler: Scheduler, evidence: Evidence) -> bool:
     """Decode through CUDA graphs from now on, if the self-test's rollout comes out the same with them."""
     runner = scheduler.runner
-    if not isinstance(runner, Runner) or runner.pipeline or scheduler.busy:
+    if not isinstance(runner, Runner) or runner.pipeline or runner.is_recurrent or scheduler.busy:
         return False
     runner.graphs = Graphs(runner.decode, scheduler.model.device)
     if _columns(_roll(scheduler)) != _columns(evidence.trajectories):

@@ -16,6 +16,7 @@ from tim_plugin.exact import kernels
 from tim_plugin.exact.recurrence import Heads, Segments, States, convolve, delta_rule
 from tim_plugin.exact.spans import ATTENTION, sequence_starts
 
+_FAMILIES = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
 _LAYERS = ("Qwen3_5GatedDeltaNet", "Qwen3_5MoeGatedDeltaNet", "Qwen3NextGatedDeltaNet")
 # The methods of transformers' cache that would have to rearrange our states too.
 _REARRANGING = ("reorder_cache", "crop", "batch_repeat_interleave", "batch_select_indices", "reset")
@@ -31,14 +32,18 @@ def delta_nets(model: nn.Module) -> list[Any]:
     return list(filter(is_delta_net, model.modules()))
 
 
+def is_hybrid(config: Any) -> bool:
+    """Whether a model of this config has these layers."""
+    text = config.get_text_config()
+    return text.model_type in _FAMILIES and "linear_attention" in text.layer_types
+
+
 def heads_of(layer: Any) -> Heads:
     return Heads(layer.num_k_heads, layer.num_v_heads, layer.head_k_dim, layer.head_v_dim)
 
 
-def state_shapes(layer: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Those of one sequence's convolution state and recurrent state."""
-    heads = heads_of(layer)
-    return (layer.conv_kernel_size - 1, heads.channels), heads[1:]
+def state_shapes(layer: Any) -> tuple[tuple[int, ...], ...]:
+    return heads_of(layer).state_shapes(layer.conv_kernel_size)
 
 
 @contextmanager
@@ -100,7 +105,7 @@ def _decoder_forward(decoder: Any, forward: Callable[..., object], /, *args: obj
     elif positions is not None:
         starts = sequence_starts(positions).expand(batch, -1).flatten().nonzero()[:, 0]
         offsets = torch.cat([starts, offsets[-1:]])
-    states = States([Segments.whole(offsets)])
+    states = States(Segments.whole(offsets))
     return forward(**kwargs, tim_layout=_Layout(lambda _: states, real))
 
 
@@ -118,7 +123,7 @@ def gated_delta_net(layer: Any, hidden_states: Tensor, attention_mask: object = 
     states = layout.states_of(layer)
     cache = keywords.get("cache_params", keywords.get("cache"))
     if cache is not None:
-        states = _cached(cache, layer, states.passes[0], hidden_states.shape[1])
+        states = _cached(cache, layer, states.segments, hidden_states.shape[1])
     heads = heads_of(layer)
     qkv, z, a, b = (projection.flatten(0, 1) for projection in _project(layer, hidden_states))
     if layout.real is not None:
@@ -157,7 +162,7 @@ def _cached(cache: Any, layer: Any, segments: Segments, tokens: int) -> States:
     own = cache.layers[layer.layer_idx]
     if hasattr(own, "cumulative_length_linear"):  # newer transformers takes its positions from this count
         own.cumulative_length_linear += tokens
-    return States([segments._replace(targets=rows)], *kept[layer.layer_idx])
+    return States(segments._replace(targets=rows), *kept[layer.layer_idx])
 
 
 def _refuse(name: str, /, *_: object, **__: object) -> NoReturn:

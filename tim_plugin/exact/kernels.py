@@ -28,6 +28,7 @@ POINTWISE: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
     "cos": torch.cos,
     "sin": torch.sin,
+    "softplus": functional.softplus,
 }
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 

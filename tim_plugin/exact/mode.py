@@ -170,6 +170,11 @@ def _pointwise(name: str, input: Tensor, inplace: bool = False, approximate: str
     return kernels.pointwise(input, "gelu_tanh" if approximate == "tanh" else name)
 
 
+def _softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    scaled = input * beta
+    return input.where(scaled > threshold, kernels.pointwise(scaled, "softplus") / beta)
+
+
 _BY_NAME: dict[str, Callable[..., object]] = {
     "linear": lambda input, weight, bias=None: kernels.linear(input, weight, bias),
     "addmm": _addmm,
@@ -183,6 +188,7 @@ _BY_NAME: dict[str, Callable[..., object]] = {
     "log_softmax": functools.partial(_softmax, True),
     **dict.fromkeys(("matmul", "__matmul__", "mm"), _matmul),
     **{name: functools.partial(_pointwise, name) for name in kernels.POINTWISE},
+    "softplus": _softplus,
 }
 _REPLACEMENTS: dict[object, Callable[..., object]] = {
     getattr(owner, name): replacement

@@ -12,13 +12,12 @@ from torch import Tensor, nn
 from tim_plugin.errors import TimError
 from tim_plugin.exact import deltanet, experts, kernels
 from tim_plugin.exact.mode import exact_kernels, stock_kernels
+from tim_plugin.exact.obstacles import obstacle
 from tim_plugin.exact.spans import ATTENTION, Spans, packed_by, spans_from_mask
 from tim_plugin.hf.loading import require_transformers
 from tim_plugin.hf.structure import is_packed_experts, is_whole_model, whole_models
 from tim_plugin.hf.types import Model
 
-# Their checkpoints come with a vision tower, which text does not use.
-_WITH_TOWER = ("qwen3_5", "qwen3_5_moe")
 _SWITCH_OFF = "Switch exact mode off"
 
 
@@ -52,6 +51,8 @@ def make_exact(model: Model) -> None:
             module.config._attn_implementation = ATTENTION
         if isinstance(module, GradientCheckpointingLayer):
             module.register_forward_pre_hook(_scope_recompute)
+        if hasattr(module, "_maybe_slice_kv_shared_inputs"):  # newer Gemma 4 would cut its masks as it does tensors
+            vars(module)["_maybe_slice_kv_shared_inputs"] = _unsliced
     for tower in towers:  # veRL runs it on a blank image and multiplies the result by 0
         vars(tower)["forward"] = functools.partial(_unscoped, tower.forward)
     adapted = deltanet.adapted_forwards(model)
@@ -84,29 +85,6 @@ def check_supported(model: nn.Module) -> None:
     require_transformers()
     if reason := obstacle(model):
         raise TimError(f"{whole_models(model)[0].config.model_type} cannot be made exact: {reason}. {_SWITCH_OFF}")
-
-
-def obstacle(model: nn.Module) -> str | None:
-    whole = whole_models(model)
-    config = whole[0].config.get_text_config()
-    other_layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    hybrid = bool(deltanet.delta_nets(model))
-    if hybrid:
-        other_layers.discard("linear_attention")
-    has_tower = config is not whole[0].config and whole[0].config.model_type not in _WITH_TOWER
-    rope = str(getattr(config, "rope_parameters", None))
-    reasons = {
-        "it is not a text-only decoder": has_tower or config.is_encoder_decoder,
-        "it has recurrent layers other than Qwen's Gated DeltaNet": getattr(whole[0], "_is_stateful", False)
-        and not hybrid,
-        "its convolution's activation is not SiLU": hybrid and config.hidden_act not in ("silu", "swish"),
-        f"it has {' and '.join(sorted(other_layers))} layers": other_layers,
-        "its attention does not use transformers' AttentionInterface": not whole[-1]._can_set_attn_implementation(),
-        "its attention is sparse": getattr(config, "index_topk", None),
-        "its RoPE frequencies follow the longest sequence in the batch": "'dynamic'" in rope or "'longrope'" in rope,
-        "its weights are quantised": getattr(whole[0], "is_quantized", False),
-    }
-    return next((reason for reason, applies in reasons.items() if applies), None)
 
 
 def _forward_for(module: nn.Module) -> Callable[..., object] | None:
@@ -150,7 +128,7 @@ def _unscoped(forward: Callable[..., object], /, *args: object, **kwargs: object
 def _model_forward(forward: Callable[..., object], /, *args: object, **kwargs: Any) -> object:
     if kwargs.get("pixel_values") is not None or kwargs.get("pixel_values_videos") is not None:
         raise TimError(f"exact mode takes text only, but this batch has images or videos. {_SWITCH_OFF}")
-    with packed_by(kwargs.get("position_ids")):
+    with packed_by(kwargs.get("position_ids") if kwargs.get("attention_mask") is None else None):
         return forward(*args, **kwargs)
 
 
@@ -163,6 +141,10 @@ def _scope_recompute(layer: Any, _: object) -> None:
 
 def _checkpoint_scoped(checkpoint: Any, forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     return checkpoint(functools.partial(_scoped, forward), *args, **kwargs)
+
+
+def _unsliced(*inputs: object, **_: object) -> tuple[object, ...]:
+    return inputs[:4]
 
 
 def _rms_norm(module: Any, hidden_states: Tensor) -> Tensor:

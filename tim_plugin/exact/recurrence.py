@@ -4,7 +4,6 @@ Both take flat token rows and go through a sequence one token at a time, with a 
 where a sequence is cut, or which other heads and sequences are computed with it.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -38,15 +37,26 @@ class Segments(NamedTuple):
         none = torch.full_like(offsets[1:], -1)
         return cls(offsets[:-1], offsets[1:], none, none)
 
+    @classmethod
+    def of_step(cls, offsets: Tensor, rows: Tensor, positions: Tensor) -> "Segments":
+        """An engine's step: sequence i has the tokens from `offsets[i]` to `offsets[i + 1]`, and the state `rows[i]`.
+
+        Padding has a negative row or no tokens. Shapes are static, and nothing waits for the device.
+        """
+        offsets = offsets.long().clamp(max=len(positions))
+        starts = offsets[:-1]
+        targets = rows.long().where(offsets[1:] > starts, -1)
+        resumes = positions[starts.clamp(max=len(positions) - 1)] > 0
+        return cls(starts, offsets[1:], targets.where(resumes, -1), targets)
+
 
 class States(NamedTuple):
     """One layer's float32 states, with a row for each sequence, and the segments that read and write them in place.
 
-    The `passes` run in turn, so a later one can go on from a state that an earlier one has kept. Tokens in no segment
-    give 0. The operations have gradients only over one pass of whole sequences that holds every token.
+    Tokens in no segment give 0. The operations have gradients only over whole sequences that hold every token.
     """
 
-    passes: Sequence[Segments]
+    segments: Segments
     convolution: Tensor | None = None  # [rows, taps - 1, channels], with any strides
     recurrent: Tensor | None = None  # [rows, heads, key width, value width], where each row is contiguous
 
@@ -63,16 +73,15 @@ def _checked(state: Tensor | None, shape: tuple[int, ...], x: Tensor) -> Tensor:
     return state
 
 
-def _passes(states: States, x: Tensor) -> list[Segments]:
+def _segments(states: States, x: Tensor) -> Segments:
     """As the backends take them."""
-    return [Segments(*(part.to(x.device, torch.long).contiguous() for part in segments)) for segments in states.passes]
+    return Segments(*(part.to(x.device, torch.long).contiguous() for part in states.segments))
 
 
 def _whole_sequences(states: States, x: Tensor) -> Segments:
-    segments, *others = _passes(states, x)
-    if others or (states.recurrent is not None and bool((segments.sources >= 0).any())):
+    if states.recurrent is not None and bool((states.segments.sources >= 0).any()):
         raise TimError("exact mode has no gradient through a cached recurrent state. Pass whole sequences")
-    return segments
+    return _segments(states, x)
 
 
 def convolve(x: Tensor, weight: Tensor, states: States) -> Tensor:
@@ -86,8 +95,7 @@ def convolve(x: Tensor, weight: Tensor, states: States) -> Tensor:
     def kernel(x: Tensor, weight: Tensor) -> Tensor:
         kernels, x, weight = backend_operands(x, weight)
         out = torch.zeros_like(x)
-        for segments in _passes(states, x):
-            kernels.convolve(x, weight, segments, history, out)
+        kernels.convolve(x, weight, _segments(states, x), history, out)
         return out.to(dtype)
 
     def stock(x: Tensor, weight: Tensor) -> Tensor:
@@ -116,6 +124,10 @@ class Heads(NamedTuple):
     def channels(self) -> int:
         return 2 * self.keys * self.key_width + self.values * self.value_width
 
+    def state_shapes(self, taps: int) -> tuple[tuple[int, ...], ...]:
+        """Those of one sequence's convolution state and recurrent state."""
+        return (taps - 1, self.channels), self[1:]
+
 
 def delta_rule(
     heads: Heads, states: States, qkv: Tensor, a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor
@@ -139,12 +151,11 @@ def _delta_rule(heads: Heads, states: States, *inputs: Tensor) -> Tensor:
     if not memory[0].is_contiguous():
         raise TimError(f"each row of the recurrent state must be contiguous; got strides {memory.stride()}")
     out = operands[0].new_zeros((len(inputs[0]), heads.values, heads.value_width))
-    for segments in _passes(states, out):
-        kernels.delta_rule(operands, heads, _EPSILON, segments, memory, out)
+    kernels.delta_rule(operands, heads, _EPSILON, _segments(states, out), memory, out)
     return out.to(inputs[0].dtype)
 
 
-def _factors(heads: Heads, qkv: Tensor, a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor) -> list[Tensor]:
+def delta_factors(heads: Heads, qkv: Tensor, a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor) -> list[Tensor]:
     """q, k, v, log λ and β of each value head, in float32 and in torch's own operations."""
     split = 2 * heads.keys * heads.key_width
     both = qkv[:, :split].float().unflatten(1, (-1, heads.key_width))
@@ -169,7 +180,7 @@ class _DeltaRule(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs = [tensor.detach().requires_grad_() for tensor in ctx.saved_tensors]
         with torch.enable_grad():
-            factors = _factors(ctx.heads, *inputs)
+            factors = delta_factors(ctx.heads, *inputs)
         grads = _differentiate(_whole_sequences(ctx.states, grad), grad, *(factor.detach() for factor in factors))
         return None, None, *torch.autograd.grad(factors, inputs, grads)
 
@@ -177,7 +188,7 @@ class _DeltaRule(torch.autograd.Function):
 def _differentiate(
     segments: Segments, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
 ) -> list[Tensor]:
-    """The gradients of `_factors`, from three sweeps that hold one state each.
+    """The gradients of `delta_factors`, from three sweeps that hold one state each.
 
     Let P = λ S be the state before a token's update, r = v - Pᵀ k, u = β r, and S and D the state after it and its
     gradient. Then du = Dᵀ k, dv = β du, dβ = du · r, dq = S grad, and dk = D u - P dv. The first sweep, backward,

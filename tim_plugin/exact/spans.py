@@ -131,7 +131,7 @@ def spans_from_mask(
         seen = sees(middle)
         low, high = torch.where(seen, low, middle + 1), torch.where(seen, middle, high)
     positions = _positions.get()
-    if attention_mask is None and positions is not None and q_length == kv_length:
+    if positions is not None and q_length == kv_length:
         high = high.maximum(own.where(sequence_starts(positions), 0).cummax(1).values)
 
     real = torch.ones(batch_size, kv_length, dtype=torch.bool, device=device)

@@ -10,6 +10,7 @@ from tim_plugin.align.head import use_fp32_lm_head
 from tim_plugin.align.shadow import shadowed
 from tim_plugin.data.sampling_sets import tempered
 from tim_plugin.exact.model import make_exact
+from tim_plugin.exact.recurrence import Segments, States
 from tim_plugin.hf.loading import load_model
 from tim_plugin.hf.types import Model
 from tim_plugin.serve.adapter import adapted_layers, add_adapter
@@ -132,6 +133,9 @@ class Uncached:
     def attend(self, call: Attention) -> Tensor:
         return call.queries.new_zeros((*call.queries.shape[:2], call.values.shape[2]))
 
+    def states(self, layer: nn.Module) -> States:
+        return States(Segments.whole(next(layer.parameters()).new_zeros(2, dtype=torch.long)))
+
 
 class _Probe(Uncached):
     def __init__(self) -> None:
@@ -150,6 +154,9 @@ class _OwnHeads:
     def __init__(self, step: Step, sharding: Sharding) -> None:
         self._step = step
         self._sharding = sharding
+
+    def states(self, layer: nn.Module) -> States:
+        return self._step.states(layer)
 
     def attend(self, call: Attention) -> Tensor:
         sharding = self._sharding

@@ -6,6 +6,7 @@ from typing import Any
 
 # The name under which the model is registered with vLLM and SGLang.
 ARCHITECTURE = "TimExactForCausalLM"
+HYBRID_ARCHITECTURE = "TimExactHybridForCausalLM"  # vLLM asks the class whether it has recurrent layers
 KEY = "tim_exact"
 
 

@@ -9,12 +9,15 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from tim_plugin.errors import TimError
+from tim_plugin.exact.deltanet import is_delta_net
 from tim_plugin.hf.structure import is_packed_experts
 from tim_plugin.hf.types import Model
+from tim_plugin.serve.recurrent import split_heads
 
 # Projections whose outputs can stay on their rank until the projection that joins them.
 _BLOCKS = {"o_proj": ("q_proj", "k_proj", "v_proj"), "down_proj": ("gate_proj", "up_proj")}
@@ -40,12 +43,16 @@ class Cut(NamedTuple):
     piece: int
     pieces: int
     segments: int = 1
+    lengths: tuple[int, ...] = ()  # of the parts, where they are not equal
 
     def size(self, whole: int) -> int:
         return -(-whole // self.pieces)
 
     def take(self, whole: Tensor) -> Tensor:
         """A view where it can be one."""
+        if self.lengths:
+            parts = whole.split(list(self.lengths), self.dim)
+            return torch.cat([self._replace(lengths=()).take(part) for part in parts], self.dim)
         size = self.size(whole.shape[self.dim] // self.segments)
         by_segment = whole.movedim(self.dim, -1).unflatten(-1, (self.segments, -1))
         own = by_segment[..., self.piece * size : (self.piece + 1) * size]
@@ -75,6 +82,8 @@ class Sharding:
         for name, module in model.named_modules():  # a block comes ahead of its projections
             if is_packed_experts(module) or hasattr(module, "input_linear"):
                 self._split_experts(module, expert_parallel)
+            elif is_delta_net(module):
+                self._split_delta_net(module)
             elif type(module) is nn.Linear and module not in self.local and not _ROUTER.search(name):
                 self._split_linear(module, may_pad=module is model.get_output_embeddings())
             else:
@@ -143,6 +152,12 @@ class Sharding:
             joining.register_forward_pre_hook(lambda _, inputs: self._gather(inputs[0]))
             self.local |= set(block.modules()) - {joining, block}
             self._local_blocks.add(block)
+
+    def _split_delta_net(self, layer: Any) -> None:
+        for parameter, lengths in split_heads(layer, self.size).items():
+            self.cuts[parameter] = Cut(0, self._rank, self.size, lengths=lengths)
+        layer.out_proj.register_forward_pre_hook(lambda _, inputs: self._gather(inputs[0]))
+        self.local |= set(layer.modules()) - {layer.out_proj, layer}
 
     def _local_cut(self, block: Any, projection: str) -> Cut:
         if projection in _BLOCKS["down_proj"]:

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from tim_plugin.exact.deltanet import engine_states
 from tim_plugin.exact.model import attention_options, token_rows
+from tim_plugin.exact.recurrence import States
 from tim_plugin.hf.types import Model
 
 _PAGED = "tim_paged"
@@ -29,6 +31,9 @@ class Step(Protocol):
     def attend(self, call: Attention) -> Tensor:
         """Add the keys and values to the cache, and attend to it. The result is [tokens, heads, width]."""
 
+    def states(self, layer: nn.Module) -> States:
+        """Where a recurrent layer's states lie. Only a hybrid asks."""
+
 
 _current: ContextVar[Step] = ContextVar("tim_step")
 
@@ -44,7 +49,9 @@ def run_step(model: Model, step: Step, ids: Tensor, positions: Tensor, **inputs:
     try:
         # Given no mask, transformers would wait for the device to look for packed sequences.
         mask = torch.ones_like(ids[None], dtype=torch.bool)
-        return model(input_ids=ids[None], position_ids=positions[None], attention_mask=mask, use_cache=False, **inputs)
+        inputs |= {"input_ids": ids[None], "position_ids": positions[None], "attention_mask": mask}
+        with engine_states(lambda layer: step.states(layer)):
+            return model(**inputs, use_cache=False)
     finally:
         config._attn_implementation_internal = previous
         _current.reset(token)

@@ -15,9 +15,11 @@ from tim_plugin import TimError
 from tim_plugin.data.trajectory import Trajectory
 from tim_plugin.doctor.live.in_engine import read_answers
 from tim_plugin.engine.selftest import NEW_TOKENS, Evidence
+from tim_plugin.exact.deltanet import is_hybrid
 from tim_plugin.exact.scores import LogitMask
 from tim_plugin.serve import witness
 from tim_plugin.serve.options import ServeOptions
+from tim_plugin.serve.skeleton import stock_config
 
 BUILT_IN_INSTEAD = f"Turn that off, or set {ROOT}.rollout.name=tim"
 
@@ -49,6 +51,14 @@ def serve_options(launch: Launch, folded_temperature: float) -> ServeOptions:
         expert_parallel=launch.get("rollout.expert_parallel_size") > 1,
         adapter=adapter_of(launch),
     )
+
+
+def serves_hybrid(launch: Launch) -> bool:
+    """False where the model's config cannot be read yet. The engine then checks its own settings."""
+    try:
+        return is_hybrid(stock_config(launch.get("model.path"), {}))
+    except (TimError, OSError, ValueError):
+        return False
 
 
 def logit_mask(engine: str, model_config: Any) -> LogitMask | None:

@@ -31,6 +31,7 @@ from tim_plugin.guard.weights.refresh import Joins
 from tim_plugin.hf.quantization import Scheme
 from tim_plugin.hf.types import ModelConfig
 from tim_plugin.remote.protocol import Query
+from tim_plugin.serve.recurrent import SGLANG_SETTINGS
 
 _OPTIONS = "rollout.engine_kwargs.sglang"
 _HEAD = "engine_kwargs.sglang.enable_fp32_lm_head"
@@ -138,6 +139,11 @@ def _configure_exact(launch: Launch) -> None:
     prefill = "piecewise" if installed_before("sglang", "0.5.14") else "prefill"
     launch.set(f"{_OPTIONS}.disable_{prefill}_cuda_graph", True)
     launch.set(f"{_OPTIONS}.disable_hybrid_swa_memory", True)
+    launch.set(f"{_OPTIONS}.enable_multimodal", False)  # it would look for a processor of exact mode's model
+    if exact.serves_hybrid(launch) and not launch.get(f"{_OPTIONS}.disable_radix_cache"):
+        exact.refuse_conflicts(launch, _OPTIONS, SGLANG_SETTINGS)
+        launch.set(f"{_OPTIONS}.disable_overlap_schedule", True)
+        launch.set(f"{_OPTIONS}.page_size", 1)
     launch.enable_in_workers(ENABLE)
     if launch.has_adapter:
         launch.enable_in_workers(EXACT_ADAPTER)

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from benchmarks.gpu.accuracy import BF16, BF16_GRADIENT, FLOAT32, differing, errors, randoms
+from benchmarks.gpu.parts.odd_sizes import stepwise_delta_rule
 from benchmarks.gpu.shapes import SIZES
 from benchmarks.gpu.sheet import Sheet, named
-from tim_plugin.exact import kernels
+from tim_plugin.exact import kernels, recurrence
 from tim_plugin.exact.spans import Spans
 
 Function = Callable[..., Tensor]
@@ -145,4 +146,68 @@ def rows(sheet: Sheet) -> None:
     _by_row(sheet, "log-softmax", log_softmax, lambda x: x.log_softmax(-1), logits.float(), limit=FLOAT32)
 
 
-STEPS = named(matmul, grouped_matmul, attention, rows)
+def _whole_rows(sheet: Sheet, count: int, length: int) -> recurrence.States:
+    return recurrence.States(recurrence.Segments.whole(torch.arange(count + 1, device=sheet.device) * length))
+
+
+def _delta_heads(sheet: Sheet) -> recurrence.Heads:
+    """On a GPU, those of transformers' default Qwen3.5."""
+    dense = SIZES[sheet.device].dense
+    return recurrence.Heads(dense.heads, 2 * dense.heads, dense.head_width, dense.head_width)
+
+
+def convolution(sheet: Sheet) -> None:
+    sizes = SIZES[sheet.device]
+    channels = _delta_heads(sheet).channels
+    inputs = randoms(torch.bfloat16, sheet.device, (sizes.tokens, channels), (channels, 4))
+    ours = functools.partial(recurrence.convolve, states=_whole_rows(sheet, sizes.rows, sizes.length))
+
+    def stock(x: Tensor, weight: Tensor) -> Tensor:
+        by_channel = functional.pad(x.unflatten(0, (sizes.rows, -1)).mT, (3, 0))
+        return functional.silu(functional.conv1d(by_channel, weight[:, None], groups=channels)).mT.flatten(0, 1)
+
+    _accuracy(sheet, "causal convolution", ours, stock, inputs)
+    for speed in (_speed, _backward_speed):
+        speed(sheet, f"causal convolution, {sizes.rows} x {sizes.length}", ours, stock, *inputs)
+
+
+def delta_rule(sheet: Sheet) -> None:
+    """Beside transformers' own chunked and stepwise code, which is slower than flash-linear-attention's kernels."""
+    from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
+
+    sizes = SIZES[sheet.device]
+    heads = _delta_heads(sheet)
+    gate = (sizes.tokens, heads.values)
+    qkv, a, b, a_log = randoms(torch.bfloat16, sheet.device, (sizes.tokens, heads.channels), gate, gate, gate[1:])
+    parameters = (a_log - 3, a_log)
+
+    def ours(states: recurrence.States, *by_token: Tensor) -> Tensor:
+        return recurrence.delta_rule(heads, states, *(*by_token, *parameters))
+
+    def stock(function: Function, state: Tensor | None, rows: int, *by_token: Tensor) -> Tensor:
+        *vectors, log_decay, beta = recurrence.delta_factors(heads, *(*by_token, *parameters))
+        q, k, v = (vector.unflatten(0, (rows, -1)) for vector in vectors)
+        gates = {"g": log_decay.view(q.shape[:3]), "beta": beta.view(q.shape[:3])}
+        return function(q, k, v, **gates, initial_state=state, output_final_state=state is not None)[0]
+
+    short = [rows[: sizes.longest] for rows in (qkv, a, b)]
+    one_row = functools.partial(recurrence.delta_rule, heads, _whole_rows(sheet, 1, len(short[0])))
+    _accuracy(sheet, "delta rule", one_row, functools.partial(stepwise_delta_rule, heads), [*short, *parameters])
+    whole = functools.partial(ours, _whole_rows(sheet, sizes.rows, sizes.length))
+    chunked = functools.partial(stock, qwen.torch_chunk_gated_delta_rule, None, sizes.rows)
+    for speed in (_speed, _backward_speed):
+        speed(sheet, f"delta rule, prefill of {sizes.rows} x {sizes.length}", whole, chunked, qkv, a, b)
+
+    rows = torch.arange(sizes.decoding, device=sheet.device)
+    memory = torch.zeros(len(rows), *heads[1:], device=sheet.device)
+    step = functools.partial(ours, recurrence.States(recurrence.Segments(rows, rows + 1, rows, rows), None, memory))
+    prefill = ours(_whole_rows(sheet, 1, len(short[0])), *short)
+    decoded = [step(*(x[token].expand(len(rows), -1) for x in short))[-1] for token in range(len(prefill))]
+    sheet.at_most(
+        "delta rule: values that differ between decoding and prefill", differing(torch.stack(decoded), prefill), 0
+    )
+    stepwise = functools.partial(stock, qwen.torch_recurrent_gated_delta_rule, memory, len(rows))
+    _speed(sheet, f"delta rule, decoding of {len(rows)}", step, stepwise, qkv[rows], a[rows], b[rows])
+
+
+STEPS = named(matmul, grouped_matmul, attention, rows, convolution, delta_rule)

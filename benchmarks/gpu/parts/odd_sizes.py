@@ -169,13 +169,13 @@ def _in_pieces(operation: Callable[[States], Tensor], offsets: list[int], **stat
     rows = 2 * torch.arange(len(starts), device=device)
     cuts = [starts, *((starts + count).minimum(stops) for count in (2, 3, 3)), stops]
     places = [torch.full_like(rows, -1), rows, rows, rows + 1, rows]
-    passes = [Segments(*bounds, *ends) for bounds, ends in zip(pairwise(cuts), pairwise(places), strict=True)]
-    return operation(States(passes, **states))
+    steps = [Segments(*bounds, *ends) for bounds, ends in zip(pairwise(cuts), pairwise(places), strict=True)]
+    return torch.stack([operation(States(segments, **states)) for segments in steps]).sum(0)
 
 
 def check_convolution(dtype: torch.dtype, device: str) -> None:
     offsets = [0, 21, 22, 22, 27]
-    whole = States([Segments.whole(torch.tensor(offsets, device=device))])
+    whole = States(Segments.whole(torch.tensor(offsets, device=device)))
     for taps in (4, 2):
         x, weight = randoms(dtype, device, (offsets[-1], 131), (131, taps))
 
@@ -212,7 +212,7 @@ def stepwise_delta_rule(heads: Heads, qkv: Tensor, a: Tensor, b: Tensor, a_log: 
 def check_delta_rule(dtype: torch.dtype, device: str, lengths: Sequence[int] = (9, 1, 140, 5)) -> None:
     heads = Heads(2, 4, 18, 37)
     offsets = [0, *accumulate(lengths)]
-    whole = States([Segments.whole(torch.tensor(offsets, device=device))])
+    whole = States(Segments.whole(torch.tensor(offsets, device=device)))
     tokens = offsets[-1]
     qkv, a, b, dt_bias = randoms(dtype, device, (tokens, heads.channels), (tokens, 4), (tokens, 4), (4,))
     inputs = [qkv, 3 * a, b, torch.tensor([-6, -3, -1, 0], dtype=dtype, device=device), dt_bias]

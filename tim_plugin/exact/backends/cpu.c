@@ -570,7 +570,7 @@ int tim_norm(const char *x, const char *weight, const char *bias, char *out, i64
 }
 
 /* In the order of POINTWISE in kernels.py. */
-enum { SILU, SIGMOID, GELU_TANH, GELU, TANH, COS, SIN };
+enum { SILU, SIGMOID, GELU_TANH, GELU, TANH, COS, SIN, SOFTPLUS };
 
 int tim_pointwise(const char *x, char *out, i64 size, i64 function, i64 type, i64 threads) {
 #pragma omp parallel for num_threads(threads) if (size > WORTH_THREADS)
@@ -582,6 +582,7 @@ int tim_pointwise(const char *x, char *out, i64 size, i64 function, i64 type, i6
         else
             for (int i = 0; i < LANES; i++)
                 v[i] = function == GELU ? 0.5f * v[i] * erfcf(-0.70710678f * v[i])
+                     : function == SOFTPLUS ? (v[i] > 20 ? v[i] : log1pf(expf(v[i])))
                      : function == TANH ? tanhf(v[i]) : function == COS ? cosf(v[i]) : sinf(v[i]);
         store(out, at, size - at, type, v);
     }

@@ -1,0 +1,120 @@
+"""Trained hybrids and gpt-oss in the real engines, over long rows, chunked prefill, prefix hits and preemption."""
+
+import functools
+from dataclasses import dataclass, field, replace
+
+import pytest
+import torch
+import transformers
+
+from tests.engines import trained
+from tests.engines.events import events
+from tests.engines.exact import STOCK, serve
+from tests.engines.stacks import ENGINES, TWO_CORES, Stack
+from tests.training import ROLLOUT
+from tim_plugin import make_exact
+from tim_plugin.engine.selftest import check_trainer
+
+pytestmark = [pytest.mark.slow, pytest.mark.sweep]
+
+PROMPT, SHARED, ANSWER = 2000, 1800, 200
+_TEXTS = trained.texts(4, PROMPT, seed=1000).tolist()
+PROMPTS = [_TEXTS[0][:SHARED] + text[SHARED:] for text in _TEXTS]
+_VLLM, _SGLANG = f"+{ROLLOUT}.engine_kwargs.vllm", f"+{ROLLOUT}.engine_kwargs.sglang"
+LONG = {"data.max_prompt_length": PROMPT, "data.max_response_length": ANSWER, f"{ROLLOUT}.max_model_len": 2304}
+SHARDED = {f"{ROLLOUT}.tensor_model_parallel_size": 2}
+FAMILIES = Stack(("families",), {})  # what vLLM's own models import
+STEPS = Stack((), {}, {"TIM_TEST_SERVED_STEPS": "1"})
+
+
+@dataclass
+class Case:
+    engine: str
+    family: str
+    settings: dict = field(default_factory=dict)
+    extras: tuple[Stack, ...] = ()
+    program: str = "exact_rollout"
+
+    @property
+    def tight_cache(self):
+        """It holds the prompts, and not all of their answers."""
+        if self.engine.startswith("vllm"):
+            return {f"{_VLLM}.num_gpu_blocks_override": 108 if self.family == "gpt_oss" else 46}
+        tokens = {f"{_SGLANG}.max_total_tokens": 3072, f"{_SGLANG}.schedule_conservativeness": 0.01}
+        return tokens | {f"{_SGLANG}.max_mamba_cache_size": 64}
+
+
+SHOWN = {
+    f"{engine}-{family}": Case(engine, family)
+    for engine in ("vllm", "sglang")
+    for family in ("qwen3_5", "qwen3_5_moe", "gpt_oss")
+}
+CASES = SHOWN | {
+    "vllm-qwen3_next-sharded": Case("vllm", "qwen3_next", SHARDED),
+    "sglang-qwen3_5_moe-sharded": Case("sglang", "qwen3_5_moe", SHARDED, (TWO_CORES,)),
+    "vllm-0.36.0-qwen3_5": Case("vllm-0.36.0", "qwen3_5"),
+    "sglang-0.5.12-qwen3_5": Case("sglang-0.5.12", "qwen3_5"),
+    "sglang-0.5.19-qwen3_next": Case("sglang-0.5.19", "qwen3_next"),
+    "sglang-1.0.1-qwen3_5": Case("sglang-1.0.1", "qwen3_5", program="exact_sglang_alone"),
+}
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    @functools.cache
+    def of(family):
+        folder = tmp_path_factory.mktemp(family)
+        loss = trained.write_trained(folder, family)
+        print(f"{family} is trained to a loss of {loss:.2f}")
+        assert loss < 2.1
+        return folder
+
+    return of
+
+
+def start(folder, model, case, settings):
+    (folder / "model").symlink_to(model)
+    stacks = (ENGINES[case.engine], STEPS, *case.extras)
+    served = serve(folder, PROMPTS, stacks, LONG | case.tight_cache | case.settings | settings, case.program)
+    [architecture] = transformers.AutoConfig.from_pretrained(model).architectures  # as veRL does, with the tower
+    served.model = getattr(transformers, architecture).from_pretrained(model, dtype=torch.bfloat16)
+    make_exact(served.model)
+    return served
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_no_log_prob_differs(tmp_path, checkpoint, name):
+    served = start(tmp_path, checkpoint(CASES[name].family), CASES[name], {})
+    count, total = served.differing()
+    requests = len(served.found["rows"])
+    steps = events(tmp_path, "step")
+    ranks = steps[0]["ranks"]
+    starts = sum(
+        step["ids"][place : place + 8] == PROMPTS[0][:8]
+        for step in steps
+        for place, position in enumerate(step["positions"])
+        if position == 0
+    )
+    answer_tokens = sum(position >= PROMPT for step in steps for position in step["positions"])
+    recomputed = answer_tokens // ranks - total
+    print(f"{name}: {count} of {total} differ; {starts // ranks} of {requests} starts; {recomputed} tokens recomputed")
+    assert (count, total) == (0, requests * ANSWER)
+    assert max(len(step["ids"]) for step in steps) < PROMPT / 4  # chunked prefill
+    assert 0 < starts < requests * ranks  # prefix hits
+    assert recomputed > 0  # preemption
+
+    result = served.sync_check()
+    assert result.faults == []
+    assert result.verified == 1, result.unchecked
+    if evidence := served.found.get("evidence"):
+        assert len(evidence.trace.rows) > 20
+        check_trainer(served.model, evidence, mask=served.mask)
+
+
+@pytest.mark.parametrize("name", SHOWN)
+def test_the_stock_model_differs(tmp_path, checkpoint, name):
+    case = replace(SHOWN[name], extras=(FAMILIES,))
+    text_only = {f"{_VLLM}.language_model_only": True, f"{_SGLANG}.enable_multimodal": False}
+    count, total = start(tmp_path, checkpoint(case.family), case, STOCK | text_only).differing()
+    print(f"{name}: {count} of {total} differ")
+    assert count > total / 2
