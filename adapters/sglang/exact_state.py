@@ -48,16 +48,22 @@ class StepStates:
         self._positions = positions
 
     def of(self, layer: Any) -> States:
-        pool = self._requests.mamba2_layer_cache(layer.layer_idx)
+        if hasattr(self._requests, "mamba2_layer_cache"):  # before 1.0
+            pool = self._requests.mamba2_layer_cache(layer.layer_idx)
+        else:
+            pool = self._backend.state_layer_cache(layer.layer_idx)
         # SGLang only copies a state whole, so the order within one is ours to choose.
         return States(self._segments, pool.conv[0].mT, pool.temporal.view(-1, *state_shapes(layer)[1]))
 
     @functools.cached_property
-    def _segments(self) -> Segments:
-        backend = getattr(self._batch, "attn_backend", None)  # before 0.5.14
-        if backend is None:
-            from sglang.srt.model_executor.forward_context import get_attn_backend
+    def _backend(self) -> Any:
+        if backend := getattr(self._batch, "attn_backend", None):  # before 0.5.14
+            return backend.linear_attn_backend
+        from sglang.srt.model_executor.forward_context import get_attn_backend
 
-            backend = get_attn_backend()
-        metadata = backend.linear_attn_backend.forward_metadata
+        return get_attn_backend().linear_attn_backend
+
+    @functools.cached_property
+    def _segments(self) -> Segments:
+        metadata = self._backend.forward_metadata
         return Segments.of_step(metadata.query_start_loc, metadata.mamba_cache_indices, self._positions)

@@ -1,19 +1,23 @@
 """Trained hybrids and gpt-oss in the real engines, over long rows, chunked prefill, prefix hits and preemption."""
 
 import functools
+import sys
 from dataclasses import dataclass, field, replace
 
 import pytest
 import torch
 import transformers
 
+from tests.engines import test_exact_runs as runs
 from tests.engines import trained
 from tests.engines.events import events
 from tests.engines.exact import STOCK, serve
-from tests.engines.stacks import ENGINES, TWO_CORES, Stack
-from tests.training import ROLLOUT
-from tim_plugin import make_exact
+from tests.engines.stacks import ENGINES, TWO_CORES, VISION, Stack
+from tests.launcher import environment, launch
+from tests.training import ROLLOUT, train
+from tim_plugin import generate, make_exact, score
 from tim_plugin.engine.selftest import check_trainer
+from tim_plugin.hf.loading import load_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.sweep]
 
@@ -111,10 +115,40 @@ def test_no_log_prob_differs(tmp_path, checkpoint, name):
         check_trainer(served.model, evidence, mask=served.mask)
 
 
-@pytest.mark.parametrize("name", SHOWN)
+@pytest.mark.parametrize("name", [name for name, case in SHOWN.items() if case.family != "gpt_oss"])
 def test_the_stock_model_differs(tmp_path, checkpoint, name):
+    """The engine's own model, with tests/shims in place of its compiled kernels."""
     case = replace(SHOWN[name], extras=(FAMILIES,))
     text_only = {f"{_VLLM}.language_model_only": True, f"{_SGLANG}.enable_multimodal": False}
     count, total = start(tmp_path, checkpoint(case.family), case, STOCK | text_only).differing()
     print(f"{name}: {count} of {total} differ")
     assert count > total / 2
+
+
+def test_stock_gpt_oss_differs_in_transformers(checkpoint):
+    """Neither engine's own gpt-oss starts on the tests' CPU stacks, so this control decodes on transformers' cache."""
+    model = load_model(checkpoint("gpt_oss"), torch.bfloat16)
+    [trajectory] = generate(model, PROMPTS[:1], ANSWER)
+    [scores] = score(model, [trajectory])
+    count = int((scores != torch.tensor(trajectory.rollout_log_probs)).sum())
+    print(f"gpt_oss: {count} of {sum(trajectory.mask)} differ")
+    assert count > 0
+
+
+@pytest.mark.parametrize(("engine", "family"), [("vllm", "qwen3_5_moe"), ("sglang", "qwen3_5"), ("tim", "qwen3_5")])
+def test_a_published_hybrid_trains_through_main_ppo(tmp_path, engine, family):
+    command = [sys.executable, "-m", "tests.engines.trained", tmp_path / "saved", family]
+    launch(command, tmp_path, environment(tmp_path, VISION))
+    stacks = [*runs.GPU_LIKE.get(engine, ()), VISION, TWO_CORES]
+    overrides = {
+        "vllm": runs.TWO_RANKS,
+        "sglang": (f"+{_SGLANG}.disable_overlap_schedule=true", f"{_SGLANG}.max_mamba_cache_size=256"),
+        "tim": (),
+    }
+    settings = runs.LEARNING | {"data.max_prompt_length": 64, "data.max_response_length": 64}
+    options = {"steps": 3, "settings": settings, "stacks": stacks, "watchers": []}
+    run = train(tmp_path, tmp_path / "saved", runs.EXACT, *overrides[engine], **options)
+    runs.assert_on_policy_and_exact(run, "the built-in engine" if engine == "tim" else engine)
+    assert set(run.metric("tim/guard/sync_verified_ratio")) == {1}
+    if engine != "tim":
+        assert "replayed" in {event["kind"] for event in events(tmp_path, "forward")}

@@ -18,6 +18,9 @@ def install(module):
         module.ops.chunk_gated_delta_rule_cpu = _prefill
         module.ops.fused_sigmoid_gating_delta_rule_update_cpu = _decode
         return
+    if module.__name__.endswith("layernorm_gated"):
+        module.RMSNorm.forward = _gated_norm
+        return
     torch.ops.sgl_kernel.fused_gdn_gating_cpu = _gates
     torch.ops.sgl_kernel.fused_sigmoid_gating_delta_rule_update_cpu = _decode
     kernels = sys.modules["sgl_kernel.mamba"] = types.ModuleType("sgl_kernel.mamba")
@@ -68,3 +71,9 @@ def _convolve(x, weight, bias, *, conv_states, has_initial_state, cache_indices,
 def _convolve_one(x, conv_states, weight, bias, _activation, conv_state_indices):
     places = {"cache_indices": conv_state_indices, "query_start_loc": torch.arange(len(x) + 1)}
     return _convolve(x.T, weight, bias, conv_states=conv_states, has_initial_state=[True] * len(x), **places).T
+
+
+def _gated_norm(norm, x, z):
+    return (
+        functional.rms_norm(x.float(), x.shape[-1:], norm.weight.float(), norm.eps) * functional.silu(z.float())
+    ).to(x.dtype)

@@ -16,6 +16,7 @@ SHIMS = {
     "sglang.srt.layers.logits_processor": "logit_rows",
     "vllm.model_executor.layers.mamba.ops.cpu.gdn_attention": "cpu_delta_net",
     "sglang.srt.layers.attention.linear": "cpu_delta_net",
+    "sglang.srt.layers.attention.fla.layernorm_gated": "cpu_delta_net",
     "sglang.kernels": "cpu_sglang_kernels",
     "sglang.srt.state_capturer.base": "cpu_sglang",
 }

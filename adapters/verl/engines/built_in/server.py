@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.config import HFModelConfig, RolloutConfig
 from verl.workers.rollout.replica import TokenOutput
@@ -23,6 +23,7 @@ from tim_plugin.engine.scheduler import Request, Scheduler
 from tim_plugin.engine.selftest import Evidence, enable_graphs
 from tim_plugin.engine.serving import ServingLoop
 from tim_plugin.engine.weights import WeightLoader
+from tim_plugin.exact.deltanet import is_hybrid
 from tim_plugin.guard.weights.fingerprints import Fingerprint, of_engine
 from tim_plugin.hf.loading import load_model
 from tim_plugin.hf.structure import stop_ids
@@ -39,10 +40,14 @@ class RolloutServer:
         self.config, self.replica_rank = config, replica_rank
         model_config = omega_conf_to_dataclass(model_config)
         dtype, trusted = getattr(torch, config.dtype), model_config.trust_remote_code
+        hf_config = model_config.hf_config
+        # As the trainer has it, whose sync sends the tower too.
+        with_tower = is_hybrid(hf_config) and hasattr(hf_config, "vision_config")
         if "dummy" in config.load_format:  # random until veRL's first sync
-            model = AutoModelForCausalLM.from_config(model_config.hf_config, dtype=dtype, trust_remote_code=trusted)
+            auto_class = AutoModelForImageTextToText if with_tower else AutoModelForCausalLM
+            model = auto_class.from_config(hf_config, dtype=dtype, trust_remote_code=trusted)
         else:
-            model = load_model(model_config.local_path, dtype, "cpu", trusted, config=model_config.hf_config)
+            model = load_model(model_config.local_path, dtype, "cpu", trusted, with_tower, config=hf_config)
         options = config.engine_kwargs.get(BUILT_IN) or {}
         # For a drill: the first delivery of this version is dropped, and the engine still reports it as loaded.
         self._lost_version = options.get("lose_sync")
