@@ -148,7 +148,7 @@ def test_a_published_hybrid_trains_through_main_ppo(tmp_path, engine, family):
     settings = runs.LEARNING | {"data.max_prompt_length": 64, "data.max_response_length": 64}
     options = {"steps": 3, "settings": settings, "stacks": stacks, "watchers": []}
     run = train(tmp_path, tmp_path / "saved", runs.EXACT, *overrides[engine], **options)
-    runs.assert_on_policy_and_exact(run, "the built-in engine" if engine == "tim" else engine)
+    runs.assert_on_policy_and_exact(run, "" if engine == "tim" else engine)
     assert set(run.metric("tim/guard/sync_verified_ratio")) == {1}
     if engine != "tim":
         assert "replayed" in {event["kind"] for event in events(tmp_path, "forward")}

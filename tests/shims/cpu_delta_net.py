@@ -74,6 +74,5 @@ def _convolve_one(x, conv_states, weight, bias, _activation, conv_state_indices)
 
 
 def _gated_norm(norm, x, z):
-    return (
-        functional.rms_norm(x.float(), x.shape[-1:], norm.weight.float(), norm.eps) * functional.silu(z.float())
-    ).to(x.dtype)
+    normed = functional.rms_norm(x.float(), x.shape[-1:], norm.weight.float(), norm.eps)
+    return (normed * functional.silu(z.float())).to(x.dtype)

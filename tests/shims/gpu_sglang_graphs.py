@@ -17,6 +17,7 @@ class _Graphs:
         self._by_size = {}
         self._capturing = None
         self._batch = None
+        self.runner = None
 
     def forward(self, original, _layers, args, kwargs):
         ids, positions, self._batch, *others = args
@@ -43,6 +44,7 @@ class _Graphs:
         if not batch.forward_mode.is_decode():
             engine_events.record("forward", kind="eager", tokens=size)
             return original(*args, **kwargs)
+        self._keep_states_static(size)
         if size not in self._by_size:
             static = copy.copy(batch)
             for name in _STATIC:
@@ -55,6 +57,14 @@ class _Graphs:
         graph.replay()
         engine_events.record("forward", kind="replayed", tokens=size)
         return type(output)(next_token_logits=output.next_token_logits.clone())
+
+    def _keep_states_static(self, size):
+        """A hybrid's places in the pool of recurrent states, as SGLang's graph runner keeps them."""
+        if backend := getattr(self.runner.attn_backend, "linear_attn_backend", None):
+            for name in ("query_start_loc", "mamba_cache_indices"):
+                values = getattr(backend.forward_metadata, name)
+                static = self._by_size.setdefault((size, name), values.clone())
+                setattr(backend.forward_metadata, name, static.copy_(values))
 
     # The CPU's attention and experts loop in Python over what a GPU's kernels read from memory.
     def attend(self, original, _layer, args, kwargs):
@@ -76,6 +86,7 @@ def install(model_runner):
     @wrapt.patch_function_wrapper(model_runner.ModelRunner, "load_model")
     def load_model(original, runner, args, kwargs):
         original(*args, **kwargs)
+        graphs.runner = runner
         runner.graph_runner = graphs  # where older versions keep theirs, and this one does not look
         if is_exact(runner.model):
             wrapt.wrap_function_wrapper(type(runner.model), "forward", graphs.forward_exact)

@@ -82,7 +82,8 @@ def load_model(
     else:
         require_device(device)
     base, folder = adapter_base(name), hugging_face_folder(name)
-    kind = _model_kind(load_pretrained("AutoConfig", base or folder, trust_remote_code), with_tower)
+    config = options.get("config") or load_pretrained("AutoConfig", base or folder, trust_remote_code)
+    kind = _model_kind(config, with_tower)
     if weights := sharded_weights(name):
         model = _from_weights(kind, folder, weights, dtype, trust_remote_code, options)
     else:

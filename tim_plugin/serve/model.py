@@ -115,7 +115,9 @@ class ServedModel(nn.Module):
         base = [tensor for name, tensor in self.named_parameters() if ".lora_" not in name]
         if any(written[tensor.data_ptr()] < tensor.numel() for tensor in base):
             config = stock_config(self._path, self.options.overrides)
-            whole = load_model(self._path, base[0].dtype, kind=type(self.stock).__name__, config=config)
+            whole = load_model(
+                self._path, base[0].dtype, with_tower=self.config.get_text_config() is not self.config, config=config
+            )
             self._load_sync(whole.state_dict().items())
 
     @torch.no_grad()
