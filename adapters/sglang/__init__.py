@@ -5,11 +5,11 @@ import os
 ENABLE = "TIM_SGLANG"
 EXACT_ADAPTER = "TIM_SGLANG_ADAPTER"
 FP32_ROUTER = "TIM_SGLANG_FP32_ROUTER"
-IMAGE_CACHE = "TIM_SGLANG_IMAGE_CACHE"
+IMAGES = "TIM_SGLANG_IMAGES"
 
 
 def register() -> None:
-    if os.environ.get(IMAGE_CACHE) == "1":
+    if os.environ.get(IMAGES) == "1":
         from tim_adapters.sglang import image_cache
 
         image_cache.install()

@@ -14,7 +14,7 @@ def install() -> None:
 
 @patch("sglang.srt.managers.scheduler:Scheduler.flush_cache", expects=())
 def _flush(original: Original, *args: object, **kwargs: object) -> object:
-    """`repair`, through `TIM_SGLANG_IMAGE_CACHE=1`: empties the cache of image embeddings with the prefix cache."""
+    """`repair`, through `TIM_SGLANG_IMAGES=1`: empties the cache of image embeddings with the prefix cache."""
     for module in _MODULES:
         if (cache := getattr(sys.modules.get(module), "embedding_cache", None)) is not None:
             cache.clear()

@@ -147,6 +147,16 @@ def test_the_doctor_rescores_a_run_s_capture_and_reads_its_incident(run, capsys)
 
 
 @pytest.mark.sweep
+def test_monitor_changes_nothing_in_sglang_and_says_what_it_does(model, tmp_path):
+    shutil.copytree(model, tmp_path / "model")
+    tiny_vlm.write_dataset(tmp_path / "data.parquet", 8)
+    loop = f"{ROLLOUT}.agent.default_agent_loop=spoilt_images"
+    run = train(tmp_path, "sglang", 1, "+tim@tim=monitor", loop, watchers=(), env={"IMAGE_FAULTS": "none"})
+    assert named(run, 1) == {("image_tokens", "engine")}
+    assert "SGLang keeps an image's embedding across weight syncs" in run.log
+
+
+@pytest.mark.sweep
 @pytest.mark.parametrize("engine, is_v1", [("vllm", True), ("sglang", True), ("vllm", False)])
 def test_an_agent_that_gets_a_picture_from_a_tool_trains(model, tmp_path, engine, is_v1):
     shutil.copytree(model, tmp_path / "model")

@@ -17,6 +17,13 @@ FAULTS = (
 
 
 class SpoiltImages(SingleTurnAgentLoop):
+    async def ct_build_initial_tokens(self, *args, **kwargs):
+        """With a first word that is spelt letter by letter, as a sampled one may be."""
+        first, word, *rest = await super().ct_build_initial_tokens(*args, **kwargs)
+        letters = self.tokenizer.convert_tokens_to_ids(list(self.tokenizer.convert_ids_to_tokens(word)))
+        assert len(letters) > 1
+        return [first, *letters, *rest]
+
     async def run(self, sampling_params, **kwargs):
         sides = dict(enumerate(os.environ["IMAGE_FAULTS"].split(), 1))
         place = int(kwargs["index"]) % self.config.data.train_batch_size

@@ -123,6 +123,13 @@ def placeholder_runs(ids: NDArray[np.integer], image_id: int) -> list[tuple[int,
     return list(zip(edges[::2], edges[1::2], strict=True))
 
 
+def one_placeholder_each(ids: Sequence[int], image_id: int, images: int) -> list[int]:
+    """As SGLang has to be given a prompt to keep its ids. One with another number of runs than `images` stays whole."""
+    if len(placeholder_runs(np.asarray(ids), image_id)) != images:
+        return list(ids)
+    return [token for index, token in enumerate(ids) if token != image_id or not index or ids[index - 1] != image_id]
+
+
 def mrope_positions(ids: NDArray[np.integer], image_id: int, grids: Sequence[Grid], merge: int) -> NDArray | None:
     """Multimodal RoPE's positions, [3, tokens], or None if the grids do not fit the placeholders.
 

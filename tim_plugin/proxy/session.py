@@ -192,8 +192,9 @@ class Session:
             raise context_full(limit, prompt.length)
         room = min(filter(None, (limit - prompt.length, settings.response_length, ask.max_tokens)))
         ids, sampling = list(chain.from_iterable(prompt.pieces)), replace(settings.sampling, **ask.sampling)
-        stop_ids = self.template.stop_ids
-        return Query(ids, room, sampling, ask.seed, ask.stop, stop_ids, routes_from, ask.top, prompt.images)
+        query = Query(ids, room, sampling, ask.seed, ask.stop, self.template.stop_ids, routes_from, ask.top)
+        vision = self.template.vision
+        return replace(query, images=prompt.images, image_id=vision.token_id) if vision else query
 
     async def _sample(self, ask: Ask, query: Query, tools: Tools, opening: str) -> list[tuple[Reply, Sample]]:
         async def choice(index: int) -> tuple[Reply, Sample]:

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
+from tim_plugin.data.image_check import one_placeholder_each
 from tim_plugin.data.images import ImageFile
 from tim_plugin.data.route_codec import decode_routes, decode_sglang_routes
 from tim_plugin.data.routes import RouteLayout, validate_routes
@@ -24,7 +25,7 @@ def usable_context(engine: str, length: int | None) -> int | None:
 class Query:
     """One completion. The routes of the tokens before `routes_from` are already known.
 
-    `prompt_ids` hold the placeholders of the `images` in full.
+    `prompt_ids` hold the placeholders of the `images` in full, as runs of `image_id`.
     """
 
     prompt_ids: list[int]
@@ -36,6 +37,7 @@ class Query:
     routes_from: int = 0
     top: int = 0
     images: Sequence[ImageFile] = ()
+    image_id: int = -1
 
 
 class KeptSets(NamedTuple):
@@ -124,7 +126,7 @@ class Protocol:
             "top_logprobs_num": query.top,
             "return_routed_experts": layout is not None,
             "routed_experts_start_len": query.routes_from if layout else 0,
-            **({"image_data": [image.data_url() for image in query.images]} if query.images else {}),
+            **(_sglang_images(query) if query.images else {}),
         }
 
     def read(self, reply: Any, query: Query, layout: RouteLayout | None) -> Answer:
@@ -142,6 +144,13 @@ class Protocol:
             mask = [0] * (len(query.prompt_ids) - query.routes_from) + [1] * len(answer.token_ids)
             answer.routes = validate_routes(answer.routes, layout, mask, f"{self.engine}'s reply")[:-1]
         return answer
+
+
+def _sglang_images(query: Query) -> dict[str, object]:
+    return {
+        "input_ids": one_placeholder_each(query.prompt_ids, query.image_id, len(query.images)),
+        "image_data": [image.data_url() for image in query.images],
+    }
 
 
 def _read_vllm(reply: Any, query: Query, layout: RouteLayout | None) -> Answer:

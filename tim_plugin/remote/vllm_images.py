@@ -22,11 +22,10 @@ _NOT_SAMPLING = ("model", "prompt", "return_token_ids", "return_tokens_as_token_
 
 
 class _Rendered(NamedTuple):
-    """`tensors` are in vLLM's own encoding, and fill so many of the `token`."""
+    """`tensors` are in vLLM's own encoding, and fill so many tokens."""
 
     hash: str
     tensors: str
-    token: int
     length: int
 
 
@@ -38,7 +37,7 @@ class VllmImages:
     async def complete(self, query: Query, body: Mapping[str, Any]) -> Any:
         """Takes the body of a completion, and answers as one."""
         images = [await self._render(image, body["model"]) for image in query.images]
-        runs = placeholder_runs(np.asarray(query.prompt_ids), images[0].token)
+        runs = placeholder_runs(np.asarray(query.prompt_ids), query.image_id)
         lengths = [end - start for start, end in runs]
         if lengths != (theirs := [image.length for image in images]):
             raise TimError(f"vllm's processor gives the images {theirs} tokens, where the checkpoint's gives {lengths}")
@@ -75,7 +74,7 @@ def _read_rendered(reply: Any) -> _Rendered:
         tensors = features["kwargs_data"]["image"][0]
         if not isinstance(tensors, str):
             raise TypeError("it has no tensors")
-        rendered = _Rendered(features["mm_hashes"]["image"][0], tensors, min(tokens), place["length"])
+        rendered = _Rendered(features["mm_hashes"]["image"][0], tensors, place["length"])
     except (LookupError, TypeError, ValueError) as error:
         raise TimError(f"vllm's reply at {_RENDER} has no processed image ({error!r}): upgrade it") from None
     if len(tokens) > 1:

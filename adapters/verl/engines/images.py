@@ -10,12 +10,12 @@ from ray.actor import ActorHandle
 
 from tim_adapters.installed import installed_before
 from tim_adapters.patch import Original, patch
-from tim_adapters.sglang import IMAGE_CACHE
+from tim_adapters.sglang import IMAGES
 from tim_adapters.verl import tiles, workers
 from tim_adapters.verl.engines.disaggregation import with_decoders
 from tim_adapters.verl.fields import PROMPT_FIELD
-from tim_plugin.data.image_check import EnginePrompt
-from tim_plugin.hf.vision import image_token_id
+from tim_plugin.data.image_check import EnginePrompt, one_placeholder_each
+from tim_plugin.hf.vision import image_token_id, mrope_merge
 from tim_plugin.log import logger
 
 _CACHE_SIZE = "SGLANG_VLM_CACHE_SIZE_MB"
@@ -33,9 +33,11 @@ def in_vllm(server: Any) -> None:
 
 
 def in_sglang(server: Any) -> None:
-    _note_sglang.install(image_token_id(server.model_config.hf_config), on=server.tokenizer_manager)
+    config = server.model_config.hf_config
+    repairs = os.environ.get(IMAGES) == "1"
+    _note_sglang.install(image_token_id(config), repairs and bool(mrope_merge(config)), on=server.tokenizer_manager)
     _report_sglang.install()
-    is_emptied = os.environ.get(IMAGE_CACHE) == "1" and not installed_before("sglang", "0.5.11")
+    is_emptied = repairs and not installed_before("sglang", "0.5.11")
     if installed_before("sglang", "1.0") and not is_emptied and os.environ.get(_CACHE_SIZE) != "0":
         logger.warning(
             "SGLang keeps an image's embedding across weight syncs, so one that comes again is seen by an older vision "
@@ -56,8 +58,11 @@ def _report_vllm(
 
 
 @patch("sglang.srt.managers.tokenizer_manager:TokenizerManager._tokenize_one_request", expects=("obj",))
-async def _note_sglang(image_id: int, original: Original, obj: Any) -> object:
-    """With images: notes SGLang's placeholder tokens, grids and positions."""
+async def _note_sglang(image_id: int, collapses: bool, original: Original, obj: Any) -> object:
+    """With images: notes SGLang's placeholders, grids and positions. `repair`: keeps it from re-encoding text."""
+    has_images = isinstance(getattr(obj, "image_data", None), list) and isinstance(obj.input_ids, list)
+    if collapses and has_images and not obj.video_data:
+        obj.input_ids = one_placeholder_each(obj.input_ids, image_id, len(obj.image_data))
     request = await original(obj)
     _prompt.set(None)
     with suppress(Exception):  # the row then counts as unchecked

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from tim_adapters.installed import installed_before, require_supported
 from tim_adapters.patch import Original, patch
-from tim_adapters.sglang import ENABLE, EXACT_ADAPTER, FP32_ROUTER, IMAGE_CACHE
+from tim_adapters.sglang import ENABLE, EXACT_ADAPTER, FP32_ROUTER, IMAGES
 from tim_adapters.sglang.weights import ACTION, LIVE, REFRESH, WITNESS, ranks_in
 from tim_adapters.verl import workers
 from tim_adapters.verl.engines import draws, exact, images, schemes, sglang_draws
@@ -75,7 +75,7 @@ class Sglang(Engine):
         if launch.tim.fp32_lm_head or launch.tim.routing_replay or launch.tim.fp32_router:
             launch.enable_in_workers(ENABLE)
         if launch.tim.repair:
-            launch.enable_in_workers(IMAGE_CACHE)
+            launch.enable_in_workers(IMAGES)
         draws.derive(launch, launch.drafts_with_mtp or bool(launch.get(f"{_OPTIONS}.speculative_algorithm")))
 
     def scheme(self, launch: Launch) -> Scheme | None:

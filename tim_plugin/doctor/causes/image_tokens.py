@@ -9,8 +9,8 @@ _FIXES = {
         "keep the policy from sampling the placeholder."
     ),
     "engine": (
-        "Have the engine and the agent loop use the same processor. SGLang keeps the ids of the text around an image "
-        "only with SGLANG_MM_AVOID_RETOKENIZE=1."
+        "Have the engine and the agent loop use the same processor. SGLang encodes the text around an image again, "
+        "unless it is 0.5.14 or later and tim.repair is on."
     ),
 }
 

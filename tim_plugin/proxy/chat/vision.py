@@ -36,6 +36,7 @@ class Vision:
         self._processor.tokenizer = copy.deepcopy(processor.tokenizer)  # others change the settings of theirs
         self._options = dict(options)
         self._token = str(getattr(processor, "image_token", None))
+        self.token_id: int = processor.tokenizer.convert_tokens_to_ids(self._token)
         # By the hash of the text that they came as, for as long as any session holds them.
         self._read: WeakValueDictionary[bytes, Picture] = WeakValueDictionary()
         try:
