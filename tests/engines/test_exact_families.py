@@ -38,6 +38,7 @@ class Case:
     settings: dict = field(default_factory=dict)
     extras: tuple[Stack, ...] = ()
     program: str = "exact_rollout"
+    preempts: bool = True
 
     @property
     def tight_cache(self):
@@ -59,7 +60,7 @@ CASES = SHOWN | {
     "vllm-0.36.0-qwen3_5": Case("vllm-0.36.0", "qwen3_5"),
     "sglang-0.5.12-qwen3_5": Case("sglang-0.5.12", "qwen3_5"),
     "sglang-0.5.19-qwen3_next": Case("sglang-0.5.19", "qwen3_next"),
-    "sglang-1.0.1-qwen3_5": Case("sglang-1.0.1", "qwen3_5", program="exact_sglang_alone"),
+    "sglang-1.0.1-qwen3_5": Case("sglang-1.0.1", "qwen3_5", program="exact_sglang_alone", preempts=False),
 }
 
 
@@ -105,7 +106,8 @@ def test_no_log_prob_differs(tmp_path, checkpoint, name):
     assert (count, total) == (0, requests * ANSWER)
     assert max(len(step["ids"]) for step in steps) < PROMPT / 4  # chunked prefill
     assert 0 < starts < requests * ranks  # prefix hits
-    assert recomputed > 0  # preemption
+    # vLLM may preempt where a block ends, and then finds all of the request in its prefix cache.
+    assert recomputed > 0 or events(tmp_path, "preemption") or not CASES[name].preempts
 
     result = served.sync_check()
     assert result.faults == []
@@ -129,10 +131,11 @@ def test_stock_gpt_oss_differs_in_transformers(checkpoint):
     """Neither engine's own gpt-oss starts on the tests' CPU stacks, so this control decodes on transformers' cache."""
     model = load_model(checkpoint("gpt_oss"), torch.bfloat16)
     [trajectory] = generate(model, PROMPTS[:1], ANSWER)
+    make_exact(model)  # the same trainer as the other controls have
     [scores] = score(model, [trajectory])
     count = int((scores != torch.tensor(trajectory.rollout_log_probs)).sum())
     print(f"gpt_oss: {count} of {sum(trajectory.mask)} differ")
-    assert count > 0
+    assert count > ANSWER / 2
 
 
 @pytest.mark.parametrize(("engine", "family"), [("vllm", "qwen3_5_moe"), ("sglang", "qwen3_5"), ("tim", "qwen3_5")])
@@ -142,13 +145,13 @@ def test_a_published_hybrid_trains_through_main_ppo(tmp_path, engine, family):
     stacks = [*runs.GPU_LIKE.get(engine, ()), VISION, TWO_CORES]
     overrides = {
         "vllm": runs.TWO_RANKS,
-        "sglang": (f"+{_SGLANG}.disable_overlap_schedule=true", f"{_SGLANG}.max_mamba_cache_size=256"),
+        "sglang": (*runs.TWO_RANKS, f"+{_SGLANG}.disable_overlap_schedule=true", f"{_SGLANG}.max_mamba_cache_size=256"),
         "tim": (),
     }
     settings = runs.LEARNING | {"data.max_prompt_length": 64, "data.max_response_length": 64}
     options = {"steps": 3, "settings": settings, "stacks": stacks, "watchers": []}
     run = train(tmp_path, tmp_path / "saved", runs.EXACT, *overrides[engine], **options)
-    runs.assert_on_policy_and_exact(run, "" if engine == "tim" else engine)
+    runs.assert_on_policy_and_exact(run, "the built-in engine" if engine == "tim" else engine)
     assert set(run.metric("tim/guard/sync_verified_ratio")) == {1}
     if engine != "tim":
         assert "replayed" in {event["kind"] for event in events(tmp_path, "forward")}

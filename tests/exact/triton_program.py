@@ -30,11 +30,12 @@ def interpret():
     odd_sizes.check_delta_rule(torch.float32, "cuda", (5, 1, 12))
     odd_sizes.check_linear(torch.float16, "cuda")
     odd_sizes.check_attention(torch.float16, "cuda", [(9, 64, 64)])
-    model = tiny(num_hidden_layers=1, num_attention_heads=4, norm_topk_prob=True).cuda()
-    make_exact(model)
-    trajectories = generate(model, [[5, 6, 7, 8, 9], [4]], 3)
-    for trajectory, scores in zip(trajectories, score(model, trajectories), strict=True):
-        assert scores.tolist() == trajectory.rollout_log_probs
+    hybrid = tiny("qwen3_5_text", num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
+    for model in (tiny(num_hidden_layers=1, num_attention_heads=4, norm_topk_prob=True), hybrid):
+        make_exact(model.cuda())
+        trajectories = generate(model, [[5, 6, 7, 8, 9], [4]], 3)
+        for trajectory, scores in zip(trajectories, score(model, trajectories), strict=True):
+            assert scores.tolist() == trajectory.rollout_log_probs
     print("interpreted")
 
 

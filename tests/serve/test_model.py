@@ -142,6 +142,12 @@ def test_what_cannot_be_served_is_refused(tmp_path, settings, options, message):
         serve(tmp_path, 2, {}, **options)
 
 
+def test_recurrent_heads_that_do_not_divide_are_refused(tmp_path):
+    saved(tmp_path, "qwen3_next", linear_num_key_heads=3)
+    with pytest.raises(TimError, match="3 recurrent key heads cannot be split over 2 ranks"):
+        serve(tmp_path, 2, {})
+
+
 def test_a_tensor_that_does_not_fit_is_an_error(tmp_path):
     saved(tmp_path, "llama")
     with pytest.raises(TimError, match=r"model.extra.weight, which the engine's model does not have"):

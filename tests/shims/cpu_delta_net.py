@@ -21,6 +21,12 @@ def install(module):
     if module.__name__.endswith("layernorm_gated"):
         module.RMSNorm.forward = _gated_norm
         return
+    if module.__name__.endswith("elementwise"):  # the gates of attention and of the shared expert
+        module.fused_sigmoid_mul = lambda x, gate, **_: x * gate.reshape(x.shape).sigmoid()
+        module.fused_gate_sigmoid_mul_add = lambda x, gate, shared, out: out.add_(
+            (x @ gate).sigmoid()[:, None] * shared
+        )
+        return
     torch.ops.sgl_kernel.fused_gdn_gating_cpu = _gates
     torch.ops.sgl_kernel.fused_sigmoid_gating_delta_rule_update_cpu = _decode
     kernels = sys.modules["sgl_kernel.mamba"] = types.ModuleType("sgl_kernel.mamba")
@@ -52,7 +58,8 @@ _prefill = functools.partial(_by_sequence, "torch_chunk_gated_delta_rule")
 def _decode(*, A_log, dt_bias, q, k, v, a, b, initial_state_source, initial_state_indices, cu_seqlens, **_):
     rows = initial_state_indices.long()
     inputs = (q, k, v, *_gates(A_log, a, b, dt_bias), initial_state_source[rows], cu_seqlens)
-    out, initial_state_source[rows] = _by_sequence("torch_recurrent_gated_delta_rule", *inputs)
+    out, states = _by_sequence("torch_recurrent_gated_delta_rule", *inputs)
+    initial_state_source[rows] = states.to(initial_state_source.dtype)
     return out.transpose(0, 1)
 
 

@@ -17,6 +17,7 @@ SHIMS = {
     "vllm.model_executor.layers.mamba.ops.cpu.gdn_attention": "cpu_delta_net",
     "sglang.srt.layers.attention.linear": "cpu_delta_net",
     "sglang.srt.layers.attention.fla.layernorm_gated": "cpu_delta_net",
+    "sglang.srt.layers.elementwise": "cpu_delta_net",
     "sglang.kernels": "cpu_sglang_kernels",
     "sglang.srt.state_capturer.base": "cpu_sglang",
 }
@@ -33,6 +34,6 @@ if "TIM_TEST_ENGINE_FAULTS" in os.environ:
         ("verl.workers.rollout.vllm_rollout.utils", "sglang.srt.managers.tp_worker"), "engine_faults"
     )
 if "TIM_TEST_SERVED_STEPS" in os.environ:
-    SHIMS["tim_plugin.serve.model"] = "served_steps"
+    SHIMS |= dict.fromkeys(("tim_plugin.serve.model", "vllm.v1.core.sched.scheduler"), "served_steps")
 if "CALL_FAULTS" in os.environ:
     SHIMS["tim_adapters.sglang.weights"] = "sglang_call_faults"

@@ -55,7 +55,7 @@ def exact_graph(group):
 
 
 def is_exact(model):
-    return type(model).__name__ == "TimExactForCausalLM"
+    return type(model).__name__.startswith("TimExact")
 
 
 def _pin(values):

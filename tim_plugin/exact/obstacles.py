@@ -8,7 +8,7 @@ from tim_plugin.hf.structure import whole_models
 # Their checkpoints come with a vision tower, which text does not use.
 _WITH_TOWER = ("qwen3_5", "qwen3_5_moe")
 _OWN_ATTENTION = "its attention does not use transformers' AttentionInterface"
-_OTHER_RECURRENCE = "it has recurrent layers other than Qwen's Gated DeltaNet"
+_OTHER_RECURRENCE = "it has stateful or recurrent layers other than Qwen's Gated DeltaNet"
 _NOT_TEXT = "it is not a text-only decoder"
 # What a config does not show.
 _BY_REASON = {

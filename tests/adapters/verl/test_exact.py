@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 from omegaconf import OmegaConf
-from transformers import GPT2Config, JambaConfig
+from transformers import GPT2Config, JambaConfig, Qwen3NextConfig
 
 from tests.adapters.verl.test_alignment_settings import configured
 from tim_adapters.verl.launch import prepare
@@ -52,6 +52,19 @@ def test_sglang_is_told_of_the_adapter():
     overrides = json.loads(config.actor_rollout_ref.rollout.engine_kwargs.sglang.json_model_override_args)
     adapter = ServeOptions.of(SimpleNamespace(**overrides)).adapter
     assert (adapter["r"], adapter["target_modules"]) == (8, ["q_proj"])
+
+
+def test_a_hybrid_in_sglang_gets_a_prefix_cache_that_needs_only_last_states(tmp_path):
+    Qwen3NextConfig().save_pretrained(tmp_path)
+    line = f"+tim=exact @rollout.name=sglang @model.path={tmp_path}"
+    prepare(config := configured(line))
+    options = config.actor_rollout_ref.rollout.engine_kwargs.sglang
+    assert (options.disable_overlap_schedule, options.page_size) == (True, 1)
+    for setting in ("page_size=64", "mamba_radix_cache_strategy=extra_buffer"):
+        with pytest.raises(TimError, match=setting):
+            prepare(configured(f"{line} +@rollout.engine_kwargs.sglang.{setting}"))
+    prepare(config := configured(f"{line} +@rollout.engine_kwargs.sglang.disable_radix_cache=true"))
+    assert "disable_overlap_schedule" not in config.actor_rollout_ref.rollout.engine_kwargs.sglang
 
 
 def test_without_an_engine_the_built_in_one_is_chosen():
