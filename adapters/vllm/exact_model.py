@@ -13,7 +13,7 @@ from tim_adapters.vllm import exact_sampler
 from tim_plugin.exact.recurrence import States
 from tim_plugin.serve.model import ServedModel, Uncached
 from tim_plugin.serve.options import ServeOptions
-from tim_plugin.serve.pages import PagedRows, Pages, block_rows, sequence_of_tokens
+from tim_plugin.serve.pages import PagedRows, Pages
 from tim_plugin.serve.step import Attention
 
 
@@ -78,14 +78,8 @@ class Step:
         table = batch.block_table_tensor[: batch.num_reqs]
         if batch.max_query_len > 1:  # such a step is never captured
             table = table[:, : -(-batch.max_seq_len // block_size)]
-        sequence = sequence_of_tokens(batch.query_start_loc[1 : batch.num_reqs + 1], tokens)
-        origin = sequence * (table.shape[1] * block_size)
-        # Padding has the slot -1. It sees nothing, and writes to block 0, which vLLM gives to no request.
-        slot = batch.slot_mapping[:tokens].long()
-        lengths = (self._positions + 1).where(slot >= 0, 0)
-        slot = slot.clamp(min=0)
-        written = slot // block_size * stride + slot % block_size
-        return Pages(block_rows(table, block_size, stride), origin, lengths, written)
+        ends = batch.query_start_loc[1 : batch.num_reqs + 1]
+        return Pages.of_blocks(table, ends, self._positions, batch.slot_mapping[:tokens], block_size, stride)
 
 
 class Builder(AttentionMetadataBuilder):

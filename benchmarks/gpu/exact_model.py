@@ -15,7 +15,9 @@ from benchmarks.gpu.models import build
 from benchmarks.gpu.shapes import SIZES, Shape, Sizes
 from benchmarks.gpu.sheet import Sheet, Step
 from benchmarks.meters import medians
+from benchmarks.served import Decoder
 from tim_plugin import Trajectory, record_routes, replay_routes, score, self_test
+from tim_plugin.engine.graphs import Graphs
 from tim_plugin.engine.scheduler import Scheduler
 from tim_plugin.engine.selftest import enable_graphs
 
@@ -23,7 +25,7 @@ _SAMPLES = 4  # of each prompt, which share its blocks of the cache
 # Both paths round to bf16 at the same places, so they lie about equally far from float64. A wrong kernel is far worse.
 _ERROR_OVER_STOCK = 2.0
 _REPEATS = 3
-# The targets of docs/exact.md. That for the rollout is for Qwen3-1.7B on an H100.
+# The targets of docs/benchmarks.md. That for the rollout is for Qwen3-1.7B on an H100.
 _TRAINING_TARGET, _ROLLOUT_TARGET = 1.1, 7000
 
 
@@ -75,6 +77,29 @@ def equality_with_graphs(sheet: Sheet, pair: Pair) -> None:
         sheet.at_most(f"log-probs that differ in training, {run} rollout with CUDA graphs", changed, 0)
     sheet.holds("graphs change no token", trajectories == roll(Scheduler(pair.exact), pair.work))
     sheet.holds("graphs stayed in use", _uses_graphs(engine))
+
+
+@torch.no_grad()
+def served_with_graphs(sheet: Sheet, pair: Pair) -> None:
+    """The model that vLLM and SGLang run, on pages laid out as vLLM's. A CPU runs the step without a graph."""
+    rows = pair.sizes.decoding
+    ids = torch.randint(pair.shape.vocabulary, (rows, pair.sizes.longest), device=sheet.device)
+    decoder = Decoder.of(pair.stock.config, pair.stock.dtype, ids.device, rows, ids.shape[1])
+    decoder.model.load_weights(pair.stock.state_dict().items())
+    for name, values in pair.stock.named_buffers():
+        decoder.model.get_buffer(name).copy_(values)
+    graphs = None if sheet.toy else Graphs(decoder.step, ids.device)
+    step = graphs or decoder.step
+    logits = []
+    for position in range(ids.shape[1]):
+        inputs = (ids[:, position], torch.full_like(ids[:, 0], position), decoder.table)
+        logits.append(step(*inputs).clone())
+    expected = pair.exact(ids, use_cache=False).logits
+    sheet.at_most("served logits that differ in training", differing(torch.stack(logits, 1), expected), 0)
+    if graphs:
+        sheet.holds("the served step stayed in a CUDA graph", graphs.failure is None)
+        arms = {"eager": functools.partial(decoder.step, *inputs), "graph": functools.partial(graphs, *inputs)}
+        sheet.time(f"a served decode step of {rows} sequences", arms, _REPEATS)
 
 
 def _uses_graphs(engine: Scheduler) -> bool:
@@ -167,5 +192,6 @@ def steps(shape_of: Callable[[Sizes], Shape]) -> dict[str, Step]:
         else:
             step(sheet, Pair(sheet, shape_of(SIZES[sheet.device])))
 
-    order = (equality, equality_with_graphs, accuracy, training_speed, rollout_speed_with_graphs, rollout_speed)
+    checks = (equality, equality_with_graphs, served_with_graphs, accuracy)
+    order = (*checks, training_speed, rollout_speed_with_graphs, rollout_speed)
     return {step.__name__: functools.partial(run, step) for step in order}

@@ -1,17 +1,17 @@
 """Stock Hugging Face models of given shapes, with random weights."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from benchmarks.gpu.shapes import Shape
 
 
-def build(shape: Shape, device: str) -> PreTrainedModel:
+def config_of(shape: Shape) -> PreTrainedConfig:
     settings: dict[str, object] = {"tie_word_embeddings": True, "intermediate_size": shape.intermediate}
     if shape.experts:
         settings = {"moe_intermediate_size": shape.intermediate, "norm_topk_prob": True}
         settings |= {"num_experts": shape.experts, "num_experts_per_tok": shape.top_k}
-    config = AutoConfig.for_model(
+    return AutoConfig.for_model(
         "qwen3_moe" if shape.experts else "qwen3",
         vocab_size=shape.vocabulary,
         hidden_size=shape.hidden,
@@ -24,5 +24,8 @@ def build(shape: Shape, device: str) -> PreTrainedModel:
         initializer_range=shape.hidden**-0.5,  # activations and logits of about 1, at any width
         **settings,
     )
+
+
+def build(shape: Shape, device: str) -> PreTrainedModel:
     with torch.device(device):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        return AutoModelForCausalLM.from_config(config_of(shape), dtype=torch.bfloat16).eval()

@@ -186,6 +186,7 @@ def test_in_exact_mode_the_trainer_s_log_probs_are_the_engine_s(run):
     [found] = run["exact"]
     assert found["trainer"] == found["engine"]
     assert len(found["engine"]) > 1
+    assert found["served"] == found["trainer"]
 
 
 def test_the_bridge_tells_at_start_up_that_nemotron_s_routes_cannot_be_replayed(run):

@@ -23,6 +23,20 @@ class Pages:
         self._stop = origin + lengths
         self._spans: dict[int | None, Spans] = {}
 
+    @classmethod
+    def of_blocks(
+        cls, table: Tensor, ends: Tensor, positions: Tensor, slots: Tensor, block_size: int, stride: int
+    ) -> "Pages":
+        """From each sequence's blocks and the end of its tokens in the step, and each token's position and slot.
+
+        Padding has the slot -1. It sees nothing, and writes to block 0, which is no sequence's.
+        """
+        origin = sequence_of_tokens(ends, len(positions)) * (table.shape[1] * block_size)
+        lengths = (positions + 1).where(slots >= 0, 0)
+        slots = slots.long().clamp(min=0)
+        written = slots // block_size * stride + slots % block_size
+        return cls(block_rows(table, block_size, stride), origin, lengths, written)
+
     def spans(self, window: int | None) -> Spans:
         if window not in self._spans:
             start = self._origin.maximum(self._stop - window) if window else self._origin

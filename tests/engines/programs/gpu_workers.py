@@ -7,7 +7,9 @@ import logging.handlers
 
 import torch
 from torch.distributed import get_rank
+from transformers import AutoConfig
 
+from benchmarks.served import Decoder
 from tests import simulated_gpu
 from tests.engines.programs.gpu_trainer import Trainer, launch_config, on_ranks
 from tests.simulated_gpu.kernels import without_mixed_mm
@@ -23,6 +25,7 @@ from tim_plugin.hf.loading import load_model
 from tim_plugin.hf.routers import find_routers
 from tim_plugin.hf.structure import find_head
 from tim_plugin.log import logger
+from tim_plugin.serve.log_probs import token_log_probs
 
 LENGTHS = (9, 6, 12, 8)
 # Two micro-batches, and weights that stay as they are.
@@ -216,7 +219,18 @@ def exact(line):
     [trajectory] = generate(model, [[5, 6]], 3)
     trainer, _ = build(f"{line} +tim=exact +@actor.fsdp_config.mixed_precision.param_dtype=fp32")
     rows = trainer.rows([len(trajectory)]) | {"input_ids": [torch.as_tensor(trajectory.token_ids)]}
-    return {"engine": trajectory.rollout_log_probs[2:], "trainer": trainer.recompute(rows)[1:].tolist()}
+    found = {"engine": trajectory.rollout_log_probs[2:], "trainer": trainer.recompute(rows)[1:].tolist()}
+    return found | served(model, torch.as_tensor(trajectory.token_ids, device="cuda"))
+
+
+@torch.no_grad()
+def served(model, ids):
+    """The model of vLLM and SGLang decodes the same tokens: its log-probs."""
+    decoder = Decoder.of(AutoConfig.from_pretrained("moe"), torch.float32, ids.device, 1, len(ids))
+    decoder.model.load_weights(model.state_dict().items())
+    inputs = [(ids[place, None], ids.new_full((1,), place), decoder.table) for place in range(len(ids) - 1)]
+    logits = torch.cat([decoder.step(*step) for step in inputs])
+    return {"served": token_log_probs(logits, ids[1:, None])[1:, 0].tolist()}
 
 
 def chosen(model, line):
