@@ -49,6 +49,7 @@ benchmark: install
 	$(BIN)/python -m benchmarks.proxy
 	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.exact
 	$(BIN)/python -m benchmarks.exact_memory
+	$(BIN)/python -m benchmarks.exact_counts
 	$(BIN)/python -m benchmarks.doctor.accuracy --architectures llama gpt_neox mixtral --healthy 104
 	$(BIN)/python -m benchmarks.doctor.live faults
 	$(BIN)/python -m benchmarks.doctor.live split

@@ -1,2 +1,2 @@
-# Zero mismatch: the built-in engine and the trainer on the same batch-invariant kernels, with no recompute.
+# Zero mismatch: the rollout engine and the trainer on the same batch-invariant kernels, with no recompute.
 exact: true
