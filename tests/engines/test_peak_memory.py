@@ -8,6 +8,8 @@ BOUND = 1.02
 # A matrix's sums take 176 bytes however small it is, and a quantised one has two sets. In this case, whose peak is the
 # smallest, the second set is 0.7% of it.
 BOUNDS = {("FSDP2, MoE, offload, FP8", "sync"): 1.027}
+# Without a fused kernel, Megatron's float32 head never builds the logits.
+BOUNDS |= {(name, "recompute"): 0.6 for name in CASES if name.startswith("Megatron, dense") and "fused" not in name}
 IN_CI = (
     "FSDP1, dense, fused",
     "FSDP2, MoE, offload",

@@ -1,9 +1,9 @@
 """Log-probs and entropy from a float32 head, a block of the vocabulary at a time: the logits never exist whole."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,6 +30,15 @@ _MIN_ROWS = 2048
 _TILE_ROWS = 64
 
 
+class VocabularyShard(NamedTuple):
+    """This rank's place among those that each hold an equal run of the head's rows."""
+
+    rank: int
+    ranks: int
+    # Stacks the ranks' tensors, in their order, along a new last dimension.
+    gather: Callable[[Tensor], Tensor]
+
+
 def head_log_probs(
     hidden_states: Tensor,
     weight: Tensor,
@@ -43,6 +52,7 @@ def head_log_probs(
     sets: SamplingSets | None = None,
     others: Tensor | None = None,
     entropy: bool = True,
+    shard: VocabularyShard | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The log-probs of `tokens` and the entropy, each float32, shaped like `tokens` and differentiable.
 
@@ -51,6 +61,7 @@ def head_log_probs(
     With `others`, [..., k] more ids for each token, the log-probs are [..., 1 + k], the token's own first.
     With `vocabulary`, the rows of `weight` after that many are padding, and have no logits.
     Without `entropy`, that is NaN. Its gradient is computed only if a backward pass reaches it.
+    With `shard`, `weight` has only this rank's rows, and the gradient of `hidden_states` is this rank's term of a sum.
     """
     if hidden_states.shape[:-1] != tokens.shape:
         raise TimError(f"hidden states shaped {list(hidden_states.shape)} do not match tokens {list(tokens.shape)}")
@@ -58,7 +69,9 @@ def head_log_probs(
         raise TimError(f"the logits are scaled by {scale}; fp32_lm_head needs a scale of 0 or more")
     temperatures = torch.as_tensor(temperature, dtype=torch.float32, device=tokens.device).expand(tokens.shape)
     scored = tokens[..., None] if others is None else torch.cat([tokens[..., None], others], -1)
-    vocabulary = min(vocabulary or len(weight), len(weight))
+    first = shard.rank * len(weight) if shard else 0
+    rows = len(weight) * (shard.ranks if shard else 1)
+    vocabulary = min(vocabulary or rows, rows)
     _require(
         ((scored >= 0) & (scored < vocabulary) & (temperatures[..., None] > 0)).all(),
         f"expected token ids from 0 to {vocabulary - 1} and a temperature above 0",
@@ -66,14 +79,16 @@ def head_log_probs(
     hidden_states, weight, bias = operands(hidden_states, weight, bias)
     require_tensor_cores(weight)
     blocks = list(vocabulary_blocks(weight, _block_rows(tokens.numel(), len(weight))))
-    blocks = [slice(block.start, min(block.stop, vocabulary)) for block in blocks if block.start < vocabulary]
+    end = vocabulary - first
+    blocks = [slice(block.start, min(block.stop, end)) for block in blocks if block.start < end]
     head = _Head(
-        tokens=scored.reshape(-1, scored.shape[-1]),
+        tokens=scored.reshape(-1, scored.shape[-1]) - first,
         factor=(softcap or scale) / temperatures.reshape(-1, 1),
         inner=scale / softcap if softcap else None,
         blocks=blocks,
-        kept=None if sets is None else _Kept(sets, tokens.flatten(), blocks),
+        kept=None if sets is None else _Kept(sets, tokens.flatten(), vocabulary, first, blocks),
         entropy=entropy,
+        shard=shard,
     )
     with without_autocast(weight.device):
         log_probs, entropies = _LogProbs.apply(hidden_states.reshape(-1, weight.shape[1]), weight, bias, head)
@@ -96,9 +111,9 @@ def _block_rows(tokens: int, vocabulary: int) -> int:
 class _Kept:
     """The members of the sampling sets, divided among the blocks once, so that no block waits for the device."""
 
-    def __init__(self, sets: SamplingSets, tokens: Tensor, blocks: list[slice]) -> None:
-        positions, ids, whole = sets.members(tokens, blocks[-1].stop)
-        self._ids, order = ids.sort()
+    def __init__(self, sets: SamplingSets, tokens: Tensor, vocabulary: int, first: int, blocks: list[slice]) -> None:
+        positions, ids, whole = sets.members(tokens, vocabulary)
+        self._ids, order = (ids - first).sort()
         self._positions, self._truncated = positions[order], ~whole[:, None]
         edges = torch.searchsorted(self._ids, ids.new_tensor([0, *(block.stop for block in blocks)])).tolist()
         self._members = {block.start: slice(*ends) for block, ends in zip(blocks, pairwise(edges), strict=True)}
@@ -123,6 +138,7 @@ class _Head:
     blocks: list[slice]
     kept: _Kept | None
     entropy: bool
+    shard: VocabularyShard | None
 
     def project(self, states: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Each block, its rows of the weight as a factor, and its values."""
@@ -142,6 +158,17 @@ class _Head:
         column = self.tokens - block.start
         clamped = column.clamp(0, block.stop - block.start - 1)
         return clamped, clamped == column
+
+
+def _over_ranks(
+    shard: VocabularyShard, chosen: Tensor, total: Tensor, kept_total: Tensor, entropy: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """From each rank's own, in one collective. With w a rank's share of the mass, H = Σ w · (its H - log w)."""
+    gathered = shard.gather(torch.cat([chosen, total, kept_total, entropy], 1))
+    chosen, totals, kept_totals, entropies = gathered.split([chosen.shape[1], 1, 1, 1], 1)
+    log_shares = totals.log_softmax(-1)
+    entropy = (log_shares.exp() * (entropies - log_shares)).sum(-1)
+    return chosen.sum(-1), totals.logsumexp(-1), kept_totals.logsumexp(-1), entropy
 
 
 class _LogProbs(torch.autograd.Function):
@@ -175,6 +202,9 @@ class _LogProbs(torch.autograd.Function):
             entropy = -(offset.exp() * (torch.cat(moments, 1) + mass * offset)).sum(1, keepdim=True)
         else:
             entropy = torch.full_like(total, torch.nan)
+        if head.shard:
+            chosen, total, kept_total, entropy = _over_ranks(head.shard, chosen, total, kept_total, entropy)
+        if not head.entropy:
             ctx.mark_non_differentiable(entropy)
         ctx.save_for_backward(hidden_states, weight, bias, total, kept_total, entropy.clone())
         ctx.head = head

@@ -70,6 +70,13 @@ class Reader:
         return dict(zip(CENTRE_FIELDS, centre(trainer, laid.top_log_probs, self.tis), strict=True))
 
 
+def needs_logits(batch: TensorDict) -> bool:
+    """Whether veRL reads the logits themselves."""
+    return any(
+        tu.get_non_tensor_data(batch, key, False) for key in ("calculate_sum_pi_squared", "distillation_use_topk")
+    )
+
+
 def next_places(ids: Tensor) -> Tensor:
     """Before the layout: one for each token of the nested `ids`."""
     return torch.arange(len(ids.values()), device=ids.device).roll(-1)

@@ -15,7 +15,7 @@ from verl.utils.device import get_device_id
 from verl.utils.ulysses import slice_input_tensor
 
 from tim_adapters.patch import Original, patch
-from tim_adapters.verl.actor.draws import Laid, Reader, next_places
+from tim_adapters.verl.actor.draws import Laid, Reader, needs_logits, next_places
 from tim_adapters.verl.actor.features import Features
 from tim_adapters.verl.actor.routes import ROUTES, read_routes
 from tim_adapters.verl.compat import FSDP_BACKEND, as_fused_output, packed_padding
@@ -31,8 +31,6 @@ from tim_plugin.hf.routers import route_layout
 from tim_plugin.hf.structure import find_head
 
 _HEAD = "fp32_lm_head"
-# With either of these, veRL reads the logits themselves.
-_NEED_LOGITS = ("calculate_sum_pi_squared", "distillation_use_topk")
 
 
 class AlignedFsdp:
@@ -121,8 +119,7 @@ class AlignedFsdp:
             values = torch.cat([values, values.new_full((padding, *values.shape[1:]), fill)])[None]
             return slice_input_tensor(values, dim=1, padding=False) if self._backend.use_ulysses_sp else values
 
-        needs_logits = any(tu.get_non_tensor_data(micro_batch, key, False) for key in _NEED_LOGITS)
-        scaling = self._scaling if self._features.is_on(_HEAD) and not needs_logits else None
+        scaling = self._scaling if self._features.is_on(_HEAD) and not needs_logits(micro_batch) else None
         if scaling or self._reader.sets or self._reader.centres or self._exact:
             temperature = torch.as_tensor(micro_batch["temperature"], dtype=torch.float32, device=ids.device)
             temperature = lay_out(temperature.expand(len(lengths)).repeat_interleave(lengths), 1.0)

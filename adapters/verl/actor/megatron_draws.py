@@ -3,16 +3,15 @@
 from typing import Any
 
 import torch
-from megatron.core import parallel_state, tensor_parallel
 from tensordict import TensorDict
 from torch import Tensor
 
 from tim_adapters.patch import Original, patch
 from tim_adapters.verl.actor.draws import Reader, next_places
 from tim_adapters.verl.actor.features import Features
+from tim_adapters.verl.actor.megatron_scores import HeadInputs, token_scores
 from tim_adapters.verl.compat import MEGATRON_BACKEND
 from tim_plugin import TimError
-from tim_plugin.align.logit_blocks import shard_scores
 
 
 def read_draws(backend: Any, reader: Reader, features: Features) -> None:
@@ -52,7 +51,7 @@ class _Draws:
     def _score(
         self,
         original: Original,
-        logits: Tensor,
+        logits: Tensor | HeadInputs,
         label: Tensor,
         temperature: Tensor,
         places: Tensor,
@@ -61,16 +60,5 @@ class _Draws:
     ) -> dict[str, Tensor]:
         """Sets or `score_centering`: takes the log-probs from this rank's slice of the vocabulary."""
         laid = self._reader.read(batch, places)
-        temperature = temperature.where(temperature > 0, 1.0)  # padding has 0
-        tokens = label[..., None] if laid.top_ids is None else torch.cat([label[..., None], laid.top_ids], -1)
-        group = parallel_state.get_tensor_model_parallel_group()
-        add_up = tensor_parallel.reduce_from_tensor_model_parallel_region
-        log_probs, entropy = shard_scores(
-            logits, tokens, temperature, laid.sets, group.rank(), group.size(), add_up, options["calculate_entropy"]
-        )
-        scores = {"log_probs": log_probs[..., 0].contiguous()}
-        if entropy is not None:
-            scores["entropy"] = entropy
-        if laid.top_ids is not None:
-            scores |= self._reader.centre(laid, log_probs[..., 1:])
-        return scores
+        scores, others = token_scores(logits, label, temperature, options["calculate_entropy"], laid)
+        return scores if laid.top_ids is None else scores | self._reader.centre(laid, others)

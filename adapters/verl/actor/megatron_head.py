@@ -1,4 +1,8 @@
-"""Makes the output layer of veRL's Megatron backend project in float32, and checks that it did."""
+"""Makes the output layer of veRL's Megatron backend project in float32, and checks that it did.
+
+Where nothing else reads the logits they never exist whole: the layer hands on its inputs, and the head runs a block at
+a time once veRL has laid out the tokens.
+"""
 
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -6,6 +10,7 @@ from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
+from tensordict import TensorDict
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import Module
@@ -14,7 +19,9 @@ from verl.utils.megatron.tensor_parallel import vocab_parallel_log_probs_from_lo
 from verl.utils.megatron_utils import unwrap_model
 
 from tim_adapters.patch import Original, patch
+from tim_adapters.verl.actor.draws import Laid, needs_logits
 from tim_adapters.verl.actor.features import Features
+from tim_adapters.verl.actor.megatron_scores import HeadInputs, token_scores
 from tim_adapters.verl.compat import MEGATRON_BACKEND
 from tim_plugin import TimError
 from tim_plugin.align.head import fp32_linear
@@ -22,6 +29,8 @@ from tim_plugin.align.head_check import logits_are_float32
 from tim_plugin.align.products import require_tensor_cores
 
 _HEAD = "fp32_lm_head"
+# What the output layer returns in place of logits. Rounding to 16 bits changes it.
+_STAND_IN = 1 + 2**-20
 # Their logits take 40 MB with a vocabulary of 150,000.
 _CHECKED_TOKENS = 64
 # Two float32 heads that add in different orders give log-probs about this far apart.
@@ -35,12 +44,21 @@ def use_fp32_head(backend: Any, features: Features, undo: ExitStack) -> None:
         return
     config = backend.tf_config
     require_tensor_cores(torch.empty(0, dtype=config.params_dtype, device=get_device_id()))
-    for chunk in unwrap_model(backend.module):
-        if chunk.post_process:
-            layer = _output_layer(chunk)
-            undo.callback(_project.uninstall, on=layer)
-            _project.install(not config.mtp_num_layers, on=layer)
-    features.attach(_HeadCheck(features), backend, undo)
+    chunks = [chunk for chunk in unwrap_model(backend.module) if chunk.post_process]
+    shards_weights = getattr(backend.engine_config, "use_megatron_fsdp", False)  # and frees them after each layer
+    head = _Head(features, not config.mtp_num_layers, not shards_weights and all(map(_ends_with_its_head, chunks)))
+    for layer in map(_output_layer, chunks):
+        undo.callback(_project.uninstall, on=layer)
+        _project.install(head, on=layer)
+    features.attach(head, backend, undo)
+
+
+def _ends_with_its_head(chunk: Any) -> bool:
+    """Whether the model returns its output layer's product as it is. All ranks of a stage answer alike."""
+    code = (type(chunk).forward, getattr(type(chunk), "_postprocess", type(chunk).forward))
+    is_stock = all(function.__module__.startswith("megatron.core.models.") for function in code)
+    is_plain = type(getattr(chunk, "output_layer", None)) is tensor_parallel.ColumnParallelLinear
+    return is_stock and is_plain and not (chunk.config.mtp_num_layers or getattr(chunk.config, "use_mup", False))
 
 
 def _output_layer(chunk: Module) -> Module:
@@ -56,7 +74,7 @@ def _output_layer(chunk: Module) -> Module:
 
 @patch("megatron.core.tensor_parallel:ColumnParallelLinear._forward_impl", expects=("input", "weight"))
 def _project(
-    rows_first: bool,
+    head: "_Head",
     original: Original,
     input: Tensor,
     weight: Tensor,
@@ -71,8 +89,6 @@ def _project(
 
     Megatron fuses these collectives into its matmul. The weight's gradient reaches `main_grad` through the
     data-parallel wrapper's hook, as it does for any layer without gradient accumulation fusion.
-    With `rows_first`, the logits lie as the model returns them, which would else copy them. Its multi-token
-    prediction needs them by position.
     """
     if sequence_parallel:
         input = tensor_parallel.gather_from_sequence_parallel_region(
@@ -80,7 +96,10 @@ def _project(
         )
     elif allreduce_dgrad:
         input = tensor_parallel.copy_to_tensor_model_parallel_region(input, group=tp_group)
-    if rows_first and input.dim() == 3:
+    if head.defers:
+        head.inputs = HeadInputs(input.transpose(0, 1), weight, bias)
+        return input.new_full((1, 1, 1), _STAND_IN, dtype=torch.float32)
+    if head.rows_first and input.dim() == 3:
         return fp32_linear(input.transpose(0, 1), weight, bias).transpose(0, 1)
     return fp32_linear(input, weight, bias)
 
@@ -97,29 +116,52 @@ class _Unviewed(torch.autograd.Function):
         return grad
 
 
-class _HeadCheck:
-    """Looks where the logits become log-probs, so that rounding anywhere after the projection shows too."""
+class _Head:
+    """Looks where the logits become log-probs, so that rounding anywhere after the projection shows too.
 
-    def __init__(self, features: Features) -> None:
+    With `rows_first`, whole logits lie as the model returns them, which would else copy them. Multi-token prediction
+    needs them by position.
+    """
+
+    def __init__(self, features: Features, rows_first: bool, runs_in_blocks: bool) -> None:
+        self.rows_first = rows_first
+        self.defers = False
+        self.inputs: HeadInputs | None = None
         self._features = features
+        self._runs_in_blocks = runs_in_blocks
         self._confirmed = False
 
-    @patch(f"{MEGATRON_BACKEND}._lm_head_logits_processor", expects=("logits",))
-    def _look(self, original: Original, logits: Tensor, *args: object, **kwargs: object) -> object:
-        """`fp32_lm_head`: notes whether the logits are float32."""
-        self._confirmed = self._confirmed or logits_are_float32(logits)
-        # Ours are a view, where stock's are a widened copy, and veRL divides them in place. On a view, that costs two
-        # more copies in the backward pass, and loses the hook from which Megatron-FSDP starts it.
-        return original(_Unviewed.apply(logits), *args, **kwargs)
+    @patch(f"{MEGATRON_BACKEND}.prepare_model_inputs", expects=("batch",))
+    def _choose(self, original: Original, batch: TensorDict) -> object:
+        """`fp32_lm_head`: has the head run in blocks, unless veRL is going to read this batch's logits."""
+        self.defers = self._runs_in_blocks and not needs_logits(batch)
+        return original(batch)
+
+    @patch(f"{MEGATRON_BACKEND}._lm_head_logits_processor", expects=("logits", "label", "temperature"))
+    def _look(self, original: Original, logits: Tensor, label: Tensor, temperature: Tensor, **options: Any) -> object:
+        """`fp32_lm_head`: runs the head in blocks, or notes whether the logits are float32."""
+        if self.inputs is None:
+            self._confirmed = self._confirmed or logits_are_float32(logits)
+            # Ours are a view, where stock's are a widened copy, and veRL divides them in place. On a view, that costs
+            # two more copies in the backward pass, and loses the hook from which Megatron-FSDP starts it.
+            return original(_Unviewed.apply(logits), label=label, temperature=temperature, **options)
+        self._confirmed = self._confirmed or logits.flatten().tolist() == [_STAND_IN]
+        if "places" in options:  # for the sampling sets, whose patch lies inside this one
+            return original(self.inputs, label=label, temperature=temperature, **options)
+        return token_scores(self.inputs, label, temperature, options["calculate_entropy"], Laid())[0]
 
     @patch(f"{MEGATRON_BACKEND}.forward_step", expects=("batch_iter", "model"))
     def _step(self, original: Original, batch_iter: object, model: Module, *args: object, **kwargs: object) -> object:
         """`fp32_lm_head`: fails if they were not."""
-        output = original(batch_iter, model, *args, **kwargs)
+        try:
+            output = original(batch_iter, model, *args, **kwargs)
+        finally:
+            self.defers = False
+            self.inputs = None
         if not self._confirmed and unwrap_model(model).post_process:
             message = (
                 "fp32_lm_head is on, but Megatron's log-probs did not come from float32 logits: the model or another "
-                "library skips the output layer, or rounds its result. Switch that or fp32_lm_head off"
+                "library skips the output layer, or changes its result. Switch that or fp32_lm_head off"
             )
             self._features.fail(_HEAD, TimError(message))
         return output

@@ -3,6 +3,7 @@
 import contextlib
 import types
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -93,18 +94,30 @@ def whole(shard):
 
 def observe(engine, data):
     """Scores `data`, and measures from outside the head's error and the sites at which routers were overruled."""
-    errors, overruled = [], []
+    errors, overruled, unbuilt = [], [], []
+    processor = engine._lm_head_logits_processor
 
     def on_head(layer, args, kwargs, output):
         hidden = whole(args[0]) if layer.sequence_parallel else args[0]
         weight = layer.weight if kwargs["weight"] is None else kwargs["weight"]
-        errors.append(float((output[0] - hidden.double() @ weight.double().T).abs().max()))
+        if output[0].numel() == 1:  # the head runs later, in blocks
+            unbuilt.append(hidden.double().transpose(0, 1) @ whole(weight).double().T)
+        else:
+            errors.append(float((output[0] - hidden.double() @ weight.double().T).abs().max()))
+
+    def on_logits(logits, label, **options):
+        scores = processor(logits, label=label, **options)
+        if unbuilt:
+            expected = unbuilt.pop().log_softmax(-1).gather(-1, label[..., None])[..., 0]
+            errors.append(float((scores["log_probs"] - expected).abs().max()))
+        return scores
 
     def on_router(router, args, output):
         own = router.gating(args[0]).flatten(0, 1).topk(router.topk).indices
         overruled.append(int((~output[1].gather(1, own)).any(1).sum()))
 
     with contextlib.ExitStack() as hooks:
+        hooks.enter_context(mock.patch.object(engine, "_lm_head_logits_processor", on_logits))
         for module in modules(engine):
             if isinstance(module, TopKRouter):
                 hooks.enter_context(module.register_forward_hook(on_router))

@@ -1,0 +1,47 @@
+"""Log-probs and entropy on Megatron, where each tensor-parallel rank has a slice of the vocabulary."""
+
+from typing import NamedTuple
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from torch import Tensor
+
+from tim_adapters.verl.actor.draws import Laid
+from tim_plugin.align.head_log_probs import VocabularyShard, head_log_probs
+from tim_plugin.align.logit_blocks import shard_scores
+
+
+class HeadInputs(NamedTuple):
+    """What the output layer would multiply. The hidden states are [rows, tokens, width], as veRL's labels are."""
+
+    hidden_states: Tensor
+    weight: Tensor
+    bias: Tensor | None
+
+
+def token_scores(
+    source: Tensor | HeadInputs, label: Tensor, temperature: Tensor, with_entropy: bool, laid: Laid
+) -> tuple[dict[str, Tensor], Tensor]:
+    """From logits or the head's inputs: veRL's outputs, and the log-probs of `laid.top_ids`."""
+    group = parallel_state.get_tensor_model_parallel_group()
+    temperature = temperature.where(temperature > 0, 1.0)  # padding has 0
+    others = label.new_empty((*label.shape, 0)) if laid.top_ids is None else laid.top_ids
+    entropy: Tensor | None
+    if isinstance(source, HeadInputs):
+        shard = VocabularyShard(group.rank(), group.size(), _gather) if group.size() > 1 else None
+        options = {"bias": source.bias, "sets": laid.sets, "others": others, "entropy": with_entropy, "shard": shard}
+        log_probs, entropy = head_log_probs(source.hidden_states, source.weight, label, temperature, **options)
+    else:
+        tokens = torch.cat([label[..., None], others], -1)
+        add_up = tensor_parallel.reduce_from_tensor_model_parallel_region
+        log_probs, entropy = shard_scores(
+            source, tokens, temperature, laid.sets, group.rank(), group.size(), add_up, with_entropy
+        )
+    scores = {"log_probs": log_probs[..., 0].contiguous()}
+    if with_entropy and entropy is not None:
+        scores["entropy"] = entropy
+    return scores, log_probs[..., 1:]
+
+
+def _gather(own: Tensor) -> Tensor:
+    return tensor_parallel.gather_from_tensor_model_parallel_region(own.unsqueeze(-1))
