@@ -35,6 +35,8 @@ JOBS = {
     "bad sets": ("bad_sets", 1, LINES["FSDP2"]),
     "named": ("refusal", 1, f"{FSDP2_LINE} +tim=moe"),
     "guard: stop": ("refusal", 1, f"{FSDP2_LINE} +tim=auto ++tim.guard=stop"),
+    "stock's waits": ("waits", 1, FSDP2_LINE),
+    "auto's waits": ("waits", 1, f"{FSDP2_LINE} +tim=auto"),
     "exact": ("exact", 1, FSDP2_LINE),
     "Nemotron": ("chosen", 1, "nemotron", MEGATRON_LINE),
 }
@@ -180,6 +182,13 @@ def test_a_diagnosis_scores_a_row_as_the_step_did(run, backend):
         torch.testing.assert_close(found[job], expected, rtol=0, atol=0.02)
     assert (found["shaken"] - expected).abs().max() > 0.02
     assert found["projected"][1].isfinite().all()
+
+
+def test_auto_waits_for_the_device_a_few_times_in_a_micro_batch_and_not_for_each_row_or_layer(run):
+    """Three are veRL's own copies of the fields that only `auto` adds. Two check the routes, and one sizes the loss."""
+    [stock], [auto] = run["stock's waits"], run["auto's waits"]
+    assert auto[0] - stock[0] <= 5
+    assert auto[1] - stock[1] <= 6
 
 
 def test_in_exact_mode_the_trainer_s_log_probs_are_the_engine_s(run):

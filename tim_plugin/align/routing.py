@@ -115,9 +115,18 @@ class RouteRecorder(_Watcher):
 
 
 class RouteReplay(_Watcher):
-    """If `on_error` takes what a pass would raise, and returns, the routers concerned choose for themselves."""
+    """If `on_error` takes what a pass would raise, and returns, the routers concerned choose for themselves.
 
-    def __init__(self, model: nn.Module, routes: object, on_error: Callable[[TimError], None] | None = None) -> None:
+    Checking the experts' ids waits for the device, so a caller that has done so says `is_checked`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        routes: object,
+        on_error: Callable[[TimError], None] | None = None,
+        is_checked: bool = False,
+    ) -> None:
         super().__init__(model, on_error)
         routes, layout = as_routes(routes, "routes"), self.layout
         if routes.dim() != 4 or routes.shape[2:] != (len(layout.moe_layers), layout.top_k):
@@ -126,7 +135,8 @@ class RouteReplay(_Watcher):
                 f"[batch, tokens, {len(layout.moe_layers)}, {layout.top_k}]. Pass an engine's through validate_routes"
             )
         routes = signed(routes, layout)
-        check_experts(routes, layout, "routes")
+        if not is_checked:
+            check_experts(routes, layout, "routes")
         self._shape = routes.shape[:2]
         self._routes = routes.flatten(0, 1).transpose(0, 1).clone(memory_format=torch.contiguous_format)
         self._counts = torch.zeros(2, dtype=torch.long, device=routes.device)

@@ -44,7 +44,10 @@ class Reader:
 
     def read(self, micro_batch: TensorDict, places: Tensor) -> Laid:
         """`places` holds each position's next token, counted through all rows, or 0, which is never a sampled one."""
-        laid, flat = Laid(), places.flatten().cpu()
+        laid = Laid()
+        if not (self.sets or self.centres):
+            return laid
+        flat = places.flatten().cpu()
         if self.sets:
             laid = Laid(SamplingSets.cat(self._sets(*row) for row in _rows(micro_batch, SETS_FIELD))[flat])
         if self.centres and torch.is_grad_enabled():  # the recompute has no loss

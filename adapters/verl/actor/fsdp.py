@@ -121,8 +121,7 @@ class AlignedFsdp:
 
         scaling = self._scaling if self._features.is_on(_HEAD) and not needs_logits(micro_batch) else None
         if scaling or self._reader.sets or self._reader.centres or self._exact:
-            temperature = torch.as_tensor(micro_batch["temperature"], dtype=torch.float32, device=ids.device)
-            temperature = lay_out(temperature.expand(len(lengths)).repeat_interleave(lengths), 1.0)
+            temperature = lay_out(_by_token(micro_batch["temperature"], ids), 1.0)
             self._laid = laid = self._reader.read(micro_batch, lay_out(next_places(ids), 0))
             tokens = lay_out(ids.values().roll(-1), 0)
             entropy = tu.get_non_tensor_data(micro_batch, "calculate_entropy", False)
@@ -132,7 +131,7 @@ class AlignedFsdp:
             )
         if self._replays_routes and self._features.is_on(ROUTES):
             routes = lay_out(read_routes(micro_batch, self._layout, self._features), -1)
-            replay = RouteReplay(model, routes, functools.partial(self._features.fail, ROUTES))
+            replay = RouteReplay(model, routes, functools.partial(self._features.fail, ROUTES), is_checked=True)
             self._contexts.enter_context(replay)
             self._contexts.callback(self._count, replay)
         return inputs, output_args
@@ -183,6 +182,16 @@ class AlignedFsdp:
             )
             self._features.fail(_HEAD, TimError(message))
         self._features.agree()
+
+
+def _by_token(temperature: float | Tensor, ids: Any) -> Tensor:
+    """From one for the batch or one for each row, without waiting for the device."""
+    tokens = ids.values()
+    if not isinstance(temperature, Tensor):
+        return tokens.new_full(tokens.shape, temperature, dtype=torch.float32)
+    lengths = ids.offsets().diff()
+    by_row = temperature.to(tokens.device, torch.float32).expand(len(lengths))
+    return by_row.repeat_interleave(lengths, output_size=len(tokens))
 
 
 def _take_out_of_offload(head: nn.Module) -> None:

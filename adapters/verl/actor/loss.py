@@ -12,10 +12,10 @@ from tensordict import TensorDict
 from torch import Tensor
 from verl.trainer.ppo.core_algos import agg_loss, get_policy_loss_fn, register_policy_loss
 from verl.workers.config import ActorConfig
-from verl.workers.utils.padding import no_padding_2_padding
 
 from tim_adapters.patch import Original, patch
 from tim_adapters.verl.actor.entropy import detach_if_only_logged
+from tim_adapters.verl.actor.responses import Responses
 from tim_adapters.verl.compat import actor_worker
 from tim_adapters.verl.fields import BASELINES_FIELD, CENTERED_LOSS, CENTRE_FIELDS, ROW_FIELD, WEIGHTS_FIELD
 from tim_adapters.verl.settings.conflicts import loss_options
@@ -83,16 +83,18 @@ class CorrectedLoss:
         started = time.perf_counter()
         try:
             if "log_probs" not in model_output:  # top-k distillation alone does not compute θ
-                weights = _driver_weights(data)
+                weights = Responses(data).field(WEIGHTS_FIELD) if WEIGHTS_FIELD in data else None
             elif self._rewrites:
                 model_output, data, weights = self._rewritten(model_output, data)
             else:
+                responses = functools.cache(functools.partial(Responses, data))
                 with self._failures.contained("a micro-batch is not measured"), torch.no_grad():
-                    self._measure(model_output, data)
+                    self._measure(model_output, data, responses())
                 weights = None
                 with self._failures.contained("a micro-batch is not weighted"):
-                    if (weights := _driver_weights(data)) is not None:
-                        data = _with_weights(data, weights)
+                    if WEIGHTS_FIELD in data:
+                        weights = responses().field(WEIGHTS_FIELD)
+                        data = _with_weights(data, weights, responses())
                     elif self._expects_weights and self._throttle.is_due(WEIGHTS_FIELD):
                         logger.warning("A batch has reached the loss with no weights, and is trained uncorrected.")
             if self._changes_head:
@@ -102,17 +104,19 @@ class CorrectedLoss:
         finally:
             self._batch, self._centre = None, []
 
-    def _measure(self, model_output: Any, data: TensorDict) -> tuple[Batch, Tensor, TensorDict]:
+    def _measure(
+        self, model_output: Any, data: TensorDict, responses: Responses
+    ) -> tuple[Batch, Tensor, dict[str, Tensor]]:
         """Runs the policy stage. Returns its batch, the final weights, and the fields that it read, padded."""
         fields = ["response_mask", "rollout_log_probs", "old_log_probs", "advantages"]
-        padded = data.select(*fields).to_padded_tensor()
-        log_probs = no_padding_2_padding(_packed(model_output["log_probs"]), data)
+        padded = {name: responses.field(name) for name in fields}
+        log_probs = responses.scores(model_output["log_probs"])
         unmeasured = self._may_skip_recompute and ROW_FIELD in data
         if unmeasured and len(self._first_log_probs) < data["global_batch_size"] // data["dp_size"]:
             self._first_log_probs.update(zip(data[ROW_FIELD].flatten().tolist(), log_probs.detach(), strict=True))
         if BASELINES_FIELD in data:
             self._stage.baselines = json.loads(data[BASELINES_FIELD])
-        given = _driver_weights(data) if self._rewrites else None
+        given = responses.field(WEIGHTS_FIELD) if self._rewrites and WEIGHTS_FIELD in data else None
         if given is None and self._needs_weights:
             raise TimError(_NO_WEIGHTS)
         batch, weights = self._stage(
@@ -127,10 +131,11 @@ class CorrectedLoss:
 
     def _rewritten(self, model_output: Any, data: TensorDict) -> tuple[Any, TensorDict, Tensor]:
         """The loss's inputs with finite log-probs and the final weights, and those weights."""
-        self._batch, weights, padded = self._measure(model_output, data)
+        responses = Responses(data)
+        self._batch, weights, padded = self._measure(model_output, data, responses)
         if self._centres:
-            self._centre = [no_padding_2_padding(model_output[name], data) for name in CENTRE_FIELDS]
-        data = _with_weights(data, weights)
+            self._centre = [responses.scores(model_output[name]) for name in CENTRE_FIELDS]
+        data = _with_weights(data, weights, responses)
         # In its own dtype, so that clean inputs give the very numbers that veRL alone would.
         old = padded["rollout_log_probs" if self._bypass else "old_log_probs"]
         data["old_log_probs"] = self._batch.old_log_probs.to(old.dtype)
@@ -166,16 +171,9 @@ def _weigh_distillation(weights: Tensor, original: Original, loss_mat: Tensor, *
     return original(loss_mat=torch.where(weights > 0, loss_mat, 0.0) * weights, **kwargs)
 
 
-def _driver_weights(data: TensorDict) -> Tensor | None:
-    if WEIGHTS_FIELD not in data:
-        return None
-    return data.select(WEIGHTS_FIELD).to_padded_tensor()[WEIGHTS_FIELD]
-
-
-def _with_weights(data: TensorDict, weights: Tensor) -> TensorDict:
+def _with_weights(data: TensorDict, weights: Tensor, responses: Responses) -> TensorDict:
     if "rollout_is_weights" in data:  # veRL's own, which are NaN where we have dropped the token
-        theirs = data.select("rollout_is_weights").to_padded_tensor()["rollout_is_weights"]
-        weights = weights * theirs.nan_to_num(0.0)
+        weights = weights * responses.field("rollout_is_weights").nan_to_num(0.0)
     return data.copy().update({"rollout_is_weights": weights})
 
 

@@ -177,6 +177,18 @@ def rounded_head(line):
     return {"first": trainer.recompute(rows), "next": step(trainer, rows)}
 
 
+def waits(line):
+    """How often the host waits for the device in the recompute and the update of one micro-batch."""
+    trainer, rows = build(f"{line} @actor.ppo_max_token_len_per_gpu={sum(LENGTHS)}")
+    step(trainer, rows)  # with the checks that run once
+    counts = []
+    for call in (trainer.recompute, trainer.update):
+        with simulated_gpu.measured() as usage:
+            call(rows)
+        counts.append(usage.waits)
+    return counts
+
+
 def no_mixed_product(line):
     with without_mixed_mm():
         trainer, rows = build(f"{line} {HEAD_ALONE}")
