@@ -149,14 +149,8 @@ def probe_server(
     """A running server, as it is configured, against a local trainer in bf16 with each of its fixes."""
     model = load(torch.bfloat16)
     layout, notes = _layout(model)
-    completions = server.sample(prompts, max_new_tokens, seed, layout)
-    trajectories = [trajectory for trajectory, _ in completions]
-    argmax_ids = [[step[0][1] for step in top] for _, top in completions]
-    highest = max(max(*trajectory.token_ids, *ids) for trajectory, ids in zip(trajectories, argmax_ids, strict=True))
-    if highest >= model.get_input_embeddings().num_embeddings:
-        raise TimError(f"the server returned token {highest}, which this model lacks: it serves {server.model}")
-    rollout = Rollout(trajectories, argmax_ids, Sampling())
-    routed = all(trajectory.routes is not None for trajectory in trajectories)
+    rollout, top_two = sample_server(model, server, prompts, max_new_tokens, seed, layout)
+    routed = all(trajectory.routes is not None for trajectory in rollout.trajectories)
     if layout and not routed:
         notes.append("Routing replay is not measured: start the server with --enable-return-routed-experts.")
 
@@ -165,8 +159,7 @@ def probe_server(
     if routed:
         result.rows["routing replay"] = measure(model, rollout, routes=True)
     use_fp32_lm_head(model)
-    top_two = [[step[0][0], step[1][0]] for _, top in completions for step in top if len(step) > 1]
-    float32 = log_probs_are_float32(torch.tensor(top_two, dtype=torch.float64).view(-1, 2))
+    float32 = log_probs_are_float32(top_two)
     head = "FP32 head" if float32 else "FP32 head, trainer only"
     result.rows[head] = measure(model, rollout)
     if routed:
@@ -175,6 +168,25 @@ def probe_server(
     notes.append(f"Judging by its log-probs, the output head of {server.engine} is {found}.")
     notes.append("float16 is not measured: a running server's type cannot be changed.")
     return result
+
+
+def sample_server(
+    model: Model,
+    server: RemoteSampler,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: int,
+    seed: int,
+    layout: RouteLayout | None,
+) -> tuple[Rollout, Tensor]:
+    """Also the server's two highest log-probs at each position, [positions, 2]."""
+    completions = server.sample(prompts, max_new_tokens, seed, layout)
+    trajectories = [trajectory for trajectory, _ in completions]
+    argmax_ids = [[step[0][1] for step in top] for _, top in completions]
+    highest = max(max(*trajectory.token_ids, *ids) for trajectory, ids in zip(trajectories, argmax_ids, strict=True))
+    if highest >= model.get_input_embeddings().num_embeddings:
+        raise TimError(f"the server returned token {highest}, which this model lacks: it serves {server.model}")
+    top_two = [[step[0][0], step[1][0]] for _, top in completions for step in top if len(step) > 1]
+    return Rollout(trajectories, argmax_ids, Sampling()), torch.tensor(top_two, dtype=torch.float64).view(-1, 2)
 
 
 def sample(

@@ -5,7 +5,7 @@ import importlib
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
@@ -34,6 +34,8 @@ _KEEPS_BIAS = (
 def launch(config: DictConfig, on_cpu: bool) -> None:
     """In the launching process, before Ray starts. A second call changes nothing more."""
     if config.get("tim") is not None and not _is_launched(config):
+        if _takes_dry_run(config):
+            _dry_run(config)
         try:
             _start(config)
         except TimError as error:
@@ -47,6 +49,33 @@ def launch(config: DictConfig, on_cpu: bool) -> None:
         prepare_cluster(config)
     elif "tim_platform" in config:
         raise TimError("+tim_platform=cpu also needs VERL_PLATFORM=cpu in the environment, which veRL reads at import")
+
+
+def _takes_dry_run(config: DictConfig) -> bool:
+    """Takes the key out of the config, where it is no setting of the run."""
+    if not OmegaConf.is_dict(config.tim) or "dry_run" not in config.tim:
+        return False
+    with open_dict(config):
+        is_dry = config.tim.pop("dry_run")
+    if not isinstance(is_dry, bool):
+        raise TimError(f"tim.dry_run is {is_dry!r}; expected true or false")
+    return is_dry
+
+
+def _dry_run(config: DictConfig) -> NoReturn:
+    """Does what the launcher and then the driver would do to the config, and prints the outcome."""
+    from tim_adapters.verl import plan
+
+    before = plan.flat_settings(config)
+    logger.info(f"tim-plugin {__version__}, in veRL {compat.version()}: a dry run")
+    _start(config)
+    launch = Launch(config, prepare(config))
+    if launch.tim.exact:
+        from tim_adapters.verl.trainer.exact import ExactRun
+
+        ExactRun(launch)  # which refuses a model that cannot be exact
+    logger.info("\n".join([*plan.plan(launch, before), "Nothing was started. To train, leave out ++tim.dry_run=true"]))
+    sys.exit(0)
 
 
 def _start(config: DictConfig) -> None:

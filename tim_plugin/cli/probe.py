@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from tim_plugin.cli import gate
 from tim_plugin.cli.prompts import Prompt, read_prompts
 from tim_plugin.data.capture import write_capture
 from tim_plugin.engine.sampler import Sampling
@@ -27,6 +28,7 @@ PROMPTS = (
     "Plan three days in Lisbon for someone who likes old maps.",
     "How does a vaccine train the immune system?",
 )
+_DEFAULTS = {"sequences": 16, "max_new_tokens": 64, "temperature": 1.0, "top_p": 1.0, "top_k": 0}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,12 +36,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="a Hugging Face model: its name or folder")
     add("--url", help="measure this running vLLM or SGLang server, which serves MODEL, not the built-in engine")
     add("--capture", metavar="FILE", type=Path, help="write the rollout with no fix here; .gz compresses it")
-    add("--prompts", metavar="FILE", type=Path, help="one prompt a line, as text or as JSON Lines")
-    add("--sequences", type=int, default=16, help="completions to sample, cycling through the prompts (default: 16)")
-    add("--max-new-tokens", type=int, default=64, help="the longest completion (default: 64)")
-    add("--temperature", type=float, default=1.0)
-    add("--top-p", type=float, default=1.0)
-    add("--top-k", type=int, default=0)
+    add("--save", metavar="FILE", type=Path, help="record the mismatch here, in place of the table of fixes")
+    add("--baseline", metavar="FILE", type=Path, help="say whether the mismatch is worse than in this saved file")
+    add("--prompts", metavar="FILE", type=Path, help="one prompt a line, as text or as JSON Lines, or a parquet file")
+    add("--sequences", type=int, help="completions to sample, cycling through the prompts (default: 16; 64 to save)")
+    add("--max-new-tokens", type=int, help="the longest completion (default: 64)")
+    add("--temperature", type=float, help="default: 1")
+    add("--top-p", type=float, help="default: 1")
+    add("--top-k", type=int, help="default: 0, which keeps all")
     add("--seed", type=int, default=0)
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="default: %(default)s")
     add("--trust-remote-code", action="store_true", help="run the code in the model's repository")
@@ -47,6 +51,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Prints the table. Unusable input raises `TimError`."""
+    is_gate = bool(args.save or args.baseline)
+    earlier = gate.earlier_baseline(args) if is_gate else None
+    defaults = _DEFAULTS | {"sequences": gate.SEQUENCES} if is_gate else _DEFAULTS
+    for name, default in defaults.items():
+        if getattr(args, name) is None:
+            setattr(args, name, getattr(earlier, name, default))
     sampling = Sampling(args.temperature, args.top_p, args.top_k)
     if min(args.sequences, args.max_new_tokens) < 1:
         raise TimError("--sequences and --max-new-tokens must be at least 1")
@@ -59,7 +69,11 @@ def run(args: argparse.Namespace) -> int:
         raise TimError(f"cannot write {args.capture}: --capture needs a file in a folder that exists")
     require_device(args.device)
     server = RemoteSampler(args.url) if args.url else None
-    prompts = load_prompts(args.model, args.prompts, args.sequences, args.trust_remote_code)
+    prompts = (
+        earlier.prompts if earlier else load_prompts(args.model, args.prompts, args.sequences, args.trust_remote_code)
+    )
+    if is_gate:
+        return gate.run_gate(args, earlier, server, prompts, sampling)
 
     def load(dtype: torch.dtype) -> Model:
         return load_model(args.model, dtype, args.device, args.trust_remote_code)

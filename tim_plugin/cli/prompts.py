@@ -1,4 +1,4 @@
-"""Reads `--prompts`: lines of text, JSON Lines, or one JSON list."""
+"""Reads `--prompts`: lines of text, JSON Lines, one JSON list, or a parquet file such as veRL trains on."""
 
 import json
 import reprlib
@@ -13,9 +13,31 @@ Prompt = str | list[int] | list[dict[str, Any]]
 # Where data sets keep a prompt. A record's first of these counts.
 _KEYS = ("prompt", "messages", "question", "problem", "text", "input_ids")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_PARQUET_ROWS = 256
 
 
 def read_prompts(path: Path) -> Iterator[Prompt]:
+    return _parquet_prompts(path) if path.suffix.lower() == ".parquet" else _text_prompts(path)
+
+
+def _parquet_prompts(path: Path) -> Iterator[Prompt]:
+    """Only as many rows are read as are asked for, and only the columns that may hold a prompt."""
+    try:
+        import pyarrow
+        from pyarrow import parquet
+    except ImportError as error:
+        raise TimError("--prompts needs pyarrow for a parquet file: pip install pyarrow") from error
+    try:
+        with parquet.ParquetFile(path) as file:
+            names = file.schema_arrow.names
+            batches = file.iter_batches(_PARQUET_ROWS, columns=[key for key in _KEYS if key in names] or names)
+            records = (record for batch in batches for record in batch.to_pylist())
+            yield from (_prompt(record, f"{path}, row {number}") for number, record in enumerate(records, 1))
+    except (OSError, pyarrow.ArrowException) as error:
+        raise TimError(f"cannot read --prompts: {error}") from error
+
+
+def _text_prompts(path: Path) -> Iterator[Prompt]:
     try:
         text = path.read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
