@@ -28,7 +28,7 @@ def dry_run(tiny_moe, capsys):
 
 def test_auto_shows_its_choices_the_keys_the_loss_the_memory_and_the_files(dry_run):
     sizes = "@actor.use_dynamic_bsz=true @actor.ppo_max_token_len_per_gpu=10000000"
-    plan = dry_run(f"+tim@tim=auto {sizes} trainer.default_local_dir=/runs/one")
+    plan = dry_run(f"+tim=auto {sizes} trainer.default_local_dir=/runs/one")
     choices = {text.split("|")[0].strip(): text.split("|")[1].strip() for text in plan["auto"]}
     assert (choices["routing_replay"], choices["match_quantization"]) == ("on", "OFF")
     assert "actor_rollout_ref.rollout.enable_rollout_routing_replay: False -> True" in plan["sets"]
@@ -41,7 +41,7 @@ def test_auto_shows_its_choices_the_keys_the_loss_the_memory_and_the_files(dry_r
 
 
 def test_monitor_changes_no_loss_and_no_memory(dry_run):
-    plan = dry_run("+tim@tim=monitor")
+    plan = dry_run("+tim=monitor")
     assert plan["loss"] == ["the policy loss is vanilla", "no token is reweighted by the plugin"]
     assert plan["memory"] == ["no change to the logits, and no routes"]
 
