@@ -23,9 +23,10 @@ UNUSED = {
     "vllm-0.12.0": (
         *("FusedMoEExperts.", "GPUModelRunner.", "VllmConfig."),  # it records no routes
         *("PromptLogprobsWorker.", "compute_prompt_logprobs_"),  # the diagnosis scores no prompt on its V2 runner
+        *("apply_temperature", "compute_token_logprobs"),  # exact mode is refused
     ),
-    "vllm-0.18.0": ("VllmConfig.",),  # it refuses no draft model
-    "vllm-0.36.0": ("GPUModelRunner.",),  # it keeps a draft model's routes apart by itself
+    "vllm-0.18.0": ("VllmConfig.", "compute_token_logprobs"),  # it refuses no draft model; exact mode is refused
+    "vllm-0.36.0": ("GPUModelRunner.", "Sampler."),  # it keeps a draft's routes apart by itself, and has no V1 sampler
     "transformers-5.27.1": ("PreTrainedModel.forward",),  # inherited from torch, whose source is not read
     "trl-1.20.0": ("LLM", "ChunkedLogProbFunction.apply"),  # the same, from vLLM and from torch
 }

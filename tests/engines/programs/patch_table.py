@@ -9,7 +9,7 @@ from tim_adapters.patch import DECLARED
 
 ROOT = Path(__file__).parents[3]
 # Only versions later than CI's have these. They are held against the record of signatures.
-NEWER = ("VllmConfig._verify_aux_output_compatibility",)
+NEWER = ("VllmConfig._verify_aux_output_compatibility", "cpu.logprob:compute_token_logprobs")
 
 for path in sorted([*ROOT.glob("adapters/**/*.py"), *ROOT.glob("hydra_plugins/*.py")]):
     if "patch(" in path.read_text():
