@@ -3,9 +3,10 @@
 import tempfile
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from tim_plugin.exact.recurrence import States
 from tim_plugin.serve.model import ServedModel
 from tim_plugin.serve.options import ServeOptions
 from tim_plugin.serve.pages import PagedRows, Pages
@@ -47,3 +48,6 @@ class Decoder:
     def attend(self, call: Attention) -> Tensor:
         rows = self._caches[call.layer]
         return self._pages.attend(call, rows.keys, rows.values)
+
+    def states(self, layer: nn.Module) -> States:
+        raise NotImplementedError("these pages hold no recurrent state")

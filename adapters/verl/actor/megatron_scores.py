@@ -29,8 +29,17 @@ def token_scores(
     entropy: Tensor | None
     if isinstance(source, HeadInputs):
         shard = VocabularyShard(group.rank(), group.size(), _gather) if group.size() > 1 else None
-        options = {"bias": source.bias, "sets": laid.sets, "others": others, "entropy": with_entropy, "shard": shard}
-        log_probs, entropy = head_log_probs(source.hidden_states, source.weight, label, temperature, **options)
+        log_probs, entropy = head_log_probs(
+            source.hidden_states,
+            source.weight,
+            label,
+            temperature,
+            bias=source.bias,
+            sets=laid.sets,
+            others=others,
+            entropy=with_entropy,
+            shard=shard,
+        )
     else:
         tokens = torch.cat([label[..., None], others], -1)
         add_up = tensor_parallel.reduce_from_tensor_model_parallel_region
