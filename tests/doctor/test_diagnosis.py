@@ -270,6 +270,14 @@ def test_two_logits_reported_before_the_temperature(tim, tmp_path, copies):
     assert (causes(result), result["findings"][0]["side"]) == (["temperature"], "engine")
 
 
+def test_a_few_tokens_that_every_row_repeats_show_no_temperature(tim, tmp_path):
+    engine, trainer = [None, -0.9, -1.4, -2.0, -3.1], [None, -0.8, -1.45, -2.05, -3.4]
+    record = {"token_ids": [3, 0, 1, 2, 4], "mask": [0, 1, 1, 1, 1]}
+    record |= {"rollout_log_probs": engine, "trainer_log_probs": trainer}
+    _, result = tim("doctor", save(tmp_path / "capture", [record] * 16))
+    assert "temperature" not in causes(result)
+
+
 def test_confident_zeros_are_not_filler(tim, tmp_path):
     table_1 = {
         "token_ids": list(range(9)),

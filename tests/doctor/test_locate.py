@@ -9,6 +9,9 @@ from tim_plugin import TimError, generate, locate
 
 SIZES = {"gpt2": {"n_embd": 32, "n_layer": 3, "n_head": 2}}
 FAMILIES = ["llama", "gpt2", "gemma2", "qwen3_moe", "deepseek_v3", "gpt_oss", "granitemoehybrid", "qwen3_next"]
+# transformers' own code raises for the first two here, and the built-in engine refuses the cache of the third.
+# The last has a real gap, of 3 nats, and `locate` names its indexer.
+LEFT_OUT = ["doge", "minimax", "deepseek_v4", "glm_moe_dsa"]
 
 
 @functools.cache
@@ -33,7 +36,10 @@ def spoil(module, size=0.05):
 
 @pytest.mark.parametrize(
     "family",
-    [*FAMILIES, *(pytest.param(each, marks=pytest.mark.sweep) for each in moe_families() if each not in FAMILIES)],
+    [
+        *FAMILIES,
+        *(pytest.param(each, marks=pytest.mark.sweep) for each in moe_families() if each not in FAMILIES + LEFT_OUT),
+    ],
 )
 def test_rounding_alone_gives_no_module(family):
     model, rows = healthy(family)

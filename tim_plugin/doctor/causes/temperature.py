@@ -26,6 +26,7 @@ _FAVOURITES, _AGREE, _WEAK = 20, 0.95, 0.35  # a temperature moves all likeliest
 _STRONG, _RATIO = 0.7, 4  # without those, the correlation alone decides, between spreads that a temperature could give
 _FACTORS = (0.25, 5.0)  # a little beyond the temperatures in use
 _SAME_FACTOR = 0.03
+_COUNTED = 1 << 16
 
 
 def pattern(table: Table) -> Finding | None:
@@ -44,7 +45,9 @@ def pattern(table: Table) -> Finding | None:
         # The trainer is the colder side if the engine leaves out a temperature below 1, or the trainer one above 1.
         side = "engine" if (correlation > 0) == (configured < 1) else "trainer"
     favourites = table.d[(np.maximum(table.rollout, table.trainer) > np.log(0.5)) & (table.gap > _MOVED)]
-    if len(table) < _FEW_TOKENS:
+    # Rows that repeat one another, as a group's first tokens do, are no further evidence.
+    distinct = len(np.unique((table.rollout + 1j * table.trainer)[:_COUNTED]))
+    if distinct < _FEW_TOKENS:
         fits = configured != 1 and abs(correlation) > _LINE and abs(abs(np.log(ratio) / np.log(configured)) - 1) < _OFF
     elif len(favourites) >= _FAVOURITES:
         fits = (np.sign(favourites) == np.sign(correlation)).mean() > _AGREE and abs(correlation) > _WEAK

@@ -86,6 +86,8 @@ class ActivationPatcher:
 
 
 def _distance(left: Tensor, right: Tensor) -> Tensor:
+    if left.is_complex():  # some models' rotary tables
+        left, right = (torch.view_as_real(side).flatten(-2) for side in (left, right))
     if not left.is_floating_point():  # experts, in any order
         return (left.sort().values != right.sort().values).any(-1).float()
     same = left == right  # also where both are infinite
