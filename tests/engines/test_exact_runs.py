@@ -59,8 +59,9 @@ def test_two_ranks_on_both_sides_with_kept_sets_sleep_and_replayed_graphs(tmp_pa
 @pytest.mark.parametrize("load_format", ["dummy", "safetensors"])
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_an_unmerged_adapter(tmp_path, engine, load_format):
-    ranks = TWO_RANKS if load_format == "dummy" else ()
-    run = train_tiny(tmp_path, [*GPU_LIKE[engine], TWO_CORES], *LORA, *ranks, f"{ROLLOUT}.load_format={load_format}")
+    run = train_tiny(
+        tmp_path, [*GPU_LIKE[engine], TWO_CORES], *LORA, *TWO_RANKS, f"{ROLLOUT}.load_format={load_format}"
+    )
     assert_on_policy_and_exact(run, engine)
 
 
