@@ -27,6 +27,9 @@ def install(module):
             (x @ gate).sigmoid()[:, None] * shared
         )
         return
+    if module.__name__.endswith("server_args"):  # veRL's client builds the stock model's, which then ask for CUDA
+        module.ServerArgs._validate_mamba_extra_buffer = lambda *_: None
+        return
     torch.ops.sgl_kernel.fused_gdn_gating_cpu = _gates
     torch.ops.sgl_kernel.fused_sigmoid_gating_delta_rule_update_cpu = _decode
     kernels = sys.modules["sgl_kernel.mamba"] = types.ModuleType("sgl_kernel.mamba")

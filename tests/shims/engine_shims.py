@@ -18,6 +18,7 @@ SHIMS = {
     "sglang.srt.layers.attention.linear": "cpu_delta_net",
     "sglang.srt.layers.attention.fla.layernorm_gated": "cpu_delta_net",
     "sglang.srt.layers.elementwise": "cpu_delta_net",
+    "sglang.srt.server_args": "cpu_delta_net",
     "sglang.kernels": "cpu_sglang_kernels",
     "sglang.srt.state_capturer.base": "cpu_sglang",
 }

@@ -45,7 +45,8 @@ class _Graphs:
             engine_events.record("forward", kind="eager", tokens=size)
             return original(*args, **kwargs)
         self._keep_states_static(size)
-        if size not in self._by_size:
+        is_new = size not in self._by_size
+        if is_new:
             static = copy.copy(batch)
             for name in _STATIC:
                 setattr(static, name, getattr(batch, name).clone())
@@ -54,7 +55,8 @@ class _Graphs:
         graph, static, output = self._by_size[size]
         for name in _STATIC:
             getattr(static, name).copy_(getattr(batch, name))
-        graph.replay()
+        if not is_new:  # this capture has run the step, and a recurrent state must take each token once
+            graph.replay()
         engine_events.record("forward", kind="replayed", tokens=size)
         return type(output)(next_token_logits=output.next_token_logits.clone())
 
