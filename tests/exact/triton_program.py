@@ -75,7 +75,7 @@ def compile_all():
     kernels.norm(x, x[0], None, 1e-6, False)
     kernels.row_sum(x)
     kernels.softmax(x, log=True)
-    for name in ("silu", "gelu"):
+    for name in ("silu", "gelu", "softplus"):
         kernels.pointwise(x, name)
     kernels.linear(x.float(), weight[0].float())
     kernels.attention(q.float(), k.float(), k.float(), Spans(*[torch.arange(3)] * 4), 0.1).sum().backward()

@@ -25,10 +25,10 @@ POINTWISE: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
     "gelu": functional.gelu,
+    "softplus": functional.softplus,
     "tanh": torch.tanh,
     "cos": torch.cos,
     "sin": torch.sin,
-    "softplus": functional.softplus,
 }
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 

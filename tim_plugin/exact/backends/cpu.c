@@ -570,7 +570,7 @@ int tim_norm(const char *x, const char *weight, const char *bias, char *out, i64
 }
 
 /* In the order of POINTWISE in kernels.py. */
-enum { SILU, SIGMOID, GELU_TANH, GELU, TANH, COS, SIN, SOFTPLUS };
+enum { SILU, SIGMOID, GELU_TANH, GELU, SOFTPLUS, TANH, COS, SIN };
 
 int tim_pointwise(const char *x, char *out, i64 size, i64 function, i64 type, i64 threads) {
 #pragma omp parallel for num_threads(threads) if (size > WORTH_THREADS)

@@ -17,7 +17,7 @@ _TILE_ROWS = 64
 # The elements that a program holds at once: 16 for each of its threads.
 _ROW_BLOCK = 2048
 # The first of `POINTWISE` have Triton kernels.
-_TRITON_POINTWISE = 4
+_TRITON_POINTWISE = 5
 # The columns of a recurrent state that a program holds, and the channels of a convolution.
 _STATE_COLUMNS = 32
 _CHANNELS = 128

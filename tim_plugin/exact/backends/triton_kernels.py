@@ -159,9 +159,17 @@ def softmax(x, out, width, LOG: tl.constexpr, BLOCK: tl.constexpr):
         tl.store(out + offset + columns, values, columns < width)
 
 
+@triton.jit
+def softplus(x):
+    """For a small exp(-|x|), adding 1 would round it away, so the logarithm is its series."""
+    small = tl.exp(-tl.abs(x))
+    series = small * (1 + small * (-1 / 2 + small * (1 / 3 + small * (-1 / 4 + small / 5))))
+    return tl.maximum(x, 0.0) + tl.where(small < 0.04, series, tl.log(1 + small))
+
+
 @triton.jit(do_not_specialize=["size"])
 def pointwise(x, out, size, FUNCTION: tl.constexpr, BLOCK: tl.constexpr):
-    """FUNCTION is a place in `kernels.POINTWISE`: silu, sigmoid, gelu_tanh or gelu."""
+    """FUNCTION is a place in `kernels.POINTWISE`: silu, sigmoid, gelu_tanh, gelu or softplus."""
     values, places = _block(x, tl.program_id(0).to(tl.int64) * BLOCK, size, 0.0, BLOCK)
     if FUNCTION == 0:
         values *= tl.sigmoid(values)
@@ -169,6 +177,8 @@ def pointwise(x, out, size, FUNCTION: tl.constexpr, BLOCK: tl.constexpr):
         values = tl.sigmoid(values)
     elif FUNCTION == 2:
         values *= tl.sigmoid(1.59576912 * values * (1 + 0.044715 * values * values))
-    else:
+    elif FUNCTION == 3:
         values *= 0.5 * (1 + tl.erf(0.70710678 * values))
+    else:
+        values = softplus(values)
     tl.store(out + places, values, places < size)

@@ -7,6 +7,8 @@ Nothing is specialised on the states, so a trainer's unused one and an engine's 
 import triton
 import triton.language as tl
 
+from tim_plugin.exact.backends.triton_kernels import softplus
+
 
 @triton.jit
 def _inputs(x, history, tokens, start, stop, resumes, channel, channels, tap_stride, TAPS: tl.constexpr):
@@ -48,14 +50,6 @@ def convolve(
 
 
 @triton.jit
-def _softplus(x):
-    """For a small exp(-|x|), adding 1 would round it away, so the logarithm is its series."""
-    small = tl.exp(-tl.abs(x))
-    series = small * (1 + small * (-1 / 2 + small * (1 / 3 + small * (-1 / 4 + small / 5))))
-    return tl.maximum(x, 0.0) + tl.where(small < 0.04, series, tl.log(1 + small))
-
-
-@triton.jit
 def _unit(vector, d, eps, WIDTH: tl.constexpr):
     values = tl.load(vector + d, d < WIDTH, 0.0).to(tl.float32)
     return values / tl.sqrt(tl.sum(values * values, 0) + eps)
@@ -88,7 +82,7 @@ def delta_rule(
         k = _unit(row + (KEY_HEADS + shared) * WIDTH, d, eps, WIDTH)
         v = tl.load(row + 2 * KEY_HEADS * WIDTH + head * V_WIDTH + column, column < V_WIDTH, 0.0).to(tl.float32)
         place = token * HEADS + head
-        state *= tl.exp(-rate * _softplus(tl.load(a + place).to(tl.float32) + bias))
+        state *= tl.exp(-rate * softplus(tl.load(a + place).to(tl.float32) + bias))
         update = (v - tl.sum(state * k[:, None], 0)) * tl.sigmoid(tl.load(b + place).to(tl.float32))
         state += k[:, None] * update[None, :]
         tl.store(out + place * V_WIDTH + column, tl.sum(state * q[:, None], 0) * scale, column < V_WIDTH)
