@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from tim_plugin.cli.paths import require_output_file
 from tim_plugin.doctor import comparison
 from tim_plugin.doctor.checkpoints import Checkpoints
 from tim_plugin.doctor.diagnosis import RunOutput, diagnose
@@ -53,8 +54,7 @@ def run(args: argparse.Namespace) -> int:
             raise TimError(f"cannot read {path}: No such file or directory")
     if args.other:
         return _compare(args)
-    if args.html and (args.html.is_dir() or not args.html.parent.is_dir()):
-        raise TimError(f"cannot write {args.html}: --html needs a file in a folder that exists")
+    require_output_file("--html", args.html)
     if args.html and args.html.exists() and args.html.samefile(args.capture):
         raise TimError(f"--html {args.html} would overwrite the capture")
     checkpoints = _given_checkpoints(args.checkpoints)

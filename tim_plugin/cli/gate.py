@@ -5,6 +5,7 @@ import hashlib
 
 import torch
 
+from tim_plugin.cli.paths import require_output_file
 from tim_plugin.data.baseline import MOST_SEQUENCES, Baseline, read_baseline, write_baseline
 from tim_plugin.doctor.regression import LEAST_SEQUENCES, Verdict, compare_gaps
 from tim_plugin.engine.sampler import Sampling
@@ -21,8 +22,7 @@ _DIGESTED_ROWS = 1024
 
 def earlier_baseline(args: argparse.Namespace) -> Baseline | None:
     """Also refuses what would make the comparison meaningless, before anything is sampled."""
-    if args.save and (args.save.is_dir() or not args.save.parent.is_dir()):
-        raise TimError(f"cannot write {args.save}: --save needs a file in a folder that exists")
+    require_output_file("--save", args.save)
     if args.capture:
         raise TimError("--capture writes the rollout of the table of fixes. Leave it out beside --save and --baseline")
     if not args.baseline:

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from tim_plugin.cli import gate
+from tim_plugin.cli.paths import require_output_file
 from tim_plugin.cli.prompts import Prompt, read_prompts
 from tim_plugin.data.capture import write_capture
 from tim_plugin.engine.sampler import Sampling
@@ -65,8 +66,7 @@ def run(args: argparse.Namespace) -> int:
             "--url measures at temperature 1 with no truncation, since a server does not say whether its "
             "log-probs include them. Leave out --temperature, --top-p and --top-k"
         )
-    if args.capture and (args.capture.is_dir() or not args.capture.parent.is_dir()):
-        raise TimError(f"cannot write {args.capture}: --capture needs a file in a folder that exists")
+    require_output_file("--capture", args.capture)
     require_device(args.device)
     server = RemoteSampler(args.url) if args.url else None
     prompts = (

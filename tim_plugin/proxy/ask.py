@@ -48,7 +48,7 @@ class Ask:
     thinking, effort: whether and how hard to reason, for a template that has a say in it.
     sampling: the fields of `Sampling` that the request gives.
     top: how many of the likeliest tokens to report at each position.
-        images: those that the messages hold, by their digests.
+    images: those that the messages hold, by their digests.
     """
 
     messages: Sequence[Message] = ()

@@ -148,16 +148,18 @@ class Sharding:
                 continue
             for first in firsts:
                 self._cut_rows(getattr(block, first), self._local_cut(block, first))
-            joining = getattr(block, last)
-            joining.register_forward_pre_hook(lambda _, inputs: self._gather(inputs[0]))
-            self.local |= set(block.modules()) - {joining, block}
+            self._join_at(block, getattr(block, last))
             self._local_blocks.add(block)
 
     def _split_delta_net(self, layer: Any) -> None:
         for parameter, lengths in split_heads(layer, self.size).items():
             self.cuts[parameter] = Cut(0, self._rank, self.size, lengths=lengths)
-        layer.out_proj.register_forward_pre_hook(lambda _, inputs: self._gather(inputs[0]))
-        self.local |= set(layer.modules()) - {layer.out_proj, layer}
+        self._join_at(layer, layer.out_proj)
+
+    def _join_at(self, block: nn.Module, joining: nn.Module) -> None:
+        """The block's other modules work on this rank's share, and `joining` is given every rank's."""
+        joining.register_forward_pre_hook(lambda _, inputs: self._gather(inputs[0]))
+        self.local |= set(block.modules()) - {joining, block}
 
     def _local_cut(self, block: Any, projection: str) -> Cut:
         if projection in _BLOCKS["down_proj"]:

@@ -1,7 +1,6 @@
 """A fingerprint of what each module returns, by which the self-test names the first one that differs."""
 
 import functools
-import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -11,8 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tim_plugin.errors import TimError
-
-_WRAPPERS = re.compile(r"_(fsdp|checkpoint)_wrapped_module\.?")
+from tim_plugin.hf import structure
 
 
 @dataclass
@@ -42,7 +40,7 @@ class Trace:
 
 def plain_name(name: str) -> str:
     """A module's or a buffer's name without what FSDP and PEFT add to it."""
-    return _WRAPPERS.sub("", name).removeprefix("base_model.model.").rstrip(".")
+    return structure.plain_name(name).removeprefix("base_model.model.")
 
 
 @contextmanager

@@ -82,6 +82,10 @@ def refuse_conflicts(launch: Launch, options: str, harmless: Mapping[str, tuple[
         launch.refuse(("exact",), "prefill-decode disaggregation", "Turn that off")
     if launch.tim.routing_replay or launch.get("rollout.enable_rollout_routing_replay"):
         launch.refuse(("exact",), f"a record of routes in {name}, which equality does not need", BUILT_IN_INSTEAD)
+    refuse_options(launch, options, harmless)
+
+
+def refuse_options(launch: Launch, options: str, harmless: Mapping[str, tuple[object, ...]]) -> None:
     for key, values in harmless.items():
         if (value := launch.get(f"{options}.{key}")) not in (None, *values):
             launch.refuse(("exact",), f"{options}.{key}={value}", "Remove that override")

@@ -141,7 +141,7 @@ def _configure_exact(launch: Launch) -> None:
     launch.set(f"{_OPTIONS}.disable_hybrid_swa_memory", True)
     launch.set(f"{_OPTIONS}.enable_multimodal", False)  # it would look for a processor of exact mode's model
     if exact.serves_hybrid(launch) and not launch.get(f"{_OPTIONS}.disable_radix_cache"):
-        exact.refuse_conflicts(launch, _OPTIONS, SGLANG_SETTINGS)
+        exact.refuse_options(launch, _OPTIONS, SGLANG_SETTINGS)
         launch.set(f"{_OPTIONS}.disable_overlap_schedule", True)
         launch.set(f"{_OPTIONS}.page_size", 1)
     launch.enable_in_workers(ENABLE)

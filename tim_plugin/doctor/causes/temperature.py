@@ -46,7 +46,7 @@ def pattern(table: Table) -> Finding | None:
         side = "engine" if (correlation > 0) == (configured < 1) else "trainer"
     favourites = table.d[(np.maximum(table.rollout, table.trainer) > np.log(0.5)) & (table.gap > _MOVED)]
     # Rows that repeat one another, as a group's first tokens do, are no further evidence.
-    distinct = len(np.unique((table.rollout + 1j * table.trainer)[:_COUNTED]))
+    distinct = len(np.unique(table.rollout[:_COUNTED] + 1j * table.trainer[:_COUNTED]))
     if distinct < _FEW_TOKENS:
         fits = configured != 1 and abs(correlation) > _LINE and abs(abs(np.log(ratio) / np.log(configured)) - 1) < _OFF
     elif len(favourites) >= _FAVOURITES:
