@@ -17,23 +17,30 @@ ROLLOUT = "actor_rollout_ref.rollout"
 
 
 @pytest.mark.parametrize("trainer", ["fsdp", "fsdp2", "megatron"])
-@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+@pytest.mark.parametrize("engine", ["tim", "vllm", "sglang"])
 def test_the_two_sides_agree_at_every_step(tmp_path, engine, trainer):
-    for package in [engine, "megatron"] if trainer == "megatron" else [engine]:
-        if not importlib.util.find_spec(package):
-            pytest.skip(f"needs {package}")
     for metrics in train(tmp_path, "moe", engine, trainer):
         assert metrics["tim/k3"] < 2e-3 and metrics["tim/ppo_k3"] < 1e-4
         assert metrics["tim/rerouted_ratio"] < 0.3 and metrics["tim/passthrough_checked_ratio"] == 1
 
 
 @pytest.mark.parametrize("trainer", ["fsdp", "fsdp2"])
-def test_in_exact_mode_no_token_differs(tmp_path, trainer):
-    for metrics in train(tmp_path, "exact", "vllm", trainer):
+@pytest.mark.parametrize("engine", ["tim", "vllm"])
+def test_in_exact_mode_no_token_differs(tmp_path, engine, trainer):
+    for metrics in train(tmp_path, "exact", engine, trainer):
         assert metrics["tim/differing_token_ratio"] == 0 and metrics["tim/recompute_skipped"] == 1
 
 
-def train(tmp_path, recipe, engine, trainer):
+def test_auto_repairs_a_lost_sync(tmp_path):
+    steps = train(tmp_path, "auto", "tim", "fsdp2", f"++{ROLLOUT}.engine_kwargs.tim.lose_sync=1")
+    assert sum(metrics["tim/guard/repairs"] for metrics in steps) == 1
+    assert max(metrics["tim/k3"] for metrics in steps) < 2e-3
+
+
+def train(tmp_path, recipe, engine, trainer, *overrides):
+    for package in {"verl", engine, trainer} - {"tim", "fsdp", "fsdp2"}:
+        if not importlib.util.find_spec(package):
+            pytest.skip(f"needs {package}")
     demo_task.write_tiny_moe(tmp_path / "model")
     config = AutoConfig.from_pretrained(tmp_path / "model")
     # Sizes that GPU kernels accept.
@@ -51,10 +58,16 @@ def train(tmp_path, recipe, engine, trainer):
         f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu": 32,
         f"{ROLLOUT}.temperature": 0.7,
         f"{ROLLOUT}.top_k": 4,
+        f"{ROLLOUT}.agent.num_workers": 1,
+        "data.dataloader_num_workers": 0,
+        "reward.num_workers": 1,
+        "transfer_queue.backend.SimpleStorage.num_data_storage_units": 1,
         "trainer.n_gpus_per_node": 1,
         "++tim.sampling_replay": True,
         "++ray_kwargs.ray_init.address": "local",
     }
+    if not importlib.util.find_spec("flash_attn"):
+        settings["+actor_rollout_ref.model.override_config.attn_implementation"] = "sdpa"
     # As the CPU platform does: Ray's API server would ask the cloud metadata address where it runs.
     main = (
         "import runpy, ray._private.services as services;"
@@ -64,7 +77,7 @@ def train(tmp_path, recipe, engine, trainer):
     offline = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "VLLM_NO_USAGE_STATS": "1", "RES_OPTIONS": "attempts:0"}
     offline |= dict.fromkeys(("VLLM_HOST_IP", "SGLANG_HOST_IP"), "127.0.0.1")
     environment = os.environ | offline | {"VERL_FILE_LOGGER_PATH": str(tmp_path / "metrics.jsonl")}
-    command = [sys.executable, "-c", main, f"+tim={recipe}", *demo.as_overrides(settings)]
+    command = [sys.executable, "-c", main, f"+tim={recipe}", *demo.as_overrides(settings), *overrides]
     subprocess.run(command, cwd=tmp_path, env=environment, check=True, timeout=1200)
 
     steps = [json.loads(line)["data"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]

@@ -47,7 +47,7 @@ def matmul(
     (m, n), groups = out.shape, 0 if offsets is None else len(weight)
     # Experts get few rows each.
     tile = {"M": _TILE_ROWS if groups else 128, "N": 128, "K": 128 // x.element_size()}
-    grid = (triton.cdiv(m, tile["M"]) + groups, triton.cdiv(n, tile["N"]))
+    grid = ((triton.cdiv(m, tile["M"]) + groups) * triton.cdiv(n, tile["N"]),)
     constants = {"TRANSPOSED": transposed, "GROUPS": _padded(groups), "num_warps": 8, **tile}
     launch(triton_kernels.matmul, grid, x, weight, bias, out, offsets, m, n, x.shape[1], groups, **constants)
 

@@ -49,7 +49,7 @@ def _lanes(
     token, head = first + lane // HEADS, lane % HEADS
     real = (token < end) & (head < GROUP)
     row = (token * KV_HEADS + tl.program_id(1)) * GROUP + head
-    return row, real, tl.load(start + token, real, 0), tl.load(stop + token, real, 0)
+    return row, real, tl.load(start + token, real, 0).to(tl.int32), tl.load(stop + token, real, 0).to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -88,7 +88,7 @@ def keys(
     QUERIES: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr, D: tl.constexpr, V_D: tl.constexpr,
 ):  # fmt: skip
     """dK and dV, with a row for each of `slots`."""
-    tile = tl.program_id(0).to(tl.int64) * KEYS
+    tile = tl.program_id(0) * KEYS
     key = tile + tl.arange(0, KEYS)
     used = key < count
     place = tl.load(slots + key, used, 0) * KV_HEADS + tl.program_id(1)
@@ -108,6 +108,6 @@ def keys(
         if cap is not None:
             slopes *= 1 - scores * scores / (cap * cap)
         for_keys = tl.dot(slopes.to(query.dtype), query, for_keys, input_precision="ieee")
-    rows = key * KV_HEADS + tl.program_id(1)
+    rows = key.to(tl.int64) * KV_HEADS + tl.program_id(1)
     _store_rows(grad_k, rows, used, for_keys * scale, WIDTH, D)
     _store_rows(grad_v, rows, used, for_values, V_WIDTH, V_D)

@@ -13,7 +13,12 @@ def matmul(
     x, w, bias, out, offsets, m, n, k, groups,
     TRANSPOSED: tl.constexpr, GROUPS: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
 ):  # fmt: skip
-    tile = tl.program_id(0).to(tl.int64)
+    # Programs that run together take a band of 8 row tiles, so that what they read stays in the cache.
+    column_tiles = tl.cdiv(n, N)
+    band = tl.program_id(0) // (8 * column_tiles) * 8
+    height = tl.minimum(tl.num_programs(0) // column_tiles - band, 8)
+    place = tl.program_id(0) - band * column_tiles
+    tile = (band + place % height).to(tl.int64)
     first, end = tile * M, m.to(tl.int64)
     if offsets is not None:  # the grid has a spare tile for each group, and each program finds its own
         index = tl.arange(0, GROUPS)
@@ -30,13 +35,16 @@ def matmul(
             bias += group * n
     if first < end:
         rows = (first + tl.arange(0, M))[:, None]
-        columns = (tl.program_id(1).to(tl.int64) * N + tl.arange(0, N))[None, :]
+        columns = ((place // height).to(tl.int64) * N + tl.arange(0, N))[None, :]
+        depth = tl.arange(0, K)
+        inputs = x + rows * k
+        weights = w + (columns if TRANSPOSED else columns * k)
         total = tl.zeros((M, N), tl.float32)
         for step in range(0, k, K):
-            depth = step + tl.arange(0, K)
-            left = tl.load(x + rows * k + depth[None, :], (rows < end) & (depth[None, :] < k), 0.0)
-            places = depth[:, None].to(tl.int64) * n + columns if TRANSPOSED else columns * k + depth[:, None]
-            right = tl.load(w + places, (columns < n) & (depth[:, None] < k), 0.0)
+            at = step + depth
+            left = tl.load(inputs + at[None, :], (rows < end) & (at[None, :] < k), 0.0)
+            down = at[:, None].to(tl.int64) * n if TRANSPOSED else at[:, None]
+            right = tl.load(weights + down, (columns < n) & (at[:, None] < k), 0.0)
             total = tl.dot(left, right, total, input_precision="ieee")
         if bias is not None:
             total += tl.load(bias + columns, columns < n, 0.0).to(tl.float32)
@@ -71,7 +79,8 @@ def attention(
         token, head = leader + lane // HEADS, lane % HEADS
         real = (token < queries) & (token // QUERIES == leader // QUERIES) & (head < GROUP)
         real &= tl.load(origin + token, real, -1) == base
-        low, high = tl.load(start + token, real, 0), tl.load(stop + token, real, 0)
+        low = tl.load(start + token, real, 0).to(tl.int32)
+        high = tl.load(stop + token, real, 0).to(tl.int32)
         row = ((token * KV_HEADS + shared) * GROUP + head)[:, None]
         d, v_d = tl.arange(0, D), tl.arange(0, V_D)[None, :]
         query = tl.load(q + row * WIDTH + d[None, :], real[:, None] & (d[None, :] < WIDTH), 0.0)
@@ -84,7 +93,7 @@ def attention(
             peak = tl.load(sinks + shared * GROUP + head, head < GROUP, 0.0)
             mass = tl.where(peak == float("-inf"), 0.0, 1.0)
         total = tl.zeros((QUERIES * HEADS, V_D), tl.float32)
-        for tile in range(base + tl.maximum(first - base, 0) // KEYS * KEYS, end, KEYS):
+        for tile in range((base + tl.maximum(first - base, 0) // KEYS * KEYS).to(tl.int32), end, KEYS):
             key = tile + tl.arange(0, KEYS)
             used = (key >= first) & (key < end)
             place = tl.load(slots + key, used, 0) * KV_HEADS + shared
