@@ -5,8 +5,7 @@ python -m benchmarks.fingerprint
 
 import functools
 import pickle
-from collections.abc import Callable
-from unittest import mock
+from collections.abc import Callable, Iterable
 
 import torch
 from tabulate import tabulate
@@ -14,7 +13,6 @@ from tabulate import tabulate
 from benchmarks import hardware, meters, synced
 from benchmarks.cost.workload import WORKLOADS
 from tim_plugin import fingerprint
-from tim_plugin.guard.weights import host_sums
 from tim_plugin.guard.weights.fingerprints import ENGINE_DTYPES
 
 # Far more than a processor's cache holds.
@@ -28,6 +26,12 @@ _CASES = {
     "float32 for a bfloat16 engine": (torch.float32, (torch.bfloat16,)),
     "float32, default `dtypes`": (torch.float32, ENGINE_DTYPES),
 }
+Sender = Callable[[synced.Weights], Iterable[tuple[str, torch.Tensor]]]
+_WAYS: dict[str, Sender] = {
+    "packed": dict.items,
+    "as FSDP sends them": synced.one_by_one,
+    "as Megatron does": synced.apart,
+}
 
 
 def _best(arms: dict[str, Callable[[], object]]) -> dict[str, float]:
@@ -35,32 +39,26 @@ def _best(arms: dict[str, Callable[[], object]]) -> dict[str, float]:
     return {name: min(times) for name, times in meters.samples(arms, _REPEATS).items()}
 
 
-def _in_torch(call: Callable[[], object]) -> None:
-    with mock.patch.object(host_sums, "take_words", lambda *_: None):
-        call()
-
-
 def ratios() -> str:
     rows = []
     for name, (own, dtypes) in _CASES.items():
         values = torch.randn(_ROWS, _WIDTH).mul_(0.02).to(own)
         take = functools.partial(fingerprint, {"weight": values}, dtypes)
-        times = _best({"sum": values.sum, "C": take, "torch": functools.partial(_in_torch, take)})
-        rows.append([name, times["C"] / values.nbytes * 1e9, times["C"] / times["sum"], times["torch"] / times["sum"]])
-    headers = ["weights", "s per GB", "times a sum", "with no compiler"]
-    return tabulate(rows, headers, "github", floatfmt=("", ".3f", ".1f", ".1f"))
+        times = _best({"sum": values.sum, "ours": take})
+        rows.append([name, times["ours"] / values.nbytes * 1e9, times["ours"] / times["sum"]])
+    return tabulate(rows, ["weights", "s per GB", "times a sum"], "github", floatfmt=("", ".3f", ".1f"))
 
 
 def experts() -> str:
-    values, layers = torch.randn(_ROWS, _WIDTH).bfloat16(), {}
-    for count in (4, 256):
-        stack = {"mlp.experts.down_proj": values.view(count, -1, _WIDTH)}
-        layers[f"{count} packed"] = list(stack.items())
-        layers[f"{count} one by one"] = list(synced.one_by_one(stack))
+    values = torch.randn(_ROWS, _WIDTH).bfloat16()
+    senders = {
+        f"{count} {how}": functools.partial(_sent, count, send) for count in (4, 256) for how, send in _WAYS.items()
+    }
+    layers = {name: sender(lambda *size: values.view(size).clone()) for name, sender in senders.items()}
     times = _best({name: functools.partial(synced.taken, layer, False) for name, layer in layers.items()})
     rows = []
-    for name, layer in layers.items():
-        counted = synced.traffic(functools.partial(_like, layer), is_engine=False)
+    for name, sender in senders.items():
+        counted = synced.traffic(sender, is_engine=False)
         rows.append(
             [name, times[name] / times["4 packed"], counted.calls.total(), counted.moved / values.nbytes, counted.reads]
         )
@@ -68,8 +66,8 @@ def experts() -> str:
     return tabulate(rows, headers, "github", floatfmt=("", ".2f", "", ".1f"))
 
 
-def _like(layer: list[tuple[str, torch.Tensor]], make: Callable[..., torch.Tensor]) -> list[tuple[str, torch.Tensor]]:
-    return [(name, make(*values.shape)) for name, values in layer]
+def _sent(experts: int, send: Sender, make: Callable[..., torch.Tensor]) -> list[tuple[str, torch.Tensor]]:
+    return list(send({"mlp.experts.down_proj": make(experts, _ROWS // experts, _WIDTH)}))
 
 
 def wire() -> str:

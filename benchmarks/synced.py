@@ -45,7 +45,7 @@ def packed(shape: Shape, make: Callable[..., Tensor]) -> Weights:
 
 
 def one_by_one(weights: Weights) -> Iterator[tuple[str, Tensor]]:
-    """As veRL sends them."""
+    """As veRL sends them from FSDP: each expert is a view."""
     for name, values in weights.items():
         prefix, _, kind = name.rpartition(".experts.")
         if not prefix:
@@ -54,6 +54,11 @@ def one_by_one(weights: Weights) -> Iterator[tuple[str, Tensor]]:
         parts = zip(("gate", "up"), values.chunk(2, 1), strict=True) if "up" in kind else [("down", values)]
         for part, experts in parts:
             yield from ((f"{prefix}.experts.{index}.{part}_proj.weight", each) for index, each in enumerate(experts))
+
+
+def apart(weights: Weights) -> Iterator[tuple[str, Tensor]]:
+    """As veRL sends them from Megatron: each expert is a tensor of its own."""
+    return ((name, values.clone()) for name, values in one_by_one(weights))
 
 
 def shard(weights: Weights, shape: Shape, rank: int, ranks: int) -> Weights:

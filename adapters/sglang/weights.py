@@ -28,7 +28,7 @@ def install() -> None:
 
 def ranks_in(message: str) -> list[str]:
     """Each rank's part of the answer to either action."""
-    return message.split(_SEPARATOR)
+    return [part for part in message.split(_SEPARATOR) if part]
 
 
 @patch("sglang.srt.managers.scheduler:Scheduler.init_request_dispatcher", expects=())
@@ -55,8 +55,7 @@ def _add_action(original: Original, scheduler: Any) -> None:
             own = _witness(scheduler.tp_worker.model_runner.model, request.action)
         else:
             own = _read(scheduler.tp_worker.model_runner, request.action)
-        ranks = _gather(scheduler, own)
-        return CheckWeightsReqOutput(success=all(ok for ok, _ in ranks), message=_SEPARATOR.join(t for _, t in ranks))
+        return CheckWeightsReqOutput(**_reply(scheduler, *own))
 
     scheduler._request_dispatcher = answer
 
@@ -129,7 +128,15 @@ def _scoring_in_blocks(processors: list[Any]) -> Iterator[None]:
         yield
 
 
-def _gather(scheduler: Any, own: tuple[bool, str]) -> list[Any]:
+def _reply(scheduler: Any, succeeded: bool, text: str) -> dict[str, object]:
+    """Under data-parallel attention, a rank of each group replies. Only the first of all brings the ranks' texts."""
+    from torch.distributed import get_rank
+
+    ranks, successes, texts = zip(*_gather(scheduler, (get_rank(), succeeded, text)), strict=True)
+    return {"success": all(successes), "message": _SEPARATOR.join(texts) if ranks[0] == get_rank() else ""}
+
+
+def _gather(scheduler: Any, own: object) -> list[Any]:
     import torch.distributed
     from sglang.srt.distributed import communication_op
 

@@ -72,11 +72,12 @@ def _experts(shape: Shape, count: int, make: Callable[..., torch.Tensor]) -> lis
 
 def _traffic(shape: Shape, ranks: int | None) -> Traffic:
     """Of one of an engine's `ranks`, or else of the trainer."""
-    meta = synced.packed(shape, functools.partial(torch.empty, device="meta"))
-    weights = list(synced.shard(meta, shape, 0, ranks).items() if ranks else synced.one_by_one(meta))
-    return synced.traffic(
-        lambda make: [(name, make(*each.shape, dtype=each.dtype)) for name, each in weights], bool(ranks)
-    )
+    if ranks is None:
+        return synced.traffic(
+            lambda make: synced.one_by_one(synced.packed(shape, functools.partial(make, dtype=torch.float32))), False
+        )
+    held = synced.shard(synced.packed(shape, functools.partial(torch.empty, device="meta")), shape, 0, ranks)
+    return synced.traffic(lambda make: [(name, make(*values.shape)) for name, values in held.items()], True)
 
 
 def _extended(shape: Shape, ranks: int | None) -> Traffic:

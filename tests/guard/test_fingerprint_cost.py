@@ -1,5 +1,6 @@
 """What a fingerprint asks of a GPU and of the wire at real sizes, in counts."""
 
+import functools
 import pickle
 from dataclasses import replace
 
@@ -38,9 +39,14 @@ def test_a_gpu_moves_a_fixed_multiple_of_the_bytes_in_bounded_memory(dtype, fuse
 
 @pytest.mark.parametrize(("fused", "calls"), [(True, 1.6), (False, 6)])
 def test_experts_that_come_one_by_one_take_few_calls_each_and_leave_the_gpu_together(fused, calls):
-    counted = synced.traffic(lambda make: synced.one_by_one(synced.packed(LAYER, make)), False, fused)
+    counted = synced.traffic(lambda make: synced.apart(synced.packed(LAYER, make)), False, fused)
     assert counted.calls.total() < calls * 3 * LAYER.experts
     assert counted.reads == 1
+
+
+def test_experts_that_are_views_take_the_launches_of_their_packed_tensors():
+    views = synced.traffic(lambda make: synced.one_by_one(synced.packed(LAYER, make)), False)
+    assert views.calls[synced.LAUNCH] == len(synced.packed(LAYER, functools.partial(torch.empty, device="meta")))
 
 
 def test_vllm_s_maps_of_experts_leave_the_gpu_with_the_sums():

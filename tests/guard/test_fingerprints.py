@@ -3,17 +3,20 @@ import math
 import pickle
 import struct
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from benchmarks import synced
 from benchmarks.gpu.shapes import Shape
 from tests.align.models import tiny
 from tim_plugin import SyncCheck, TimError, fingerprint
-from tim_plugin.guard.weights import device_sums, fused_sums, host_sums, sums
+from tim_plugin.guard.weights import device_sums, sums
+from tim_plugin.guard.weights.collector import Collector
 from tim_plugin.guard.weights.fingerprints import Fingerprint
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -27,19 +30,10 @@ def hash_of(value):
 
 
 @contextmanager
-def in_torch(chunk=1 << 17):
-    """As on a GPU, or with no compiler."""
+def in_chunks(chunk):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(host_sums, "_kernel", lambda: None)
         patch.setattr(device_sums, "_CPU_CHUNK", chunk)
         patch.setattr(device_sums, "WAITING", chunk)
-        yield
-
-
-@contextmanager
-def in_c(_=None):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fused_sums, "sums_for", None)
         yield
 
 
@@ -56,7 +50,6 @@ def reference(matrix, blocks, segments):
     return [[each % 2**32 for each in field] for field in fields]
 
 
-@pytest.mark.parametrize("path", [in_c, in_torch])
 @settings(deadline=None, max_examples=40)
 @given(
     st.integers(0, 2**32),
@@ -65,10 +58,10 @@ def reference(matrix, blocks, segments):
     st.lists(st.sampled_from(DTYPES[:2]), unique=True),
     st.integers(1, 2000),
 )
-def test_the_sums_equal_those_of_python_s_whole_numbers(path, seed, size, own, dtypes, chunk):
+def test_the_sums_equal_those_of_python_s_whole_numbers(seed, size, own, dtypes, chunk):
     (count, half, width), generator = size, torch.Generator().manual_seed(seed)
     stack = torch.randn(count, 2 * half + 1, width + 3, generator=generator).to(own)[:, 1:, 3:]
-    with path(chunk):
+    with in_chunks(chunk):
         found = fingerprint({"experts.gate_up_proj": stack}, dtypes).entries["experts.gate_up_proj"]
     for dtype in (own, *dtypes):
         fields = found.sums[str(dtype).removeprefix("torch.")]
@@ -78,57 +71,68 @@ def test_the_sums_equal_those_of_python_s_whole_numbers(path, seed, size, own, d
     assert found.sample.tolist() == [[matrix[place].item() for place in places] for matrix in stack.bfloat16()]
 
 
-def every_value(dtype):
-    """Each of 16 bits. In float32, each of those two types, the ties between them, and their neighbours."""
-    if dtype != torch.float32:
-        return torch.arange(1 << 16).to(torch.int16).view(dtype)
-    words = torch.cat([every_value(each).float() for each in DTYPES[:2]]).view(torch.int32)
-    ties = torch.cat(
-        [words + (1 << 15), words + (1 << 12), ((torch.arange(-1024, 1024) + 0.5) / 2**24).view(torch.int32)]
-    )
-    return torch.cat([words, ties - 1, ties, ties + 1]).view(dtype)
+def copies(pairs):
+    return [(name, values.clone()) for name, values in pairs]
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_the_kernel_rounds_as_torch_does_and_leaves_it_nans_and_overflows(dtype):
-    values = every_value(dtype)
-    usual = {"w": values[values.abs() < 2**15].repeat(6, 1).T.contiguous()}  # enough for several threads
-    with in_c():
-        taken = fingerprint(usual).to_bytes()
-    odd = [{"w": torch.tensor([1, each]).to(dtype)} for each in (torch.nan, torch.inf, -65520, 3e38)]
-    others = [fingerprint(each).to_bytes() for each in odd]
-    with in_torch():
-        assert [fingerprint(each).to_bytes() for each in (usual, *odd)] == [taken, *others]
-
-
-def test_turned_tensors_and_experts_sent_one_by_one_get_the_same_sums_in_torch():
+def test_turned_tensors_and_views_of_packed_experts_get_the_sums_of_their_copies():
     weights = synced.packed(MANY, torch.randn)
-    with in_c():
-        expected = fingerprint(synced.one_by_one(weights)).to_bytes()
+    expected = fingerprint(copies(synced.one_by_one(weights))).to_bytes()
     turned = {name: each.mT.contiguous().mT if each.dim() > 1 else each for name, each in weights.items()}
     assert fingerprint(synced.one_by_one(turned)).to_bytes() == expected
-    with in_torch(300):
+    with in_chunks(300):
         assert fingerprint(synced.one_by_one(weights)).to_bytes() == expected
+    with torch.inference_mode():
+        assert fingerprint(synced.one_by_one(dict(copies(weights.items())))).to_bytes() == expected
 
 
-@pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])
-def test_a_machine_with_no_working_compiler_has_no_kernel_and_no_error(compiler, monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setenv("CC", compiler)
-    assert host_sums.load() is None
+def interleaved():
+    stacks = {"gate": torch.randn(6, 4, 8), "up": torch.randn(6, 4, 8)}
+    for expert in range(6):
+        yield from ((f"experts.{expert}.{name}", stack[expert]) for name, stack in stacks.items())
 
 
-def test_a_damaged_library_is_built_again_and_a_sound_one_is_not(monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert host_sums.load()
-    [built] = (tmp_path / "tim-plugin").iterdir()
-    with monkeypatch.context() as patch:
-        patch.setenv("CC", "false")
-        assert host_sums.load()
-        built.unlink()  # it is mapped, so it must not be written to
-        built.write_bytes(b"damaged")
-        assert host_sums.load() is None
-    assert host_sums.load() and built.read_bytes() != b"damaged"
+def refilled(used=3):
+    """Through `data`, as a collective writes: torch counts no change."""
+    buffer = torch.empty(3, 4, 8)
+    for expert in range(12):
+        if expert % used == 0:
+            buffer.data.normal_()
+        yield f"experts.{expert}.up", buffer[expert % used]
+
+
+def filled_as_it_goes():
+    buffer = torch.zeros(12, 4, 8)
+    for expert in range(12):
+        yield f"experts.{expert}.up", buffer[expert].normal_()
+
+
+def out_of_step():
+    buffer = torch.randn(6, 8, 8)
+    yield from ((f"experts.{expert}.up", buffer[expert, 1:5]) for expert in range(6))
+
+
+@pytest.mark.parametrize(
+    ("sender", "most_read"),
+    [(interleaved, 12), (refilled, 12), (lambda: refilled(2), 13), (filled_as_it_goes, 23), (out_of_step, 18)],
+)
+def test_experts_are_summed_as_they_were_when_sent_and_none_is_read_often(sender, most_read):
+    torch.manual_seed(0)
+    expected = fingerprint(copies(sender())).to_bytes()
+    torch.manual_seed(0)
+    add = device_sums.DeviceSums.add
+    with mock.patch.object(device_sums.DeviceSums, "add", autospec=True, side_effect=add) as spy:
+        assert fingerprint(sender()).to_bytes() == expected
+    assert sum(len(call.args[1]) for call in spy.call_args_list) <= most_read
+
+
+def test_a_packed_tensor_is_freed_as_soon_as_its_experts_are_sent():
+    collector = Collector([torch.bfloat16])
+    packed = torch.randn(3, 4, 8)
+    storage = StorageWeakRef(packed.untyped_storage())
+    collector.add("experts.0.up", packed[0])
+    del packed
+    assert storage.expired()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int8])

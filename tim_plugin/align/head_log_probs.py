@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from tim_plugin.align.head import operands
+from tim_plugin.align.head_passes import add_at, passes_for
 from tim_plugin.align.products import (
     add_product,
     as_factor,
+    factor_dtype,
     matmul32,
     require_tensor_cores,
     vocabulary_blocks,
@@ -82,8 +84,8 @@ def head_log_probs(
     end = vocabulary - first
     blocks = [slice(block.start, min(block.stop, end)) for block in blocks if block.start < end]
     head = _Head(
-        tokens=scored.reshape(-1, scored.shape[-1]) - first,
-        factor=(softcap or scale) / temperatures.reshape(-1, 1),
+        tokens=scored.reshape(-1, scored.shape[-1]).contiguous() - first,
+        factor=(softcap or scale) / temperatures.reshape(-1, 1).contiguous(),
         inner=scale / softcap if softcap else None,
         blocks=blocks,
         kept=None if sets is None else _Kept(sets, tokens.flatten(), vocabulary, first, blocks),
@@ -109,20 +111,44 @@ def _block_rows(tokens: int, vocabulary: int) -> int:
 
 
 class _Kept:
-    """The members of the sampling sets, divided among the blocks once, so that no block waits for the device."""
+    """The members of the sampling sets, divided among the blocks once, so that no block waits for the device.
+
+    A set is a tiny part of the vocabulary, so only its members' values are read.
+    """
 
     def __init__(self, sets: SamplingSets, tokens: Tensor, vocabulary: int, first: int, blocks: list[slice]) -> None:
         positions, ids, whole = sets.members(tokens, vocabulary)
-        self._ids, order = (ids - first).sort()
-        self._positions, self._truncated = positions[order], ~whole[:, None]
+        by_id = ((ids - first) * len(tokens) + positions).unique()
+        self.whole = whole[:, None]
+        self._ids = by_id // len(tokens)
+        self._positions = by_id % len(tokens)
+        # Those of another rank's members stay -inf.
+        self._values = torch.full_like(by_id, -torch.inf, dtype=torch.float32)
         edges = torch.searchsorted(self._ids, ids.new_tensor([0, *(block.stop for block in blocks)])).tolist()
         self._members = {block.start: slice(*ends) for block, ends in zip(blocks, pairwise(edges), strict=True)}
 
-    def restrict(self, block: slice, values: Tensor) -> Tensor:
-        """A copy of a block's `values`, with -inf outside the sets."""
+    def read(self, block: slice, values: Tensor) -> None:
         members = self._members[block.start]
-        places = self._positions[members], self._ids[members] - block.start
-        return values.masked_fill(self._truncated, -torch.inf).index_put_(places, values[places])
+        self._values[members] = values[self._positions[members], self._ids[members] - block.start]
+
+    def totals(self, factor: Tensor) -> Tensor:
+        """The log of Σ exp(logit) over each set, once every block has been read."""
+        logits = self._logits(factor)
+        peaks = torch.full_like(factor[:, 0], torch.finfo(torch.float32).min)
+        peaks.scatter_reduce_(0, self._positions, logits, "amax")
+        masses = torch.zeros_like(peaks).index_add_(0, self._positions, (logits - peaks[self._positions]).exp())
+        return (peaks + masses.log())[:, None]
+
+    def gradient(self, factor: Tensor, totals: Tensor, by_total: Tensor) -> Tensor:
+        """For each member, its probability within its set times its position's `by_total`."""
+        return (self._logits(factor) - totals[self._positions, 0]).exp() * by_total[self._positions, 0]
+
+    def add(self, block: slice, grad: Tensor, terms: Tensor) -> None:
+        members = self._members[block.start]
+        grad[self._positions[members], self._ids[members] - block.start] += terms[members]
+
+    def _logits(self, factor: Tensor) -> Tensor:
+        return (self._values * factor[self._positions, 0]).masked_fill_(self._values == -torch.inf, -torch.inf)
 
 
 @dataclass
@@ -149,16 +175,6 @@ class _Head:
                 values += bias[block]
             yield block, rows, values if self.inner is None else values.mul_(self.inner).tanh_()
 
-    def logits_minus(self, values: Tensor, shift: Tensor) -> Tensor:
-        """In the place of `values`."""
-        return torch.addcmul(-shift, values, self.factor, out=values)
-
-    def locate(self, block: slice) -> tuple[Tensor, Tensor]:
-        """For each id that is scored: a column of the block, and whether it is that id's."""
-        column = self.tokens - block.start
-        clamped = column.clamp(0, block.stop - block.start - 1)
-        return clamped, clamped == column
-
 
 def _over_ranks(
     shard: VocabularyShard, chosen: Tensor, total: Tensor, kept_total: Tensor, entropy: Tensor
@@ -180,26 +196,19 @@ class _LogProbs(torch.autograd.Function):
         ctx: Any, hidden_states: Tensor, weight: Tensor, bias: Tensor | None, head: _Head
     ) -> tuple[Tensor, Tensor]:
         chosen = torch.zeros_like(head.tokens, dtype=torch.float32)
-        # For each token and block: its highest logit; then, after that is subtracted, Σ exp(z), Σ z · exp(z), and the
-        # log of Σ exp(z) over the set.
-        peaks, masses, moments, kept = [], [], [], []
-        for block, _, values in head.project(as_factor(hidden_states, weight), weight, bias):
-            column, here = head.locate(block)
-            chosen = torch.where(here, values.gather(1, column), chosen)
-            peaks.append(values.amax(1, keepdim=True) * head.factor)
-            shifted = head.logits_minus(values, peaks[-1])
+        # For each block and token: its highest logit; then, after that is subtracted, Σ exp(z) and Σ z · exp(z).
+        sums = chosen.new_empty(len(head.blocks), 3 if head.entropy else 2, len(chosen))
+        passes = passes_for(hidden_states)
+        for index, (block, _, values) in enumerate(head.project(as_factor(hidden_states, weight), weight, bias)):
             if head.kept:
-                kept.append(head.kept.restrict(block, shifted).logsumexp(1, keepdim=True))
-            terms = shifted.exp() if head.entropy else shifted.exp_()
-            masses.append(terms.sum(1, keepdim=True))
-            if head.entropy:
-                moments.append(terms.mul_(shifted).sum(1, keepdim=True))
-        peak, mass = torch.cat(peaks, 1), torch.cat(masses, 1)
+                head.kept.read(block, values)
+            passes.add_sums(values, block.start, head.factor, head.tokens, chosen, sums[index])
+        peak, mass, *moment = sums.permute(1, 2, 0)
         total = (peak + mass.log()).logsumexp(1, keepdim=True)
-        kept_total = (peak + torch.cat(kept, 1)).logsumexp(1, keepdim=True) if kept else total
+        kept_total = total.where(head.kept.whole, head.kept.totals(head.factor)) if head.kept else total
         if head.entropy:
             offset = peak - total
-            entropy = -(offset.exp() * (torch.cat(moments, 1) + mass * offset)).sum(1, keepdim=True)
+            entropy = -(offset.exp() * (moment[0] + mass * offset)).sum(1, keepdim=True)
         else:
             entropy = torch.full_like(total, torch.nan)
         if head.shard:
@@ -226,23 +235,27 @@ class _LogProbs(torch.autograd.Function):
             grad_log_probs = torch.zeros_like(head.tokens, dtype=torch.float32)
         by_token = grad_log_probs * slope
         by_total = -by_token.sum(1, keepdim=True)
-        by_entropy = None if grad_entropy is None else -grad_entropy * slope
+        # With p the probabilities and H the entropy, dH/dz = -p · (log p + H).
+        by_entropy = None if grad_entropy is None else (-grad_entropy * slope).contiguous()
+        by_probability = by_total.where(head.kept.whole, 0) if head.kept else by_total
+        if by_entropy is not None:
+            by_probability = by_probability + by_entropy * entropy
+        own = (head.tokens[:, :1].contiguous(), by_token[:, :1].contiguous())
+        factors = (head.factor, total, by_probability, by_entropy, *own)
+        by_member = head.kept.gradient(head.factor, kept_total, by_total) if head.kept else None
+        has_others = head.tokens.shape[1] > 1
+        passes = passes_for(hidden_states)
 
         def gradient(block: slice, values: Tensor) -> Tensor:
-            """By a block's projection. With p the probabilities and H the entropy, dH/dz = -p · (log p + H)."""
+            """By a block's projection. It stays in float32 until nothing more is added to it."""
+            if not (head.kept or has_others or head.inner is not None or grad_bias is not None):
+                return passes.gradient(values, block.start, *factors, factor_dtype(weight))
             flattening = None if head.inner is None else 1 - values.square()
-            log_probs = head.logits_minus(values, total)
-            if head.kept:
-                grad = head.kept.restrict(block, log_probs).add_(total - kept_total).exp_().mul_(by_total)
-                if by_entropy is not None:
-                    grad.addcmul_(log_probs.exp(), log_probs.add_(entropy).mul_(by_entropy))
-            elif by_entropy is not None:
-                grad = log_probs.exp()
-                grad *= torch.addcmul(by_total + by_entropy * entropy, log_probs, by_entropy, out=log_probs)
-            else:
-                grad = log_probs.exp_().mul_(by_total)
-            column, here = head.locate(block)
-            grad.scatter_add_(1, column, by_token * here)
+            grad = passes.gradient(values, block.start, *factors, torch.float32)
+            if head.kept and by_member is not None:
+                head.kept.add(block, grad, by_member)
+            if has_others:
+                add_at(grad, block.start, head.tokens[:, 1:], by_token[:, 1:])
             return grad if flattening is None else grad.mul_(flattening)
 
         with without_autocast(weight.device):

@@ -47,10 +47,14 @@ def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     return torch.autocast(device.type, enabled=False) if torch.amp.is_autocast_available(device.type) else nullcontext()
 
 
+def factor_dtype(weight: Tensor) -> torch.dtype:
+    """The type in which values meet `weight`. Tensor cores need a float32 gradient rounded to the weight's type;
+    a stock head's backward pass rounds it too."""
+    return weight.dtype if has_mixed_mm(weight.device, weight.dtype) else torch.float32
+
+
 def as_factor(values: Tensor, weight: Tensor) -> Tensor:
-    """`values` in the type in which they meet `weight`. Tensor cores need a float32 gradient rounded to the
-    weight's type; a stock head's backward pass rounds it too."""
-    return values.to(weight.dtype if has_mixed_mm(weight.device, weight.dtype) else torch.float32)
+    return values.to(factor_dtype(weight))
 
 
 def matmul32(left: Tensor, right: Tensor) -> Tensor:

@@ -1,22 +1,21 @@
 """The fingerprints by which the guard compares the two sides of a weight sync."""
 
-from unittest import mock
+import functools
 
 import numpy
 import torch
 from torch import Tensor, nn
 
+from benchmarks import synced
 from benchmarks.gpu.models import build
 from benchmarks.gpu.shapes import SIZES
-from benchmarks.gpu.sheet import Sheet, named
-from tim_plugin.guard.weights import fused_sums, host_sums
+from benchmarks.gpu.sheet import Arms, Sheet, named
+from tim_plugin.guard.weights import fused_sums
 from tim_plugin.guard.weights.fingerprints import Fingerprint, fingerprint, of_engine
 from tim_plugin.guard.weights.sync import SyncCheck
 
 _DTYPES = (torch.bfloat16,)
 _REPEATS = 5
-# On a CPU too, the kit is about the code that a GPU runs.
-_in_torch = mock.patch.object(host_sums, "take_words", lambda *_: None)
 
 
 def _reference(values: Tensor) -> int:
@@ -34,7 +33,6 @@ def _evidence(sent: Fingerprint, model: nn.Module) -> str:
     return " ".join(finding.evidence for finding in SyncCheck()(sent, of_engine(model)).findings)
 
 
-@_in_torch
 @torch.no_grad()
 def dense(sheet: Sheet) -> None:
     model = build(SIZES[sheet.device].dense, sheet.device)
@@ -53,7 +51,6 @@ def dense(sheet: Sheet) -> None:
     _time(sheet, "the dense model", model)
 
 
-@_in_torch
 @torch.no_grad()
 def experts(sheet: Sheet) -> None:
     model = build(SIZES[sheet.device].moe, sheet.device)
@@ -67,6 +64,21 @@ def experts(sheet: Sheet) -> None:
     _time(sheet, "the MoE", model)
 
 
+def sent_experts(sheet: Sheet) -> None:
+    """A trainer's float32 experts, one by one: FSDP sends views of packed tensors, and Megatron copies."""
+    make = functools.partial(torch.randn, device=sheet.device)
+    weights = {name: values for name, values in synced.packed(SIZES[sheet.device].moe, make).items() if "mlp" in name}
+    views = list(synced.one_by_one(weights))
+    copies = list(synced.apart(weights))
+    arms: Arms = {
+        "sum": lambda: [values.sum() for values in weights.values()],
+        "views": lambda: synced.taken(views, is_engine=False).to_bytes(),
+        "copies": lambda: synced.taken(copies, is_engine=False).to_bytes(),
+    }
+    sheet.holds("views of packed experts have the sums of their copies", arms["views"]() == arms["copies"]())
+    sheet.time(f"reading {len(views)} tensors as a trainer sends them", arms, _REPEATS)
+
+
 def _time(sheet: Sheet, name: str, model: nn.Module) -> None:
     """Beside the least that reading them takes."""
     arms = {"sum": lambda: [each.sum() for each in model.parameters()], "checksums": lambda: of_engine(model)}
@@ -75,4 +87,4 @@ def _time(sheet: Sheet, name: str, model: nn.Module) -> None:
     sheet.memory(f"reading the weights of {name}", arms)
 
 
-STEPS = named(dense, experts)
+STEPS = named(dense, experts, sent_experts)

@@ -1,4 +1,4 @@
-"""Builds a C file for this processor with the system's C compiler, once, and keeps the library in the user's cache."""
+"""Builds the CPU kernels for this processor with the system's C compiler, once, into the user's cache."""
 
 import ctypes
 import functools
@@ -38,28 +38,27 @@ def instruction_flags() -> list[str]:
 def library(*instructions: str) -> ctypes.CDLL:
     """Exact mode's kernels."""
     try:
-        return load(_SOURCE, "exact", ["-O2", *instructions])
+        return _load([*_FLAGS, "-O2", *instructions])
     except OSError as error:
         raise TimError(
             f"exact mode cannot keep its CPU kernels in {_cache()}: {error}. Set XDG_CACHE_HOME to a writable folder"
         ) from error
 
 
-def load(source: Path, name: str, flags: list[str], seconds: float | None = None) -> ctypes.CDLL:
-    """From the cache, or else built within so many `seconds`."""
-    flags, folder = [*_FLAGS, *flags], _cache()
-    key = _digest(source.read_bytes() + repr((flags, platform.machine(), platform.libc_ver())).encode())
+def _load(flags: list[str]) -> ctypes.CDLL:
+    folder = _cache()
+    key = _digest(_SOURCE.read_bytes() + repr((flags, platform.machine(), platform.libc_ver())).encode())
 
     def place(built: Path) -> Path:
         """Named after its bytes, since loading a damaged library kills the process."""
-        return folder / f"{name}-{key}-{_digest(built.read_bytes())}.so"
+        return folder / f"exact-{key}-{_digest(built.read_bytes())}.so"
 
-    path = next((each for each in folder.glob(f"{name}-{key}-*.so") if each == place(each)), None)
+    path = next((each for each in folder.glob(f"exact-{key}-*.so") if each == place(each)), None)
     if path is None:
         folder.mkdir(parents=True, exist_ok=True)
         # Workers may build at the same time. Each moves a whole file into place.
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            built = _compile(source, flags, Path(scratch, f"{name}.so"), seconds)
+            built = _compile(flags, Path(scratch, "exact.so"))
             path = built.replace(place(built))
     return ctypes.CDLL(str(path))
 
@@ -72,13 +71,13 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-def _compile(source: Path, flags: list[str], output: Path, seconds: float | None) -> Path:
+def _compile(flags: list[str], output: Path) -> Path:
     compiler = find_compiler()
     if compiler is None:
         raise TimError("exact mode builds its CPU kernels with a C compiler, and found none. Install gcc, or set CC")
     for threads in (["-fopenmp"], []):  # Apple's clang has no OpenMP
-        command = [*compiler, *flags, *threads, str(source), "-o", str(output), "-lm"]
-        result = subprocess.run(command, capture_output=True, text=True, check=False, timeout=seconds)
+        command = [*compiler, *flags, *threads, str(_SOURCE), "-o", str(output), "-lm"]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
         if result.returncode == 0:
             return output
     raise TimError(f"{compiler[0]} cannot build exact mode's CPU kernels. Set CC to gcc 10 or later.\n{result.stderr}")

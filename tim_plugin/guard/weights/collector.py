@@ -1,6 +1,7 @@
 """Reads tensors as they come, and makes the entries of a fingerprint from their sums."""
 
 import functools
+import itertools
 import math
 import re
 from collections import defaultdict
@@ -13,11 +14,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tim_plugin.errors import TimError
-from tim_plugin.guard.weights import fused_sums, host_sums
+from tim_plugin.guard.weights import fused_sums
 from tim_plugin.guard.weights.device_sums import DeviceSums
 from tim_plugin.guard.weights.entries import EXPERT_GROUPS, Entry, Mark, Role, dtype_name
 from tim_plugin.guard.weights.modules import ModelTensor, Traits
 from tim_plugin.guard.weights.names import ROTARY, is_scale
+from tim_plugin.guard.weights.read_ahead import Place, ReadAhead
 from tim_plugin.guard.weights.sums import BLOCKS, SAMPLES, ChecksumLayout, Sums
 
 # Engines keep only vectors, routers and other such narrow matrices in a wider dtype than the rest.
@@ -30,6 +32,7 @@ _LEAST_SCALE = 1e-10
 _NO_TRAITS = Traits()
 
 Words = NDArray[np.uint32]
+_Devices = dict[torch.device, dict[tuple[ChecksumLayout, type], DeviceSums]]
 
 
 class _Plan(NamedTuple):
@@ -47,8 +50,7 @@ class _Plan(NamedTuple):
 class _Taken(NamedTuple):
     plan: _Plan
     traits: Traits
-    # The words, or where on a device they are.
-    words: Words | tuple[DeviceSums, int]
+    place: Place
     same_as: str | None = None
 
 
@@ -63,8 +65,9 @@ class Collector:
         self._dtypes = tuple(dtypes)
         self._spares = spares
         self._taken: dict[str, _Taken] = {}
-        self._devices: dict[torch.device, dict[tuple[ChecksumLayout, type], DeviceSums]] = defaultdict(dict)
+        self._devices: _Devices = defaultdict(dict)
         self._maps: dict[int, Tensor] = {}
+        self._ahead = ReadAhead(functools.partial(_add_stack, self._devices))
 
     def add_model(self, tensors: Iterable[ModelTensor]) -> None:
         """A tensor that has several names is read once."""
@@ -86,25 +89,20 @@ class Collector:
         if traits is None and ROTARY.search(name):  # only its module could say whether it should stand still
             return
         traits = traits or _NO_TRAITS
-        values = _plain_values(values.detach(), traits.role)
+        values = _plain_values(values, traits.role)
         plan = _plan(name, values.shape, values.dtype, traits.segments, self._dtypes, self._spares)
+        place = self._ahead.place_of(values, plan.layout) if plan.expert and not plan.is_scale else None
+        self._taken[name] = _Taken(plan, traits, place or self._read_alone(values.detach(), plan))
+        if plan.is_packed and isinstance(traits.experts, Tensor):
+            self._maps[id(traits.experts)] = traits.experts
+
+    def _read_alone(self, values: Tensor, plan: _Plan) -> Place:
         if plan.is_scale and values.dtype == torch.float32:
             values = torch.where(values > 0, values.clamp(min=_LEAST_SCALE), values)
         if not values.numel():
             values = values.new_zeros(1)
         layout = plan.layout
-        stack = values.reshape(plan.matrices, layout.height, layout.width)
-        words = host_sums.take_words(stack, layout)
-        self._taken[name] = _Taken(plan, traits, self._on_device(stack, layout) if words is None else words)
-        if plan.is_packed and isinstance(traits.experts, Tensor):
-            self._maps[id(traits.experts)] = traits.experts
-
-    def _on_device(self, stack: Tensor, layout: ChecksumLayout) -> tuple[DeviceSums, int]:
-        by_layout = self._devices[stack.device]
-        key = layout, type(stack)  # no kernel can read a subclass's memory
-        if key not in by_layout:
-            by_layout[key] = fused_sums.sums_for(stack, layout)
-        return by_layout[key], by_layout[key].add(stack)
+        return _add_stack(self._devices, values.reshape(plan.matrices, layout.height, layout.width), layout)
 
     def transfer(self) -> dict[int, Tensor]:
         """With one transfer from each device: the words of each layout and each map of experts, by their owner's id."""
@@ -127,11 +125,10 @@ class Collector:
         entries = {}
         for name, taken in self._taken.items():
             if name not in stacked:
-                entries[name] = self._entry(taken, _words_of(taken, arrived), _expert_ids(taken, arrived))
+                entries[name] = self._entry(taken, _words_of([taken], arrived), _expert_ids(taken, arrived))
         for packed, names in stacks.items():
             members = [self._taken[name] for name in names.values()]
-            words = np.concatenate([_words_of(member, arrived) for member in members])
-            entries[packed] = self._entry(members[0], words, tuple(names))
+            entries[packed] = self._entry(members[0], _words_of(members, arrived), tuple(names))
         return entries
 
     def _stacks(self) -> dict[str, dict[int, str]]:
@@ -171,11 +168,18 @@ class Collector:
         return entry.with_expert_groups() if is_many and layout.blocks > 1 else entry
 
 
+def _add_stack(devices: _Devices, stack: Tensor, layout: ChecksumLayout) -> Place:
+    by_layout = devices[stack.device]
+    key = layout, type(stack)  # no kernel can read a subclass's memory
+    sums = by_layout.get(key) or by_layout.setdefault(key, fused_sums.sums_for(stack, layout))
+    return sums, sums.add(stack)
+
+
 def _plain_values(values: Tensor, role: Role) -> Tensor:
     if hasattr(values, "full_tensor"):
-        values = values.full_tensor()
+        values = values.detach().full_tensor()  # type: ignore[attr-defined]
     elif hasattr(values, "__tensor_flatten__") and type(values).__module__.startswith("torchao."):
-        values = _dequantized(values)
+        values = _dequantized(values.detach())
     if values.is_complex():
         values = torch.view_as_real(values)
     if role != Role.PARAMETER and values.dim() > 2 and not values.is_contiguous():
@@ -201,12 +205,13 @@ def _marks_of(sample: NDArray[np.float32]) -> Mark:
     return marks
 
 
-def _words_of(taken: _Taken, arrived: dict[int, NDArray[np.int32]]) -> Words:
-    if not isinstance(taken.words, tuple):
-        return taken.words
-    owner, start = taken.words
-    rows = arrived[id(owner)].view(np.uint32).reshape(-1, taken.plan.layout.words)
-    return rows[start : start + taken.plan.matrices]
+def _words_of(members: Sequence[_Taken], arrived: dict[int, NDArray[np.int32]]) -> Words:
+    """The rows of tensors that have one layout, in their order."""
+    runs = []
+    for owner, alike in itertools.groupby(members, lambda taken: taken.place[0]):
+        rows = [taken.place[1] + matrix for taken in alike for matrix in range(taken.plan.matrices)]
+        runs.append(arrived[id(owner)].view(np.uint32).reshape(-1, members[0].plan.layout.words)[rows])
+    return np.concatenate(runs)
 
 
 # A trainer sends the same names at every sync: up to 140,000, with an FP8 scale for each expert.

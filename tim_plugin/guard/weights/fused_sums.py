@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from tim_plugin import fused
 from tim_plugin.guard.weights.device_sums import WAITING, DeviceSums
 from tim_plugin.guard.weights.sums import BLOCKS, CODES, SAMPLES, ChecksumLayout
-from tim_plugin.log import logger
 
 Kernel = Callable[[Tensor, ChecksumLayout, Tensor, int], None]
 # More than one program each way, and no whole number of tiles.
@@ -25,8 +25,8 @@ class FusedSums(DeviceSums):
         self._used = 0
 
     def add(self, stack: Tensor) -> int:
-        count = len(stack)
-        if self._slab is None or self._used + count > len(self._slab):
+        count = stack.shape[0]
+        if self._slab is None or self._used + count > self._slab.shape[0]:
             self._fold()
             size = max(count, WAITING // self._span), self._span + SAMPLES
             self._slab = torch.zeros(size, dtype=torch.int32, device=self._device)
@@ -52,8 +52,7 @@ def sums_for(stack: Tensor, layout: ChecksumLayout) -> DeviceSums:
 
 
 def find_kernel(stack: Tensor, layout: ChecksumLayout) -> Kernel | None:
-    is_plain = type(stack).__torch_dispatch__ is Tensor.__torch_dispatch__
-    if stack.is_cuda and is_plain and CODES.keys() >= {layout.own, *layout.dtypes}:
+    if fused.can_be_fused(stack) and CODES.keys() >= {layout.own, *layout.dtypes}:
         return checked_kernel(stack.device, layout.own, layout.dtypes)
     return None
 
@@ -63,18 +62,17 @@ def checked_kernel(device: torch.device, own: torch.dtype, dtypes: tuple[torch.d
     """The kernel, once it has agreed with torch on this device. Wrong sums would stop a healthy run."""
     layout = ChecksumLayout(*_PROBE[1:], own, dtypes, BLOCKS, _PROBE[1:2])
     stack = torch.randn(_PROBE, generator=torch.Generator().manual_seed(0), device="cpu").to(device, own)
-    try:
-        from tim_plugin.guard.weights.triton_sums import add_lines
 
-        both = FusedSums(layout, device, add_lines), DeviceSums(layout, device)
+    def agrees() -> bool:
+        both = FusedSums(layout, device, _kernel()), DeviceSums(layout, device)
         for sums in both:
             sums.add(stack)
-        if torch.equal(*(torch.cat(sums.words()) for sums in both)):
-            return add_lines
-        reason = "its sums differ from torch's"
-    except Exception as error:  # Triton is missing, or raises whatever its compiler or its driver does
-        reason = f"{type(error).__name__}: {error}".partition("\n")[0]
-    logger.info(
-        "Fingerprints of %s on %s are taken in torch, which is slower. Triton's kernel: %s", own, device, reason
-    )
-    return None
+        return torch.equal(*(torch.cat(sums.words()) for sums in both))
+
+    return _kernel() if fused.passes(f"Fingerprints of {own} on {device}", agrees) else None
+
+
+def _kernel() -> Kernel:
+    from tim_plugin.guard.weights.triton_sums import add_lines
+
+    return add_lines

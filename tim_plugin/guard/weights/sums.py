@@ -11,10 +11,10 @@ from torch import Tensor
 MODULUS = 1 << 32
 # Each rank's shard is a run of these blocks, for any tensor-parallel size that divides their number.
 BLOCKS = 16
-# Values of each matrix that are kept, a prime number of columns apart. sums.c has the same two numbers.
+# Values of each matrix that are kept, a prime number of columns apart.
 SAMPLES = 8
 SAMPLE_STRIDE = 7919
-# The dtypes that the C and Triton kernels know, by their numbers there.
+# The dtypes that the Triton kernel knows, by their numbers there.
 CODES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
 
 Array = NDArray[np.int64]

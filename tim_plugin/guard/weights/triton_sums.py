@@ -1,6 +1,8 @@
 # mypy: disable-error-code="no-untyped-def"
 """The sums of each row and column of a stack of matrices, in one kernel that reads it once. All wrap modulo 2³²."""
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
@@ -15,13 +17,19 @@ _ROWS, _COLUMNS, _TILES = 16, 256, 16
 def add_lines(stack: Tensor, layout: ChecksumLayout, lines: Tensor, first: int) -> None:
     """Into int32 `lines`, from row `first`, which hold zeros: for each dtype a matrix's rows and columns, then the
     sample."""
-    programs = triton.cdiv(layout.height, _ROWS * _TILES) * triton.cdiv(layout.width, _COLUMNS)
-    codes = sum(CODES[dtype] << 2 * place for place, dtype in enumerate(layout.dtypes))
+    programs, constants = _launch_of(layout)
     values = stack.view(torch.int16) if layout.own == torch.bfloat16 else stack
     sizes = layout.height, layout.width, *stack.stride()
-    constants = CODES[layout.own], codes, len(layout.dtypes), SAMPLES, SAMPLE_STRIDE, _ROWS, _COLUMNS, _TILES
     with torch.cuda.device_of(stack):
-        line_sums[(len(stack) * programs,)](values, lines, first, programs, *sizes, *constants)
+        line_sums[(stack.shape[0] * programs,)](values, lines, first, programs, *sizes, *constants)
+
+
+@functools.lru_cache(1024)
+def _launch_of(layout: ChecksumLayout) -> tuple[int, tuple[int, ...]]:
+    """The programs for each matrix, and the kernel's constants."""
+    programs = triton.cdiv(layout.height, _ROWS * _TILES) * triton.cdiv(layout.width, _COLUMNS)
+    codes = sum(CODES[dtype] << 2 * place for place, dtype in enumerate(layout.dtypes))
+    return programs, (CODES[layout.own], codes, len(layout.dtypes), SAMPLES, SAMPLE_STRIDE, _ROWS, _COLUMNS, _TILES)
 
 
 @triton.jit
