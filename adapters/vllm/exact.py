@@ -3,9 +3,7 @@
 from typing import Any
 
 from tim_adapters.patch import Original, patch
-from tim_plugin.exact.deltanet import is_hybrid
 from tim_plugin.serve.options import ARCHITECTURE, HYBRID_ARCHITECTURE, KEY
-from tim_plugin.serve.skeleton import stock_config
 
 
 def install() -> None:
@@ -20,12 +18,19 @@ def install() -> None:
 def _configure(original: Original, arguments: Any, *args: object, **kwargs: object) -> object:
     """`exact`, through `TIM_VLLM=1`: names a hybrid's own class, and leaves LoRA to the model."""
     is_exact = isinstance(arguments.hf_overrides, dict) and KEY in arguments.hf_overrides
-    if is_exact and is_hybrid(stock_config(arguments.model, {})):
+    if is_exact and _is_hybrid(arguments.model):
         arguments.hf_overrides = arguments.hf_overrides | {"architectures": [HYBRID_ARCHITECTURE]}
     if is_exact and arguments.enable_lora:
         arguments.enable_lora = False
         _no_adapters.install()
     return original(arguments, *args, **kwargs)
+
+
+def _is_hybrid(model: str) -> bool:
+    from tim_plugin.exact.deltanet import is_hybrid
+    from tim_plugin.serve.skeleton import stock_config
+
+    return is_hybrid(stock_config(model, {}))
 
 
 @patch("vllm.v1.engine.async_llm:AsyncLLM.list_loras", expects=())
