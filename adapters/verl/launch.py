@@ -11,7 +11,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from tim_adapters.patch import install_methods
-from tim_adapters.verl import compat, ray_setup
+from tim_adapters.verl import compat, plan, ray_setup
 from tim_adapters.verl.engines.known import engine_named, require_unobstructed, sync_obstacle
 from tim_adapters.verl.engines.protocol import is_readable
 from tim_adapters.verl.fields import BUILT_IN, PRESENCE_CHECK
@@ -19,6 +19,7 @@ from tim_adapters.verl.settings import ROOT, Launch, agent, alignment, auto, con
 from tim_plugin import TimConfig, TimError, __version__
 from tim_plugin.config import parse_config
 from tim_plugin.corrections.registry import LOSSES
+from tim_plugin.errors import describe
 from tim_plugin.guard.notices import load_hook
 from tim_plugin.log import logger
 
@@ -36,6 +37,7 @@ def launch(config: DictConfig, on_cpu: bool) -> None:
     if config.get("tim") is not None and not _is_launched(config):
         if _takes_dry_run(config):
             _dry_run(config)
+        before = plan.flat_settings(config)
         try:
             _start(config)
         except TimError as error:
@@ -43,6 +45,9 @@ def launch(config: DictConfig, on_cpu: bool) -> None:
                 raise
             logger.warning(_RUNS_WITHOUT, name, error)
             config.tim = None
+        else:  # the driver prints the rest of the plan, since only it is sure to have the model
+            for text in plan.changes(config, before):
+                logger.info(text)
     if on_cpu and "actor_rollout_ref" in config:
         from tim_adapters.verl.cpu.cluster import prepare_cluster
 
@@ -64,8 +69,6 @@ def _takes_dry_run(config: DictConfig) -> bool:
 
 def _dry_run(config: DictConfig) -> NoReturn:
     """Does what the launcher and then the driver would do to the config, and prints the outcome."""
-    from tim_adapters.verl import plan
-
     before = plan.flat_settings(config)
     logger.info(f"tim-plugin {__version__}, in veRL {compat.version()}: a dry run")
     _start(config)
@@ -188,7 +191,13 @@ def attach(trainer: object, config: DictConfig, hooks: str) -> None:
     """In the driver, as a trainer is built. `hooks` names the module in `trainer` that fits it."""
     from tim_adapters.verl.trainer.driver import Driver
 
-    driver = Driver(Launch(config, settle(config)))
+    before = plan.flat_settings(config)
+    launch = Launch(config, settle(config))
+    try:
+        logger.info("\n".join(plan.plan(launch, before)))
+    except Exception as error:  # the plan only informs
+        logger.warning("The plan of this launch cannot be shown: %s", describe(error))
+    driver = Driver(launch)
     install_methods(importlib.import_module(f"{__package__}.trainer.{hooks}").Hooks(trainer, driver), on=trainer)
 
 
@@ -233,7 +242,7 @@ def _derive(launch: Launch) -> None:
 def _read_block(config: DictConfig) -> dict[str, Any]:
     if not OmegaConf.is_dict(config.tim):
         raise TimError(
-            f"tim is {config.tim!r}; expected a recipe's settings. Choose one with +tim=NAME (`tim recipes`)"
+            f"tim is {config.tim!r}; expected a recipe's settings. Choose one with +tim@tim=NAME (`tim recipes`)"
         )
     try:
         block: Any = OmegaConf.to_container(config.tim, resolve=True, throw_on_missing=True)

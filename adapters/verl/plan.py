@@ -1,4 +1,4 @@
-"""What a dry run prints: veRL's keys that change, and what the plugin does to the loss, the memory and the disk."""
+"""The plan of a launch: veRL's keys that change, and what the plugin does to the loss, the memory and the disk."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,6 +14,11 @@ from tim_plugin.hf.routers import route_layout
 
 _OURS = ("tim.", "tim_plugin_version")
 _UNSET = "unset"
+_SEQUENCE_SPLITS = (
+    "ulysses_sequence_parallel_size",
+    "fsdp_config.ulysses_sequence_parallel_size",
+    "megatron.context_parallel_size",
+)
 
 
 def flat_settings(config: DictConfig) -> dict[str, Any]:
@@ -39,6 +44,11 @@ def plan(launch: Launch, before: Mapping[str, Any]) -> list[str]:
         "writes": _files(launch),
     }
     return [line(name, text) for name, texts in sections.items() for text in texts]
+
+
+def changes(config: DictConfig, before: Mapping[str, Any]) -> list[str]:
+    """The part of the plan that needs no model."""
+    return [line("sets", text) for text in _changed_keys(before, flat_settings(config))]
 
 
 def _features(launch: Launch) -> Iterator[str]:
@@ -93,18 +103,30 @@ def _memory(launch: Launch) -> Iterator[str]:
         yield f"routing_replay adds {per_token} bytes a token to each batch: {_size(tokens * per_token)} a micro-batch"
 
 
+def spared_logit_bytes(launch: Launch, vocabulary: int) -> int:
+    """One copy of an update's logits, on one GPU, if the float32 head does without them and veRL does not."""
+    if launch.get("model.use_fused_kernels") or _builds_logits(launch):
+        return 0
+    logits = _micro_batch_tokens(launch) * vocabulary
+    if launch.get("actor.strategy") == "megatron":  # which widens its logits, and splits them by the vocabulary
+        return 4 * logits // launch.get("actor.megatron.tensor_model_parallel_size")
+    return 2 * logits
+
+
+def _builds_logits(launch: Launch) -> bool:
+    reads_logits = launch.get("actor.calculate_sum_pi_squared") or launch.distills or launch.tim.exact
+    return bool(reads_logits or "lm_head" in str(launch.get("model.target_modules")) or launch.get("model.mtp.enable"))
+
+
 def _head_memory(launch: Launch, tokens: int, vocabulary: int) -> str:
+    if spared := spared_logit_bytes(launch, vocabulary):
+        logits = f"the logits of up to {tokens:,} tokens x {vocabulary:,}"
+        return f"fp32_lm_head spares {logits}: {_size(spared)} for each copy, and veRL holds more than one"
     if launch.get("model.use_fused_kernels"):
         return "fp32_lm_head: about the same as veRL's fused kernel, which builds no whole logits either"
     is_megatron = launch.get("actor.strategy") == "megatron"
-    reads_logits = launch.get("actor.calculate_sum_pi_squared") or launch.distills or launch.tim.exact
-    if reads_logits or "lm_head" in str(launch.get("model.target_modules")) or launch.get("model.mtp.enable"):
-        added = "nothing, as Megatron widens them anyway" if is_megatron else _size(2 * tokens * vocabulary)
-        return f"fp32_lm_head may build whole float32 logits here, which adds {added}"
-    # Megatron widens its logits, and splits them by the vocabulary.
-    per_logit = 4 / launch.get("actor.megatron.tensor_model_parallel_size") if is_megatron else 2
-    saved = _size(per_logit * tokens * vocabulary)
-    return f"fp32_lm_head spares the logits of up to {tokens:,} tokens x {vocabulary:,}: {saved} for each copy in veRL"
+    added = "nothing, as Megatron widens them anyway" if is_megatron else _size(2 * tokens * vocabulary)
+    return f"fp32_lm_head may build whole float32 logits here, which adds {added}"
 
 
 def _micro_batch_tokens(launch: Launch) -> int:
@@ -112,7 +134,8 @@ def _micro_batch_tokens(launch: Launch) -> int:
         return launch.get("actor.ppo_max_token_len_per_gpu")
     data = launch.config.data
     rows = launch.get("actor.ppo_micro_batch_size_per_gpu") or 1
-    return rows * (data.max_prompt_length + data.max_response_length)
+    sequence_ranks = max(launch.get(f"actor.{key}") or 1 for key in _SEQUENCE_SPLITS)
+    return rows * (data.max_prompt_length + data.max_response_length) // sequence_ranks
 
 
 def _files(launch: Launch) -> Iterator[str]:

@@ -22,10 +22,20 @@ GROUPS = [
 ]
 
 
+def check_plan(name, stock, auto):
+    """On the rank with the head, the dry run's figure for one copy of the logits is saved, and not many times that."""
+    assert bool(auto["planned"]) == ("fused" not in name)
+    if auto["planned"]:
+        for stage, most in (("recompute", 7), ("update", 3)):
+            copies = (stock["peaks"][stage] - auto["peaks"][stage]) / auto["planned"]
+            assert 1 <= copies <= most, (name, stage)
+
+
 @pytest.mark.parametrize("names", GROUPS)
 def test_peaks_are_within_the_bound_with_every_feature_on(tmp_path, names):
     ratios = {}
     for name, arms in measure(tmp_path, names).items():
+        check_plan(name, arms["stock"][-1], arms["auto"][-1])
         for rank in arms["auto"]:
             assert "fp32_lm_head" in rank["features"]
             assert ("match_quantization" in rank["features"]) == ("FP8" in name)

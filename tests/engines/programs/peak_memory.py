@@ -9,8 +9,9 @@ import torch
 from verl.utils.experimental.torch_functional import FusedLinearForPPO
 
 from tests import simulated_gpu
-from tests.engines.peak_memory import CASES, SCALE
+from tests.engines.peak_memory import CASES, MODELS, SCALE
 from tests.engines.programs.gpu_trainer import Trainer, on_ranks
+from tim_adapters.verl import plan
 from tim_adapters.verl.actor import sync_tap
 from tim_adapters.verl.engines.known import sync_scheme
 from tim_adapters.verl.settings import Launch
@@ -83,7 +84,10 @@ def measure(case, recipe):
             run()
         peaks[stage] = usage.peak
     features = sorted(trainer.tim.implied) if trainer.tim else []
-    return {"peaks": peaks, "features": features, "sums": trainer.drain()}
+    planned = 0
+    if trainer.tim:
+        planned = plan.spared_logit_bytes(Launch(trainer.config, trainer.tim), MODELS[case.model].vocab_size)
+    return {"peaks": peaks, "planned": planned, "features": features, "sums": trainer.drain()}
 
 
 if __name__ == "__main__":
