@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
+from tim_plugin.cli.process import tune_process
 from tim_plugin.errors import TimError
 from tim_plugin.version import __version__
 
@@ -21,6 +22,7 @@ _COMMANDS = {
     "recipes": "List the recipes and what each sets.",
     "env": "Show versions, and which features this environment supports.",
 }
+_COMPUTING = ("probe", "doctor", "locate", "calibrate")
 # 0 and 1 are a command's verdicts, so an error of our own must not exit with Python's 1.
 _UNUSABLE_INPUT, _CRASHED, _INTERRUPTED, _PIPE_CLOSED = 2, 3, 130, 141
 
@@ -32,6 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, summary in _COMMANDS.items():
         commands.add_parser(name, help=summary, description=summary, add_help=False)
     name = parser.parse_known_args(argv)[0].command
+    if name in _COMPUTING:
+        tune_process()
     try:
         module = importlib.import_module(f"{__name__}.{name}")
         commands.choices[name].add_argument("-h", "--help", action="help", help="show this help message and exit")

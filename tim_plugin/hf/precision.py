@@ -1,4 +1,4 @@
-"""Low-precision arithmetic on a CPU: quantised weights, and 16-bit types that the processor lacks."""
+"""Arithmetic on a CPU: quantised weights, 16-bit types that the processor lacks, and quick float32 products."""
 
 import functools
 import re
@@ -16,6 +16,9 @@ from tim_plugin.hf.types import Model
 QUANTIZATIONS = {"fp8": 448.0, "int8": 127.0, "int4": 7.0}
 # Quantised rollouts leave the embeddings, the output head and the routers in full precision.
 UNQUANTIZED = re.compile(r"embed|\bwte\b|\bwpe\b|lm_head|router|\bgate\.weight")
+# A smaller weight does not repay a call to oneDNN. A 16-bit one is widened in blocks that stay in the cache.
+_ONEDNN_WIDTH = 256
+_WIDENED_ELEMENTS = 1 << 20
 
 
 def quantize(weight: Tensor, scheme: str, dim: int = -1) -> Tensor:
@@ -51,8 +54,28 @@ class _MatmulInFloat32(TorchFunctionMode):
         kwargs: dict[str, object] | None = None,
     ) -> Tensor:
         if func in (torch.nn.functional.linear, torch.addmm) and not kwargs and args[0].dtype == self.dtype:
+            if func is torch.nn.functional.linear and _suits_onednn(args[1]):
+                return _onednn_linear(*args)
             return func(*(None if arg is None else arg.float() for arg in args)).to(self.dtype)
         return func(*args, **(kwargs or {}))
+
+
+def _suits_onednn(weight: Tensor) -> bool:
+    is_large = weight.dim() == 2 and weight.shape[1] >= _ONEDNN_WIDTH
+    return is_large and weight.is_cpu and torch.backends.mkldnn.is_available() and not torch.is_grad_enabled()
+
+
+def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` in float32, with no gradient. torch's own calls MKL, which has half the speed on AMD's AVX-512."""
+    wide_inputs = inputs.float()
+    rows = len(weight) if weight.dtype == torch.float32 else max(_WIDENED_ELEMENTS // weight.shape[1], 1)
+    blocks = []
+    for start in range(0, len(weight), rows):
+        block = weight[start : start + rows].float()
+        block_bias = None if bias is None else bias[start : start + rows].float()
+        product = torch.ops.mkldnn._linear_pointwise(wide_inputs, block, block_bias, "none", [], "")
+        blocks.append(product.to(inputs.dtype))
+    return blocks[0] if len(blocks) == 1 else torch.cat(blocks, -1)
 
 
 def is_emulated(device: torch.device, dtype: torch.dtype) -> bool:
@@ -64,3 +87,8 @@ def is_emulated(device: torch.device, dtype: torch.dtype) -> bool:
 def fast_matmul(model: Model) -> AbstractContextManager[object]:
     """A context in which `model`'s linear layers run at a usable speed on this processor."""
     return _MatmulInFloat32(model.dtype) if is_emulated(model.device, model.dtype) else nullcontext()
+
+
+def fast_float32_matmul(model: Model) -> AbstractContextManager[object]:
+    """A context in which a model that computes in float32 on a CPU does so through oneDNN, if it is large enough."""
+    return _MatmulInFloat32(torch.float32) if _suits_onednn(model.get_input_embeddings().weight) else nullcontext()

@@ -56,6 +56,11 @@ def compute_in_float32(model: Model) -> None:
     model.register_forward_hook(widening.end_pass, always_call=True)
 
 
+def computes_in_float32(model: Model) -> bool:
+    widening = vars(model).get(_ATTRIBUTE)
+    return model.dtype == torch.float32 or bool(widening and widening.is_on)
+
+
 def _units(module: nn.Module) -> Iterator[nn.Module]:
     """Whole layers, since one may use its children's weights without calling them, and what lies around those."""
     for child in module.children():

@@ -158,13 +158,15 @@ class _Rescorer:
 
     def _plain(self, side: str) -> Fit:
         target = self._table.rollout if side == "engine" else self._table.trainer
-        fit = Fit(self._scorer, target, self._noise, is_verified=self._is_verified and side == "engine")
+        is_verified = self._is_verified and side == "engine"
+        fit = Fit(self._scorer, target, self._noise, is_verified=is_verified, quick=self._rounding.quick)
         fit = fit.rebased(self._rounding.bases)
         is_far = fit.distance > MATCH_TOLERANCE * self._noise
         return replace(fit, has_departed=is_far or _level(fit).exceeds(self._rounding.usual[side]))
 
     def _fitted(self, side: Side, fit: Fit, most: Cost) -> Fit:
-        search = Search({} if self._lacks_images else trials_up_to(min(self._worth(side, fit), most)))
+        trials = {} if self._lacks_images else trials_up_to(min(self._worth(side, fit), most))
+        search = Search(trials, sweeps=trials.keys() - trials_up_to(Cost.PASSES).keys())
         fit = search.explain(fit).rebased(self._rounding.bases)
         self._tried[side] = search.tried
         return fit

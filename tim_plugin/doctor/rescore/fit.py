@@ -23,6 +23,8 @@ _NEAR = 0.9
 # A row goes wrong at the first token that is off by this share of its worst, and by this many times the noise.
 _ONSET_SHARE = 0.1
 _ONSET_NOISE = 5
+# Times the noise. Rounding adds to a distance in quadrature, so it moves one of this size by about 3 %.
+_ABOVE_ROUNDING = 4
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,8 @@ class Fit:
     """`changes` has, for each cause, the change in each row or None. `base` is no fault, and in every row.
 
     `noise` is the mean |d| that rounding gives. The side `is_verified` if the guard has proved its weights, and
-    `has_departed` if it is further from the model than its own arithmetic explains.
+    `has_departed` if it is further from the model than its own arithmetic explains. The change `quick` makes a pass
+    cheaper, and adds that noise to it.
     """
 
     scorer: Scorer
@@ -40,6 +43,7 @@ class Fit:
     base: Setup = ()
     is_verified: bool = False
     has_departed: bool = False
+    quick: Change | None = None
 
     @functools.cached_property
     def setups(self) -> list[Setup]:
@@ -104,9 +108,12 @@ class Fit:
 
     def effect(self, change: Change) -> Array:
         """What a change to the forward pass adds to the worst row's log-probs."""
-        setup = self.setups[self.worst_row]
-        after = self.scorer.preview(ordered([*setup, change]), self.worst_row)
-        return after - self.scorer.preview(setup, self.worst_row)
+        setup = ordered([*self.setups[self.worst_row], change])
+        return self.scorer.preview(setup, self.worst_row) - self._worst_preview
+
+    @property
+    def _worst_preview(self) -> Array:
+        return self.scorer.preview(self.setups[self.worst_row], self.worst_row)
 
     @property
     def worst_residual(self) -> Array:
@@ -120,6 +127,20 @@ class Fit:
         except Exception:  # the model cannot run like that, so no side does
             return math.inf
         return float(np.abs(self.worst_residual - effect).sum() / max(np.abs(self.worst_residual).sum(), _FLAT))
+
+    def estimate(self, change: Change) -> float:
+        """`preview`, from a quick pass wherever the distance is far above that pass's noise, before and after."""
+        before = np.abs(self.worst_residual).mean()
+        floor = _ABOVE_ROUNDING * self.noise
+        if self.quick is None or change.rounds or self.rounds or before <= floor:
+            return self.preview(change)
+        setup = (*ordered([*self.setups[self.worst_row], change]), self.quick)
+        try:
+            effect = self.scorer.preview(setup, self.worst_row) - self._worst_preview
+        except Exception:  # it may still run in float32
+            return self.preview(change)
+        after = np.abs(self.worst_residual - effect).mean()
+        return float(after / before) if after > floor else self.preview(change)
 
     def tune(self, make: Callable[[float], _Tuned], start: float, bounds: tuple[float, float]) -> list[_Tuned]:
         """The change whose one number fits best, by secants and weighted medians. None if that is out of bounds."""
@@ -141,10 +162,10 @@ class Fit:
     def climb(self, make: Callable[[int], Change], starts: Iterable[int], bounds: tuple[int, int]) -> list[int]:
         """The whole number that fits the worst row best, from the best of `starts`. None if no start is near."""
 
-        def left(value: int) -> float:
-            return self.preview(make(value)) if bounds[0] <= value <= bounds[1] else math.inf
+        def left(value: int, measure: Callable[[Change], float] = self.preview) -> float:
+            return measure(make(value)) if bounds[0] <= value <= bounds[1] else math.inf
 
-        best = min(starts, key=left, default=None)
+        best = min(starts, key=lambda value: left(value, self.estimate), default=None)
         if best is None or left(best) > _NEAR:
             return []
         step = max(best // 4, 2)

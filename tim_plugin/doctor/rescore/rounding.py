@@ -17,6 +17,7 @@ from tim_plugin.doctor.rescore.scorer import Scorer
 from tim_plugin.doctor.rescore.search import NO_GAP
 from tim_plugin.doctor.rows import Array
 from tim_plugin.doctor.table import k3_of
+from tim_plugin.hf.precision import is_emulated
 from tim_plugin.hf.quantization import FOREIGN_FORMATS, FORMATS, Scheme, built_in_scheme, sent_as
 from tim_plugin.hf.types import Model
 from tim_plugin.hf.widening import as_held
@@ -33,7 +34,8 @@ class Bfloat16(Change):
 
     def prepare(self, scorer: Scorer, run: Pass) -> None:
         def rounded(weight: Tensor) -> Tensor:
-            return weight.bfloat16() if self.computes else weight.bfloat16().to(weight.dtype)
+            narrow = scorer.in_bfloat16(weight)
+            return narrow if self.computes else narrow.to(weight.dtype)
 
         run.contexts.append(replaced(run.model.parameters(), rounded))
         if self.computes:
@@ -110,8 +112,10 @@ class Rounding:
             if values.bfloat16().double().equal(values):  # this side's softmax is in bfloat16 too
                 low = low.bfloat16().double()
         self.bases = [base]
-        if not all(weight.bfloat16().to(weight.dtype).equal(weight) for weight in scorer.model.parameters()):
+        if not all(scorer.in_bfloat16(weight).to(weight.dtype).equal(weight) for weight in scorer.model.parameters()):
             self.bases.append((*base, Bfloat16(False)))
+        # What turns a pass into a quick one, if this device has such arithmetic.
+        self.quick = None if is_emulated(scorer.model.device, torch.bfloat16) else Bfloat16(True)
         self._low = low.numpy()
         self._exact = scorer.scores(base)
         self._rounded = scorer.scores(self.bases[-1])

@@ -18,11 +18,12 @@ from tim_plugin.doctor.rescore.images import Pixels
 from tim_plugin.doctor.rows import Array, Row
 from tim_plugin.doctor.table import Table
 from tim_plugin.errors import TimError
-from tim_plugin.hf.precision import fast_matmul
+from tim_plugin.hf.precision import fast_float32_matmul, fast_matmul
 from tim_plugin.hf.routers import route_layout
 from tim_plugin.hf.settings import HeadSettings, Settings, Variants, read_settings
 from tim_plugin.hf.types import Model
 from tim_plugin.hf.vision import image_token_id
+from tim_plugin.hf.widening import computes_in_float32
 
 _BATCH_TOKENS = 8192
 _IMPOSSIBLE = -1e3  # in place of a log-prob that is not finite, so that distances stay finite
@@ -75,6 +76,7 @@ class Scorer:
                 end = np.flatnonzero(row.token_ids == image_token_id(self.model.config)).max(initial=0) + 1
                 self.token_ids[index] = row.token_ids[: max(end, len(self.token_ids[index]))]
         self.routes = self._read_routes()
+        self._held = [weight.data for weight in self.model.parameters() if weight.dtype == torch.float32]
 
     def _set_up(self, table: Table, declared: Settings, device: torch.device) -> None:
         self.table = table
@@ -97,6 +99,17 @@ class Scorer:
     @functools.cached_property
     def variants(self) -> Variants:
         return Variants(self.model)
+
+    @functools.cached_property
+    def _narrow_weights(self) -> dict[int, tuple[Tensor, Tensor]]:
+        return {weight.data_ptr(): (weight, weight.bfloat16()) for weight in self._held}
+
+    def in_bfloat16(self, weight: Tensor) -> Tensor:
+        """The model's own float32 weights are rounded once. Those that a change has edited are rounded anew."""
+        held, narrow = self._narrow_weights.get(weight.data_ptr(), (None, None))
+        if held is None or narrow is None or not weight.is_set_to(held):
+            return weight.bfloat16()
+        return narrow
 
     def scores(self, setup: Setup = ()) -> Array:
         if setup not in self._scores:
@@ -179,7 +192,7 @@ class Scorer:
         with ExitStack() as stack:
             for context in run.contexts:
                 stack.enter_context(context)
-            stack.enter_context(fast_matmul(model))
+            stack.enter_context(fast_float32_matmul(model) if computes_in_float32(model) else fast_matmul(model))
             if run.routes:
                 stack.enter_context(replay_routes(model, run.per_token(run.routes.__getitem__, -1)))
             head = model.get_output_embeddings()

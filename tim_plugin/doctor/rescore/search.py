@@ -1,7 +1,7 @@
 """Finds the changes under which the model reproduces one side's log-probs."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import numpy as np
 
@@ -29,8 +29,7 @@ _NEEDED_BESIDE = 1.6
 # The gap has vanished within twice the noise, or at a tenth of what it was.
 _VANISHED = 2
 _VANISHED_SHARE = 0.1
-# Times the noise: so near that no other cause is tried in its place, and that no further one is sought.
-_FOUND = 1.2
+# Times the noise: so near that no other cause is tried in its place, and no further one is sought.
 _DONE = 1.3
 # Shares of the distance that are left: most is gone, and no other variant need be tried.
 _MOST_GONE = 0.5
@@ -47,10 +46,14 @@ _OF_SMALL_GAP = 0.15
 
 
 class Search:
-    """`tried` has, for each cause whose changes were run, the least share of the distance that they left."""
+    """`tried` has, for each cause whose changes were run, the least share of the distance that they left.
 
-    def __init__(self, trials: Mapping[str, Trials]) -> None:
+    The causes in `sweeps` take hundreds of passes, and are left out once the gap has vanished.
+    """
+
+    def __init__(self, trials: Mapping[str, Trials], sweeps: Collection[str] = ()) -> None:
         self._trials = trials
+        self._sweeps = sweeps
         self.tried: dict[str, float] = {}
         self._dear: set[str] = set()  # those that need forward passes
 
@@ -75,8 +78,10 @@ class Search:
         for cause in progress(self._trials, "Trying causes", "cause"):
             if cause in fit.changes or (self.tried.get(cause, 0) > _PROGRESS and cause in self._dear and not retries):
                 continue
+            if cause in self._sweeps and best.distance <= _VANISHED * fit.noise:
+                continue
             best = nearest([best, self._best_of(fit, cause)])
-            if best.distance <= min(_FOUND * fit.noise, _MOST_GONE * fit.distance):
+            if best.distance <= min(_DONE * fit.noise, _MOST_GONE * fit.distance):
                 break
         return best
 
@@ -107,7 +112,7 @@ class Search:
         for change in self._trials[cause](fit):
             if change.stage > Stage.FORWARD:
                 yield change
-            elif (left := fit.preview(change)) < np.inf:
+            elif (left := fit.estimate(change)) < np.inf:
                 self._dear.add(cause)
                 self._note(cause, 1.0)
                 if left < _BEST_TRIAL or (change.per_row and left < _PREVIEW_PROGRESS):
