@@ -3,20 +3,20 @@
 import os
 from importlib import metadata
 
-from packaging.version import Version
-
 from tim_plugin.errors import TimError
+from tim_plugin.releases import is_before
 
 # A driver may lack the engine that its workers have. They are then taken to have the one that veRL pins.
 _PINNED = {"vllm": "0.24.0", "sglang": "0.5.12"}
 # The oldest that any supported veRL allows: those of veRL 0.8.0's extras.
 _OLDEST = {"vllm": "0.8.5", "sglang": "0.5.8"}
 # A build from a clone without tags has a number below this, which says nothing.
-_UNTAGGED = Version("0.2")
+_UNTAGGED = "0.2.dev"
 
 
 def installed_before(engine: str, release: str) -> bool:
-    return _installed(engine) < Version(release)
+    """A development build counts as the release that it leads to."""
+    return is_before(_installed(engine), f"{release}.dev")
 
 
 def require_supported(engine: str) -> None:
@@ -28,10 +28,9 @@ def require_supported(engine: str) -> None:
         )
 
 
-def _installed(engine: str) -> Version:
-    """A development build counts as the release that it leads to."""
+def _installed(engine: str) -> str:
     try:
-        release = Version(Version(metadata.version(engine)).base_version)
+        version = metadata.version(engine)
     except metadata.PackageNotFoundError:
-        return Version(_PINNED[engine])
-    return Version(_PINNED[engine]) if release < _UNTAGGED else release
+        return _PINNED[engine]
+    return _PINNED[engine] if is_before(version, _UNTAGGED) else version

@@ -7,6 +7,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from tim_plugin.errors import TimError
+from tim_plugin.releases import is_before
 
 
 def is_release(version: str, release: str) -> bool:
@@ -25,14 +26,6 @@ def require_release(name: str, version: str, *releases: str) -> None:
             f"{name} {version} is installed, and this release supports {' and '.join(releases)}. "
             f"Run `pip install '{name.lower()}=={releases[-1]}.*'`, or set {allow}=1 on every node to try it anyway."
         )
-
-
-def is_before(version: str, other: str) -> bool:
-    """A version that cannot be read is taken for a recent fork's."""
-    try:
-        return Version(version) < Version(other)
-    except InvalidVersion:
-        return False
 
 
 class Support(NamedTuple):

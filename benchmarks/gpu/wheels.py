@@ -14,7 +14,7 @@ import tomllib
 ROOT = Path(__file__).parents[2]
 WHEELS = ROOT / "gpu-wheels"
 # torch and transformers bring these, in versions that suit them.
-_PRESENT = {"torch", "httpx", "numpy", "jinja2", "packaging", "pyyaml", "tqdm"}
+_PRESENT = {"torch", "numpy", "jinja2", "packaging", "pyyaml", "tqdm"}
 
 
 def needed() -> list[str]:

@@ -14,10 +14,10 @@ from tests.proxy.styles import style
 from tim_plugin import TimError
 from tim_plugin.data.routes import RouteLayout
 from tim_plugin.proxy.chat.template import Template
-from tim_plugin.proxy.engine_client import EngineClient
 from tim_plugin.proxy.engines import HttpEngine
 from tim_plugin.proxy.errors import ApiError
 from tim_plugin.proxy.sampling import Draw
+from tim_plugin.remote.client import Client
 from tim_plugin.remote.protocol import Query
 
 LAYOUT = RouteLayout(moe_layers=(1,), layers=2, experts=64, top_k=2)
@@ -33,7 +33,7 @@ def sampled(owner, *replies, url=None, **query):
         return replies.pop(0)
 
     async def run(url):
-        client = EngineClient(url)
+        client = Client(url)
         try:
             engine = HttpEngine(await client.connect(), LAYOUT)
             await (draw := Draw(engine, Query([10, 11], 8, **query), Template(style("llama").tokenizer))).more()

@@ -111,9 +111,9 @@ async def _serve(
     layout = _layout(config, args)
     engine: BuiltinEngine | HttpEngine
     if args.url:
-        from tim_plugin.proxy.engine_client import EngineClient
+        from tim_plugin.remote.client import Client
 
-        client = EngineClient(args.url, os.environ.get(ENGINE_KEY), open_files.max_connections())
+        client = Client(args.url, os.environ.get(ENGINE_KEY), open_files.max_connections())
         stack.push_async_callback(client.close)
         await client.connect()
         engine = HttpEngine(client, layout, getattr(config.get_text_config(), "vocab_size", None))

@@ -10,12 +10,12 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from packaging.version import Version
 from torch import Tensor
 
 from tim_plugin.errors import TimError
 from tim_plugin.hf.sharded import hugging_face_folder, sharded_weights
 from tim_plugin.hf.types import Model, ModelConfig
+from tim_plugin.releases import is_before
 
 # The first whose mask builders are given lengths and offsets, as exact mode and the paged cache expect.
 OLDEST_TRANSFORMERS = "5.4"
@@ -27,7 +27,7 @@ def require_transformers() -> ModuleType:
         import transformers
     except ImportError as error:
         raise TimError(f"loading a model needs transformers: {fix}") from error
-    if Version(transformers.__version__) < Version(OLDEST_TRANSFORMERS):
+    if is_before(transformers.__version__, OLDEST_TRANSFORMERS):
         raise TimError(f"transformers {transformers.__version__} is too old: {fix}")
     return transformers
 

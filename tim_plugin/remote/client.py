@@ -1,10 +1,10 @@
 """The HTTP client for a running vLLM or SGLang server."""
 
-import functools
+import asyncio
 from typing import Any
 from urllib.parse import urlsplit
 
-import httpx
+import aiohttp
 from pydantic_core import from_json, to_json
 
 from tim_plugin.data.routes import RouteLayout
@@ -12,10 +12,11 @@ from tim_plugin.errors import TimError
 from tim_plugin.remote.protocol import Answer, Protocol, Query, base_url
 from tim_plugin.remote.vllm_images import VllmImages
 
-CONNECT_SECONDS = 30.0
+_CONNECT_SECONDS = 30.0
 # Below the five seconds after which both engines close an idle connection.
-KEEP_ALIVE_SECONDS = 3.0
-_parsed = functools.cache(httpx.URL)
+_KEEP_ALIVE_SECONDS = 3.0
+_LISTING = aiohttp.ClientTimeout(_CONNECT_SECONDS)
+_COMPLETION = aiohttp.ClientTimeout(None, sock_connect=_CONNECT_SECONDS)
 
 
 class Refused(TimError):
@@ -27,17 +28,19 @@ class Unavailable(TimError):
 
 
 class Client:
-    """`connect` it first. The caller bounds the time that a completion takes."""
+    """`connect` it first. The caller bounds the time that a completion takes.
+
+    Requests past `max_connections` wait for one; 0 is no limit.
+    """
 
     protocol: Protocol
 
-    def __init__(self, url: str, key: str | None = None) -> None:
+    def __init__(self, url: str, key: str | None = None, max_connections: int = 0) -> None:
         self.url = base_url(url)
         self._headers = [("host", urlsplit(self.url).netloc), ("content-type", "application/json")]
         self._headers += [("authorization", f"Bearer {key}")] if key else []
-        self._tls = httpx.create_ssl_context()
-        # One connection each. httpx's own pool scans all its connections for every request.
-        self._idle: list[httpx.AsyncHTTPTransport] = []
+        self._max_connections = max_connections
+        self._session: aiohttp.ClientSession | None = None
         self._vllm_images = VllmImages(self._call)
 
     async def connect(self) -> "Client":
@@ -52,8 +55,9 @@ class Client:
 
     async def close(self) -> None:
         """Before the event loop ends. A later call opens new connections."""
-        while self._idle:
-            await self._idle.pop().aclose()
+        if session := self._session:
+            self._session = None
+            await session.close()
 
     async def _call(self, path: str, body: object) -> Any:
         try:
@@ -70,21 +74,21 @@ class Client:
 
     async def _exchange(self, path: str, data: bytes) -> tuple[int, bytes]:
         """A POST if there is `data`. Raises ConnectionError."""
-        limits = httpx.Limits(keepalive_expiry=KEEP_ALIVE_SECONDS)
-        transport = self._idle.pop() if self._idle else httpx.AsyncHTTPTransport(verify=self._tls, limits=limits)
-        timeout = {"connect": CONNECT_SECONDS, "read": None if data else CONNECT_SECONDS}
+        method, timeout = ("POST", _COMPLETION) if data else ("GET", _LISTING)
         try:
-            # Given as a stream, the body spares httpx a third of its work on a request.
-            request = httpx.Request(
-                "POST" if data else "GET",
-                _parsed(self.url + path),
-                headers=[*self._headers, ("content-length", str(len(data)))],
-                stream=httpx.ByteStream(data),
-                extensions={"timeout": timeout},
+            asked = self._opened().request(method, self.url + path, data=data, timeout=timeout, allow_redirects=False)
+            async with asked as response:
+                return response.status, await response.read()
+        except (aiohttp.ClientError, asyncio.TimeoutError) as error:
+            raise ConnectionError(f"{type(error).__name__}: {error}") from None
+
+    def _opened(self) -> aiohttp.ClientSession:
+        """A session belongs to the event loop that it is made in."""
+        if self._session is None:
+            self._session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=self._max_connections, keepalive_timeout=_KEEP_ALIVE_SECONDS),
+                headers=self._headers,
+                cookie_jar=aiohttp.DummyCookieJar(),
+                skip_auto_headers=("accept-encoding",),
             )
-            response = await transport.handle_async_request(request)
-            return response.status_code, await response.aread()
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise ConnectionError(repr(error)) from None
-        finally:
-            self._idle.append(transport)
+        return self._session

@@ -7,7 +7,6 @@ from typing import TypeVar
 from tim_plugin.data.routes import RouteLayout, pad_routes
 from tim_plugin.data.trajectory import Trajectory
 from tim_plugin.errors import TimError
-from tim_plugin.remote.client import Client
 from tim_plugin.remote.protocol import Query
 
 # Requests go together, so that the server batches them as it does in training.
@@ -20,6 +19,8 @@ Top = list[list[tuple[float, int]]]
 
 class RemoteSampler:
     def __init__(self, url: str) -> None:
+        from tim_plugin.remote.client import Client  # which a probe of the built-in engine need not wait for
+
         self._client = Client(url)
         self._run(self._client.connect())
         self.url, self.model, self.engine = self._client.url, self._client.protocol.model, self._client.protocol.engine
