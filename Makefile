@@ -53,8 +53,7 @@ benchmark: install
 	$(BIN)/python -m benchmarks.doctor.accuracy --architectures llama gpt_neox mixtral --healthy 104
 	$(BIN)/python -m benchmarks.doctor.live faults
 	$(BIN)/python -m benchmarks.doctor.live split
-	$(BIN)/python -m benchmarks.doctor.speed large
-	$(BIN)/python -m benchmarks.doctor.speed model
+	$(BIN)/python -m benchmarks.commands
 
 experiment: install
 	$(BIN)/python -m benchmarks.collapse $(ARGS)

@@ -4,12 +4,8 @@ import functools
 import io
 import itertools
 import json
-import os
 import random
-import subprocess
-import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -17,7 +13,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 from verl.utils.logger.aggregate_logger import concat_dict_to_str
 
-from benchmarks.doctor.speed import DOCTOR
+from benchmarks.commands import process
 from benchmarks.hardware import describe
 
 _LEVELS = {
@@ -107,12 +103,6 @@ def measure(names: Sequence[str], size: int) -> None:
 
 
 def _timed(path: Path) -> str:
-    command = [sys.executable, "-c", DOCTOR, "doctor", "--json", path, "--html", path.with_suffix(".html")]
-    cpu_before = sum(os.times()[2:4])
-    started = time.perf_counter()
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
-    seconds = time.perf_counter() - started
-    cpu = sum(os.times()[2:4]) - cpu_before
-    steps = json.loads(done.stdout)["log"]["last_step"]
-    megabytes = int(done.stderr.split()[-1]) * 1024 / 1e6
-    return f"{steps:,} steps; {seconds:.0f} s, {cpu:.0f} s of CPU, {megabytes:.0f} MB"
+    usage = process.measure(process.TIM, ["doctor", "--json", path, "--html", path.with_suffix(".html")])
+    steps = json.loads(usage.output)["log"]["last_step"]
+    return f"{steps:,} steps; {usage.seconds:.0f} s, {usage.cpu_seconds:.0f} s of CPU, {usage.peak_bytes / 1e6:.0f} MB"
