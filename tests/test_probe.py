@@ -49,7 +49,7 @@ def test_the_table_and_the_capture_agree(tim_probe, tmp_path):
     fixes = ["sampling replay", "routing replay", "FP32 head", everything, "float16 on both sides", "exact"]
     assert list(k3) == ["none", *fixes] and k3["exact"] == 0
     assert max(k3["sampling replay"], k3[everything]) < k3["none"] / 10
-    assert "++tim.sampling_replay=true" in output.split("Advised recipe: +tim=")[1]
+    assert "Advised recipe: +tim@tim=auto" in output
     records = [json.loads(line) for line in gzip.decompress((tmp_path / "c.jsonl.gz").read_bytes()).splitlines()]
     columns = [zip(each["trainer_log_probs"], each["rollout_log_probs"], strict=True) for each in records]
     d = [old - rollout for pairs in columns for old, rollout in pairs if rollout is not None]

@@ -28,7 +28,7 @@ def test_one_recipe_prints_as_yaml(capsys):
 
 def test_env_reports_what_works_and_why_not(capsys, monkeypatch):
     assert main(["env"]) == 0
-    assert "+tim=RECIPE in veRL  yes" in capsys.readouterr().out
+    assert "+tim@tim=RECIPE in veRL  yes" in capsys.readouterr().out
     monkeypatch.setenv("VERL_USE_EXTERNAL_PLUGINS", "other")
     main(["env"])
     assert "no: VERL_USE_EXTERNAL_PLUGINS=other" in capsys.readouterr().out

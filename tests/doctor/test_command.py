@@ -73,7 +73,7 @@ FSDPCheckpointManager(model, checkpoint_config={"save_contents": ["model"]}).sav
 
 
 @pytest.mark.slow
-def test_a_checkpoint_that_two_ranks_of_verl_saved(tmp_path):
+def test_a_checkpoint_that_two_ranks_of_verl_saved(tmp_path, capsys):
     (tmp_path / "save.py").write_text(SAVE_SHARDS)
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     environment = os.environ | {"PYTHONPATH": str(ROOT), "VERL_PLATFORM": "cpu"}
@@ -81,6 +81,14 @@ def test_a_checkpoint_that_two_ranks_of_verl_saved(tmp_path):
     folder = tmp_path / "global_step_1"
     for name in (folder, folder / "actor"):
         torch.testing.assert_close(load_model(name, "auto").state_dict(), tiny(vocab_size=97).state_dict())
+    tiny(vocab_size=97).save_pretrained(tmp_path / "whole")
+    (tmp_path / "prompts").write_text("[5, 6, 7]")
+    options = ["--prompts", str(tmp_path / "prompts"), "--sequences=2", "--max-new-tokens=4"]
+    tables = []
+    for name in (folder, tmp_path / "whole"):
+        assert main(["probe", str(name), *options]) == 0
+        tables.append(capsys.readouterr().out.split("\n\n")[1])
+    assert tables[0] == tables[1]
     shard = folder / "actor" / "model_world_size_2_rank_1.pt"
     torch.save({"weight": print}, shard)
     with pytest.raises(TimError, match=r"cannot read .*rank_1\.pt as tensors"):
@@ -113,22 +121,17 @@ def test_work_that_lasts_shows_its_progress_on_stderr(capsys, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("k3", "is_moe", "recipe"),
+    ("k3", "is_moe", "words"),
     [
-        ({"none": 1e-2, "FP32 head": 1e-3}, False, "+tim=dense"),
-        ({"none": 1e-3, "FP32 head": 9e-4}, False, "+tim=tis"),
-        ({"none": 2e-5, "FP32 head": 1e-6}, False, "+tim=monitor"),
+        ({"none": 1e-2, "FP32 head": 1e-3}, False, "on FP32 head: k3 falls from 1.0e-02 to 1.0e-03"),
+        ({"none": 1e-3, "FP32 head": 9e-4}, False, "on FP32 head: k3 is 9.0e-04, so no gain"),
+        ({"none": 1e-3, "FP32 head, trainer only": 9e-4}, True, "also turns on routing replay"),
         (
-            {"none": 3e-3, "routing replay": 1e-3, "FP32 head": 3e-3, "routing replay + FP32 head": 5e-4},
+            {"none": 3e-3, "routing replay": 4e-4, "FP32 head": 3e-3, "routing replay + FP32 head": 5e-4},
             True,
-            "+tim=moe",
-        ),
-        (
-            {"none": 3e-3, "routing replay": 6e-4, "FP32 head": 3e-3, "routing replay + FP32 head": 5e-4},
-            True,
-            "+tim=tis ++tim.routing_replay=true",
+            "on FP32 head and routing replay: k3 falls from 3.0e-03 to 5.0e-04",
         ),
     ],
 )
-def test_the_probe_s_advice_follows_from_what_it_measured(k3, is_moe, recipe):
-    assert advise(k3, is_moe)[-1] == f"Advised recipe: {recipe}"
+def test_the_probe_s_advice_follows_from_what_it_measured(k3, is_moe, words):
+    assert words in " ".join(advise(k3, is_moe))

@@ -94,7 +94,7 @@ def test_one_flipped_expert_is_no_jump():
 def test_quantisation_explains_a_large_gap_and_does_not_make_it_healthy(tim, tmp_path):
     capture = save(tmp_path / "capture", with_k3(0.08, quantization="fp8"))
     code, result = tim("doctor", capture)
-    assert (code, causes(result)) == (1, ["precision"]) and "+tim=tis" in result["findings"][0]["fix"]
+    assert (code, causes(result)) == (1, ["precision"]) and "+tim@tim=tis" in result["findings"][0]["fix"]
     assert tim("calibrate", capture)[0] == 0
     assert examine(with_k3(0.002, quantization="fp8"), None).healthy
     assert found(examine(with_k3(0.8, quantization="fp8"), None)) == [("unknown", "unknown")]

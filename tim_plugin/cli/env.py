@@ -29,7 +29,7 @@ def installed(package: str) -> str | None:
 
 
 def verl_problem() -> str | None:
-    """Why `+tim=RECIPE` would not work here."""
+    """Why `+tim@tim=RECIPE` would not work here."""
     version = installed("verl")
     allowed = os.environ.get("VERL_USE_EXTERNAL_PLUGINS", "auto").strip().lower()
     if version is None or SUPPORT.refusal(version):
@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
     rows["GPU"] = f"{len(gpus)} x {gpus[0]}" if gpus else "none"
     print(tabulate(rows.items(), tablefmt="plain", disable_numparse=True))
 
-    problems = {"+tim=RECIPE in veRL": verl_problem(), "tim demo": demo_problem(), "exact mode": exact_problem()}
+    problems = {"+tim@tim=RECIPE in veRL": verl_problem(), "tim demo": demo_problem(), "exact mode": exact_problem()}
     rows = {name: f"no: {problem}" if problem else "yes" for name, problem in problems.items()}
     status = 0
     try:

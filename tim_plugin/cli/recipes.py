@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
         for name, text in texts.items()
     ]
     print(tabulate(rows, tablefmt="plain"))
-    print("\nUse one as +tim=NAME, or several as '+tim=[NAME,NAME]'. ++tim.KEY=VALUE changes any setting.")
+    print("\nUse one as +tim@tim=NAME, or several as '+tim@tim=[NAME,NAME]'. ++tim.KEY=VALUE changes a key.")
     return 0
 
 

@@ -66,7 +66,7 @@ def _derive_centering(launch: Launch, replays_sets: bool) -> None:
         launch.refuse(_CENTERING, f"the loss {launch.get(_LOSS_MODE)!r}, since it is a loss itself", "Remove that one")
     if OmegaConf.select(launch.config, "algorithm.rollout_correction.rollout_is"):
         what = "veRL's rollout_is, whose weights it would not centre"
-        launch.refuse(_CENTERING, what, "Use +tim=score-centering-tis in its place")
+        launch.refuse(_CENTERING, what, "Use +tim@tim=score-centering-tis in its place")
     launch.set(_LOSS_MODE, CENTERED_LOSS)
 
 

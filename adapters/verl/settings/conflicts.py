@@ -69,7 +69,7 @@ def refuse(config: DictConfig, tim: TimConfig) -> None:
     if OmegaConf.select(config, "distillation.enabled"):
         _refuse_under_distillation(config.distillation.distillation_loss, tim, mode)
     if mode == CENTERED_LOSS and not tim.score_centering:
-        raise TimError(f"{_LOSS_MODE}={mode} is set by tim.score_centering, which is off. Add +tim=score-centering")
+        raise TimError(f"{_LOSS_MODE}={mode} is set by tim.score_centering, which is off. Add +tim@tim=score-centering")
     for name in tim.losses:
         if name != mode:
             raise TimError(f"tim.losses.{name} is set, but the loss is {mode!r}. Select it: {_LOSS_MODE}={name}")

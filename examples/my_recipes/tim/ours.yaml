@@ -1,4 +1,4 @@
-# A recipe of your own: --config-dir examples/my_recipes +tim=ours
+# A recipe of your own: --config-dir examples/my_recipes +tim@tim=ours
 defaults: [tis, _self_]
 corrections:
   tis: {upper: 3.0}

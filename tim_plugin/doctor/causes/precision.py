@@ -22,13 +22,13 @@ from tim_plugin.hf.quantization import FOREIGN_FORMATS, FORMATS, unscaled
 NAME = "precision"
 FIX = (
     "If the quantisation is not meant, turn it off: actor_rollout_ref.rollout.quantization=null, and the engine's "
-    "kv_cache_dtype=auto. If it is meant, the gap still biases the gradient: turn on a correction, such as +tim=tis, "
-    "with the thresholds that `tim calibrate` proposes."
+    "kv_cache_dtype=auto. If it is meant, the gap still biases the gradient: turn on a correction, such as "
+    "+tim@tim=tis, with the thresholds that `tim calibrate` proposes."
 )
 FIX_ROUNDING = (
     "Have the trainer's forward pass use the engine's type, or give both sides float16, which keeps three more bits: "
-    "actor_rollout_ref.rollout.dtype=float16. Until then turn on a correction, such as +tim=tis, with the thresholds "
-    "that `tim calibrate` proposes."
+    "actor_rollout_ref.rollout.dtype=float16. Until then turn on a correction, such as +tim@tim=tis, with the "
+    "thresholds that `tim calibrate` proposes."
 )
 # Another scheme of as many bits gives an error within this factor.
 _ALIKE = 4

@@ -15,7 +15,7 @@ from tim_plugin.hf.settings import HeadSettings
 
 LAG, SAMPLING, FAULT, ROUTING, HEAD = "weight lag", "sampling settings", "the fault", "routing", "the head's precision"
 DECODE, NOISE, KERNELS = "decode against prefill", "the trainer's own noise", "kernels"
-_EXACT = "+tim=exact"
+_EXACT = "+tim@tim=exact"
 _FIXES = {
     LAG: "trainer.v1.trainer_mode=sync",
     FAULT: "see the finding",
