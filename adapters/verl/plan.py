@@ -9,6 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from tim_adapters.verl import compat
 from tim_adapters.verl.engines.known import sync_obstacle
 from tim_adapters.verl.settings import SWITCHES, Launch, conflicts, line
+from tim_adapters.verl.settings.alignment import REPLACED
 from tim_plugin.errors import describe
 from tim_plugin.hf.routers import route_layout
 
@@ -105,12 +106,17 @@ def _memory(launch: Launch) -> Iterator[str]:
 
 def spared_logit_bytes(launch: Launch, vocabulary: int) -> int:
     """One copy of an update's logits, on one GPU, if the float32 head does without them and veRL does not."""
-    if launch.get("model.use_fused_kernels") or _builds_logits(launch):
+    if _asked_for_fused_kernel(launch) or _builds_logits(launch):
         return 0
     logits = _micro_batch_tokens(launch) * vocabulary
     if launch.get("actor.strategy") == "megatron":  # which widens its logits, and splits them by the vocabulary
         return 4 * logits // launch.get("actor.megatron.tensor_model_parallel_size")
     return 2 * logits
+
+
+def _asked_for_fused_kernel(launch: Launch) -> bool:
+    """On FSDP, the float32 head has taken its place by now."""
+    return bool(launch.get("model.use_fused_kernels") or launch.get(f"{REPLACED}.use_fused_kernels"))
 
 
 def _builds_logits(launch: Launch) -> bool:
@@ -122,7 +128,7 @@ def _head_memory(launch: Launch, tokens: int, vocabulary: int) -> str:
     if spared := spared_logit_bytes(launch, vocabulary):
         logits = f"the logits of up to {tokens:,} tokens x {vocabulary:,}"
         return f"fp32_lm_head spares {logits}: {_size(spared)} for each copy, and veRL holds more than one"
-    if launch.get("model.use_fused_kernels"):
+    if _asked_for_fused_kernel(launch) and not _builds_logits(launch):
         return "fp32_lm_head: about the same as veRL's fused kernel, which builds no whole logits either"
     is_megatron = launch.get("actor.strategy") == "megatron"
     added = "nothing, as Megatron widens them anyway" if is_megatron else _size(2 * tokens * vocabulary)

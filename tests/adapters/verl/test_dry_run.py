@@ -76,6 +76,11 @@ def test_a_sequence_that_is_split_over_ranks_spares_each_its_share(dry_run):
     assert "up to 2,000 tokens" in plan["memory"][0]
 
 
+def test_a_launch_with_a_fused_kernel_is_promised_no_memory(dry_run):
+    [head] = dry_run("+tim=dense @model.use_fused_kernels=true")["memory"]
+    assert "about the same" in head
+
+
 def test_monitor_changes_no_loss_and_no_memory(dry_run):
     plan = dry_run("+tim=monitor")
     assert plan["loss"] == ["the policy loss is vanilla", "no token is reweighted by the plugin"]
