@@ -54,7 +54,8 @@ def test_the_guard_accepts_a_rollout_that_is_quantised_on_purpose(run):
 
 def test_start_up_says_once_what_is_on(run):
     assert run.log.count("same version on 1 training worker, 1 agent-loop worker, 1 rollout server") == 1
-    assert run.log.count("tis(level=token, action=clip, lower=None, upper=1.2)") == 1
+    for section in ("| loss    | each token's term is multiplied by a weight from", "| trainer |"):  # planned, and on
+        assert run.log.count(f"{section} tis(level=token, action=clip, lower=None, upper=1.2)") == 1
     assert f"{socket.gethostname()}:{run.folder / 'captures'}" in run.log
 
 
