@@ -35,6 +35,13 @@ _PATHS: dict[str, Callable[[Tensor, Tensor, Tensor, bool], tuple[Tensor, Tensor 
     BLOCKS: lambda states, weight, tokens, wanted: head_log_probs(states, weight, tokens, _TEMPERATURE, entropy=wanted),
     WHOLE: _whole,
 }
+_TRITON = "veRL's fused path in Triton"
+
+
+def _verl_triton(states: Tensor, weight: Tensor, tokens: Tensor, _: bool) -> tuple[Tensor, Tensor | None]:
+    from verl.utils.kernel.linear_cross_entropy import linear_cross_entropy
+
+    return linear_cross_entropy(states, weight, tokens, _TEMPERATURE, "none")
 
 
 def inputs(tokens: int, hidden: int, vocabulary: int, device: str, dtype: torch.dtype = torch.bfloat16) -> list[Tensor]:
@@ -46,7 +53,7 @@ def inputs(tokens: int, hidden: int, vocabulary: int, device: str, dtype: torch.
 def run(path: str, work: Work, states: Tensor, weight: Tensor, tokens: Tensor) -> None:
     """As veRL does: the recompute also logs the entropy, and an update asks for it only for a loss."""
     with torch.set_grad_enabled(work != "recompute"):
-        log_probs, entropy = _PATHS[path](states, weight, tokens, work != "update")
+        log_probs, entropy = (_PATHS | {_TRITON: _verl_triton})[path](states, weight, tokens, work != "update")
     if work != "recompute":
         loss = log_probs.sum() if work == "update" or entropy is None else log_probs.sum() + entropy.sum()
         torch.autograd.grad(loss, (states, weight))
@@ -75,7 +82,8 @@ def _counted(hidden: int) -> str:
 def _timed(tensors: list[Tensor], repeats: int) -> str:
     rows = []
     for work in WORK:
-        arms = {path: functools.partial(run, path, work, *tensors) for path in _PATHS}
+        paths = [*_PATHS, _TRITON] if tensors[0].is_cuda else _PATHS
+        arms = {path: functools.partial(run, path, work, *tensors) for path in paths}
         seconds = medians(arms, repeats)
         peaks = {path: peak_bytes(arm, tensors[0].device.type) for path, arm in arms.items()}
         for path in arms:

@@ -1,22 +1,18 @@
 """Checks the Triton kernels without a GPU: `interpret` runs them on a simulated one, and `compile` builds them."""
 
 import sys
+from unittest import mock
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 from benchmarks.gpu.accuracy import randoms
 from benchmarks.gpu.parts import odd_sizes
+from tests.triton_builds import building
 from tim_plugin.exact import kernels, recurrence
-from tim_plugin.exact.backends import cuda
+from tim_plugin.exact.backends import matmul_tiles
 from tim_plugin.exact.spans import Spans
 
-TYPES = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.int64: "*i64", int: "i32", float: "fp32"}
 PRODUCTS = ("matmul", "attention", "outer", "queries", "keys")
-# What a block may use, in KiB.
-SHARED_MEMORY = {80: 163, 90: 227}
 
 
 def interpret():
@@ -40,31 +36,22 @@ def interpret():
 
 
 def compile_all():
-    built = set()
-
-    def build(kernel, grid, *arguments, **constants):
-        """With the arguments of the real launch, specialised as Triton would."""
-        options = {name: constants.pop(name) for name in ("num_warps", "num_stages") if name in constants}
-        signature, aligned = {}, {}
-        for index, (name, value) in enumerate(zip(kernel.arg_names, arguments, strict=False)):
-            if value is None:
-                constants[name] = None
-                continue
-            signature[name] = TYPES[getattr(value, "dtype", type(value))]
-            divisible = torch.is_tensor(value) or (type(value) is int and value % 16 == 0)
-            if divisible and name not in kernel.do_not_specialize:
-                aligned[index,] = [["tt.divisibility", 16]]
-        source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants, aligned)
-        for capability, limit in SHARED_MEMORY.items():
-            binary = triton.compile(source, GPUTarget("cuda", capability, 32), options)
-            assert binary.asm["cubin"] and binary.metadata.shared <= limit * 1024
-            assert "atom." not in binary.asm["ptx"] and "tf32" not in binary.asm["ptx"]
-            if kernel.__name__ in PRODUCTS and arguments[0].dtype == torch.bfloat16:
-                assert "mma" in binary.asm["ptx"]  # tensor cores
-        built.add(kernel.__name__)
-
     kernels.BACKENDS["cpu"] = kernels.BACKENDS["cuda"]
-    cuda.launch = build
+    with building() as binaries:
+        launch_each_kernel()
+    x = torch.ones(16, 16, dtype=torch.bfloat16)
+    with building([90]) as on_hopper, mock.patch.object(matmul_tiles, "choose", side_effect=matmul_tiles.HOPPER):
+        for _ in matmul_tiles.HOPPER:
+            kernels.linear(x, x)
+    assert all("wgmma" in binary.asm["ptx"] for binary in on_hopper)
+    for binary in binaries + on_hopper:
+        assert "atom." not in binary.asm["ptx"] and "tf32" not in binary.asm["ptx"]
+        if binary.name in PRODUCTS and "*bf16" in binary.src.signature.values():
+            assert "mma" in binary.asm["ptx"]  # tensor cores
+    print("compiled", *sorted({binary.name for binary in binaries}))
+
+
+def launch_each_kernel():
     x, weight, q, k = randoms(torch.bfloat16, "cpu", (3, 256), (4, 256, 256), (3, 8, 128), (3, 2, 128))
     kernels.linear(x, weight[0].T, x[0], dtype=torch.float32)
     kernels.linear(x, weight.requires_grad_(), offsets=torch.tensor([0, 1, 1, 2, 3])).sum().backward()
@@ -75,6 +62,7 @@ def compile_all():
     kernels.norm(x, x[0], None, 1e-6, False)
     kernels.row_sum(x)
     kernels.softmax(x, log=True)
+    kernels.softmax(x.repeat(1, 600), log=True)
     for name in ("silu", "gelu", "softplus"):
         kernels.pointwise(x, name)
     kernels.linear(x.float(), weight[0].float())
@@ -84,7 +72,6 @@ def compile_all():
     qkv, taps, gate = randoms(torch.bfloat16, "cpu", (3, heads.channels), (heads.channels, 4), (3, 2))
     qkv = recurrence.convolve(qkv, taps, states).requires_grad_()
     recurrence.delta_rule(heads, states, qkv, gate, gate, gate[0], gate[0]).sum().backward()
-    print("compiled", *sorted(built))
 
 
 if __name__ == "__main__":

@@ -32,21 +32,30 @@ def test_in_exact_mode_no_token_differs(tmp_path, engine, trainer):
 
 
 def test_auto_repairs_a_lost_sync(tmp_path):
-    steps = train(tmp_path, "auto", "tim", "fsdp2", f"++{ROLLOUT}.engine_kwargs.tim.lose_sync=1")
+    steps = train(
+        tmp_path, "auto", "tim", "fsdp2", f"++{ROLLOUT}.engine_kwargs.tim.lose_sync=1", "++tim.diagnose.steps=[3]"
+    )
+    [capture] = tmp_path.glob("checkpoints/**/diagnosis-*.jsonl*")
+    assert not json.loads(capture.read_text().splitlines()[0])["diagnosis"]["findings"]
     assert sum(metrics["tim/guard/repairs"] for metrics in steps) == 1
     assert max(metrics["tim/k3"] for metrics in steps) < 2e-3
+
+
+def write_model(folder):
+    demo_task.write_tiny_moe(folder)
+    config = AutoConfig.from_pretrained(folder)
+    # Sizes that GPU kernels accept.
+    config.update({"vocab_size": 128, "hidden_size": 512, "head_dim": 128, "moe_intermediate_size": 256})
+    config.update({"num_experts": 8, "norm_topk_prob": True, "initializer_range": 0.04})
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    return folder
 
 
 def train(tmp_path, recipe, engine, trainer, *overrides):
     for package in {"verl", engine, trainer} - {"tim", "fsdp", "fsdp2"}:
         if not importlib.util.find_spec(package):
             pytest.skip(f"needs {package}")
-    demo_task.write_tiny_moe(tmp_path / "model")
-    config = AutoConfig.from_pretrained(tmp_path / "model")
-    # Sizes that GPU kernels accept.
-    config.update({"vocab_size": 128, "hidden_size": 512, "head_dim": 128, "moe_intermediate_size": 256})
-    config.update({"num_experts": 8, "norm_topk_prob": True, "initializer_range": 0.04})
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path / "model")
+    write_model(tmp_path / "model")
     demo_task.write_dataset(tmp_path / "data.parquet", 64)
 
     settings = demo.verl_settings(tmp_path, steps=3) | {

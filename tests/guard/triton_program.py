@@ -4,16 +4,13 @@ import sys
 from unittest import mock
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
+from tests.triton_builds import building
 from tim_plugin import fingerprint
 from tim_plugin.guard.weights import fused_sums, triton_sums
 from tim_plugin.guard.weights.sums import ChecksumLayout
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-POINTERS = {torch.int16: "*i16", FP16: "*fp16", FP32: "*fp32", torch.int32: "*i32"}
 
 
 def weights(dtype, device="cpu"):
@@ -47,34 +44,19 @@ def interpret():
 
     check = fused_sums.checked_kernel.__wrapped__
     assert check(torch.device("cuda"), FP32, (BF16,)) is triton_sums.add_lines
+    triton_sums._launch_of.cache_clear()
     with mock.patch.object(triton_sums, "SAMPLE_STRIDE", 1):
         assert check(torch.device("cuda"), FP32, (BF16,)) is None
     print("interpreted")
 
 
 def compile_all():
-    kernel = triton_sums.line_sums
-
-    def build(*arguments):
-        """With the arguments of the real launch, specialised as Triton would."""
-        signature, constants, aligned = {}, {}, {}
-        for index, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=True)):
-            is_special = not parameter.do_not_specialize
-            if parameter.is_constexpr or (is_special and not torch.is_tensor(value) and value == 1):
-                signature[parameter.name], constants[parameter.name] = "constexpr", value
-                continue
-            signature[parameter.name] = POINTERS[value.dtype] if torch.is_tensor(value) else "i32"
-            if torch.is_tensor(value) or (is_special and value % 16 == 0):
-                aligned[index,] = [["tt.divisibility", 16]]
-        for capability in (80, 90):
-            binary = triton.compile(ASTSource(kernel, signature, constants, aligned), GPUTarget("cuda", capability, 32))
-            assert binary.asm["cubin"]
-            assert arguments[5] == 1 or "ld.global.v4" in binary.asm["ptx"]  # 16 bytes a thread
-
-    triton_sums.line_sums = mock.MagicMock(__getitem__=lambda *_: build)
     for own, dtypes, width in [(BF16, (BF16,), 256), (FP16, (FP16, BF16), 1), (FP32, (FP32, BF16, FP16), 256)]:
         layout, lines = ChecksumLayout(64, width, own, dtypes, 16, (64,)), torch.zeros(1, dtype=torch.int32)
-        triton_sums.add_lines(torch.zeros(1, 64, width, dtype=own), layout, lines, 0)
+        with building() as binaries:
+            triton_sums.add_lines(torch.zeros(1, 64, width, dtype=own), layout, lines, 0)
+        assert len(binaries) == 2
+        assert width == 1 or all("ld.global.v4" in binary.asm["ptx"] for binary in binaries)  # 16 bytes a thread
     print("compiled")
 
 

@@ -111,7 +111,7 @@ def token_scores(
         scores.extend(output)
         return torch.zeros_like(output[0])  # for the model to scale and cap, unused
 
-    def finish(_: nn.Module, args: object, output: Any) -> dict[str, Tensor]:
+    def named_scores(output: Any) -> dict[str, Tensor]:
         if from_logits and not scores:
             whole = from_logits(output.logits, tokens, temperature, sets, entropy)
             return dict(zip(("log_probs", "entropy"), whole, strict=True))
@@ -119,6 +119,10 @@ def token_scores(
         log_probs, entropies = scores or in_blocks(score, output.logits, scored, temperature, sets)
         found = {"log_probs": log_probs[..., 0], "entropy": entropies}
         return found if others is None else found | {"others": log_probs[..., 1:]}
+
+    def finish(_: nn.Module, args: object, output: Any) -> dict[str, Tensor]:
+        """Not views, of which FSDP2 warns."""
+        return {name: values.clone() for name, values in named_scores(output).items()}
 
     with ExitStack() as stack:
         if scaling and (layer := _plain_head(model)) is not None:

@@ -34,6 +34,20 @@ class Spans:
 
     def __init__(self, slots: Tensor, origin: Tensor, start: Tensor, stop: Tensor) -> None:
         self.slots, self.origin, self.start, self.stop = slots, origin, start, stop
+        self._tiles: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def tiles(self, size: int) -> tuple[Tensor, Tensor]:
+        """Divides the queries into runs of one sequence, each of at most `size`, without waiting for the device.
+
+        Returns each run's first query, padded with the number of queries, and the number of runs.
+        """
+        if size not in self._tiles:
+            places = torch.arange(len(self.origin) + 1, device=self.origin.device)
+            begins = self.origin != self.origin.roll(1)
+            begins[::size].fill_(True)
+            begun = begins.cumsum(0)
+            self._tiles[size] = torch.searchsorted(begun, places, right=True), begun[-1:].clone()
+        return self._tiles[size]
 
     @functools.cached_property
     def envelope(self) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,11 +10,14 @@ from torch import Tensor
 from benchmarks.gpu.accuracy import BF16_GRADIENT, FLOAT32, error, errors, randoms
 from benchmarks.gpu.shapes import SIZES
 from benchmarks.gpu.sheet import Sheet, named
+from tim_plugin.align import head_passes
 from tim_plugin.align.head import fp32_linear
 from tim_plugin.align.head_log_probs import head_log_probs
 from tim_plugin.align.products import has_mixed_mm
+from tim_plugin.data.sampling_sets import SamplingSets
 
 _TEMPERATURE = 0.7
+_CAP = 30.0
 _REPEATS = 5
 
 
@@ -43,6 +47,10 @@ def accuracy(sheet: Sheet) -> None:
         _check_paths(sheet, dtype)
         if not sheet.toy:
             sheet.holds(f"{dtype} goes into float32 on tensor cores", has_mixed_mm(torch.device(sheet.device), dtype))
+    if not sheet.toy:
+        sheet.holds(
+            "the Triton kernels give torch's results", head_passes.passes_for(torch.ones(1).cuda()) is not head_passes
+        )
 
 
 def _check_paths(sheet: Sheet, dtype: torch.dtype) -> None:
@@ -81,6 +89,30 @@ def entropy_unused(sheet: Sheet) -> None:
     sheet.at_most("without the entropy: error of the gradients", gradient, BF16_GRADIENT)
 
 
+def sets_and_others(sheet: Sheet) -> None:
+    """Kept sets for every other token, top ids, a bias and a cap, which all add to the float32 gradient."""
+    states, weight, tokens = _inputs(sheet, torch.bfloat16)
+    states, tokens = (values[: SIZES[sheet.device].length] for values in (states, tokens))
+    [bias] = randoms(torch.bfloat16, sheet.device, weight.shape[:1])
+    ids = torch.cat([tokens[:, None], torch.randint(len(weight), (len(tokens), 40), device=sheet.device)], 1)
+    kept = torch.zeros(len(tokens), len(weight), dtype=torch.bool, device=sheet.device).scatter_(1, ids, True)
+    kept[::2] = True
+    options: dict[str, Any] = {"sets": SamplingSets.from_mask(kept), "others": ids[:, 1:], "softcap": _CAP}
+
+    def ours(states: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        log_probs, entropy = head_log_probs(states, weight, tokens, _TEMPERATURE, bias=bias, **options)
+        return torch.cat([log_probs, entropy[:, None]], 1)
+
+    def reference(states: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        logits = _CAP * ((states @ weight.T + bias) / _CAP).tanh()
+        log_probs = (logits / _TEMPERATURE).masked_fill(~kept, -torch.inf).log_softmax(-1).gather(1, ids)
+        return torch.cat([log_probs, _scores(logits, tokens)[1, :, None]], 1)
+
+    value, gradient = errors(ours, reference, (states, weight, bias))
+    sheet.at_most("with kept sets: error of the log-probs and entropy", value, FLOAT32)
+    sheet.at_most("with kept sets: error of the gradients", gradient, BF16_GRADIENT)
+
+
 def cost(sheet: Sheet) -> None:
     states, weight, tokens = _inputs(sheet, torch.bfloat16)
     inputs = states.requires_grad_(), weight.requires_grad_()
@@ -97,4 +129,4 @@ def cost(sheet: Sheet) -> None:
         sheet.memory(f"log-probs and entropy, {name}", arms)
 
 
-STEPS = named(accuracy, entropy_unused, autocast, cost)
+STEPS = named(accuracy, entropy_unused, sets_and_others, autocast, cost)

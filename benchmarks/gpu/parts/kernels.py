@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from benchmarks.gpu.parts.odd_sizes import stepwise_delta_rule
 from benchmarks.gpu.shapes import SIZES
 from benchmarks.gpu.sheet import Sheet, named
 from tim_plugin.exact import kernels, recurrence
+from tim_plugin.exact.backends import matmul_tiles
 from tim_plugin.exact.spans import Spans
 
 Function = Callable[..., Tensor]
@@ -63,6 +65,25 @@ def matmul(sheet: Sheet) -> None:
         _by_row(sheet, f"matmul, {name}", kernels.linear, functional.linear, x, weight)
     wide = functools.partial(kernels.linear, dtype=torch.float32)
     _accuracy(sheet, "matmul, head into float32", wide, functional.linear, (x, weight), FLOAT32)
+
+
+def matmul_tiles_agree(sheet: Sheet) -> None:
+    if not matmul_tiles.is_hopper(torch.device(sheet.device)):
+        sheet.skipped("matmul tiles", "only on Hopper does the tile follow the batch")
+        return
+    x, weight, bias = randoms(torch.bfloat16, sheet.device, (300, 1040), (528, 1040), (528,))
+    products = {
+        "bf16": functools.partial(kernels.linear, x, weight, dtype=torch.float32),
+        "transposed": functools.partial(kernels.linear, x, weight.T.contiguous().T, bias, dtype=torch.float32),
+        "float16": functools.partial(kernels.linear, x.half() / 3, weight.half() / 3, dtype=torch.float32),
+    }
+    for name, product in products.items():
+        expected = product()
+        changed = 0
+        for tile in matmul_tiles.HOPPER:
+            with mock.patch.object(matmul_tiles, "choose", return_value=tile):
+                changed += differing(product(), expected)
+        sheet.at_most(f"matmul, {name}: float32 sums that change with the tile", changed, 0)
 
 
 def grouped_matmul(sheet: Sheet) -> None:
@@ -210,4 +231,4 @@ def delta_rule(sheet: Sheet) -> None:
     _speed(sheet, f"delta rule, decoding of {len(rows)}", step, stepwise, qkv[rows], a[rows], b[rows])
 
 
-STEPS = named(matmul, grouped_matmul, attention, rows, convolution, delta_rule)
+STEPS = named(matmul, matmul_tiles_agree, grouped_matmul, attention, rows, convolution, delta_rule)

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import torch
 import torch.multiprocessing
-import verl.models.mcore.bridge  # noqa: F401 (once, before the forks)
 from omegaconf import OmegaConf
 from verl.utils import tensordict_utils as tu
 from verl.workers.engine_workers import ActorRolloutRefWorker
@@ -34,6 +33,8 @@ PROMPT = 2
 
 def on_ranks(function, *args, ranks=2):
     """What `function(*args)` returns on each rank. The processes are new, since veRL patches classes for good."""
+    import verl.models.mcore.bridge  # noqa: F401 (once, before the forks)
+
     with tempfile.TemporaryDirectory() as folder:
         arguments = (ranks, Path(folder), function, args)
         torch.multiprocessing.start_processes(_rank, arguments, ranks, start_method="fork")

@@ -6,7 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
-from tim_plugin.exact.backends import triton_gradients, triton_kernels, triton_recurrence
+from tim_plugin.exact.backends import matmul_tiles, triton_gradients, triton_kernels, triton_recurrence
 from tim_plugin.exact.kernels import POINTWISE
 from tim_plugin.exact.recurrence import Heads, Segments
 from tim_plugin.exact.spans import Spans
@@ -14,6 +14,9 @@ from tim_plugin.exact.spans import Spans
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 # A tile's rows where there are few: one tensor-core instruction on sm_90 takes this many.
 _TILE_ROWS = 64
+# Each sequence adds a tile of queries, and the host does not know their number. A program takes several if it must.
+_SPARE_PROGRAMS = 256
+_MOST_PROGRAMS = 65_535
 # The elements that a program holds at once: 16 for each of its threads.
 _ROW_BLOCK = 2048
 # The first of `POINTWISE` have Triton kernels.
@@ -38,24 +41,29 @@ def launch(
 
 
 def _padded(size: int, least: int = 16) -> int:
-    return max(least, triton.next_power_of_2(size))
+    return max(least, 1 << (size - 1).bit_length())
+
+
+def _count(size: int, tile: int) -> int:
+    """Triton's own `cdiv` takes the host several microseconds."""
+    return -(-size // tile)
 
 
 def matmul(
     x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None, transposed: bool, out: Tensor
 ) -> None:
-    (m, n), groups = out.shape, 0 if offsets is None else len(weight)
-    # Experts get few rows each.
-    tile = {"M": _TILE_ROWS if groups else 128, "N": 128, "K": 128 // x.element_size()}
-    grid = ((triton.cdiv(m, tile["M"]) + groups) * triton.cdiv(n, tile["N"]),)
-    constants = {"TRANSPOSED": transposed, "GROUPS": _padded(groups), "num_warps": 8, **tile}
+    m, n = out.shape
+    groups = 0 if offsets is None else weight.shape[0]
+    tile = matmul_tiles.choose(x.device, x.element_size(), m, n, groups)
+    grid = ((_count(m, tile.M) + groups) * _count(n, tile.N),)
+    constants = {"TRANSPOSED": transposed, "GROUPS": _padded(groups), **tile._asdict()}
     launch(triton_kernels.matmul, grid, x, weight, bias, out, offsets, m, n, x.shape[1], groups, **constants)
 
 
 def outer(left: Tensor, right: Tensor, offsets: Tensor, out: Tensor) -> None:
     groups, n, k = out.shape
     tile = {"M": 128 // left.element_size(), "N": 128, "K": 128}
-    grid = (triton.cdiv(k, tile["K"]), triton.cdiv(n, tile["N"]), groups)
+    grid = (_count(k, tile["K"]), _count(n, tile["N"]), groups)
     launch(triton_gradients.outer, grid, left, right, out, offsets, n, k, num_warps=8, **tile)
 
 
@@ -78,8 +86,11 @@ def attention(
     log_mass: Tensor,
     out: Tensor,
 ) -> None:
-    arguments = (q, k, v, sinks, out, log_mass, spans.slots, spans.origin, spans.start, spans.stop, len(q), scale)
-    launch(triton_kernels.attention, (len(q), k.shape[1]), *arguments, cap or None, **_attention_tile(q, k, v))
+    tile = _attention_tile(q, k, v) | {"num_stages": 3}
+    queries = q.shape[0]
+    grid = (k.shape[1], min(queries, _count(queries, tile["QUERIES"]) + _SPARE_PROGRAMS, _MOST_PROGRAMS))
+    places = (spans.slots, spans.origin, spans.start, spans.stop, *spans.tiles(tile["QUERIES"]))
+    launch(triton_kernels.attention, grid, q, k, v, sinks, out, log_mass, *places, scale, cap or None, **tile)
 
 
 def attention_gradient(
@@ -88,18 +99,23 @@ def attention_gradient(
     (q, k, v, out, grad), (grad_q, grad_k, grad_v), means = tensors, grads, torch.empty_like(log_mass)
     shared = (q, k, v, grad, log_mass, means, spans.slots, spans.start, spans.stop)
     tile = _attention_tile(q, k, v)
-    grid = (triton.cdiv(len(q), tile["QUERIES"]), k.shape[1])
+    grid = (_count(len(q), tile["QUERIES"]), k.shape[1])
     launch(triton_gradients.queries, grid, *shared, out, grad_q, len(q), scale, cap or None, **tile)
     # This one holds two float32 sums of the keys' size, and so fewer queries beside them.
     tile = _attention_tile(q, k, v, _TILE_ROWS // 2)
-    grid = (triton.cdiv(len(grad_k), tile["KEYS"]), k.shape[1])
+    grid = (_count(len(grad_k), tile["KEYS"]), k.shape[1])
     launch(
         triton_gradients.keys, grid, *shared, *spans.readers, grad_k, grad_v, len(grad_k), scale, cap or None, **tile
     )
 
 
 def _by_row(kernel: triton.JITFunction, x: Tensor, *arguments: Tensor | float | None, **constants: int) -> None:
-    launch(kernel, (len(x),), x, *arguments, BLOCK=min(_ROW_BLOCK, _padded(x.shape[1])), **constants)
+    rows, width = x.shape
+    # A few rows of logits would leave most of the GPU idle, so each gets more threads.
+    more = 4 if width > 16 * _ROW_BLOCK else 1
+    launch(
+        kernel, (rows,), x, *arguments, BLOCK=min(more * _ROW_BLOCK, _padded(width)), num_warps=4 * more, **constants
+    )
 
 
 def row_sum(x: Tensor, out: Tensor) -> None:
@@ -118,13 +134,13 @@ def pointwise(x: Tensor, function: int, out: Tensor) -> None:
     if function >= _TRITON_POINTWISE:  # torch's CUDA kernels run the same code for every element, at full accuracy
         out.copy_(list(POINTWISE.values())[function](x))
     else:
-        grid = (triton.cdiv(x.numel(), _ROW_BLOCK),)
+        grid = (_count(x.numel(), _ROW_BLOCK),)
         launch(triton_kernels.pointwise, grid, x, out, x.numel(), FUNCTION=function, BLOCK=_ROW_BLOCK)
 
 
 def convolve(x: Tensor, weight: Tensor, segments: Segments, history: Tensor, out: Tensor) -> None:
     channels, taps = weight.shape
-    grid = (len(segments.starts), triton.cdiv(channels, _CHANNELS))
+    grid = (len(segments.starts), _count(channels, _CHANNELS))
     tensors = (x, weight, out, *segments, history)
     tile = {"TAPS": taps, "TOKENS": _padded(taps, 8), "BLOCK": _CHANNELS}
     launch(triton_recurrence.convolve, grid, *tensors, *history.stride(), channels, **tile)
@@ -133,7 +149,7 @@ def convolve(x: Tensor, weight: Tensor, segments: Segments, history: Tensor, out
 def delta_rule(
     inputs: Sequence[Tensor], heads: Heads, eps: float, segments: Segments, states: Tensor, out: Tensor
 ) -> None:
-    grid = (len(segments.starts), heads.values, triton.cdiv(heads.value_width, _STATE_COLUMNS))
+    grid = (len(segments.starts), heads.values, _count(heads.value_width, _STATE_COLUMNS))
     arguments: list[Tensor | float] = [*inputs, out, *segments, states, states.stride(0), eps, heads.key_width**-0.5]
     sizes = dict(zip(("KEY_HEADS", "HEADS", "WIDTH", "V_WIDTH"), heads, strict=True))
     launch(triton_recurrence.delta_rule, grid, *arguments, **sizes, D=_padded(heads.key_width), BLOCK=_STATE_COLUMNS)

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def"
-"""The CUDA kernels. Tile sizes follow the model and never the batch, no sum is split, and nothing is autotuned.
+"""The CUDA kernels. The order of each sum follows the model and never the batch, and nothing is autotuned.
 
 Triton compiles another variant for an integer that is 1 or a multiple of 16, so the batch's sizes are exempted.
 """
@@ -62,9 +62,9 @@ def capped(scores, cap):
     return scores
 
 
-@triton.jit(do_not_specialize=["queries"])
+@triton.jit
 def attention(
-    q, k, v, sinks, out, log_mass, slots, origin, start, stop, queries, scale, cap,
+    q, k, v, sinks, out, log_mass, slots, origin, start, stop, leaders, count, scale, cap,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, V_WIDTH: tl.constexpr,
     QUERIES: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr, D: tl.constexpr, V_D: tl.constexpr,
 ):  # fmt: skip
@@ -72,13 +72,16 @@ def attention(
 
     Key tiles are counted from the sequence's origin, and one that a query cannot see leaves its sums as they were.
     """
-    leader, shared = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    base = tl.load(origin + leader)
-    if (leader % QUERIES == 0) | (base != tl.load(origin + tl.maximum(leader - 1, 0))):
+    shared = tl.program_id(0)
+    tiles = tl.load(count).to(tl.int32)
+    for index in range(tl.program_id(1), tiles, tl.num_programs(1)):
+        last_first = leaders + (tiles - 1 - index)  # a sequence's later tiles take longer
+        leader = tl.load(last_first)
+        base = tl.load(origin + leader)
         lane = tl.arange(0, QUERIES * HEADS)
-        token, head = leader + lane // HEADS, lane % HEADS
-        real = (token < queries) & (token // QUERIES == leader // QUERIES) & (head < GROUP)
-        real &= tl.load(origin + token, real, -1) == base
+        token = leader + lane // HEADS
+        head = lane % HEADS
+        real = (token < tl.load(last_first + 1)) & (head < GROUP)
         low = tl.load(start + token, real, 0).to(tl.int32)
         high = tl.load(stop + token, real, 0).to(tl.int32)
         row = ((token * KV_HEADS + shared) * GROUP + head)[:, None]
