@@ -17,5 +17,8 @@ CENTRE_FIELDS = ("tim_centre_term", "tim_centre_norm", "tim_centre_top_mass")
 # In a training batch: the weights so far, and each row's place in the whole batch.
 WEIGHTS_FIELD = "tim_weights"
 ROW_FIELD = "tim_row"
+# veRL's own name for a batch's routes. While they are still in the queue, a rank has its rows' numbers in their place.
+ROUTES_FIELD = "routed_experts"
+QUEUED_ROW_FIELD = "tim_queued_row"
 # Among a training batch's settings, as JSON: what an `auto` threshold knows of the earlier updates.
 BASELINES_FIELD = "tim_baselines"

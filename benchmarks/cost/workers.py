@@ -6,14 +6,13 @@ from dataclasses import replace
 import torch
 
 from benchmarks.cost import batches
-from benchmarks.cost.workload import WORKLOADS, Cost, Growth, Workload, gpu_seconds
+from benchmarks.cost.workload import MICRO_BATCH, WORKLOADS, Cost, Growth, Workload, gpu_seconds
 from benchmarks.gpu.models import build
 from benchmarks.gpu.shapes import SIZES
 from benchmarks.traffic import Traffic, count
 from tim_plugin import TimConfig, replay_routes
 from tim_plugin.step.policy import PolicyStage
 
-_MICRO_BATCH = 32_768
 # Replay has to read the routes, so it is counted on the CPU: on so many tokens, of a narrow model.
 _COUNTED_TOKENS = 256
 # The recompute, the update, and the update's own recompute under gradient checkpointing.
@@ -54,12 +53,12 @@ def _replay(workload: Workload, tokens: int) -> Traffic:
 
 def costs(workload: Workload) -> list[Cost]:
     # Under model parallelism a GPU sees more micro-batches than its share. Groups are taken as large as an engine.
-    micro_batches, loss = workload.tokens / workload.engines / _MICRO_BATCH, _loss(_MICRO_BATCH)
-    basis = f"scaled to an H100 from counts: {micro_batches:.0f} micro-batches of {_MICRO_BATCH:,} tokens"
+    micro_batches, loss = workload.tokens / workload.engines / MICRO_BATCH, _loss(MICRO_BATCH)
+    basis = f"scaled to an H100 from counts: {micro_batches:.0f} micro-batches of {MICRO_BATCH:,} tokens"
     replay = _replay(workload, _COUNTED_TOKENS)
-    replay.moved = replay.moved * _MICRO_BATCH // _COUNTED_TOKENS
+    replay.moved = replay.moved * MICRO_BATCH // _COUNTED_TOKENS
     passes = micro_batches * _FORWARD_PASSES
-    held = 3 * _MICRO_BATCH * workload.layout.token_bytes  # as given, as replayed, and the routers' own
+    held = 3 * MICRO_BATCH * workload.layout.token_bytes  # as given, as replayed, and the routers' own
     return [
         Cost(
             "trainer: metrics in the loss",
@@ -79,7 +78,7 @@ def costs(workload: Workload) -> list[Cost]:
 
 
 def growth() -> list[Growth]:
-    loss = (_loss(tokens).moved / 1e6 for tokens in (_MICRO_BATCH, 10 * _MICRO_BATCH))
+    loss = (_loss(tokens).moved / 1e6 for tokens in (MICRO_BATCH, 10 * MICRO_BATCH))
     replay = (_replay(WORKLOADS[0], tokens).moved / 1e6 for tokens in (100, 1000))
     return [
         Growth("trainer: metrics in the loss", "tokens", "MB moved", *loss),

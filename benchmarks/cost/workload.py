@@ -15,6 +15,8 @@ _BYTES_PER_SECOND, _FLOPS_16_BIT, _FLOPS_32_BIT, _EFFICIENCY = 3.35e12, 989e12, 
 _CALL_SECONDS = 8e-6
 # Generous for a large MoE: the tokens that one sequence gets each second, and the share of the card's peak in training.
 _DECODED_PER_SECOND, _TRAINING_EFFICIENCY = 100, 0.4
+# In tokens.
+MICRO_BATCH = 32_768
 
 
 @dataclass(frozen=True)
@@ -49,12 +51,16 @@ class Workload:
 
         The longest row is decoded, and then each token takes a recompute and an update: four times a forward pass.
         """
+        return self.longest / _DECODED_PER_SECOND + 4 * self.recompute_seconds
+
+    @property
+    def recompute_seconds(self) -> float:
+        """One forward pass over the batch."""
         shape = self.shape
         attention = 2 * shape.hidden * shape.head_width * (shape.heads + shape.kv_heads)
         experts = 3 * shape.hidden * shape.intermediate * shape.top_k
         active = shape.layers * (attention + experts) + shape.hidden * shape.vocabulary
-        training = 4 * 2 * active * self.tokens / (self.gpus * _FLOPS_16_BIT * _TRAINING_EFFICIENCY)
-        return self.longest / _DECODED_PER_SECOND + training
+        return 2 * active * self.tokens / (self.gpus * _FLOPS_16_BIT * _TRAINING_EFFICIENCY)
 
 
 WORKLOADS = (

@@ -28,6 +28,15 @@ LINES = {
     "FSDP2": f"{FSDP2_LINE} {FUSED} {QUANTISED} @model.path=tied",
     "Megatron": f"{MEGATRON_LINE} {RECOMPUTE_LINE} {SPLIT} @actor.megatron.expert_tensor_parallel_size=1 {QUANTISED}",
 }
+# Megatron's stock head waits more often than the plugin's, which would hide some of replay's waits.
+WAITS = {
+    name: {"stock": line, "auto": f"{line} +tim=auto {switch}"}
+    for name, line, switch in (
+        ("FSDP2", FSDP2_LINE, ""),
+        ("Megatron", f"{MEGATRON_LINE} {RECOMPUTE_LINE}", "++tim.fp32_lm_head=false"),
+    )
+}
+TENSOR_PARALLEL = f"{MEGATRON_LINE} @actor.megatron.tensor_model_parallel_size=2"
 JOBS = {
     **{(name, job): (job, 2, line) for name, line in LINES.items() for job in ("stock", "faults", "rounded_head")},
     **{(name, "failed_install"): ("failed_install", 2, LINES[name]) for name in ("FSDP2", "Megatron")},
@@ -35,8 +44,8 @@ JOBS = {
     "bad sets": ("bad_sets", 1, LINES["FSDP2"]),
     "named": ("refusal", 1, f"{FSDP2_LINE} +tim=moe"),
     "guard: stop": ("refusal", 1, f"{FSDP2_LINE} +tim=auto ++tim.guard=stop"),
-    "stock's waits": ("waits", 1, FSDP2_LINE),
-    "auto's waits": ("waits", 1, f"{FSDP2_LINE} +tim=auto"),
+    **{(name, "waits", arm): ("waits", 1, line) for name, arms in WAITS.items() for arm, line in arms.items()},
+    **{("logit_bytes", arm): ("logit_bytes", 2, f"{TENSOR_PARALLEL} {arm}") for arm in ("", "+tim=auto")},
     "exact": ("exact", 1, FSDP2_LINE),
     "Nemotron": ("chosen", 1, "nemotron", MEGATRON_LINE),
 }
@@ -50,6 +59,9 @@ def run(tmp_path_factory):
     for name in ("moe", "nemotron"):
         tiny_moe.write_model(folder / name)
     tiny_moe.write_model(folder / "tied", tie_word_embeddings=True)
+    tiny_moe.write_model(folder / "deep", num_hidden_layers=4)
+    tiny_moe.write_model(folder / "wide")  # for its tokenizer
+    tiny("qwen3", vocab_size=16384, num_hidden_layers=2).to(torch.bfloat16).save_pretrained(folder / "wide")
     # As in Nemotron-3-Nano, the experts are layers of their own. Here they come last, so only the bridge can tell.
     tiny("nemotron_h", layers_block_type=["mamba", "attention", "moe"]).save_pretrained(folder / "nemotron")
     torch.save(JOBS, folder / "input.pt")
@@ -184,11 +196,18 @@ def test_a_diagnosis_scores_a_row_as_the_step_did(run, backend):
     assert found["projected"][1].isfinite().all()
 
 
-def test_auto_waits_for_the_device_a_few_times_in_a_micro_batch_and_not_for_each_row_or_layer(run):
-    """Three are veRL's own copies of the fields that only `auto` adds. Two check the routes, and one sizes the loss."""
-    [stock], [auto] = run["stock's waits"], run["auto's waits"]
-    assert auto[0] - stock[0] <= 5
-    assert auto[1] - stock[1] <= 6
+@pytest.mark.parametrize("backend", WAITS)
+def test_auto_waits_for_the_device_at_most_twice_in_a_micro_batch(run, backend):
+    """Once to check the routes, and once to size the loss. There are four rows and four layers."""
+    [stock], [auto] = run[backend, "waits", "stock"], run[backend, "waits", "auto"]
+    assert auto[0] - stock[0] == 1
+    assert auto[1] - stock[1] == 2
+
+
+def test_megatron_s_head_takes_under_a_quarter_of_stock_s_bytes_for_each_logit(run):
+    for stock, auto in zip(run["logit_bytes", ""], run["logit_bytes", "+tim=auto"], strict=True):
+        assert len(stock) == 4
+        assert {case: auto[case] for case in stock if auto[case] > stock[case] / 4} == {}
 
 
 def test_in_exact_mode_the_trainer_s_log_probs_are_the_engine_s(run):

@@ -263,7 +263,7 @@ def test_reference_policy_gets_the_head_alone(run: dict) -> None:
         ("no layout", "no MoE layers"),
         ("no routes", "no routed_experts"),
         ("sinkhorn", "moe_router_load_balancing_type=sinkhorn"),
-        ("later engine", "layer 0 replayed nothing"),
+        ("fused router", "layer 0 replayed nothing"),
         ("recomputed twice", "recomputed more often"),
         ("rounded logits", "did not come from float32 logits"),
     ],
@@ -271,4 +271,5 @@ def test_reference_policy_gets_the_head_alone(run: dict) -> None:
 def test_a_switch_that_cannot_take_effect_raises(run: dict, case: str, words: str) -> None:
     for messages in run["refusals"]:
         assert "nothing wrong" not in messages
+        assert "later engine" not in messages  # which disconnects the routers from veRL's own replay
         assert words in messages[case]

@@ -139,6 +139,7 @@ class RouteReplay(_Watcher):
             check_experts(routes, layout, "routes")
         self._shape = routes.shape[:2]
         self._routes = routes.flatten(0, 1).transpose(0, 1).clone(memory_format=torch.contiguous_format)
+        self._is_absent = self._routes[..., :1] < 0
         self._counts = torch.zeros(2, dtype=torch.long, device=routes.device)
         self._live: dict[int, Tensor] = {}
         self._input: Tensor | None = None
@@ -162,7 +163,8 @@ class RouteReplay(_Watcher):
         given = self._routes[index].to(live.device)
         if _backward_pass() < 0:
             self._live[index] = live.to(given.dtype)
-        return torch.where(given < 0, live, given).contiguous()  # as topk's are: some routers view them
+        is_absent = self._is_absent[index].to(live.device)
+        return torch.where(is_absent, live, given).contiguous()  # as topk's are: some routers view them
 
     def _start(self, hidden_states: Tensor) -> None:
         if hidden_states.shape[:2] != self._shape:
@@ -172,7 +174,9 @@ class RouteReplay(_Watcher):
             )
             self.fail(TimError(message))
             self._routes = torch.full_like(self._routes, -1)
+            self._is_absent = torch.ones_like(self._is_absent)
         self._routes = self._routes.to(hidden_states.device)
+        self._is_absent = self._is_absent.to(hidden_states.device)
         self._live, self._input = {}, hidden_states
 
     def _finish(self, hidden_states: Tensor) -> None:

@@ -144,6 +144,11 @@ def pad_routes(routes: Tensor, tokens: int) -> Tensor:
     return torch.cat([routes, filler.to(routes.dtype)])
 
 
+def unrouted(layout: RouteLayout, tokens: int) -> Tensor:
+    """So many rows of "no route", in `layout.dtype`."""
+    return pad_routes(torch.empty(0, len(layout.moe_layers), layout.top_k, dtype=layout.dtype), tokens)
+
+
 def no_route(routes: Tensor) -> int:
     """The id that fills a row with no route, in the type of `routes`."""
     return 255 if routes.dtype == torch.uint8 else -1
@@ -186,14 +191,19 @@ def signed(routes: Tensor, layout: RouteLayout) -> Tensor:
     return routes if routes.dtype.is_signed else routes.long()
 
 
-def check_experts(routes: Tensor, layout: RouteLayout, name: str, first: int = 0) -> None:
-    """Every row of signed [..., top-k] is all -1, or distinct experts that the model has. They count from `first`."""
+def bad_sites(routes: Tensor, layout: RouteLayout) -> Tensor:
+    """Which rows of signed [..., top-k] are neither all -1, nor distinct experts that the model has."""
     columns = routes.movedim(-1, 0).contiguous()
     lowest, highest = columns.amin(0), columns.amax(0)
     bad = (lowest < 0) | (highest > min(layout.experts - 1, torch.iinfo(routes.dtype).max))
     for shift in range(1, layout.top_k):
         bad |= (columns[shift:] == columns[:-shift]).any(0)
-    bad &= (lowest != -1) | (highest != -1)
+    return bad & ((lowest != -1) | (highest != -1))
+
+
+def check_experts(routes: Tensor, layout: RouteLayout, name: str, first: int = 0) -> None:
+    """Raises for the first of the `bad_sites`. Tokens count from `first`."""
+    bad = bad_sites(routes, layout)
     if bad.any():
         site = bad.nonzero()[0].tolist()
         raise TimError(

@@ -58,6 +58,8 @@ def install(
                 installed.counters.append(handle)
             else:
                 installed.counters += _on_fsdp(backend, tim, role == "actor", replays_sets, scheme, features, engine)
+            if role == "actor":
+                installed.counters += _loaders(backend, layout if tim.routing_replay else None, features)
             if tim.implied:
                 features.agree_before_passes(backend)
     features.when_off("routing_replay", functools.partial(stock.stop_verl_replay, process, installed.restored))
@@ -103,6 +105,16 @@ def _on_fsdp(
     reader = Reader.of(tim, sets, backend, features)
     mask = logit_mask(engine, backend.model_config) if tim.exact else None
     return [AlignedFsdp(backend, tim.routing_replay and is_actor, tim.fp32_lm_head, reader, tim.exact, features, mask)]
+
+
+def _loaders(backend: Any, layout: RouteLayout | None, features: Features) -> list[object]:
+    """After the features, whose patches then see a loaded micro-batch."""
+    from tim_adapters.verl.actor.loader import FsdpLoader, MegatronLoader
+
+    if getattr(backend.engine_config, "dynamic_context_parallel", False):  # which makes up micro-batches of its own
+        return []
+    kind = MegatronLoader if backend.engine_config.strategy == "megatron" else FsdpLoader
+    return [kind(backend, layout, features)]
 
 
 def _require_loss_scaling(backend: Any) -> None:

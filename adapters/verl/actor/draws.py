@@ -61,7 +61,7 @@ class Reader:
             try:
                 sets = decode_sets(_require(text, SETS_FIELD))
                 if self.features.falls_back("sampling_replay"):  # else the head checks them, in the pass
-                    sets.members(ids.cpu(), self.vocabulary)
+                    sets.members(ids, self.vocabulary)
                 return sets
             except TimError as error:
                 self.features.skip("sampling_replay", error)
@@ -93,8 +93,9 @@ def _rows(micro_batch: TensorDict, name: str) -> Iterator[tuple[str | None, Tens
         texts = [(fields or {}).get(name) for fields in tu.get(micro_batch, "extra_fields")]
     else:
         texts = [None] * len(micro_batch)
-    masks = micro_batch["loss_mask"].unbind()
-    for text, ids, mask in zip(texts, micro_batch["input_ids"].unbind(), masks, strict=True):
+    # Whole, since each row on its own would wait for the device.
+    masks = micro_batch["loss_mask"].cpu().unbind()
+    for text, ids, mask in zip(texts, micro_batch["input_ids"].cpu().unbind(), masks, strict=True):
         yield text, ids, not mask.any()
 
 

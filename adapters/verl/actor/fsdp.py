@@ -110,12 +110,12 @@ class AlignedFsdp:
             tu.assign_non_tensor(micro_batch, use_fused_kernels=True)
             inputs, output_args = original(micro_batch=micro_batch)
         model, ids = self._backend.module, micro_batch["input_ids"]
-        lengths = ids.offsets().diff()
+        lengths = functools.cache(ids.offsets().diff().tolist)  # which waits for the device
 
         def lay_out(values: Tensor, fill: float) -> Tensor:
             """A value for each token, padded, or packed and sliced, as veRL has just done with the ids."""
             if (padding := packed_padding(output_args)) is None:
-                return torch.nn.utils.rnn.pad_sequence(list(values.split(lengths.tolist())), True, fill)
+                return torch.nn.utils.rnn.pad_sequence(list(values.split(lengths())), True, fill)
             values = torch.cat([values, values.new_full((padding, *values.shape[1:]), fill)])[None]
             return slice_input_tensor(values, dim=1, padding=False) if self._backend.use_ulysses_sp else values
 

@@ -1,4 +1,7 @@
-"""Mends and checks veRL's routing replay in a Megatron backend. veRL still shards the routes and queues them."""
+"""Feeds and checks veRL's replaying routers in a Megatron backend.
+
+veRL's own way to lay routes out waits for the device in each layer and for each row, and knows only packed rows.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -6,12 +9,13 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from megatron.core.tensor_parallel import scatter_to_sequence_parallel_region
+from megatron.core import parallel_state
 from megatron.core.transformer.moe.router import TopKRouter
 from tensordict import TensorDict
 from torch import Tensor
 from torch.nn import Module
-from verl.models.mcore.util import preprocess_bshd_engine
+from verl.models.mcore.util import preprocess_bshd_engine, preprocess_thd_engine
+from verl.utils.device import get_device_id
 from verl.utils.megatron.router_replay_patch import RouterReplayAction
 from verl.utils.megatron.router_replay_utils import (
     build_r3_replay_mask,
@@ -22,13 +26,16 @@ from verl.utils.tensordict_utils import assign_non_tensor, get_non_tensor_data
 
 from tim_adapters.patch import Original, patch
 from tim_adapters.verl.actor.features import Features
+from tim_adapters.verl.actor.loader import sent
 from tim_adapters.verl.actor.routes import ROUTES, read_routes
+from tim_adapters.verl.actor.stock import set_until_undone
 from tim_adapters.verl.compat import MEGATRON_BACKEND, MEGATRON_REPLAY
 from tim_adapters.verl.settings.megatron import require_layout
 from tim_plugin import TimError
 from tim_plugin.data.routes import RouteLayout
 
 _MEGATRON = "actor_rollout_ref.actor.megatron"
+_REPLAY_FLAGS = ("enable_routing_replay", "moe_enable_routing_replay")
 
 
 class Replay:
@@ -40,8 +47,9 @@ class Replay:
         self._routers = {chunk: _routers(chunk, layout, features) for chunk in unwrap_model(backend.module)}
         self._layout = layout
         self._features = features
-        self._config = backend.tf_config
-        self._is_packed = backend.engine_config.use_remove_padding
+        self._backend = backend
+        modules = (module for chunk in self._routers for module in chunk.modules())
+        self._configs = {id(module.config): module.config for module in modules if isinstance(module, TopKRouter)}
         self._is_reference = self._forward_only = False
         for router in itertools.chain(*self._routers.values()):
             features.attach(router, router.replay, undo)
@@ -65,35 +73,39 @@ class Replay:
 
     @patch(f"{MEGATRON_BACKEND}.forward_backward_batch", expects=("data", "loss_function", "forward_only"))
     def _batch(self, original: Original, data: TensorDict, loss_function: object, forward_only: bool = False) -> object:
-        """`routing_replay`: asks for replay in every pass, and drops what a failed pass has left queued."""
-        for router in itertools.chain(*self._routers.values()):
-            router.replay.clear_indices()
-            router.replay.clear_router_replay_action()
-        assign_non_tensor(data, enable_routing_replay=not self._is_reference)
+        """`routing_replay`: switches veRL's feeding of the routers off for a pass, and leaves no routes queued."""
+        assign_non_tensor(data, enable_routing_replay=False)
         self._forward_only = forward_only
-        return original(data, loss_function, forward_only=forward_only)
-
-    @patch(f"{MEGATRON_BACKEND}.prepare_model_inputs", expects=("batch",))
-    def _inputs(self, original: Original, batch: TensorDict) -> object:
-        """`routing_replay`: checks the routes, and pads them where the tokens are padded, as veRL does not."""
-        if self._is_reference:
-            return original(batch)
-        batch = batch.copy()
-        routes = read_routes(batch, self._layout, self._features)
-        batch["routed_experts"] = torch.nested.nested_tensor_from_jagged(routes, batch["input_ids"].offsets())
-        if not self._is_packed:
-            routes = _padded_routes(batch, self._config)
+        with ExitStack() as undo:
+            set_until_undone(self._backend, "enable_routing_replay", False, undo)
+            # With these on, each layer waits for a count of its tokens, in case a route names an expert twice.
+            for config, name in itertools.product(self._configs.values(), _REPLAY_FLAGS):
+                if hasattr(config, name):
+                    set_until_undone(config, name, False, undo)
             for router in itertools.chain(*self._routers.values()):
-                router.padded_routes = routes[:, router.column]
-        return original(batch)
+                undo.callback(router.replay.clear_indices)
+                undo.callback(router.replay.clear_router_replay_action)
+            return original(data, loss_function, forward_only=forward_only)
 
     @patch(f"{MEGATRON_BACKEND}.forward_step", expects=("batch_iter", "model"))
-    def _step(self, original: Original, batch_iter: object, model: Module, *args: object, **kwargs: object) -> object:
-        """`routing_replay`: checks that every router replayed."""
-        output = original(batch_iter, model, *args, **kwargs)
-        if not self._is_reference:
-            for router in self._routers[unwrap_model(model)]:
-                router.finish_forward(has_backward=not self._forward_only)
+    def _step(
+        self, original: Original, batch_iter: Iterator[TensorDict], model: Module, *args: object, **kwargs: object
+    ) -> object:
+        """`routing_replay`: checks the routes, gives each router its own, and checks that every router replayed."""
+        if self._is_reference:
+            return original(batch_iter, model, *args, **kwargs)
+        batch = next(batch_iter)
+        tokens = sent(_tokens_of_sites(batch, self._backend))
+        batch = batch.to(get_device_id())
+        routes = read_routes(batch, self._layout, self._features).index_select(0, tokens.clamp(min=0))
+        routes.masked_fill_(tokens[:, None, None] < 0, -1)
+        routers = self._routers[unwrap_model(model)]
+        for router in routers:
+            router.start_forward(routes)
+        del routes
+        output = original(iter([batch]), model, *args, **kwargs)
+        for router in routers:
+            router.finish_forward(has_backward=not self._forward_only)
         return output
 
 
@@ -102,8 +114,7 @@ class _Router:
 
     def __init__(self, layer: int, layout: RouteLayout, replay: Any, features: Features) -> None:
         self.replay = replay
-        self.column = layout.moe_layers.index(layer)
-        self.padded_routes: Tensor | None = None
+        self._column = layout.moe_layers.index(layer)
         self._layer = layer
         self._dtype = torch.promote_types(layout.dtype, torch.int8)
         self._features = features
@@ -115,12 +126,16 @@ class _Router:
         counts, self._rerouted, self._replayed = (self._rerouted, self._replayed), 0, 0
         return counts
 
+    def start_forward(self, routes: Tensor) -> None:
+        """From [sites, MoE layers, top-k]. A site with no route routes by itself."""
+        own = routes[:, self._column].to(self._dtype, copy=True)
+        self.replay.set_target_indices(own, replay_mask=own[:, 0] >= 0)
+        self.replay.set_router_replay_action(RouterReplayAction.REPLAY_FORWARD)
+
     def finish_forward(self, has_backward: bool) -> None:
         if not self._has_replayed:
-            self._fail(
-                "replayed nothing in a forward pass. A fused router skips veRL's replay, and building another "
-                "Megatron backend with router_replay after the actor disconnects it"
-            )
+            self._fail("replayed nothing in a forward pass. A fused router skips veRL's replay")
+        self.replay.set_router_replay_action(RouterReplayAction.REPLAY_BACKWARD)
         if not (has_backward and self._may_be_recomputed):  # veRL would keep every micro-batch's routes
             self.replay.clear_indices()
         self._has_replayed = False
@@ -128,15 +143,6 @@ class _Router:
     def _fail(self, problem: str) -> None:
         message = f"routing_replay is on, but the router of layer {self._layer} {problem}. Switch that or replay off"
         self._features.fail(ROUTES, TimError(message))
-
-    @patch(f"{MEGATRON_REPLAY}.set_target_indices", expects=("topk_indices", "replay_mask"))
-    def _set_known_routes(self, original: Original, topk_indices: Tensor, replay_mask: Tensor) -> None:
-        """`routing_replay`: any token with no route routes by itself, and routes are queued in a narrow type."""
-        if self.padded_routes is None:
-            original(topk_indices.to(self._dtype), replay_mask=replay_mask.bool() & (topk_indices[:, 0] >= 0))
-        else:
-            original(self.padded_routes.to(self._dtype, copy=True), replay_mask=self.padded_routes[:, 0] >= 0)
-            self.padded_routes = None
 
     @patch(f"{MEGATRON_REPLAY}.get_replay_topk", expects=("scores", "topk", "default_compute_topk"))
     def _choose_and_count(
@@ -159,7 +165,7 @@ class _Router:
         if is_recompute and given is None:
             self._fail("was recomputed more often than veRL has routes for, as under two levels of recompute")
         elif given is not None and len(given) != len(scores):
-            self._fail(f"saw {len(scores)} tokens, where veRL has laid out routes for {len(given)}")
+            self._fail(f"saw {len(scores)} tokens, where routes are laid out for {len(given)}")
             if is_recompute:
                 del replay.replay_backward_list[0], replay.replay_backward_mask_list[0]
             return own
@@ -171,18 +177,32 @@ class _Router:
         return weights, experts
 
 
-def _padded_routes(batch: TensorDict, config: Any) -> Tensor:
-    """[this rank's sites, MoE layers, top-k], in the routers' order: by position, and then by row. -1 is no route."""
+def _tokens_of_sites(batch: TensorDict, backend: Any) -> Tensor:
+    """The token at each of this rank's sites, counted through all rows, or -1 where none is replayed.
+
+    veRL packs or pads the tokens' numbers as it will the tokens, and does so on the host, where the batch still is.
+    """
+    config = backend.tf_config
     ids = batch["input_ids"]
-    routes = batch["routed_experts"].values()
     is_replayed = build_r3_replay_mask(ids, batch["response_mask"]).values()
-    shifted = (routes.short() + 1) * is_replayed[:, None, None]  # veRL pads with 0
-    padded, _, _ = preprocess_bshd_engine(
-        torch.nested.nested_tensor_from_jagged(shifted, ids.offsets()),
-        use_fp8_padding=config.fp8 in ("e4m3", "hybrid"),
-        forced_max_seqlen=get_non_tensor_data(batch, "forced_max_seqlen", None),
-    )
-    return scatter_to_sequence_parallel_region(padded.transpose(0, 1)).flatten(0, 1) - 1
+    from_one = torch.arange(1, len(is_replayed) + 1, device=ids.device) * is_replayed  # veRL pads with 0
+    numbers = torch.nested.nested_tensor_from_jagged(from_one, ids.offsets())
+    pads_for_fp8 = config.fp8 in ("e4m3", "hybrid")
+    if backend.engine_config.use_remove_padding:
+        is_contiguous = getattr(config, "experimental_attention_variant", None) == "dsv4_hybrid"
+        laid, _, _ = preprocess_thd_engine(
+            numbers,
+            use_fp8_padding=pads_for_fp8,
+            local_cp_size=get_non_tensor_data(batch, "local_cp_size", None),
+            min_local_rows=config.csa_window_size if is_contiguous else None,
+            cp_layout="contiguous" if is_contiguous else "zigzag",
+        )
+    else:
+        width = get_non_tensor_data(batch, "forced_max_seqlen", None)
+        laid, _, _ = preprocess_bshd_engine(numbers, use_fp8_padding=pads_for_fp8, forced_max_seqlen=width)
+    # Routers see their sites by position and then by row, and sequence parallelism splits the positions.
+    parts = laid.T.chunk(parallel_state.get_tensor_model_parallel_world_size())
+    return parts[parallel_state.get_tensor_model_parallel_rank()].flatten() - 1
 
 
 def _routers(chunk: Any, layout: RouteLayout, features: Features) -> list[_Router]:

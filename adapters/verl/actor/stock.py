@@ -18,7 +18,7 @@ def stop_verl_replay(process: Any, undo: ExitStack) -> None:
     from verl.utils.megatron.router_replay_patch import RouterReplay
 
     for owner in (compat.actor_worker(process), *compat.backends(process, "actor")):
-        _set(owner, "enable_routing_replay", False, undo)
+        set_until_undone(owner, "enable_routing_replay", False, undo)
     RouterReplay.clear_global_indices()
     RouterReplay.clear_global_router_replay_action()
 
@@ -38,10 +38,10 @@ def restore_fused_kernel(process: Any, undo: ExitStack) -> None:
             kernel = (backend.model_config.fused_kernel_options or {}).get("impl_backend")
             undo.callback(setattr, type(model), "forward", type(model).forward)
             patch_forward_with_backends(model, True, kernel)
-        _set(config, "use_fused_kernels", True, undo)
+        set_until_undone(config, "use_fused_kernels", True, undo)
 
 
-def _set(owner: object, name: str, value: object, undo: ExitStack) -> None:
+def set_until_undone(owner: object, name: str, value: object, undo: ExitStack) -> None:
     if getattr(owner, name) != value:
         undo.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)

@@ -23,7 +23,7 @@ from tim_plugin import TimError
 from tim_plugin.data.calls import EngineCall
 from tim_plugin.data.image_check import RowImages, checksum
 from tim_plugin.data.passthrough import Audit, audit, reencoding_differs
-from tim_plugin.data.routes import RouteLayout, pad_routes, validate_routes
+from tim_plugin.data.routes import RouteLayout, unrouted, validate_routes
 from tim_plugin.data.set_codec import decode_sets, decode_top, encode_sets, encode_top
 from tim_plugin.errors import describe
 
@@ -224,7 +224,7 @@ def _attach(output: AgentLoopOutput, rollout: _Rollout, wanted: Wanted, differs:
                 routes = _valid_routes(given, wanted.layout, mask, rollout)
     fields |= draws or _draws(Audit(None, []), len(token_ids), wanted)
     if wanted.layout:
-        routes = pad_routes(_no_routes(wanted.layout), len(token_ids)) if routes is None else routes
+        routes = unrouted(wanted.layout, len(token_ids)) if routes is None else routes
         output.routed_experts = routes.numpy()
 
     trace = {
@@ -254,12 +254,8 @@ def _valid_routes(routes: object, layout: RouteLayout, mask: list[int], rollout:
     if rollout.routes_problem:
         raise TimError(rollout.routes_problem)
     if routes is None and not any(mask):  # the proxy forced every token, so none is replayed
-        routes = _no_routes(layout)
+        routes = unrouted(layout, 0)
     return validate_routes(routes, layout, mask, f"the agent loop {rollout.loop!r}")
-
-
-def _no_routes(layout: RouteLayout) -> torch.Tensor:
-    return torch.empty(0, len(layout.moe_layers), layout.top_k, dtype=layout.dtype)
 
 
 def _audit(output: AgentLoopOutput, token_ids: list[int], mask: list[int], calls: list[EngineCall]) -> Audit:

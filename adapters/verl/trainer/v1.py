@@ -1,22 +1,17 @@
 """Hooks for veRL's V1 trainers (`sync`, `colocate_async`, `separate_async`), whose batches live in TransferQueue."""
 
 import functools
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import transfer_queue as tq
-from tensordict import TensorDict
 from transfer_queue import KVBatchMeta
 
 from tim_adapters.patch import Original, patch
-from tim_adapters.verl.agent.trace import read_trace
 from tim_adapters.verl.compat import V1_TRAINER
-from tim_adapters.verl.fields import ROW_FIELD, SETS_FIELD, TRACE_FIELD, WEIGHTS_FIELD
+from tim_adapters.verl.fields import ROUTES_FIELD, ROW_FIELD, SETS_FIELD, WEIGHTS_FIELD
 from tim_adapters.verl.trainer.driver import Driver, require_log_probs
-from tim_adapters.verl.workers import START_SECONDS
+from tim_adapters.verl.trainer.queue import BatchReader, Sampled, get, put, rows_of
 from tim_plugin.data.batch import fill_unusable
-from tim_plugin.data.passthrough import Audit
 from tim_plugin.data.rollouts import Rollouts
 from tim_plugin.data.routes import RouteLayout
 from tim_plugin.data.set_codec import decode_sizes
@@ -24,18 +19,11 @@ from tim_plugin.data.set_codec import decode_sizes
 Metrics = dict[str, float]
 
 
-class Tokens(NamedTuple):
-    """Each row's ids, and their audit."""
-
-    ids: list[torch.Tensor]
-    audits: list[Audit | None]
-
-
 class Hooks:
     def __init__(self, trainer: Any, driver: Driver) -> None:
-        self._trainer, self._driver = trainer, driver
-        self._reader = ThreadPoolExecutor(1, "tim-tokens")
-        self._reading: tuple[list[str], Future[Tokens]] | None = None
+        self._trainer = trainer
+        self._driver = driver
+        self._reader = BatchReader()
 
     @patch(f"{V1_TRAINER}.fit", expects=("agent_loop_manager",))
     def _fit(self, original: Original, agent_loop_manager: object) -> object:
@@ -53,20 +41,20 @@ class Hooks:
 
     @patch(f"{V1_TRAINER}._compute_old_log_prob", expects=("batch", "metrics"))
     def _old_log_probs(self, original: Original, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
-        """Every recipe: checks the tokens during the recompute. `exact`: skips it if the current weights sampled."""
-        driver, trainer, keys = self._driver, self._trainer, list(batch.keys)
-        tokens = self._reader.submit(read_tokens, keys, batch.partition_id)
-        self._reading = keys, tokens
+        """Every recipe: reads the batch during the recompute. `exact`: skips that if the current weights sampled."""
+        driver = self._driver
+        trainer = self._trainer
+        self._reader.start(batch)
         if driver.exact:
             # With several updates to a sync, the weights have moved on by the second.
             current = trainer.parameter_sync_step == 1 and _sampled_by(
-                batch, tokens.result(START_SECONDS), trainer.global_steps - 1
+                batch, self._reader.sampled(), trainer.global_steps - 1
             )
             driver.bypass = driver.exact.skips_recompute(current)
             if driver.bypass:
-                data = _get(batch, "rollout_log_probs")
-                require_log_probs(data)
-                _put(batch, old_log_probs=data["rollout_log_probs"])
+                columns = self._reader.sampled().columns
+                require_log_probs(columns)
+                put(batch, old_log_probs=columns["rollout_log_probs"])
                 return batch
         return original(batch, metrics)
 
@@ -75,10 +63,10 @@ class Hooks:
         """`bypass`: keeps the rollout's unusable log-probs out of a KL penalty in the reward."""
         batch = original(batch, metrics)
         if self._driver.bypass and self._driver.rewrites_loss and self._trainer.config.algorithm.use_kl_in_reward:
-            data = _get(batch, "old_log_probs", "ref_log_prob")
+            data = get(batch, "old_log_probs", "ref_log_prob")
             old = data["old_log_probs"]
             values = fill_unusable(old.values(), data["ref_log_prob"].values())
-            _put(batch, old_log_probs=torch.nested.nested_tensor_from_jagged(values, old.offsets()))
+            put(batch, old_log_probs=torch.nested.nested_tensor_from_jagged(values, old.offsets()))
         return batch
 
     @patch(f"{V1_TRAINER}._compute_advantage", expects=("batch", "metrics"))
@@ -89,7 +77,7 @@ class Hooks:
         step = self._trainer.global_steps
 
         def read() -> Rollouts:
-            rollouts = read_batch(batch, self._tokens(batch), step - 1, driver.bypass, driver.layout)
+            rollouts = read_batch(batch, self._reader, step - 1, driver.bypass, driver.layout)
             if driver.replays_sets:
                 rollouts.load_kept_sizes = functools.partial(_kept_sizes, batch)
             return rollouts
@@ -116,37 +104,26 @@ class Hooks:
         self._driver.after_update()
         return batch
 
-    def _tokens(self, batch: KVBatchMeta) -> Tokens:
-        """Those read during the recompute, unless a subclass has skipped that, or changed the rows since."""
-        reading, self._reading = self._reading, None
-        if reading and reading[0] == list(batch.keys):
-            return reading[1].result(START_SECONDS)
-        return read_tokens(batch.keys, batch.partition_id)
 
-
-def read_tokens(keys: list[str], partition: str) -> Tokens:
-    data = tq.kv_batch_get(keys=keys, partition_id=partition, select_fields=["input_ids", "extra_fields"])
-    ids, traces = _rows(data["input_ids"]), (fields.get(TRACE_FIELD) for fields in data["extra_fields"])
-    return Tokens(ids, list(map(read_trace, traces, ids)))
-
-
-def read_batch(batch: KVBatchMeta, tokens: Tokens, version: int, bypass: bool, layout: RouteLayout | None) -> Rollouts:
+def read_batch(
+    batch: KVBatchMeta, reader: BatchReader, version: int, bypass: bool, layout: RouteLayout | None
+) -> Rollouts:
     """Its rows as they are packed in the queue. Advantages and routes stay there until a capture asks for some."""
-    # loss_mask is the response mask from before any rejection by veRL.
-    data = _get(batch, "loss_mask", "rollout_log_probs", *([] if bypass else ["old_log_probs"]))
-    require_log_probs(data)
-    mask = _rows(data["loss_mask"])
+    sampled = reader.finish(batch, with_old=not bypass)
+    columns = sampled.columns
+    require_log_probs(columns)
+    mask = rows_of(columns["loss_mask"])
     return Rollouts(
         ids=list(batch.keys),
-        token_ids=tokens.ids,
-        prompt_lengths=[len(ids) - len(response) for ids, response in zip(tokens.ids, mask, strict=True)],
+        token_ids=sampled.ids,
+        prompt_lengths=[len(ids) - len(response) for ids, response in zip(sampled.ids, mask, strict=True)],
         mask=mask,
-        rollout_log_probs=_rows(data["rollout_log_probs"]),
-        old_log_probs=None if bypass else _rows(data["old_log_probs"]),
+        rollout_log_probs=rows_of(columns["rollout_log_probs"]),
+        old_log_probs=None if bypass else rows_of(columns["old_log_probs"]),
         advantages=functools.partial(_some_rows, batch, "advantages", torch.float32),
-        audits=tokens.audits,
+        audits=sampled.audits,
         trainer_version=version,
-        load_routes=functools.partial(_some_rows, batch, "routed_experts", layout.dtype) if layout else None,
+        load_routes=functools.partial(_some_rows, batch, ROUTES_FIELD, layout.dtype) if layout else None,
         route_bytes=layout.token_bytes if layout else 0,
     )
 
@@ -157,36 +134,18 @@ def write_weights(batch: KVBatchMeta, weights: list[torch.Tensor] | None, bypass
         fields[WEIGHTS_FIELD] = torch.nested.as_nested_tensor(weights, layout=torch.jagged)
     if bypass:
         fields[ROW_FIELD] = torch.arange(len(batch))
-    return _put(batch, **fields) if fields else batch
+    return put(batch, **fields) if fields else batch
 
 
-def _get(batch: KVBatchMeta, *fields: str) -> TensorDict:
-    return tq.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=list(fields))
-
-
-def _rows(nested: Any) -> list[torch.Tensor]:
-    return nested.values().split(nested.offsets().diff().tolist())
-
-
-def _sampled_by(batch: KVBatchMeta, tokens: Tokens, version: int) -> bool:
+def _sampled_by(batch: KVBatchMeta, sampled: Sampled, version: int) -> bool:
     """Whether every token is known to come from this version of the weights."""
-    real = (audit for audit, tag in zip(tokens.audits, batch.tags, strict=True) if not tag.get("is_padding"))
+    real = (audit for audit, tag in zip(sampled.audits, batch.tags, strict=True) if not tag.get("is_padding"))
     return all(audit and {part[2] for part in audit.versions} == {version} for audit in real)
 
 
 def _some_rows(batch: KVBatchMeta, field: str, dtype: torch.dtype, rows: list[int]) -> list[torch.Tensor]:
-    keys = [batch.keys[row] for row in rows]
-    data = tq.kv_batch_get(keys=keys, partition_id=batch.partition_id, select_fields=[field])
-    return [values.to(dtype) for values in data[field].unbind()]
+    return [values.to(dtype) for values in get(batch, field, rows=rows)[field].unbind()]
 
 
 def _kept_sizes(batch: KVBatchMeta, rows: list[int]) -> list[torch.Tensor | None]:
-    keys = [batch.keys[row] for row in rows]
-    data = tq.kv_batch_get(keys=keys, partition_id=batch.partition_id, select_fields=["extra_fields"])
-    return [decode_sizes(fields.get(SETS_FIELD)) for fields in data["extra_fields"]]
-
-
-def _put(batch: KVBatchMeta, **fields: torch.Tensor) -> KVBatchMeta:
-    return tq.kv_batch_put(
-        keys=batch.keys, partition_id=batch.partition_id, fields=TensorDict(fields, batch_size=len(batch))
-    )
+    return [decode_sizes(fields.get(SETS_FIELD)) for fields in get(batch, "extra_fields", rows=rows)["extra_fields"]]

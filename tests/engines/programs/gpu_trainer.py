@@ -116,7 +116,7 @@ class Trainer:
 
     def recompute(self, fields, **options):
         """The log-probs, on the ranks that have them."""
-        batch = self._batch(fields, calculate_entropy=True, compute_loss=False, **options)
+        batch = self._batch(fields, **{"calculate_entropy": True, "compute_loss": False} | options)
         return _log_probs(self.worker.compute_log_prob(batch))
 
     def reference(self, fields):

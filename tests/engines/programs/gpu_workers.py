@@ -179,7 +179,7 @@ def rounded_head(line):
 
 def waits(line):
     """How often the host waits for the device in the recompute and the update of one micro-batch."""
-    trainer, rows = build(f"{line} @actor.ppo_max_token_len_per_gpu={sum(LENGTHS)}")
+    trainer, rows = build(f"{line} @model.path=deep @actor.ppo_max_token_len_per_gpu={sum(LENGTHS)}")
     step(trainer, rows)  # with the checks that run once
     counts = []
     for call in (trainer.recompute, trainer.update):
@@ -187,6 +187,29 @@ def waits(line):
             call(rows)
         counts.append(usage.waits)
     return counts
+
+
+def logit_bytes(line):
+    """The peak of one micro-batch, in bytes for each logit of this rank's shard, on a model that is nearly all head."""
+    lengths = (128, 128)
+    settings = f"@model.path=wide @actor.ppo_max_token_len_per_gpu={sum(lengths)} @actor.entropy_coeff=0.01"
+    trainer, _ = build(f"{line} {settings}")
+    rows = trainer.rows(lengths)
+    step(trainer, rows)  # for the optimizer's state
+    config = trainer.backend.tf_config
+    shards = config.tensor_model_parallel_size * config.context_parallel_size
+    logits = sum(lengths) * trainer.backend.model_config.hf_config.vocab_size / shards
+
+    def peak(call, **options):
+        gc.collect()
+        with simulated_gpu.measured() as usage:
+            call(rows, **options)
+        return usage.added / logits
+
+    calls = {"recompute": trainer.recompute, "update": trainer.update}
+    return {
+        (name, entropy): peak(calls[name], calculate_entropy=entropy) for name in calls for entropy in (False, True)
+    }
 
 
 def no_mixed_product(line):

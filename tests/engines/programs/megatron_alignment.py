@@ -194,6 +194,9 @@ def refusals(layout, inputs):
     def round_logits(engine):
         unwrap_model(engine.module[0]).register_forward_hook(lambda _, args, logits: logits.bfloat16())
 
+    def skip_replay(engine):
+        next(module for module in modules(engine) if isinstance(module, TopKRouter)).router_replay = None
+
     def recompute_twice(engine):
         def again(router, args, _):
             if torch.is_grad_enabled():
@@ -213,6 +216,7 @@ def refusals(layout, inputs):
     attempt("no routes", changes={"routed_experts": None})
     attempt("sinkhorn", transformer={"moe_router_load_balancing_type": "sinkhorn", "moe_aux_loss_coeff": 0})
     attempt("later engine", lambda _: apply_router_replay_patch())
+    attempt("fused router", skip_replay)
     attempt("rounded logits", round_logits)
     return messages
 

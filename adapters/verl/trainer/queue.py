@@ -1,0 +1,103 @@
+"""The driver's reads from veRL's TransferQueue, and its writes. What can be read during the recompute is read then."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+import transfer_queue as tq
+from tensordict import TensorDict
+from torch import Tensor
+from transfer_queue import KVBatchMeta
+
+from tim_adapters.patch import Original, patch
+from tim_adapters.verl.agent.trace import read_trace
+from tim_adapters.verl.fields import TRACE_FIELD
+from tim_adapters.verl.workers import START_SECONDS
+from tim_plugin.data.passthrough import Audit
+
+# loss_mask is the response mask from before any rejection by veRL.
+_SAMPLED = ("loss_mask", "rollout_log_probs")
+_COLUMNS = (*_SAMPLED, "old_log_probs")
+
+
+class Sampled(NamedTuple):
+    """A batch as the rollout left it: each row's place in the queue, its ids and their audit, and nested `columns`."""
+
+    indexes: list[int]
+    ids: list[Tensor]
+    audits: list[Audit | None]
+    columns: dict[str, Tensor]
+
+
+class BatchReader:
+    """veRL's driver writes the old log-probs to the queue itself, so they are taken on their way there."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "tim-reader")
+        self._keys: list[str] = []
+        self._reading: Future[Sampled] | None = None
+        # For each column, the rows and the values of its latest write since `start`.
+        self._written: dict[str, tuple[list[int], object]] = {}
+        self._note_write.install(self)
+
+    def start(self, batch: KVBatchMeta) -> None:
+        """Before the recompute."""
+        self._keys = list(batch.keys)
+        self._written = {}
+        self._reading = self._thread.submit(read_sampled, self._keys, batch.partition_id)
+
+    def sampled(self) -> Sampled:
+        assert self._reading
+        return self._reading.result(START_SECONDS)
+
+    def finish(self, batch: KVBatchMeta, with_old: bool) -> Sampled:
+        """With the columns as the queue now has them. A subclass may have skipped `start`, or changed the rows."""
+        if not self._reading or self._keys != list(batch.keys):
+            self.start(batch)
+        try:
+            sampled = self.sampled()
+        finally:
+            self._reading = None
+        written = self._written
+        self._written = {}
+        columns = {name: values for name, values in sampled.columns.items() if name not in written}
+        for name, (indexes, values) in written.items():
+            if indexes == sampled.indexes and isinstance(values, Tensor) and values.layout == torch.jagged:
+                columns[name] = values.contiguous()
+        if missing := [name for name in (_COLUMNS if with_old else _SAMPLED) if name not in columns]:
+            columns |= get(batch, *missing).items()
+        return sampled._replace(columns=columns)
+
+    @patch("transfer_queue.client:AsyncTransferQueueClient.async_put", expects=("data", "metadata"))
+    def _note_write(
+        self, original: Original, client: object, data: TensorDict, metadata: Any = None, *args: object, **kwargs: Any
+    ) -> object:
+        """Every recipe, V1: keeps the log-probs that the driver writes, which spares reading them back."""
+        if self._reading and metadata is not None:
+            self._written |= {name: (list(metadata.global_indexes), data[name]) for name in _COLUMNS if name in data}
+        return original(client, data, metadata, *args, **kwargs)
+
+
+def read_sampled(keys: list[str], partition: str) -> Sampled:
+    data = tq.kv_batch_get(keys=keys, partition_id=partition, select_fields=["input_ids", "extra_fields", *_SAMPLED])
+    ids = rows_of(data["input_ids"])
+    audits = [read_trace(fields.get(TRACE_FIELD), row) for fields, row in zip(data["extra_fields"], ids, strict=True)]
+    columns = {name: data[name] for name in _SAMPLED if name in data}
+    meta = tq.get_client().kv_retrieve_meta(keys=keys, partition_id=partition, create=False)
+    return Sampled(list(meta.global_indexes), ids, audits, columns)
+
+
+def get(batch: KVBatchMeta, *fields: str, rows: list[int] | None = None) -> TensorDict:
+    """Those of the fields that the batch has, of all its rows by default."""
+    keys = batch.keys if rows is None else [batch.keys[row] for row in rows]
+    return tq.kv_batch_get(keys=keys, partition_id=batch.partition_id, select_fields=list(fields))
+
+
+def put(batch: KVBatchMeta, **fields: Tensor) -> KVBatchMeta:
+    return tq.kv_batch_put(
+        keys=batch.keys, partition_id=batch.partition_id, fields=TensorDict(fields, batch_size=len(batch))
+    )
+
+
+def rows_of(nested: Any) -> list[Tensor]:
+    return nested.values().split(nested.offsets().diff().tolist())
