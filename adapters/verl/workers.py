@@ -6,7 +6,7 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import ray
@@ -21,6 +21,8 @@ STEP_SECONDS = 120
 # The same at start-up, when an actor may still be loading its model or compiling.
 START_SECONDS = 1800
 _TRIES = 3
+# One for the process's life, since cuDNN keeps its compiled plans for each thread.
+_CALL_THREAD = ThreadPoolExecutor(1, "tim-call")
 
 
 def wait(calls: list[Any], seconds: float | None = None) -> list[Any]:
@@ -99,8 +101,18 @@ def _late(seconds: float) -> TimeoutError:
 
 
 def on_own_device(process: object, function: Callable[..., Answer], *args: object) -> Answer:
-    """The current device belongs to a thread, and in a worker with async methods Ray makes this call on another than
-    theirs. Where Ray leaves all devices visible, that thread would be on device 0, and not the one that veRL chose."""
+    """`function(process, *args)`, on a thread with a whole stack and on the worker's device.
+
+    In an actor with async methods, Ray makes this call on a fiber whose stack is 256 KB, with no guard page. A forward
+    pass or a compiler can overrun that, which damages the heap and kills the worker.
+    """
+    if threading.current_thread() is threading.main_thread():
+        return _call_on_device(process, function, *args)
+    return _CALL_THREAD.submit(_call_on_device, process, function, *args).result()
+
+
+def _call_on_device(process: object, function: Callable[..., Answer], *args: object) -> Answer:
+    """The current device belongs to a thread. Where Ray leaves all devices visible, a new one would be on device 0."""
     from verl.single_controller.base import Worker
     from verl.utils.device import get_torch_device
     from verl.utils.ray_utils import ray_noset_visible_devices
