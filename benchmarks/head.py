@@ -55,8 +55,8 @@ def run(path: str, work: Work, states: Tensor, weight: Tensor, tokens: Tensor) -
     with torch.set_grad_enabled(work != "recompute"):
         log_probs, entropy = (_PATHS | {_TRITON: _verl_triton})[path](states, weight, tokens, work != "update")
     if work != "recompute":
-        loss = log_probs.sum() if work == "update" or entropy is None else log_probs.sum() + entropy.sum()
-        torch.autograd.grad(loss, (states, weight))
+        scores = [log_probs] if work == "update" or entropy is None else [log_probs, entropy]
+        torch.autograd.grad(scores, (states, weight), [torch.ones_like(values) for values in scores])
 
 
 @functools.cache

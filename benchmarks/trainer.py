@@ -35,8 +35,8 @@ ARMS = {
     "veRL, fused in Triton": f"{_FUSED}triton",
     "exact": "+tim=exact @rollout.name=tim",
 }
-_ROWS = 4
-_REPEATS = 5
+_ROWS = 2
+_REPEATS = 3
 
 
 def _stages(folder: Path, line: str, tokens: int) -> dict[str, Callable[[], object]]:

@@ -33,5 +33,5 @@ def test_on_the_simulated_gpu_the_kernels_are_accurate_and_invariant(tmp_path):
 
 
 def test_every_kernel_compiles_for_sm_80_and_sm_90(tmp_path):
-    names = "attention convolve delta_replay delta_reverse delta_rule keys matmul norm outer pointwise queries row_sum"
-    assert f"compiled {names} softmax" in run("compile", tmp_path)
+    names = "attention convolve delta_replay delta_reverse delta_rule keys matmul norm norm_gradient outer pointwise"
+    assert f"compiled {names} queries row_sum softmax" in run("compile", tmp_path)

@@ -48,6 +48,7 @@ def compile_all():
         assert "atom." not in binary.asm["ptx"] and "tf32" not in binary.asm["ptx"]
         if binary.name in PRODUCTS and "*bf16" in binary.src.signature.values():
             assert "mma" in binary.asm["ptx"]  # tensor cores
+    assert all("ld.global.v4" in binary.asm["ptx"] for binary in binaries if binary.name == "pointwise")
     print("compiled", *sorted({binary.name for binary in binaries}))
 
 
@@ -58,8 +59,8 @@ def launch_each_kernel():
     kernels.attention(q.requires_grad_(), k, k, Spans(*[torch.arange(3)] * 4), 0.1).sum().backward()
     kernels.linear(x, weight, weight[:, 0], offsets=torch.tensor([0, 1, 1, 2, 3]))
     kernels.attention(q, k, k, Spans(*[torch.arange(3)] * 4), 0.1, cap=50.0, sinks=q[0, :, 0]).sum().backward()
-    kernels.norm(x, x[0], x[0], 1e-6, True)
-    kernels.norm(x, x[0], None, 1e-6, False)
+    kernels.norm(x, weight[0, 0], x[0], 1e-6, True).sum().backward()
+    kernels.norm(x, weight[0, 0], None, 1e-6, False).sum().backward()
     kernels.row_sum(x)
     kernels.softmax(x, log=True)
     kernels.softmax(x.repeat(1, 600), log=True)

@@ -1,12 +1,13 @@
 """The commands that load a model, on the GPU that they pick by default."""
 
 import json
-import re
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from tests.gpu.test_runs import write_model
+from tim_plugin import Trajectory, score
 from tim_plugin.cli import main
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -22,6 +23,11 @@ def test_the_doctor_clears_a_probe_s_capture_and_names_a_wrong_temperature(tmp_p
     assert main(["locate", model, "--prompts", str(tmp_path / "prompts.txt")]) == 0
     print(capsys.readouterr().out)
 
-    capture.write_text(re.sub(r'"temperature": ?0.7', '"temperature":1.0', capture.read_text()))
+    rows = [json.loads(line) for line in capture.read_text().splitlines()]
+    loaded = AutoModelForCausalLM.from_pretrained(model).cuda()
+    for row in rows:  # as a trainer that ignores the temperature
+        trajectory = Trajectory(row["token_ids"], row["mask"], row["rollout_log_probs"])
+        row["trainer_log_probs"] = score(loaded, [trajectory], 1.0)[0].tolist()
+    capture.write_text("".join(json.dumps(row) + "\n" for row in rows))
     assert main(["doctor", str(capture), "--model", model, "--json"]) == 1
     assert [finding["cause"] for finding in json.loads(capsys.readouterr().out)["findings"]] == ["temperature"]

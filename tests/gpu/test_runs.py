@@ -33,10 +33,10 @@ def test_in_exact_mode_no_token_differs(tmp_path, engine, trainer):
 
 def test_auto_repairs_a_lost_sync(tmp_path):
     steps = train(
-        tmp_path, "auto", "tim", "fsdp2", f"++{ROLLOUT}.engine_kwargs.tim.lose_sync=1", "++tim.diagnose.steps=[3]"
+        tmp_path, "auto", "tim", "fsdp2", f"++{ROLLOUT}.engine_kwargs.tim.lose_sync=1", "++tim.diagnose.steps=[1,3]"
     )
-    [capture] = tmp_path.glob("checkpoints/**/diagnosis-*.jsonl*")
-    assert not json.loads(capture.read_text().splitlines()[0])["diagnosis"]["findings"]
+    first_rows = [path.read_text().splitlines()[0] for path in tmp_path.glob("checkpoints/**/diagnosis-*.jsonl")]
+    assert [json.loads(row)["diagnosis"]["findings"] for row in first_rows] == [[], []]
     assert sum(metrics["tim/guard/repairs"] for metrics in steps) == 1
     assert max(metrics["tim/k3"] for metrics in steps) < 2e-3
 
@@ -62,6 +62,7 @@ def train(tmp_path, recipe, engine, trainer, *overrides):
         "model_engine": "megatron" if trainer == "megatron" else "dp",
         "actor_rollout_ref.actor.strategy": trainer,
         "actor_rollout_ref.actor.optim.lr": 1e-4,
+        "actor_rollout_ref.actor.entropy_coeff": 0.01,  # so that a step with no reward changes the weights too
         f"{ROLLOUT}.name": engine,
         f"{ROLLOUT}.tensor_model_parallel_size": 1,
         f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu": 32,

@@ -2,6 +2,7 @@
 
 Only the forward pass decides a log-prob, so the backward pass uses torch's own kernels where one call will do.
 Experts and attention, for which torch would need a call for each expert or length, have theirs in the backends.
+So do norms, whose backward pass in torch takes a GPU a fifth of a training step.
 """
 
 import functools
@@ -230,23 +231,36 @@ class _Attention(torch.autograd.Function):
 
 def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centred: bool) -> Tensor:
     """LayerNorm over the last dimension if `centred`, else RMSNorm."""
-    width, dtype = x.shape[-1], x.dtype
+    width = x.shape[-1]
     if any(each is not None and each.shape != (width,) for each in (weight, bias)):
         raise TimError(f"exact mode normalises the last dimension, but the weights do not fit {list(x.shape)}")
+    function = _Norm.apply if needs_gradient(x, weight, bias) else _norm
+    return function(x, weight, bias, float(eps), centred)
 
-    def kernel(x: Tensor, *parameters: Tensor | None) -> Tensor:
-        kernels, x, weight, bias = backend_operands(x, *parameters)
-        out = torch.empty_like(x)
-        kernels.norm(x.view(-1, width), weight, bias, float(eps), centred, out)
-        return out.to(dtype)
 
-    def stock(x: Tensor, *parameters: Tensor | None) -> Tensor:
-        weight, bias = (None if each is None else each.float() for each in parameters)
-        if centred:
-            return functional.layer_norm(x.float(), [width], weight, bias, eps).to(dtype)
-        return torch.rms_norm(x.float(), [width], weight, eps).to(dtype)
+def _norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centred: bool) -> Tensor:
+    kernels, values, weight, bias = backend_operands(x, weight, bias)
+    out = torch.empty_like(values)
+    kernels.norm(values.view(-1, x.shape[-1]), weight, bias, eps, centred, out)
+    return out.to(x.dtype)
 
-    return with_stock_gradient(kernel, stock, x, weight, bias)
+
+class _Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centred: bool) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.settings = (eps, centred)
+        return _norm(x, weight, bias, eps, centred)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        kernels, rows, weight, grad = backend_operands(x, x.new_ones(x.shape[-1]) if weight is None else weight, grad)
+        rows = rows.view(-1, x.shape[-1])
+        grad = grad.view(rows.shape)
+        grad_x, grad_weight = kernels.norm_gradient(rows, weight, grad, *ctx.settings)
+        grad_bias = grad.sum(0, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        return grad_x.view(x.shape), grad_weight if ctx.needs_input_grad[1] else None, grad_bias, None, None
 
 
 def pointwise(x: Tensor, name: str) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from tim_plugin.hf.types import Model
@@ -85,7 +86,12 @@ def is_emulated(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def fast_matmul(model: Model) -> AbstractContextManager[object]:
-    """A context in which `model`'s linear layers run at a usable speed on this processor."""
+    """A context in which `model` runs at a usable speed on this processor.
+
+    On a GPU it keeps attention off cuDNN, which builds a plan for each new length, and so for each decode step.
+    """
+    if model.device.type == "cuda":
+        return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
     return _MatmulInFloat32(model.dtype) if is_emulated(model.device, model.dtype) else nullcontext()
 
 

@@ -138,12 +138,13 @@ def check_rows(dtype: torch.dtype, device: str) -> None:
         def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
             return (x - x.mean(-1, True)) / (x.var(-1, False, True) + 1e-3).sqrt() * weight + bias
 
-        def rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+        def rms_norm(x: Tensor, weight: Tensor | float) -> Tensor:
             return x / (x.square().mean(-1, True) + 1e-3).sqrt() * weight
 
         for ours, reference, *parameters in (
             (lambda x, weight, bias: kernels.norm(x, weight, bias, 1e-3, True), layer_norm, weight, bias),
             (lambda x, weight: kernels.norm(x, weight, None, 1e-3, False), rms_norm, weight),
+            (lambda x: kernels.norm(x, None, None, 1e-3, False), functools.partial(rms_norm, weight=1)),
             (kernels.row_sum, lambda x: x.sum(-1)),
             (kernels.softmax, lambda x: x.exp() / x.exp().sum(-1, True)),
             (lambda x: kernels.softmax(x, log=True), lambda x: x - x.exp().sum(-1, True).log()),

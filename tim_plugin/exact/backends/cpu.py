@@ -76,6 +76,14 @@ def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, cent
     _call("norm", x, weight, bias, out, *x.shape, eps, centred, x.element_size())
 
 
+@torch.enable_grad()
+def norm_gradient(x: Tensor, weight: Tensor, grad: Tensor, eps: float, centred: bool) -> tuple[Tensor, ...]:
+    """Those of `x` and `weight`, from torch's own norm in float32."""
+    rows, scales = (values.detach().float().requires_grad_() for values in (x, weight))
+    norm = torch.nn.functional.layer_norm if centred else torch.nn.functional.rms_norm
+    return torch.autograd.grad(norm(rows, scales.shape, scales, eps=eps), (rows, scales), grad.float())
+
+
 def pointwise(x: Tensor, function: int, out: Tensor) -> None:
     _call("pointwise", x, out, x.numel(), function, x.element_size())
 

@@ -6,6 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
+from tim_plugin.errors import TimError
 from tim_plugin.exact.backends import matmul_tiles, triton_gradients, triton_kernels, triton_recurrence
 from tim_plugin.exact.kernels import POINTWISE
 from tim_plugin.exact.recurrence import Heads, Segments
@@ -19,6 +20,8 @@ _SPARE_PROGRAMS = 256
 _MOST_PROGRAMS = 65_535
 # The elements that a program holds at once: 16 for each of its threads.
 _ROW_BLOCK = 2048
+# Enough to fill a GPU. Each adds up its own rows' part of the weight's gradient.
+_NORM_PROGRAMS = 1024
 # The first of `POINTWISE` have Triton kernels.
 _TRITON_POINTWISE = 5
 # The columns of a recurrent state that a program holds, and the channels of a convolution.
@@ -86,6 +89,8 @@ def attention(
     log_mass: Tensor,
     out: Tensor,
 ) -> None:
+    if spans.slots.shape[0] >= 2**31:
+        raise TimError(f"this step's block tables have {len(spans.slots)} slots, and exact mode takes fewer than 2^31")
     tile = _attention_tile(q, k, v) | {"num_stages": 3}
     queries = q.shape[0]
     grid = (k.shape[1], min(queries, _count(queries, tile["QUERIES"]) + _SPARE_PROGRAMS, _MOST_PROGRAMS))
@@ -126,6 +131,19 @@ def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, cent
     _by_row(triton_kernels.norm, x, weight, bias, out, x.shape[1], eps, CENTRED=centred)
 
 
+def norm_gradient(x: Tensor, weight: Tensor, grad: Tensor, eps: float, centred: bool) -> tuple[Tensor, Tensor]:
+    """Those of `x` and `weight`."""
+    rows, width = x.shape
+    block = _padded(width)
+    tile = {"ROWS": max(1, _ROW_BLOCK // block), "BLOCK": block, "num_warps": min(16, max(4, block // 512))}
+    programs = min(_count(rows, tile["ROWS"]), _NORM_PROGRAMS)
+    grad_x = torch.empty_like(x)
+    by_program = x.new_empty((programs, width), dtype=torch.float32)
+    arguments = (x, weight, grad, grad_x, by_program, rows, width, eps)
+    launch(triton_gradients.norm_gradient, (programs,), *arguments, CENTRED=centred, **tile)
+    return grad_x, by_program.sum(0)
+
+
 def softmax(x: Tensor, log: bool, out: Tensor) -> None:
     _by_row(triton_kernels.softmax, x, out, x.shape[1], LOG=log)
 
@@ -133,9 +151,13 @@ def softmax(x: Tensor, log: bool, out: Tensor) -> None:
 def pointwise(x: Tensor, function: int, out: Tensor) -> None:
     if function >= _TRITON_POINTWISE:  # torch's CUDA kernels run the same code for every element, at full accuracy
         out.copy_(list(POINTWISE.values())[function](x))
+    elif spare := -x.numel() % 16:  # the kernel takes whole runs of 16, which it can load as vectors
+        padded = torch.nn.functional.pad(x.view(-1), (0, spare))
+        pointwise(padded, function, padded)
+        out.view(-1).copy_(padded[:-spare])
     else:
         grid = (_count(x.numel(), _ROW_BLOCK),)
-        launch(triton_kernels.pointwise, grid, x, out, x.numel(), FUNCTION=function, BLOCK=_ROW_BLOCK)
+        launch(triton_kernels.pointwise, grid, x, out, x.numel() // 16, FUNCTION=function, BLOCK=_ROW_BLOCK)
 
 
 def convolve(x: Tensor, weight: Tensor, segments: Segments, history: Tensor, out: Tensor) -> None:

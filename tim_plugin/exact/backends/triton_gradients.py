@@ -27,6 +27,35 @@ def outer(left, right, out, offsets, n, k, M: tl.constexpr, N: tl.constexpr, K: 
     tl.store(out + (group * n + features) * k + depth, total, (features < n) & (depth < k))
 
 
+@triton.jit(do_not_specialize=["count"])
+def norm_gradient(
+    x, weight, grad, grad_x, grad_weights, count, width, eps,
+    CENTRED: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """With u the normalised row and g = G · weight: dx = (g - u · mean(g · u) - mean(g)) / deviation.
+
+    RMSNorm has no mean(g). `grad_weights` gets a row of Σ G · u from each program.
+    """
+    columns = tl.arange(0, BLOCK)[None, :]
+    scales = tl.load(weight + columns, columns < width, 0.0).to(tl.float32)
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    for first in range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
+        rows = (first + tl.arange(0, ROWS).to(tl.int64))[:, None]
+        inside = (rows < count) & (columns < width)
+        values = tl.load(x + rows * width + columns, inside, 0.0).to(tl.float32)
+        upstream = tl.load(grad + rows * width + columns, inside, 0.0).to(tl.float32)
+        slopes = upstream * scales
+        if CENTRED:
+            values = tl.where(inside, values - tl.sum(values, 1, keep_dims=True) / width, 0.0)
+            slopes -= tl.sum(slopes, 1, keep_dims=True) / width
+        inverse = 1 / tl.sqrt(tl.sum(values * values, 1, keep_dims=True) / width + eps)
+        units = tl.where(inside, values * inverse, 0.0)
+        total += upstream * units
+        along = tl.sum(slopes * units, 1, keep_dims=True) / width
+        tl.store(grad_x + rows * width + columns, (slopes - units * along) * inverse, inside)
+    tl.store(grad_weights + tl.program_id(0) * width + columns, tl.sum(total, 0, keep_dims=True), columns < width)
+
+
 @triton.jit
 def _rows(values, rows, used, WIDTH: tl.constexpr, D: tl.constexpr):
     d = tl.arange(0, D)[None, :]

@@ -179,9 +179,10 @@ def softplus(x):
     return tl.maximum(x, 0.0) + tl.where(small < 0.04, series, tl.log(1 + small))
 
 
-@triton.jit(do_not_specialize=["size"])
-def pointwise(x, out, size, FUNCTION: tl.constexpr, BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize=["runs"])
+def pointwise(x, out, runs, FUNCTION: tl.constexpr, BLOCK: tl.constexpr):
     """FUNCTION is a place in `kernels.POINTWISE`: silu, sigmoid, gelu_tanh, gelu or softplus."""
+    size = runs.to(tl.int64) * 16
     values, places = _block(x, tl.program_id(0).to(tl.int64) * BLOCK, size, 0.0, BLOCK)
     if FUNCTION == 0:
         values *= tl.sigmoid(values)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from tim_plugin.guard.weights.sums import CODES, SAMPLE_STRIDE, SAMPLES, ChecksumLayout
 
-# A program takes so many tiles, one below the other, so that it makes an atomic addition for every 128 elements.
-_ROWS, _COLUMNS, _TILES = 16, 256, 16
+# A program takes so many tiles, one below the other, so that it makes an atomic addition for every 85 elements.
+_ROWS, _COLUMNS, _TILES = 32, 128, 8
 
 
 def add_lines(stack: Tensor, layout: ChecksumLayout, lines: Tensor, first: int) -> None:
