@@ -47,7 +47,7 @@ class Objective(NamedTuple):
 
 
 class Arm(NamedTuple):
-    """`recipe` is as in `+tim=RECIPE`. The engine computes in bf16, on weights rounded to `quantization`."""
+    """`recipe` is one or several, with commas. The engine computes in bf16, on weights rounded to `quantization`."""
 
     recipe: str
     quantization: str | None = "int4"

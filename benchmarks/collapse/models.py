@@ -58,7 +58,7 @@ def write_start(folder: Path, kind: str, seed: int, setting: Setting) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def load(folder: Path, dtype: torch.dtype = torch.float32) -> Model:
+def load(folder: Path | str, dtype: torch.dtype = torch.float32) -> Model:
     return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
 
 

@@ -14,7 +14,7 @@ from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_
 from verl.workers.config import ActorConfig
 
 from benchmarks.collapse import models, task
-from benchmarks.collapse.grid import ARMS, OBJECTIVES, PUBLISHED, Run, Setting
+from benchmarks.collapse.grid import ARMS, OBJECTIVES, PUBLISHED, Arm, Run, Setting
 from tim_plugin import Batch, TimConfig, Trajectory, correct, generate, make_exact, score, use_fp32_lm_head
 from tim_plugin.align.quantized import match_quantization
 from tim_plugin.config.recipes import load_recipes
@@ -31,13 +31,19 @@ def prompts_of(run: Run, setting: Setting, step: int) -> list[list[int]]:
 
 
 class Trainer:
-    """A float32 trainer with veRL's default optimizer and loss settings, and the arm's engine."""
+    """A trainer that computes in `dtype`, with veRL's default optimizer and loss settings, and the arm's engine."""
 
-    def __init__(self, run: Run, setting: Setting, start: Path) -> None:
-        self.run, self.setting, self.arm, self.objective = run, setting, ARMS[run.arm], OBJECTIVES[run.objective]
-        self.config = load_recipes([self.arm.recipe, {"guard": "none", "corrections": PUBLISHED.get(run.arm, {})}])
-        self.model = models.load(start)
-        self.engine = models.load(start, torch.float32 if self.config.exact else torch.bfloat16)
+    def __init__(
+        self, run: Run, setting: Setting, start: Path | str, arm: Arm | None = None, dtype: torch.dtype = torch.float32
+    ) -> None:
+        self.run = run
+        self.setting = setting
+        self.arm = arm or ARMS[run.arm]
+        self.objective = OBJECTIVES[run.objective]
+        options = {"guard": "none", "corrections": PUBLISHED.get(run.arm, {})}
+        self.config = load_recipes([*self.arm.recipe.split(","), options])
+        self.model = models.load(start, dtype)
+        self.engine = models.load(start, dtype if self.config.exact else torch.bfloat16)
         for side in (self.model, self.engine):
             if self.config.exact:
                 make_exact(side)
@@ -46,7 +52,9 @@ class Trainer:
         self._loader = WeightLoader(self.engine, self.arm.quantization)
         if self.config.match_quantization and self._loader.scheme:
             match_quantization(self.model, self._loader.scheme)
-        self._optimizer = torch.optim.AdamW(self.model.parameters(), setting.learning_rate(run.objective), fused=True)
+        # Where the model is in float32, these share its memory.
+        self._masters = [parameter.detach().float() for parameter in self.model.parameters()]
+        self._optimizer = torch.optim.AdamW(self._masters, setting.learning_rate(run.objective), fused=True)
         self._actor = ActorConfig(strategy="fsdp2", rollout_n=self.objective.group, use_dynamic_bsz=True)
 
         rejection = self.config.corrections.get("sequence_rejection")
@@ -133,9 +141,7 @@ class Trainer:
                 losses = centered_losses(batch, found, self.config.corrections.get("tis"))
                 loss = (losses * final).sum() / mask[rows].sum()
             loss.backward()
-            norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
-            self._optimizer.step()
-            self._optimizer.zero_grad()
+            norm = self._update()
             updates.append(
                 {name: value for name, value in during.metrics.items() if "ppo_" in name or "experimental" in name}
                 | {
@@ -145,6 +151,18 @@ class Trainer:
             )
         means = {name: fmean(update[name] for update in updates) for name in updates[0]}
         return metrics | means | {"critic/score/mean": float(rewards.mean())}
+
+    @torch.no_grad()
+    def _update(self) -> Tensor:
+        """One step of the float32 master weights, as in mixed precision. Returns the gradient's norm."""
+        for master, parameter in zip(self._masters, self.model.parameters(), strict=True):
+            master.grad = None if parameter.grad is None else parameter.grad.float()
+        norm = torch.nn.utils.clip_grad_norm_(self._masters, 1.0)
+        self._optimizer.step()
+        for master, parameter in zip(self._masters, self.model.parameters(), strict=True):
+            parameter.copy_(master)
+        self.model.zero_grad()
+        return norm
 
     def _stage(self, needs_policy: bool) -> TimConfig:
         """As in veRL, corrections that need θ see a mini-batch, and the others the whole batch."""

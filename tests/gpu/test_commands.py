@@ -21,7 +21,7 @@ def test_the_doctor_clears_a_probe_s_capture_and_names_a_wrong_temperature(tmp_p
     assert main(["probe", model, "--capture", str(capture), *options]) == 0
     assert main(["doctor", str(capture), "--model", model]) == 0
     assert main(["locate", model, "--prompts", str(tmp_path / "prompts.txt")]) == 0
-    print(capsys.readouterr().out)
+    capsys.readouterr()
 
     rows = [json.loads(line) for line in capture.read_text().splitlines()]
     loaded = AutoModelForCausalLM.from_pretrained(model).cuda()
