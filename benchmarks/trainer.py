@@ -1,6 +1,6 @@
 """veRL's own FSDP2 worker on one GPU, with and without the plugin: the time and peak memory of each stage of a step.
 
-python -m benchmarks.trainer [--moe]
+python -m benchmarks.trainer [--model 1.7B]
 """
 
 import argparse
@@ -24,9 +24,13 @@ from benchmarks.gpu.shapes import SIZES
 from benchmarks.hardware import describe
 from tim_plugin.cli import demo_task
 
-# Qwen3-0.6B, in which the head weighs more than in any larger model.
-DENSE = replace(SIZES["cuda"].dense, hidden=1024, intermediate=3072)
-MOE = replace(DENSE, layers=12, intermediate=384, experts=64, top_k=8)
+# The shapes of Qwen3-0.6B, in which the head weighs more than in any larger model, Qwen3-1.7B, and a MoE of 1.1B.
+_SMALL = replace(SIZES["cuda"].dense, hidden=1024, intermediate=3072)
+MODELS = {
+    "0.6B": _SMALL,
+    "1.7B": SIZES["cuda"].dense,
+    "MoE": replace(_SMALL, layers=12, intermediate=384, experts=48, top_k=8),
+}
 _FUSED = "@model.use_fused_kernels=true @model.fused_kernel_options.impl_backend="
 ARMS = {
     "veRL": "",
@@ -70,7 +74,7 @@ def _measure(folder: Path, tokens: int, ready: Any, turn: Any, line: str) -> lis
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--moe", action="store_true", help="a MoE, on which `auto` replays routes")
+    parser.add_argument("--model", choices=MODELS, default="0.6B", help="with random weights (default: %(default)s)")
     parser.add_argument("--tokens", type=int, default=8192, help="in a micro-batch (default: %(default)s)")
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS), help="the first is the baseline")
     args = parser.parse_args()
@@ -78,7 +82,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name, context.Manager() as manager:
         folder = Path(name)
         demo_task.write_tiny_moe(folder)  # for its tokenizer
-        build(MOE if args.moe else DENSE, "cuda").save_pretrained(folder)
+        build(MODELS[args.model], "cuda").save_pretrained(folder)
         torch.cuda.empty_cache()
         measure = functools.partial(_measure, folder, args.tokens, manager.Barrier(len(args.arms)), manager.Lock())
         with ProcessPoolExecutor(len(args.arms), context) as pool:

@@ -1,10 +1,10 @@
 """Scores from logits that exist whole, in their own type. Only a block of their rows is ever in float32."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from tim_plugin.data.sampling_sets import SamplingSets, restricted
 
@@ -20,13 +20,44 @@ def in_blocks(
     sets: SamplingSets | None,
 ) -> list[Tensor]:
     """`function(logits, tokens, temperature, sets)` on blocks of rows, joined. `temperature` has a value for each."""
-    rows, shape = max(1, _BLOCK_LOGITS // logits.shape[-1]), temperature.shape
-    columns = (column.flatten(0, len(shape) - 1).split(rows) for column in (logits, tokens, temperature))
-    parts = [
-        checkpoint(function, *block, sets and sets[index * rows : (index + 1) * rows], use_reentrant=False)
-        for index, block in enumerate(zip(*columns, strict=True))
-    ]
-    return [torch.cat(column).unflatten(0, shape) for column in zip(*parts, strict=True)]
+    shape = temperature.shape
+    logits, tokens, temperature = (column.flatten(0, len(shape) - 1) for column in (logits, tokens, temperature))
+
+    def of_block(block: Tensor, rows: slice) -> tuple[Tensor, ...]:
+        return function(block, tokens[rows], temperature[rows], sets and sets[rows])
+
+    return [column.unflatten(0, shape) for column in _InBlocks.apply(logits, of_block)]
+
+
+def _blocks(logits: Tensor) -> list[slice]:
+    size = max(1, _BLOCK_LOGITS // logits.shape[-1])
+    return [slice(start, start + size) for start in range(0, max(len(logits), 1), size)]
+
+
+class _InBlocks(torch.autograd.Function):
+    """The backward pass scores each block again, and fills one gradient. Joining their gradients would hold two."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, of_block: Callable[..., tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(logits)
+        ctx.of_block = of_block
+        ctx.set_materialize_grads(False)
+        parts = [of_block(logits[rows], rows) for rows in _blocks(logits)]
+        return tuple(torch.cat(column) for column in zip(*parts, strict=True))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor, None]:
+        [logits] = ctx.saved_tensors
+        gradient = torch.empty_like(logits)
+        for rows in _blocks(logits):
+            block = logits[rows].detach().requires_grad_()
+            with torch.enable_grad():
+                pairs = zip(ctx.of_block(block, rows), grads, strict=True)
+                terms = [
+                    (score * grad[rows]).sum() for score, grad in pairs if grad is not None and score.requires_grad
+                ]
+            gradient[rows] = torch.autograd.grad(terms, block)[0] if terms else 0
+        return gradient, None
 
 
 def whole_scores(
