@@ -6,7 +6,7 @@ import torch
 
 from tests.align.models import tiny
 from tim_plugin import TimConfig, TimError, generate, make_exact
-from tim_plugin.doctor.calibrate.gradient_error import format_ranking, rank_corrections
+from tim_plugin.doctor.calibrate.gradient_error import _Sample, format_ranking, rank_corrections
 
 CANDIDATES = {
     "none": TimConfig(),
@@ -79,3 +79,16 @@ def test_collapsed_weights_are_flagged_and_bad_input_is_named(model):
         rank_corrections(model, trajectories, advantages[1:], CANDIDATES)
     with pytest.raises(TimError, match="all 0"):
         rank_corrections(model, trajectories, [0.0] * 8, CANDIDATES)
+
+
+def test_a_candidate_costs_only_the_rows_in_which_it_differs_from_the_one_before(model):
+    trajectories, advantages = sample(model, 12, 3, 0.5)
+    sampled = _Sample(model, trajectories, advantages, 1.0)
+    whole = torch.ones_like(sampled.trainer)
+    candidates = [whole, whole, whole.index_fill(0, torch.tensor([2, 7]), 0.5), 0 * whole]
+    expected = [sampled.gradient(weights) for weights in candidates]
+    rows = []
+    with model.get_input_embeddings().register_forward_hook(lambda _, args, __: rows.append(len(args[0]))):
+        for found, alone in zip(sampled.gradients(candidates), expected, strict=True):
+            torch.testing.assert_close(found, alone)
+    assert rows == [8, 4, 2]

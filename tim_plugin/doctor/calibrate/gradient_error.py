@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -64,27 +64,46 @@ class _Sample:
         self.mask = _pad([torch.tensor(each.mask) for each in trajectories])
         self.rollout = _pad([torch.tensor(each.rollout_log_probs, dtype=torch.float32) for each in trajectories])
         with torch.no_grad():
-            self.trainer = _pad([row.cpu() for first in self._starts() for row in self._score(first)])
+            batches = torch.arange(len(trajectories)).split(_SCORING_BATCH)
+            self.trainer = _pad([scores.cpu() for rows in batches for scores in self._score(rows)])
         self.tokens = max(1, int(self.mask.sum()))
 
-    def _starts(self) -> range:
-        return range(0, len(self._trajectories), _SCORING_BATCH)
+    def _score(self, rows: Tensor) -> list[Tensor]:
+        return score(self._model, [self._trajectories[row] for row in rows.tolist()], self._temperature)
 
-    def _score(self, first: int) -> list[Tensor]:
-        return score(self._model, self._trajectories[first : first + _SCORING_BATCH], self._temperature)
+    def _moved_rows(self, weights: Tensor) -> Tensor:
+        """Those that add to the gradient."""
+        return (weights * self.advantages * self.mask).ne(0).any(1).nonzero()[:, 0]
 
-    @torch.enable_grad()
     def gradient(self, weights: Tensor) -> list[Tensor]:
         """Of the token mean of weight · advantage · log-prob. The model's own gradients are left alone."""
-        coefficients = weights * self.advantages * self.mask / self.tokens
         total = [torch.zeros_like(parameter, dtype=torch.float32) for parameter in self._parameters]
-        for first in self._starts():
-            rows = zip(self._score(first), coefficients[first:], strict=False)
-            objective = torch.stack([(row * factors[: len(row)].to(row)).sum() for row, factors in rows]).sum()
+        self._add_gradient(total, weights)
+        return total
+
+    def gradients(self, candidates: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+        """Each overwrites the one before. Most candidates differ from that in a few rows, and only those are run."""
+        previous = torch.zeros_like(self.trainer)
+        total = self.gradient(previous)
+        for weights in candidates:
+            if len(self._moved_rows(weights - previous)) >= len(self._moved_rows(weights)):
+                torch._foreach_zero_(total)
+                previous = torch.zeros_like(previous)
+            self._add_gradient(total, weights - previous)
+            previous = weights
+            yield total
+
+    @torch.enable_grad()
+    def _add_gradient(self, total: list[Tensor], weights: Tensor) -> None:
+        coefficients = weights * self.advantages * self.mask / self.tokens
+        moved = self._moved_rows(weights)
+        for start in range(0, len(moved), _SCORING_BATCH):
+            rows = moved[start : start + _SCORING_BATCH]
+            pairs = zip(self._score(rows), coefficients[rows], strict=True)
+            objective = torch.stack([(row * factors[: len(row)].to(row)).sum() for row, factors in pairs]).sum()
             parts = torch.autograd.grad(objective, self._parameters, allow_unused=True)
             for held, part in zip(total, parts, strict=True):
                 held += 0 if part is None else part
-        return total
 
     def weights_of(self, config: TimConfig, clip: float) -> tuple[Tensor, float]:
         """PPO's, in the first update: θ is still the trainer's old policy, so only bypass has a ratio to clip."""
@@ -131,12 +150,12 @@ def rank_corrections(
         variance += _dot(noise, noise) / _NOISE_DRAWS
 
     rows = []
-    for name, config in candidates.items():
-        factors, dropped = sample.weights_of(config, clip_ratio)
-        found = sample.gradient(factors)
+    weighed = {name: sample.weights_of(config, clip_ratio) for name, config in candidates.items()}
+    gradients = sample.gradients(factors for factors, _ in weighed.values())
+    for (name, (_, dropped)), found in zip(weighed.items(), gradients, strict=True):
         cosine = _dot(found, target) / (math.sqrt(_dot(found, found) * size) or 1)
-        torch._foreach_sub_(found, target)
-        rows.append(Ranked(name, math.sqrt(_dot(found, found) / size), cosine, dropped))
+        distance = sum(float((ours - true).square_().sum()) for ours, true in zip(found, target, strict=True))
+        rows.append(Ranked(name, math.sqrt(distance / size), cosine, dropped))
     per_sequence = weights.amax(1)
     ess = float(per_sequence.mean() ** 2 / per_sequence.square().mean())
     return Ranking(sorted(rows, key=lambda row: row.error), math.sqrt(variance / size), ess, count)
