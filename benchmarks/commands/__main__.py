@@ -2,7 +2,11 @@
 
 import argparse
 import re
+import subprocess
+import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.commands.cases import Case, cases
@@ -21,9 +25,22 @@ def _search_path(checkout: Path, links: Path) -> str:
     return f"{checkout.absolute()}:{links}"
 
 
-def _cell(case: Case, search_path: str) -> str:
+@contextmanager
+def _busy_cores(count: int) -> Iterator[None]:
+    processes = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(count)]
     try:
-        usage = measure(case.program, case.arguments(), {"PYTHONPATH": search_path})
+        yield
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def _cell(case: Case, search_path: str, busy: int) -> str:
+    arguments = case.arguments()
+    try:
+        with _busy_cores(busy):
+            usage = measure(case.program, arguments, {"PYTHONPATH": search_path})
     except ChildProcessError as error:
         return f"failed: {str(error).splitlines()[-2]}"
     verdict = usage.output.partition("\n")[0][:_SHOWN]
@@ -35,6 +52,7 @@ def main() -> None:
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the cases' names")
     parser.add_argument("--baseline", type=Path, help="another checkout, which runs each case first")
     parser.add_argument("--inputs", type=Path, help="keep the inputs in this folder, for later runs")
+    parser.add_argument("--busy", type=int, default=0, help="keep this many cores busy with other work")
     args = parser.parse_args()
     print(describe())
     with tempfile.TemporaryDirectory() as scratch:
@@ -44,7 +62,7 @@ def main() -> None:
         arms = {arm: _search_path(checkout, Path(scratch, arm)) for arm, checkout in checkouts.items() if checkout}
         for case in cases(folder):
             for arm, search_path in arms.items() if re.search(args.pattern, case.name) else ():
-                print(f"{case.name} | {arm} | {_cell(case, search_path)}", flush=True)
+                print(f"{case.name} | {arm} | {_cell(case, search_path, args.busy)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ def random_capture(path: Path, steps: int, tokens: int) -> None:
     for _ in range(_ROWS_IN_A_STEP):
         rollout = -rng.exponential(1, tokens).astype(np.float32)
         trainer = rollout * rng.normal(1, 0.02, tokens).astype(np.float32)
-        trajectory = Trajectory(rng.integers(150_000, size=tokens).tolist(), mask, rollout.tolist(), [0] * tokens)
+        trajectory = Trajectory(rng.integers(150_000, size=tokens).tolist(), mask, rollout.tolist())
         record = capture_record(trajectory, trainer.tolist(), advantage=rng.normal())
         lines.append(json.dumps(record, separators=(",", ":")))
     with path.open("w") as file:

@@ -14,13 +14,16 @@ _MALLOC_OPTIONS = {-1: 1 << 30, -3: 1 << 28}
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
-def tune_process() -> None:
-    """Does nothing in a program that has already imported torch, and so is not ours alone."""
+def tune_process(keeps_memory: bool = False) -> None:
+    """Does nothing in a program that has already imported torch, and so is not ours alone.
+
+    A process that `keeps_memory` reuses freed tensors' pages. Its heap fragments, so that suits only bounded work.
+    """
     if "torch" in sys.modules:
         return
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", _SPINS)
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    if platform.libc_ver()[0] == "glibc":
+    if keeps_memory and platform.libc_ver()[0] == "glibc":
         for option, size in _MALLOC_OPTIONS.items():
             ctypes.CDLL(None).mallopt(option, size)
