@@ -56,6 +56,19 @@ def test_dearer_causes_are_tried_only_while_enough_of_the_gap_is_left(dense, lef
     assert sorted(asked) == tried
 
 
+@pytest.mark.parametrize(("costly", "count"), [({"dear"}, 0), ((), 1)])
+def test_a_small_gap_that_is_down_to_rounding_needs_no_passes_on_a_side_in_bfloat16(dense, costly, count):
+    scorer = scorer_of(run(dense, "reported before 0.6"), dense.versions[-1])
+    partial = Scale(0.82)
+    plain = Fit(scorer, scorer.table.rollout, 0)
+    noise = plain.adding(partial).distance
+    assert 0.5 < noise / plain.distance < 2 / 3
+    asked = []
+    trials = {"temperature": lambda _: [partial], "dear": lambda _: asked.append(1) or []}
+    Search(trials, passes=costly).explain(Fit(scorer, scorer.table.rollout, noise))
+    assert len(asked) == count
+
+
 def test_an_estimate_is_in_bfloat16_only_while_rounding_cannot_matter(dense, passes):
     def halve(model):
         model.model.layers[0].mlp.down_proj.weight.data *= 0.5
@@ -70,6 +83,12 @@ def test_an_estimate_is_in_bfloat16_only_while_rounding_cannot_matter(dense, pas
     assert passes == [torch.bfloat16]
     assert fit.estimate(right) == fit.preview(right)
     assert passes == [torch.bfloat16, torch.bfloat16, torch.float32]
+
+
+def test_a_moe_is_never_estimated_in_bfloat16(dense, moe, monkeypatch):
+    monkeypatch.setattr("tim_plugin.hf.precision.has_native_bf16", lambda: True)
+    assert Rounding(scorer_of(sample(dense), dense.versions[-1])).quick == Bfloat16(True)
+    assert Rounding(scorer_of(sample(moe), moe.versions[-1])).quick is None
 
 
 def test_a_weight_is_rounded_once_unless_a_change_has_edited_it(dense):

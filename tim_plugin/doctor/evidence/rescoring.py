@@ -166,7 +166,8 @@ class _Rescorer:
 
     def _fitted(self, side: Side, fit: Fit, most: Cost) -> Fit:
         trials = {} if self._lacks_images else trials_up_to(min(self._worth(side, fit), most))
-        search = Search(trials, sweeps=trials.keys() - trials_up_to(Cost.PASSES).keys())
+        passes = trials.keys() - trials_up_to(Cost.FEW_PASSES).keys() if self._is_in_bfloat16(side) else set()
+        search = Search(trials, passes, sweeps=trials.keys() - trials_up_to(Cost.PASSES).keys())
         fit = search.explain(fit).rebased(self._rounding.bases)
         self._tried[side] = search.tried
         return fit
@@ -182,6 +183,12 @@ class _Rescorer:
         if self._gap > NO_GAP and (may_be_fine or fit.has_departed):
             return Cost.PASSES
         return Cost.FEW_PASSES
+
+    def _is_in_bfloat16(self, side: Side) -> bool:
+        """An engine whose type is not recorded is taken to have no more bits than the trainer."""
+        if side == "engine" and not self._table.info.engine_dtype:
+            return not self._rounding.is_fine(self._table.trainer)
+        return self._is_recorded_as_bfloat16(side)
 
     def _is_recorded_as_bfloat16(self, side: Side) -> bool:
         info = self._table.info

@@ -114,8 +114,7 @@ class Rounding:
         self.bases = [base]
         if not all(scorer.in_bfloat16(weight).to(weight.dtype).equal(weight) for weight in scorer.model.parameters()):
             self.bases.append((*base, Bfloat16(False)))
-        # What turns a pass into a quick one, if this device has such arithmetic.
-        self.quick = None if is_emulated(scorer.model.device, torch.bfloat16) else Bfloat16(True)
+        self.quick = Bfloat16(True) if _has_quick_passes(scorer.model) else None
         self._low = low.numpy()
         self._exact = scorer.scores(base)
         self._rounded = scorer.scores(self.bases[-1])
@@ -152,6 +151,12 @@ class Rounding:
         expected = _rank_correlation(effect, self._low - self._exact)
         found = _rank_correlation(effect, values - self._exact)
         return found < expected / 2 and expected - found > _STANDARD_ERRORS / np.sqrt(len(values))
+
+
+def _has_quick_passes(model: Model) -> bool:
+    """In a MoE, rounding flips near-ties between experts, and so moves a single row by far more than the noise."""
+    has_experts = any(weight.dim() == 3 or "expert" in name for name, weight in model.named_parameters())
+    return not has_experts and not is_emulated(model.device, torch.bfloat16)
 
 
 def _rank_correlation(left: Array, right: Array) -> float:

@@ -31,6 +31,9 @@ _VANISHED = 2
 _VANISHED_SHARE = 0.1
 # Times the noise: so near that no other cause is tried in its place, and no further one is sought.
 _DONE = 1.3
+# A side in bfloat16 comes no nearer than the noise, so a cause that takes a third of a small gap may be all of it.
+_AT_ROUNDING = 1.1
+_THIRD_GONE = 2 / 3
 # Shares of the distance that are left: most is gone, and no other variant need be tried.
 _MOST_GONE = 0.5
 _BEST_TRIAL = 0.15
@@ -48,11 +51,15 @@ _OF_SMALL_GAP = 0.15
 class Search:
     """`tried` has, for each cause whose changes were run, the least share of the distance that they left.
 
-    The causes in `sweeps` take hundreds of passes, and are left out once the gap has vanished.
+    The causes in `sweeps` take hundreds of passes, and are left out once the gap has vanished. Those in `passes`
+    are left out once a cause has brought the side to its own rounding, so give them only for a side in bfloat16.
     """
 
-    def __init__(self, trials: Mapping[str, Trials], sweeps: Collection[str] = ()) -> None:
+    def __init__(
+        self, trials: Mapping[str, Trials], passes: Collection[str] = (), sweeps: Collection[str] = ()
+    ) -> None:
         self._trials = trials
+        self._passes = passes
         self._sweeps = sweeps
         self.tried: dict[str, float] = {}
         self._dear: set[str] = set()  # those that need forward passes
@@ -79,6 +86,8 @@ class Search:
             if cause in fit.changes or (self.tried.get(cause, 0) > _PROGRESS and cause in self._dear and not retries):
                 continue
             if cause in self._sweeps and best.distance <= _VANISHED * fit.noise:
+                continue
+            if cause in self._passes and best.distance <= min(_AT_ROUNDING * fit.noise, _THIRD_GONE * fit.distance):
                 continue
             best = nearest([best, self._best_of(fit, cause)])
             if best.distance <= min(_DONE * fit.noise, _MOST_GONE * fit.distance):
