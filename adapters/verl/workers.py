@@ -6,6 +6,7 @@ import os
 import socket
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -93,7 +94,10 @@ def run_to_end(call: Callable[[], object], seconds: float | None = None) -> None
             outcome.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()  # a pool's thread would keep the process from ending
-    outcome.result(seconds or START_SECONDS)
+    seconds = seconds or START_SECONDS
+    if not futures.wait([outcome], seconds).done:  # before Python 3.11, a future's TimeoutError is another class
+        raise _late(seconds)
+    outcome.result()
 
 
 def _late(seconds: float) -> TimeoutError:

@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -108,7 +108,7 @@ class RecordWriter:
 
     def __init__(self, folder: Path | None) -> None:
         # Names sort in the order of their launches.
-        run = f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{secrets.token_hex(3)}"
+        run = f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S%f}-{secrets.token_hex(3)}"
         self.path = folder and folder / FOLDER / f"{run}{SUFFIX}"
         self._pending: deque[str] = deque(maxlen=_PENDING_LINES)
         self._may_be_torn = False

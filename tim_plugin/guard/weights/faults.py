@@ -39,7 +39,7 @@ class Fault(NamedTuple):
     is_joined: bool = False
 
 
-class Reason(enum.StrEnum):
+class Reason(str, enum.Enum):
     """Why a tensor was neither proved nor found wrong."""
 
     NOT_SENT = "not sent"
@@ -49,3 +49,6 @@ class Reason(enum.StrEnum):
     UNKNOWN_ORIGIN = "made by the engine, in a way that the check does not know"
     BALANCED = "experts that the engine moves between its ranks"
     UNREAD = "experts that no rank that was read holds"
+
+    def __str__(self) -> str:
+        return self.value
