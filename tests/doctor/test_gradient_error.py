@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.align.models import tiny
-from tim_plugin import TimConfig, TimError, generate, make_exact
+from tim_plugin import TimConfig, TimError, generate, make_exact, score
 from tim_plugin.doctor.calibrate.gradient_error import _Sample, format_ranking, rank_corrections
 
 CANDIDATES = {
@@ -92,3 +92,16 @@ def test_a_candidate_costs_only_the_rows_in_which_it_differs_from_the_one_before
         for found, alone in zip(sampled.gradients(candidates), expected, strict=True):
             torch.testing.assert_close(found, alone)
     assert rows == [8, 4, 2]
+
+
+@pytest.mark.parametrize("rows", [13, 64])
+def test_the_noise_floor_is_the_standard_error_of_the_rows_own_gradients(model, rows):
+    trajectories, advantages = sample(model, rows, 2, 1.0)
+    tokens = sum(sum(trajectory.mask) for trajectory in trajectories)
+    terms = []
+    for trajectory, advantage in zip(trajectories, advantages, strict=True):
+        parts = torch.autograd.grad(score(model, [trajectory])[0].sum() * advantage / tokens, list(model.parameters()))
+        terms.append(torch.cat([part.flatten() for part in parts]).double())
+    terms = torch.stack(terms)
+    expected = (rows * terms.var(0).sum()).sqrt() / terms.sum(0).norm()
+    assert rank_corrections(model, trajectories, advantages, {}).noise_floor == pytest.approx(float(expected), rel=0.2)

@@ -138,8 +138,8 @@ def test_a_packed_tensor_is_freed_as_soon_as_its_experts_are_sent():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.int8])
 def test_no_two_values_share_a_hash(dtype):
     values = torch.arange(256**dtype.itemsize).to(torch.int16 if dtype.itemsize == 2 else torch.int8).view(dtype)
-    values = values[~values.float().isnan()]
-    assert len(sums.hashes(values).unique()) == len(values)
+    hashes = sums.hashes(values)[~values.float().isnan()]
+    assert len(hashes.unique()) == len(hashes)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import torch
 from tabulate import tabulate
@@ -18,7 +19,9 @@ from tim_plugin.hf.types import Model
 from tim_plugin.step.apply import correct_batch
 
 _pad = functools.partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
-_SCORING_BATCH, _NOISE_DRAWS = 8, 4
+_SCORING_BATCH = 8
+# The noise is estimated from so many random groups of the rows.
+_NOISE_GROUPS = 8
 # With a smaller effective share of the sequences, importance weights do not make a usable reference.
 _LOW_ESS = 0.2
 
@@ -81,6 +84,25 @@ class _Sample:
         self._add_gradient(total, weights)
         return total
 
+    def gradient_and_variance(self, weights: Tensor) -> tuple[list[Tensor], float]:
+        """The gradient, and the sum of its elements' sampling variances, from one pass over the rows.
+
+        With s the variance of one row's term, the means of a group of m rows and of the n before it differ by a
+        variance of s · (1 / m + 1 / n).
+        """
+        count = len(weights)
+        order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
+        total = self.gradient(torch.zeros_like(weights))
+        seen = 0
+        estimates = []
+        for rows in order.tensor_split(min(count, _NOISE_GROUPS)):
+            part = self.gradient(torch.zeros_like(weights).index_copy_(0, rows, weights[rows]))
+            if seen:
+                estimates.append(_distance(part, total, len(rows) / seen) / (len(rows) + len(rows) ** 2 / seen))
+            torch._foreach_add_(total, part)
+            seen += len(rows)
+        return total, count * fmean(estimates)
+
     def gradients(self, candidates: Iterable[Tensor]) -> Iterator[list[Tensor]]:
         """Each overwrites the one before. Most candidates differ from that in a few rows, and only those are run."""
         previous = torch.zeros_like(self.trainer)
@@ -137,28 +159,20 @@ def rank_corrections(
     sample = _Sample(model, trajectories, advantages, temperature)
     source = _Sample(model, *reference, temperature) if reference else sample
     weights = source.true_weights()
-    target = source.gradient(weights)
+    target, variance = source.gradient_and_variance(weights)
     size = _dot(target, target)
     if not 0 < size < math.inf:
         raise TimError(f"the zero-mismatch gradient has a squared norm of {size}, so nothing can be compared with it")
-
-    # Two halves of a sample differ by twice the standard error of the whole.
-    generator, count, variance = torch.Generator().manual_seed(0), len(weights), 0.0
-    for _ in range(_NOISE_DRAWS):
-        signs = torch.randperm(count, generator=generator)[:, None] % 2 * 2.0 - 1
-        noise = source.gradient(weights * (signs - signs.mean()))
-        variance += _dot(noise, noise) / _NOISE_DRAWS
 
     rows = []
     weighed = {name: sample.weights_of(config, clip_ratio) for name, config in candidates.items()}
     gradients = sample.gradients(factors for factors, _ in weighed.values())
     for (name, (_, dropped)), found in zip(weighed.items(), gradients, strict=True):
         cosine = _dot(found, target) / (math.sqrt(_dot(found, found) * size) or 1)
-        distance = sum(float((ours - true).square_().sum()) for ours, true in zip(found, target, strict=True))
-        rows.append(Ranked(name, math.sqrt(distance / size), cosine, dropped))
+        rows.append(Ranked(name, math.sqrt(_distance(found, target) / size), cosine, dropped))
     per_sequence = weights.amax(1)
     ess = float(per_sequence.mean() ** 2 / per_sequence.square().mean())
-    return Ranking(sorted(rows, key=lambda row: row.error), math.sqrt(variance / size), ess, count)
+    return Ranking(sorted(rows, key=lambda row: row.error), math.sqrt(variance / size), ess, len(weights))
 
 
 def format_ranking(ranking: Ranking) -> str:
@@ -182,3 +196,8 @@ def format_ranking(ranking: Ranking) -> str:
 
 def _dot(left: list[Tensor], right: list[Tensor]) -> float:
     return sum(float((a * b).sum()) for a, b in zip(left, right, strict=True))
+
+
+def _distance(left: list[Tensor], right: list[Tensor], scale: float = 1.0) -> float:
+    """|left - scale · right|²."""
+    return sum(float(a.sub(b, alpha=scale).square_().sum()) for a, b in zip(left, right, strict=True))

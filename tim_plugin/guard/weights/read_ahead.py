@@ -49,7 +49,7 @@ class ReadAhead:
     def _read_all(self, packed: Tensor, layout: ChecksumLayout) -> _Reading:
         stack = packed.detach().view(-1, layout.height, layout.width)
         sums, first = self._read(stack, layout)
-        start = stack.storage_offset()
+        start = int(stack.storage_offset())
         places = {start + index * layout.height * layout.width: (sums, first + index) for index in range(len(stack))}
         return _Reading(layout, packed._version, places)
 
