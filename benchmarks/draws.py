@@ -15,6 +15,7 @@ from typing import Any
 from tabulate import tabulate
 
 from benchmarks.hardware import describe
+from tests.fixtures.real_runs import ENGINES, environment, serve
 
 _REQUESTS, _TOKENS, _ROLLOUT = 8, 32, "actor_rollout_ref.rollout"
 # Whether each arm has the sets, and how many top log-probs.
@@ -30,10 +31,9 @@ def measure(args: argparse.Namespace) -> None:
     from tim_plugin.hf.loading import load_pretrained
     from tim_plugin.remote.draws import Recording
 
-    stack = importlib.import_module("tests.engines.stacks").ENGINES[args.engine]
+    stack = ENGINES[args.engine]
     settings = stack.settings | {"actor_rollout_ref.model.path": args.model, f"{_ROLLOUT}.load_format": "auto"}
     settings |= {f"{_ROLLOUT}.top_p": 0.9, f"+{_ROLLOUT}.engine_kwargs.vllm.kv_cache_memory_bytes": 1 << 28}
-    serve = importlib.import_module("tests.engines.programs.draws").serve
     launch, server = serve("+tim_platform=cpu", "+tim=[kept-set,score-centering]", *as_overrides(settings))
     install = importlib.import_module(f"tim_adapters.verl.engines.{args.engine}_draws").install
     prompt = load_pretrained("AutoTokenizer", args.model).encode("Explain why the sky is blue, step by step. First,")
@@ -69,10 +69,10 @@ def main() -> None:
         return measure(args)
     from transformers.utils import cached_file
 
-    stack = importlib.import_module("tests.engines.stacks").ENGINES[args.engine]
+    stack = ENGINES[args.engine]
     model = Path(cached_file(args.model, "model.safetensors")).parent
     with tempfile.TemporaryDirectory() as folder:  # the shims load when Python starts
-        variables = importlib.import_module("tests.launcher").environment(Path(folder), stack)
+        variables = environment(Path(folder), stack)
         command = [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--model", str(model)]
         subprocess.run(command, env=variables, cwd=folder, check=True)
 

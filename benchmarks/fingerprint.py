@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterable
 import torch
 from tabulate import tabulate
 
-from benchmarks import hardware, meters, synced
+from benchmarks import hardware, meters
 from benchmarks.cost.workload import WORKLOADS
+from tests.fixtures import synced
 from tim_plugin import fingerprint
 from tim_plugin.guard.weights.fingerprints import ENGINE_DTYPES
 

@@ -19,9 +19,9 @@ import torch
 from tabulate import tabulate
 
 from benchmarks import meters
-from benchmarks.gpu.models import build
-from benchmarks.gpu.shapes import SIZES
 from benchmarks.hardware import describe
+from tests.fixtures.models import build
+from tests.fixtures.shapes import SIZES
 from tim_plugin.cli import demo_task
 
 # The shapes of Qwen3-0.6B, in which the head weighs more than in any larger model, Qwen3-1.7B, and a MoE of 1.1B.
@@ -45,7 +45,7 @@ _REPEATS = 3
 
 def _stages(folder: Path, line: str, tokens: int) -> dict[str, Callable[[], object]]:
     """Each micro-batch is one row, so that attention needs no mask."""
-    from tests.engines.programs.gpu_trainer import Trainer
+    from tests.fixtures.verl_worker import Trainer
 
     trainer = Trainer(folder, f"@actor.strategy=fsdp2 @actor.ppo_max_token_len_per_gpu={tokens} {line}")
     if trainer.tim:

@@ -16,7 +16,7 @@ from benchmarks.cost import batches
 from benchmarks.cost.workload import WORKLOADS, Cost, Growth, Workload
 from benchmarks.hardware import describe
 from benchmarks.meters import medians, peak_resident_bytes, seconds
-from benchmarks.traffic import count
+from tests.fixtures.traffic import count
 from tim_plugin import TimConfig, correct
 from tim_plugin.data.capture import CaptureWriter
 from tim_plugin.data.record import RecordWriter

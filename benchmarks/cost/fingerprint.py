@@ -9,10 +9,11 @@ from dataclasses import replace
 
 import torch
 
-from benchmarks import meters, synced
+from benchmarks import meters
 from benchmarks.cost.workload import WORKLOADS, Cost, Growth, Workload, gpu_seconds
-from benchmarks.gpu.shapes import Shape
-from benchmarks.traffic import Traffic
+from tests.fixtures import synced
+from tests.fixtures.shapes import Shape
+from tests.fixtures.traffic import Traffic
 from tim_plugin.guard.weights.fingerprints import Fingerprint
 from tim_plugin.guard.weights.replicas import ReplicaChecks
 

@@ -5,8 +5,8 @@ import functools
 import torch
 
 from benchmarks.cost.workload import Cost, Growth, Workload, gpu_seconds
-from benchmarks.head import BLOCKS, STOCK, TOKENS, Work, traffic
-from benchmarks.traffic import Traffic, count
+from tests.fixtures.head_paths import BLOCKS, STOCK, TOKENS, Work, traffic
+from tests.fixtures.traffic import Traffic, count
 from tim_plugin.align.head import fp32_linear
 
 _TRAINING: tuple[Work, ...] = ("recompute", "update")

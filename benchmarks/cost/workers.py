@@ -7,9 +7,9 @@ import torch
 
 from benchmarks.cost import batches
 from benchmarks.cost.workload import MICRO_BATCH, WORKLOADS, Cost, Growth, Workload, gpu_seconds
-from benchmarks.gpu.models import build
-from benchmarks.gpu.shapes import SIZES
-from benchmarks.traffic import Traffic, count
+from tests.fixtures.models import build
+from tests.fixtures.shapes import SIZES
+from tests.fixtures.traffic import Traffic, count
 from tim_plugin import TimConfig, replay_routes
 from tim_plugin.step.policy import PolicyStage
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.gpu.shapes import Shape
-from benchmarks.traffic import Traffic
+from tests.fixtures.shapes import Shape
+from tests.fixtures.traffic import Traffic
 from tim_plugin.data.routes import RouteLayout
 
 # An H100 SXM's data sheet, of which kernels are taken to reach this share.

@@ -15,15 +15,11 @@ from typing import Any
 from tabulate import tabulate
 from tqdm import tqdm
 
-from benchmarks.doctor.faults import FAULTS, HEALTHY, Fault, vary
-from benchmarks.doctor.models import ARCHITECTURES, Checkpoints, train
-from benchmarks.doctor.system import System
 from benchmarks.hardware import describe
-from tim_plugin.doctor.diagnosis import Diagnosis, RunOutput, diagnose
-from tim_plugin.doctor.evidence.captures import CaptureStats
-from tim_plugin.doctor.readers import with_neighbours
-from tim_plugin.doctor.rescore.scorer import Reference
-from tim_plugin.doctor.rows import parse_row
+from tests.fixtures.doctor.examine import examine
+from tests.fixtures.doctor.faults import FAULTS, HEALTHY, Fault, vary
+from tests.fixtures.doctor.models import ARCHITECTURES, Checkpoints, train
+from tests.fixtures.doctor.system import System
 
 CAUSES = list(dict.fromkeys(fault.cause for fault in FAULTS))
 
@@ -34,14 +30,6 @@ def capture(checkpoints: Checkpoints, faults: Sequence[Fault], seed: str) -> lis
     for fault in faults:
         fault.inject(system)
     return system.run()
-
-
-def examine(records: Sequence[dict[str, Any]], checkpoints: Checkpoints | None) -> Diagnosis:
-    stats = CaptureStats.of(with_neighbours(parse_row(each, f"line {n}", {}) for n, each in enumerate(records, 1)))
-    if checkpoints is None:
-        return diagnose(RunOutput(stats))
-    *earlier, model = checkpoints.versions
-    return diagnose(RunOutput(stats), Reference(model, {f"version {index}": old for index, old in enumerate(earlier)}))
 
 
 def cases(checkpoints: Checkpoints, args: argparse.Namespace) -> Iterator[Sequence[Fault]]:

@@ -5,125 +5,28 @@ python -m benchmarks.doctor.live split MODEL ...
 """
 
 import argparse
-import functools
 import logging
 import random
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import torch
 from tabulate import tabulate
-from torch import Tensor
 
-from benchmarks.doctor import models
-from benchmarks.doctor.faults import HEALTHY, Fault
-from benchmarks.doctor.reported import EARLY, LATE, MODELS, Reported
-from benchmarks.doctor.system import Side, System
 from benchmarks.hardware import describe
-from tim_plugin import use_fp32_lm_head
-from tim_plugin.config import TimConfig
-from tim_plugin.data.diagnoses import LiveDiagnosis
-from tim_plugin.data.findings import Finding
-from tim_plugin.data.passthrough import Audit
-from tim_plugin.data.rollouts import Rollouts
-from tim_plugin.data.route_codec import decode_routes
-from tim_plugin.data.run_info import RunInfo
-from tim_plugin.doctor.live.models import ModelEngine, ModelTrainer
-from tim_plugin.doctor.live.sides import Job, Line
-from tim_plugin.guard.files import AnomalyFiles
-from tim_plugin.guard.live import Diagnoser, LiveJob
-from tim_plugin.hf.settings import Settings, read_settings
-from tim_plugin.hf.types import Model
+from tests.fixtures.doctor import models
+from tests.fixtures.doctor.faults import HEALTHY
+from tests.fixtures.doctor.live import (
+    diagnose,
+    grade,
+    planted,
+    trained,
+    with_key,
+)
+from tests.fixtures.doctor.reported import EARLY, LATE, MODELS
+from tests.fixtures.doctor.system import System
 from tim_plugin.log import logger
-
-STEP = models.UPDATES + 1
-
-
-class _Engine(ModelEngine):
-    def __init__(self, model: Model, claimed: Settings) -> None:
-        super().__init__(model)
-        self._claimed = claimed
-
-    def settings(self) -> Settings:
-        return super().settings() | self._claimed
-
-
-class _LeakingTrainer(ModelTrainer):
-    def forward(self, lines: Sequence[Line], job: Job) -> list[Tensor]:
-        [packed] = super().forward([Line(torch.cat([line.ids for line in lines]), lines[0].kept)], job)
-        return list(packed.split([len(line.ids) for line in lines]))
-
-
-@functools.cache
-def trained(name: str, steps: int = 250) -> models.Checkpoints:
-    checkpoints = models.train(name, steps=steps, **MODELS[name])
-    for model in checkpoints.versions:
-        for key, bias in model.named_buffers():
-            if key.endswith("correction_bias"):  # as GLM 5.2's: near 7, within a quarter
-                bias.copy_(6.8 + 0.25 * torch.rand(bias.shape, generator=torch.Generator().manual_seed(0)))
-    return checkpoints
-
-
-def as_rollouts(records: list[dict[str, Any]], has_routes: bool) -> Rollouts:
-    starts = [record["mask"].index(1) for record in records]
-
-    def column(key: str) -> Tensor:
-        rows = [[each or 0 for each in record[key][start:]] for record, start in zip(records, starts, strict=True)]
-        return torch.nn.utils.rnn.pad_sequence([torch.tensor(row, dtype=torch.float32) for row in rows], True)
-
-    return Rollouts(
-        [str(index) for index in range(len(records))],
-        [torch.tensor(record["token_ids"]) for record in records],
-        starts,
-        column("mask"),
-        column("rollout_log_probs"),
-        column("trainer_log_probs"),
-        column("mask"),
-        [Audit(None, [(0, len(each["mask"]), each["weight_versions"][-1])]) for each in records],
-        models.UPDATES,
-        (lambda rows: [decode_routes(records[row]["routes"]) for row in rows]) if has_routes else None,
-    )
-
-
-def diagnose(system: System, folder: Path, hides: bool = False, fp32_lm_head: bool = False) -> LiveDiagnosis:
-    """One step of `system`, diagnosed as a run does it."""
-    checkpoints, lags = system.checkpoints, system.declares_versions
-    declared = read_settings(checkpoints.versions[-1].config)
-    rollouts = as_rollouts(system.run(), system.replays_routes)
-    engine = _Engine(system.engine.load(checkpoints, -1 if lags else None), declared if hides else {})
-    trainer = (_LeakingTrainer if system.leaks else ModelTrainer)(system.trainer.load(checkpoints))
-    dtypes = system.engine.dtype, system.trainer.dtype
-    job = LiveJob(engine, trainer, declared, dtypes, replays_sets=system.replays_sets)
-    facts = RunInfo(**system.configured, max_lag=None if lags else 0, fp32_lm_head=fp32_lm_head)
-    config = TimConfig.model_validate({})
-    diagnoser = Diagnoser(config.diagnose, facts, folder, lambda _: job, AnomalyFiles(folder, config.capture))
-    diagnoser.diagnose(rollouts, STEP)
-    found = diagnoser.recent(STEP)
-    assert found, "the diagnosis failed"
-    return found
-
-
-def planted(case: Reported, seed: int, steps: int = 250) -> System:
-    system = System(trained(case.model, steps), random.Random(seed))
-    Fault(case.cause, case.side, case.name, case.settings).inject(system)
-    return system
-
-
-def _named(finding: Finding) -> str:
-    """Where no setting is at fault, the right answer is an unknown cause in the right module."""
-    return "module" if finding.module and not finding.is_named else finding.cause
-
-
-def grade(case: Reported, found: LiveDiagnosis) -> str:
-    if any(each.side not in (case.side, "unknown") for each in found.findings):
-        return "wrong side"
-    first = next(iter(found.findings), None)
-    if first and (_named(first), first.side) == (case.cause, case.side) and case.words in first.evidence:
-        return "right"
-    return f"{first.cause}, side {first.side}" if first else "missed"
 
 
 def faults(seeds: int, folder: Path) -> None:
@@ -147,15 +50,6 @@ def faults(seeds: int, folder: Path) -> None:
                 results[", ".join(f"{each.cause} ({name}, {healthy.name})" for each in found.findings) or "none"] += 1
                 results["a module"] += bool(found.location and found.location.module)
     print(f"Findings on healthy runs: {dict(results)}")
-
-
-def with_key(checkpoints: models.Checkpoints, key: str, seed: int, rows: int = 64) -> System:
-    """A run in bfloat16 in which `key`, one of those that a split names, is on. Any other text turns on none."""
-    system = System(checkpoints, random.Random(seed), rows=rows, engine=Side(version=-1), trainer=Side(version=-1))
-    system.records_routes = system.replays_routes = "routing_replay" in key
-    if "fp32_lm_head" in key:
-        system.engine.edits, system.trainer.edits = [use_fp32_lm_head], [use_fp32_lm_head]
-    return system
 
 
 def split(names: Sequence[str], seeds: int, folder: Path) -> None:

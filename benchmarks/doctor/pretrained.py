@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from benchmarks.doctor.accuracy import examine
-from benchmarks.doctor.faults import FAULTS, Fault
-from benchmarks.doctor.models import Checkpoints, pretrained
-from benchmarks.doctor.system import System
 from benchmarks.hardware import describe
+from tests.fixtures.doctor.examine import examine
+from tests.fixtures.doctor.faults import FAULTS, Fault
+from tests.fixtures.doctor.models import Checkpoints, pretrained
+from tests.fixtures.doctor.system import System
 
 Records = list[dict[str, Any]]
 MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -10,12 +10,12 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from benchmarks.exact import exact_twin, recompute, roll, transformers_generate, workload
-from benchmarks.gpu.accuracy import differing
-from benchmarks.gpu.models import build
-from benchmarks.gpu.shapes import SIZES, Shape, Sizes
 from benchmarks.gpu.sheet import Sheet, Step
 from benchmarks.meters import medians
-from benchmarks.served import Decoder
+from tests.fixtures.accuracy import differing
+from tests.fixtures.models import build
+from tests.fixtures.served import Decoder
+from tests.fixtures.shapes import SIZES, Shape, Sizes
 from tim_plugin import Trajectory, record_routes, replay_routes, score, self_test
 from tim_plugin.engine.graphs import Graphs
 from tim_plugin.engine.scheduler import Scheduler

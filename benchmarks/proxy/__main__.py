@@ -10,7 +10,8 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from benchmarks.hardware import describe
-from benchmarks.proxy import crashes, crowd, memory, speed, stand_in
+from benchmarks.proxy import memory, speed
+from tests.fixtures.proxy import crashes, crowd, stand_in
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from pydantic_core import to_json
 
-from benchmarks.proxy.stand_in import reply_to
+from tests.fixtures.proxy.stand_in import reply_to
 from tim_plugin.proxy.api.openai_chat import ChatRequest
 from tim_plugin.proxy.chat.template import Template
 from tim_plugin.proxy.limits import Limits

@@ -13,7 +13,7 @@ import httpx
 import psutil
 from pydantic_core import from_json, to_json
 
-from benchmarks.proxy.stand_in import MODEL, REPLY_TOKENS, reply_to
+from tests.fixtures.proxy.stand_in import MODEL, REPLY_TOKENS, reply_to
 from tim_plugin.proxy.api.openai_chat import ChatRequest
 from tim_plugin.proxy.chat.template import Template
 from tim_plugin.proxy.session import Session, Settings

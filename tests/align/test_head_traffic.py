@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.head import BLOCKS, STOCK, WHOLE, inputs, traffic
-from benchmarks.traffic import count
 from tests.align.models import tiny, token_ids
+from tests.fixtures.head_paths import BLOCKS, STOCK, WHOLE, inputs, traffic
+from tests.fixtures.traffic import count
 from tim_plugin import TimError
 from tim_plugin.align import head, products
 from tim_plugin.align.head_log_probs import head_log_probs

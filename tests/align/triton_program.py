@@ -6,8 +6,8 @@ from unittest import mock
 import torch
 
 from benchmarks.gpu.parts import head
-from benchmarks.gpu.shapes import SIZES
 from benchmarks.gpu.sheet import Sheet
+from tests.fixtures.shapes import SIZES
 from tests.triton_builds import building
 from tim_plugin.align import head_log_probs, head_passes, triton_head
 
@@ -18,7 +18,7 @@ def interpret():
     entries = []
     with mock.patch.dict(SIZES, cuda=SIZES["cpu"]), mock.patch.object(head_log_probs, "_MIN_BLOCKS", 3):
         head.sets_and_others(Sheet("cuda", entries.append))
-        head._check_paths(Sheet("cuda", entries.append), torch.float16)  # the interpreter has no bf16
+        head.check_paths(Sheet("cuda", entries.append), torch.float16)  # the interpreter has no bf16
     assert {entry["status"] for entry in entries} == {"passed"}, entries
     with mock.patch.object(triton_head, "add_sums", side_effect=lambda *arguments: arguments[-1].fill_(1)):
         assert head_passes.checked_kernels.__wrapped__(device) is head_passes

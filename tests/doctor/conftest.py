@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from benchmarks.doctor import models
+from tests.fixtures.doctor import models
 from tim_plugin.cli import main
 
 

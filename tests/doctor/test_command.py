@@ -9,9 +9,9 @@ import sys
 import pytest
 import torch
 
-from benchmarks.doctor.system import Side, System
 from tests.align.models import tiny, token_ids
 from tests.doctor.records import causes, noisy, save
+from tests.fixtures.doctor.system import Side, System
 from tests.launcher import ROOT, launch
 from tim_plugin import TimError
 from tim_plugin.cli import main

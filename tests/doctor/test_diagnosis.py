@@ -13,11 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.generation import MinPLogitsWarper
 
-from benchmarks.doctor.accuracy import examine
-from benchmarks.doctor.faults import FAULTS, HEALTHY
-from benchmarks.doctor.models import UPDATES, Checkpoints
-from benchmarks.doctor.system import Side, System
 from tests.doctor.records import causes, noisy, save
+from tests.fixtures.doctor.examine import examine
+from tests.fixtures.doctor.faults import FAULTS, HEALTHY
+from tests.fixtures.doctor.models import UPDATES, Checkpoints
+from tests.fixtures.doctor.system import Side, System
 from tim_plugin.doctor.evidence import patterns
 from tim_plugin.doctor.report import page, terminal
 from tim_plugin.hf.precision import quantize

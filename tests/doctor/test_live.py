@@ -10,12 +10,12 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from benchmarks.doctor import live, models
-from benchmarks.doctor.faults import HEALTHY
-from benchmarks.doctor.reported import EARLY, LATE
-from benchmarks.doctor.system import Side, System
 from tests.doctor.records import causes, noisy, save
 from tests.doctor.test_search import hides_an_id, sample
+from tests.fixtures.doctor import live, models
+from tests.fixtures.doctor.faults import HEALTHY
+from tests.fixtures.doctor.reported import EARLY, LATE
+from tests.fixtures.doctor.system import Side, System
 from tests.training import captures, diagnoses
 from tim_plugin import TimError
 from tim_plugin.cli import main

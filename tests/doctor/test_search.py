@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.doctor.accuracy import examine
-from benchmarks.doctor.models import Checkpoints
-from benchmarks.doctor.system import Side, System
 from tests.align.models import tiny
 from tests.doctor.records import noisy, save
 from tests.doctor.test_diagnosis import found
 from tests.doctor.test_settings import YARN, as_saved, compare
+from tests.fixtures.doctor.examine import examine
+from tests.fixtures.doctor.models import Checkpoints
+from tests.fixtures.doctor.system import Side, System
 from tim_plugin.hf.quantization import built_in_scheme
 
 COMMON = ord("a")  # the commonest id in the text

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.doctor.accuracy import examine
-from benchmarks.doctor.models import Checkpoints, pretrained
-from benchmarks.doctor.system import System
 from tests.doctor.records import causes, noisy, save
 from tests.doctor.test_diagnosis import found, run
+from tests.fixtures.doctor.examine import examine
+from tests.fixtures.doctor.models import Checkpoints, pretrained
+from tests.fixtures.doctor.system import System
 from tim_plugin import use_fp32_lm_head
 from tim_plugin.data.route_codec import encode_routes
 from tim_plugin.doctor.evidence import captures

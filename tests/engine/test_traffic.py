@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from benchmarks.cost.engine import decoding, exact_backward
 from tests.exact.models import model_of, requests_for, roll, rollout_log_probs, trainer_log_probs
+from tests.fixtures.counted_passes import decoding, exact_backward
 from tim_plugin.engine import attention
 
 

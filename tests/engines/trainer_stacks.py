@@ -25,7 +25,7 @@ MEGATRON = Stack(
     ("actor_rollout_ref.actor.fsdp_config", "actor_rollout_ref.ref.fsdp_config"),
 )
 
-# Launch lines for programs/gpu_trainer.py, in which @ stands for `actor_rollout_ref.`.
+# Launch lines for fixtures/verl_worker.py, in which @ stands for `actor_rollout_ref.`.
 TRANSFORMER = "@actor.megatron.override_transformer_config"
 FSDP1_LINE = "@actor.strategy=fsdp"
 FSDP2_LINE = "@actor.strategy=fsdp2"

@@ -4,11 +4,11 @@ import itertools
 import pytest
 import torch
 
-from benchmarks.gpu.accuracy import errors, randoms
-from benchmarks.gpu.parts.odd_sizes import stepwise_delta_rule
 from tests.align.models import token_ids
 from tests.engine.test_graphs import Operations
 from tests.exact.models import HYBRIDS, model_of, requests_for, roll, with_vision_tower
+from tests.fixtures.accuracy import errors, randoms
+from tests.fixtures.kernel_checks import stepwise_delta_rule
 from tim_plugin import TimError, make_exact, self_test
 from tim_plugin.engine.scheduler import Scheduler
 from tim_plugin.engine.selftest import check_trainer, enable_graphs

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.gpu.parts.odd_sizes import CHECKS
+from tests.fixtures.kernel_checks import CHECKS
 from tim_plugin import TimError
 from tim_plugin.exact import kernels
 from tim_plugin.exact.backends import compiler, cpu

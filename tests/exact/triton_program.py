@@ -5,8 +5,8 @@ from unittest import mock
 
 import torch
 
-from benchmarks.gpu.accuracy import randoms
-from benchmarks.gpu.parts import odd_sizes
+from tests.fixtures import kernel_checks
+from tests.fixtures.accuracy import randoms
 from tests.triton_builds import building
 from tim_plugin.exact import kernels, recurrence
 from tim_plugin.exact.backends import matmul_tiles
@@ -19,13 +19,13 @@ def interpret():
     from tests.align.models import tiny
     from tim_plugin import generate, make_exact, score
 
-    for check in odd_sizes.CHECKS:  # the interpreter works in numpy, which has no bf16
-        if check is not odd_sizes.check_delta_rule:
+    for check in kernel_checks.CHECKS:  # the interpreter works in numpy, which has no bf16
+        if check is not kernel_checks.check_delta_rule:
             check(torch.float32, "cuda")
     recurrence._ANCHOR_TOKENS = 8  # the interpreter is slow with each token
-    odd_sizes.check_delta_rule(torch.float32, "cuda", (5, 1, 12))
-    odd_sizes.check_linear(torch.float16, "cuda")
-    odd_sizes.check_attention(torch.float16, "cuda", [(9, 64, 64)])
+    kernel_checks.check_delta_rule(torch.float32, "cuda", (5, 1, 12))
+    kernel_checks.check_linear(torch.float16, "cuda")
+    kernel_checks.check_attention(torch.float16, "cuda", [(9, 64, 64)])
     hybrid = tiny("qwen3_5_text", num_hidden_layers=2, layer_types=["linear_attention", "full_attention"])
     for model in (tiny(num_hidden_layers=1, num_attention_heads=4, norm_topk_prob=True), hybrid):
         make_exact(model.cuda())

@@ -13,12 +13,12 @@ import pytest
 import torch
 
 from benchmarks.gpu import driver, exact_model, wheels
-from benchmarks.gpu.accuracy import error
 from benchmarks.gpu.part import run_steps
 from benchmarks.gpu.parts import PARTS, corrections, head, routing
-from benchmarks.gpu.shapes import SIZES
 from benchmarks.gpu.sheet import Sheet
 from benchmarks.meters import peak_bytes
+from tests.fixtures.accuracy import error
+from tests.fixtures.shapes import SIZES
 from tim_plugin.align.routing import RouteReplay, _Recompute
 from tim_plugin.engine.graphs import Graphs
 from tim_plugin.exact.backends import cpu

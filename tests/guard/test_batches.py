@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks.doctor.faults import FAULTS, HEALTHY
-from benchmarks.doctor.system import System
 from tests.doctor.records import causes, noisy, save
+from tests.fixtures.doctor.faults import FAULTS, HEALTHY
+from tests.fixtures.doctor.system import System
 from tim_plugin import TimError, fingerprint
 from tim_plugin.config import parse_config
 from tim_plugin.data.passthrough import Audit

@@ -7,8 +7,8 @@ import re
 import pytest
 import torch
 
-from benchmarks import synced
-from benchmarks.gpu.shapes import Shape
+from tests.fixtures import synced
+from tests.fixtures.shapes import Shape
 from tests.guard.test_sync import healthy, weights
 from tim_plugin import SyncCheck, fingerprint
 from tim_plugin.guard.weights import sync

@@ -7,13 +7,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import synced
-from benchmarks.cost.workload import WORKLOADS
+from tests.fixtures import synced
+from tests.fixtures.shapes import Shape
 from tim_plugin import SyncCheck, fingerprint
 from tim_plugin.guard.weights.modules import Traits
 
-LARGE = WORKLOADS[-1]
-LAYER = replace(LARGE.shape, layers=1, vocabulary=16)
+LARGE = Shape(151_936, 4096, 1536, 94, 64, 4, 128, experts=128, top_k=8)  # Qwen3-235B-A22B
+LAYER = replace(LARGE, layers=1, vocabulary=16)
 
 
 def packed(count, height, dtype=torch.bfloat16):
@@ -58,7 +58,7 @@ def test_vllm_s_maps_of_experts_leave_the_gpu_with_the_sums():
 
 
 def test_each_fingerprint_of_qwen3_235b_is_under_5_mb():
-    shape = synced.narrowed(LARGE.shape)
+    shape = synced.narrowed(LARGE)
     weights = synced.packed(shape, torch.randn)
     sent = fingerprint(synced.one_by_one(weights))  # the most there can be: float32, and both roundings
     held = synced.taken(synced.shard(weights, shape, 0, 1).items(), is_engine=True)

@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from benchmarks import synced
-from benchmarks.gpu.shapes import Shape
 from tests.align.models import tiny
+from tests.fixtures import synced
+from tests.fixtures.shapes import Shape
 from tim_plugin import SyncCheck, TimError, fingerprint
 from tim_plugin.guard.weights import device_sums, sums
 from tim_plugin.guard.weights.collector import Collector

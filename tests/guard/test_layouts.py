@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks import synced
+from tests.fixtures import synced
 from tests.guard.layouts import PREFIX, Layout, attach, engine_rank, padded, weights
 from tim_plugin import SyncCheck, fingerprint
 from tim_plugin.guard.weights.faults import Kind, Reason

@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import synced
-from benchmarks.gpu.shapes import Shape
 from tests.align.models import tiny
 from tests.engines.families import in_fp8
+from tests.fixtures import synced
+from tests.fixtures.shapes import Shape
 from tim_plugin import SyncCheck, fingerprint
 from tim_plugin.engine.weights import WeightLoader
 from tim_plugin.guard.weights.faults import Kind, Reason

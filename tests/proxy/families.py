@@ -2,7 +2,7 @@
 
 import functools
 
-from benchmarks.templates import stand_in
+from tests.fixtures.proxy.templates import stand_in
 from tests.proxy.scripted import Talk
 from tim_plugin.proxy.chat.rehearsal import load_template
 

@@ -11,7 +11,7 @@ import subprocess
 import httpx
 import pytest
 
-from benchmarks.templates import stand_in
+from tests.fixtures.proxy.templates import stand_in
 from tests.launcher import installed
 from tests.proxy.scripted import Engine, assert_trained_as_sampled, proxy
 from tests.proxy.styles import style

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from benchmarks.templates import DIFFERS, OPENING, REFUSED, SAME, stand_in, sweep, try_template
+from tests.fixtures.proxy.templates import DIFFERS, OPENING, REFUSED, SAME, stand_in, sweep, try_template
 from tests.launcher import installed
 from tests.proxy.families import FIND, OWLS, TEMPLATES, family, spelled
 from tests.proxy.scripted import Talk

@@ -9,8 +9,8 @@ import psutil
 import pytest
 from starlette.responses import Response
 
-from benchmarks.proxy import stand_in
-from benchmarks.proxy.crowd import crowd
+from tests.fixtures.proxy import stand_in
+from tests.fixtures.proxy.crowd import crowd
 from tests.proxy.scripted import served
 from tim_plugin import TimError
 from tim_plugin.proxy import open_files, server

@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from benchmarks.templates import TOOLS, stand_in
+from tests.fixtures.proxy.templates import TOOLS, stand_in
 from tests.launcher import installed
 from tests.proxy.families import FIND, OWLS, TEMPLATES, spelled
 from tests.proxy.scripted import Talk

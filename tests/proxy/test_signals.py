@@ -7,8 +7,8 @@ import socket
 import httpx
 import pytest
 
-from benchmarks.proxy import stand_in
-from benchmarks.proxy.crashes import crash
+from tests.fixtures.proxy import stand_in
+from tests.fixtures.proxy.crashes import crash
 from tests.training import captures
 
 pytestmark = pytest.mark.slow

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.exact_counts import MODELS, exact, stock
+from tests.fixtures.decode_counts import MODELS, exact, stock
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -7,10 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.traffic import count
 from tests import reference
 from tests.batches import quietly, random_batch, reference_rows
 from tests.corrections.test_against_reference import OPTIONS, SEEDS, check
+from tests.fixtures.traffic import count
 from tim_plugin import Batch, TimConfig, register_correction
 from tim_plugin.corrections import m2po
 from tim_plugin.data import chunks

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.gpu.shapes import SIZES
 from benchmarks.gpu.sheet import Arms, Sheet, named
+from tests.fixtures.shapes import SIZES
 from tim_plugin import Result, TimConfig, correct
 
 # Tight enough that each correction acts on a good part of the batch.

@@ -6,10 +6,10 @@ import numpy
 import torch
 from torch import Tensor, nn
 
-from benchmarks import synced
-from benchmarks.gpu.models import build
-from benchmarks.gpu.shapes import SIZES
 from benchmarks.gpu.sheet import Arms, Sheet, named
+from tests.fixtures import synced
+from tests.fixtures.models import build
+from tests.fixtures.shapes import SIZES
 from tim_plugin.guard.weights import fused_sums
 from tim_plugin.guard.weights.fingerprints import Fingerprint, fingerprint, of_engine
 from tim_plugin.guard.weights.sync import SyncCheck

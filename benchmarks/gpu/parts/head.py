@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.gpu.accuracy import BF16_GRADIENT, FLOAT32, error, errors, randoms
-from benchmarks.gpu.shapes import SIZES
 from benchmarks.gpu.sheet import Sheet, named
+from tests.fixtures.accuracy import BF16_GRADIENT, FLOAT32, error, errors, randoms
+from tests.fixtures.shapes import SIZES
 from tim_plugin.align import head_passes
 from tim_plugin.align.head import fp32_linear
 from tim_plugin.align.head_log_probs import head_log_probs
@@ -44,7 +44,7 @@ def _paths(tokens: Tensor) -> dict[str, Callable[[Tensor, Tensor], Tensor]]:
 
 def accuracy(sheet: Sheet) -> None:
     for dtype in (torch.bfloat16, torch.float16):
-        _check_paths(sheet, dtype)
+        check_paths(sheet, dtype)
         if not sheet.toy:
             sheet.holds(f"{dtype} goes into float32 on tensor cores", has_mixed_mm(torch.device(sheet.device), dtype))
     if not sheet.toy:
@@ -53,7 +53,7 @@ def accuracy(sheet: Sheet) -> None:
         )
 
 
-def _check_paths(sheet: Sheet, dtype: torch.dtype) -> None:
+def check_paths(sheet: Sheet, dtype: torch.dtype) -> None:
     states, weight, tokens = _inputs(sheet, dtype)
     # One row's worth: float64 logits for the whole micro-batch would take 5 GB for each temporary.
     states, tokens = (each[: SIZES[sheet.device].length] for each in (states, tokens))

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.gpu.accuracy import BF16, BF16_GRADIENT, FLOAT32, differing, errors, randoms
-from benchmarks.gpu.parts.odd_sizes import stepwise_delta_rule
-from benchmarks.gpu.shapes import SIZES
 from benchmarks.gpu.sheet import Sheet, named
+from tests.fixtures.accuracy import BF16, BF16_GRADIENT, FLOAT32, differing, errors, randoms
+from tests.fixtures.kernel_checks import stepwise_delta_rule
+from tests.fixtures.shapes import SIZES
 from tim_plugin.exact import kernels, recurrence
 from tim_plugin.exact.backends import matmul_tiles
 from tim_plugin.exact.spans import Spans

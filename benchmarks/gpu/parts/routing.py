@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from benchmarks.gpu.accuracy import BF16_BLOCK, differing, error, randoms
-from benchmarks.gpu.models import build
-from benchmarks.gpu.shapes import SIZES
 from benchmarks.gpu.sheet import Sheet, named
+from tests.fixtures.accuracy import BF16_BLOCK, differing, error, randoms
+from tests.fixtures.models import build
+from tests.fixtures.shapes import SIZES
 from tim_plugin import generate, record_routes, replay_routes, score
 
 # bf16 logits of a few units lie 2⁻⁶ apart. A log-prob over the wrong set of tokens is off by more than 1.

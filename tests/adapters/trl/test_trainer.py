@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM
 from trl import GRPOConfig
 from trl.trainer.utils import add_fused_lm_head
 
-from benchmarks.traffic import count
 from tests.adapters.trl.expected import ROWS, check_step, reward
 from tests.adapters.trl.grpo import train
 from tests.align.models import tiny
+from tests.fixtures.traffic import count
 from tests.training import captures
 from tim_adapters.trl import GRPOTrainer
 from tim_adapters.trl.head import use_fp32_head

@@ -9,9 +9,10 @@ import torch
 from torch.distributed import get_rank
 from transformers import AutoConfig
 
-from benchmarks.served import Decoder
 from tests import simulated_gpu
-from tests.engines.programs.gpu_trainer import Trainer, launch_config, on_ranks
+from tests.engines.programs.gpu_ranks import on_ranks
+from tests.fixtures.served import Decoder
+from tests.fixtures.verl_worker import Trainer, launch_config
 from tests.simulated_gpu.kernels import without_mixed_mm
 from tim_adapters.verl.actor import alignment, live, loss, sync_tap
 from tim_adapters.verl.fields import SETS_FIELD

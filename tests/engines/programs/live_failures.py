@@ -7,7 +7,8 @@ import torch
 from torch.distributed import get_rank, get_world_size
 
 from tests import simulated_gpu
-from tests.engines.programs.gpu_trainer import Trainer, on_ranks
+from tests.engines.programs.gpu_ranks import on_ranks
+from tests.fixtures.verl_worker import Trainer
 from tim_adapters.verl.actor import live
 from tim_plugin.doctor.live.sides import Job, Line
 from tim_plugin.hf.structure import plain_modules

@@ -10,7 +10,8 @@ from verl.utils.experimental.torch_functional import FusedLinearForPPO
 
 from tests import simulated_gpu
 from tests.engines.peak_memory import CASES, MODELS, SCALE
-from tests.engines.programs.gpu_trainer import Trainer, on_ranks
+from tests.engines.programs.gpu_ranks import on_ranks
+from tests.fixtures.verl_worker import Trainer
 from tim_adapters.verl import plan
 from tim_adapters.verl.actor import sync_tap
 from tim_adapters.verl.engines.known import sync_scheme
