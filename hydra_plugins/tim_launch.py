@@ -106,7 +106,8 @@ def _check_recipes(hydra: Any, config_name: str, config: DictConfig) -> None:
     from tim_plugin.config.recipes import Layer, warn_of_bare_keys
 
     def layers() -> Iterator[Layer]:
-        loader, overrides = hydra.config_loader, list(HydraConfig.get().overrides.task)
+        loader = hydra.config_loader
+        overrides = list(HydraConfig.get().overrides.task)
         for part in loader.compute_defaults_list(config_name, overrides, RunMode.RUN).defaults:
             if part.package in ("", "tim"):
                 settings: Any = OmegaConf.to_container(loader.repository.load_config(part.config_path).config)

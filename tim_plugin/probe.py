@@ -65,7 +65,8 @@ class ProbeReport:
     @property
     def table(self) -> str:
         baseline = self.rows["none"].metrics["tim/k3"]
-        heads, table = ["fix", "tokens", "k3", "cut", "mean |d|", "max |d|", "argmax flips", "rerouted"], []
+        heads = ["fix", "tokens", "k3", "cut", "mean |d|", "max |d|", "argmax flips", "rerouted"]
+        table = []
         for fix, row in self.rows.items():
             k3, mean, peak = (row.metrics[f"tim/{name}"] for name in ("k3", "abs_diff_mean", "abs_diff_max"))
             cut = "all" if baseline else "-"
@@ -108,7 +109,8 @@ def probe(
     """The built-in engine against one teacher-forced pass. `load(dtype)` gives a fresh model, which is changed."""
     model = load(torch.bfloat16)
     layout, notes = _layout(model)
-    routed, truncated = layout is not None, sampling.truncates
+    routed = layout is not None
+    truncated = sampling.truncates
 
     def roll(model: Model) -> Rollout:
         return sample(model, prompts, max_new_tokens, sampling, seed, routed)
@@ -201,7 +203,10 @@ def sample(
 
 @torch.no_grad()
 def measure(model: Model, rollout: Rollout, routes: bool = False, sets: bool = False) -> Measurement:
-    tally, flips, sites, scores = Tally(), 0, torch.zeros(2, dtype=torch.long), []
+    tally = Tally()
+    flips = 0
+    sites = torch.zeros(2, dtype=torch.long)
+    scores = []
     for start in progress(range(0, len(rollout.trajectories), _SCORING_BATCH), "Scoring", "batch"):
         chunk = rollout.trajectories[start : start + _SCORING_BATCH]
         replay = replay_of(model, chunk) if routes else None

@@ -15,7 +15,8 @@ from tim_plugin.data.rollouts import Rollouts
 def local_rows(batch: Mapping[str, Tensor], calls: Sequence[EngineCall]) -> list[dict[str, Any]]:
     """This rank's rows, on the CPU, each checked against the engine calls that began with its prompt."""
     data = {name: values.cpu() for name, values in batch.items() if isinstance(values, Tensor) and values.dim()}
-    mask, rows = data["completion_mask"] * data.get("tool_mask", 1), []
+    mask = data["completion_mask"] * data.get("tool_mask", 1)
+    rows = []
     for row, length in enumerate(data["completion_mask"].sum(-1).tolist()):
         prompt = data["prompt_ids"][row][data["prompt_mask"][row].bool()].tolist()
         ids = prompt + data["completion_ids"][row, :length].tolist()

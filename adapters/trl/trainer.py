@@ -21,7 +21,8 @@ from tim_plugin.run import Run
 from tim_plugin.step.apply import MeanOver
 from tim_plugin.step.policy import PolicyStage
 
-_WEIGHTS, _ROW = "tim_weights", "tim_row"
+_WEIGHTS = "tim_weights"
+_ROW = "tim_row"
 _RECORDED = {"reward": "reward", "entropy": "entropy", "length": "completions/mean_length", "grad_norm": "grad_norm"}
 _SEQUENCE_MEAN_LOSSES = ("grpo", "sapo", "luspo")
 
@@ -36,7 +37,8 @@ class GRPOTrainer(trl.GRPOTrainer):
         if tim is None:
             super().__init__(*args, **kwargs)
             return
-        config, given = load_recipes(tim), inspect.signature(super().__init__).bind(*args, **kwargs).arguments
+        config = load_recipes(tim)
+        given = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
         settings.check(config, given.get("args"), given.get("rollout_func") is not None)
         in_vllm = config.fp32_lm_head and getattr(given.get("args"), "use_vllm", False)
         with head.fp32_head_in_vllm() if in_vllm else nullcontext():
@@ -99,15 +101,18 @@ class GRPOTrainer(trl.GRPOTrainer):
             return batch
         if "sampling_per_token_logps" not in batch:
             raise TimError("the rollout returned no log-probs. A rollout_func has to give them as `logprobs`")
-        bypass, self._generated_at = self._run.config.bypass, self.state.global_step
+        bypass = self._run.config.bypass
+        self._generated_at = self.state.global_step
         if bypass:
             batch["old_per_token_logps"] = clean(batch["sampling_per_token_logps"])[0]
         elif "old_per_token_logps" not in batch:  # TRL skips this pass when the policy will not have changed
             batch["old_per_token_logps"] = self._old_log_probs(batch)
-        own, self._calls = rollouts.local_rows(batch, self._calls), []
+        own = rollouts.local_rows(batch, self._calls)
+        self._calls = []
         # Every rank judges the whole batch, so that the result does not depend on their number.
         whole = rollouts.join(gather_object(own), self.state.global_step, bypass)
-        weights, ids = self._run.before_update(whole, self.state.global_step + 1), batch["completion_ids"]
+        weights = self._run.before_update(whole, self.state.global_step + 1)
+        ids = batch["completion_ids"]
         self._stage.baselines = self._run.baselines
         rows = torch.arange(len(own)) + len(own) * self.accelerator.process_index
         return batch | {_WEIGHTS: padded([weights[row] for row in rows], ids.shape[1]).to(ids.device), _ROW: rows}
@@ -127,7 +132,8 @@ class GRPOTrainer(trl.GRPOTrainer):
     def get_off_policy_mask(
         self, *, advantages: Tensor, per_token_logps: Tensor, mask: Tensor, **rest: object
     ) -> Tensor:
-        theirs, inputs = mask.new_ones(()), self._inputs
+        theirs = mask.new_ones(())
+        inputs = self._inputs
         if not self._run or self._their_threshold is not None:
             theirs = super().get_off_policy_mask(advantages, per_token_logps, mask=mask, **rest)
         if not self._run or _WEIGHTS not in inputs:
@@ -147,7 +153,8 @@ class GRPOTrainer(trl.GRPOTrainer):
     def training_step(self, *args: object, **kwargs: object) -> Tensor:
         loss = super().training_step(*args, **kwargs)
         if self._run and self._step % (self.args.steps_per_generation * self.num_iterations) == 0:
-            reports, self._first_log_probs = gather_object([(self._stage.drain(), self._first_log_probs)]), {}
+            reports = gather_object([(self._stage.drain(), self._first_log_probs)])
+            self._first_log_probs = {}
             first = {row: values for _, log_probs in reports for row, values in log_probs.items()}
             self._run.after_update([sums for sums, _ in reports], first)
             for name, value in self._run.end_step().items():

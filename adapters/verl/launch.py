@@ -90,7 +90,8 @@ def _start(config: DictConfig) -> None:
     tim = prepare(prepared, in_driver=False)
     _derive_once(config, tim)
     with open_dict(config):
-        config.tim, config.ray_kwargs = block, prepared.ray_kwargs
+        config.tim = block
+        config.ray_kwargs = prepared.ray_kwargs
         # Workers have another working directory.
         config.tim.plugins = [_absolute(name) if name.endswith(".py") else name for name in tim.plugins]
         if tim.agent and ".py:" in (function := str(tim.agent.function)):

@@ -78,7 +78,8 @@ def _are_ours(requests: Collection[str]) -> bool:
 
 def _in_blocks(score: Callable[[slice], tuple[Any, ...]], tokens: int) -> tuple[Tensor | None, ...]:
     """A rank goes on after a block that fails, since the others wait for it in the next block's gather."""
-    blocks, problem = [], None
+    blocks = []
+    problem = None
     for start in range(0, tokens, SCORED_BLOCK):
         try:
             blocks.append(score(slice(start, start + SCORED_BLOCK)))

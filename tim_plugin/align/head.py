@@ -91,7 +91,8 @@ class _Project(torch.autograd.Function):
         ctx.save_for_backward(hidden_states, weight)
         # Not a view, so that callers may scale the logits in place.
         logits = hidden_states.new_empty((*hidden_states.shape[:-1], len(weight)), dtype=torch.float32)
-        flat, rows = hidden_states.reshape(-1, weight.shape[1]), logits.view(-1, len(weight))
+        flat = hidden_states.reshape(-1, weight.shape[1])
+        rows = logits.view(-1, len(weight))
         if has_mixed_mm(weight.device, weight.dtype):
             torch.mm(flat, weight.T, out_dtype=torch.float32, out=rows)
         else:
@@ -104,7 +105,8 @@ class _Project(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         hidden_states, weight = ctx.saved_tensors
         require_tensor_cores(weight)
-        flat, grad = as_factor(hidden_states.reshape(-1, weight.shape[1]), weight), grad.reshape(-1, len(weight))
+        flat = as_factor(hidden_states.reshape(-1, weight.shape[1]), weight)
+        grad = grad.reshape(-1, len(weight))
         grad_hidden = torch.zeros_like(flat, dtype=torch.float32) if ctx.needs_input_grad[0] else None
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         with without_autocast(weight.device):

@@ -55,7 +55,8 @@ class _InFloat32:
 class _Projections(TorchFunctionMode):
     def __init__(self, experts: int) -> None:
         super().__init__()
-        self.experts, self.count = experts, 0
+        self.experts = experts
+        self.count = 0
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: tuple = (), kwargs: dict[str, Any] | None = None

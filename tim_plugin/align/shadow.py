@@ -12,7 +12,8 @@ _REPLACED = ("forward", "_old_forward", "config")
 @contextmanager
 def shadowed(module: object, method: str, replacement: object) -> Iterator[None]:
     attributes = vars(module)
-    previous, attributes[method] = attributes.get(method), replacement
+    previous = attributes.get(method)
+    attributes[method] = replacement
     try:
         yield
     finally:

@@ -33,7 +33,9 @@ class Tap(TorchFunctionMode):
 
     def __init__(self, router: Router, routers: Routers) -> None:
         super().__init__()
-        self.router, self.layout, self.model_name = router, routers.layout, routers.model_name
+        self.router = router
+        self.layout = routers.layout
+        self.model_name = routers.model_name
         self.listeners: list[Listener] = []
         self.method = getattr(router.module, router.method)
         self.choices = 0
@@ -63,7 +65,8 @@ class Tap(TorchFunctionMode):
     ) -> object:
         kwargs = kwargs or {}
         if func is torch.topk or func is Tensor.topk:
-            scores, count = args[0] if args else kwargs["input"], args[1] if len(args) > 1 else kwargs["k"]
+            scores = args[0] if args else kwargs["input"]
+            count = args[1] if len(args) > 1 else kwargs["k"]
             # Group-limited routers first call topk within groups and across them, on other shapes.
             if scores.shape[1:] == (self.layout.experts,) and count == self.layout.top_k:
                 # Activation offload fails on a tensor that is saved for a backward pass which never takes it.

@@ -115,7 +115,8 @@ def token_scores(
         if from_logits and not scores:
             whole = from_logits(output.logits, tokens, temperature, sets, entropy)
             return dict(zip(("log_probs", "entropy"), whole, strict=True))
-        scored, score = torch.cat([tokens[..., None], more], -1), functools.partial(whole_scores, entropy=entropy)
+        scored = torch.cat([tokens[..., None], more], -1)
+        score = functools.partial(whole_scores, entropy=entropy)
         log_probs, entropies = scores or in_blocks(score, output.logits, scored, temperature, sets)
         found = {"log_probs": log_probs[..., 0], "entropy": entropies}
         return found if others is None else found | {"others": log_probs[..., 1:]}

@@ -24,7 +24,10 @@ _COMMANDS = {
 }
 _COMPUTING = ("probe", "doctor", "locate", "calibrate")
 # 0 and 1 are a command's verdicts, so an error of our own must not exit with Python's 1.
-_UNUSABLE_INPUT, _CRASHED, _INTERRUPTED, _PIPE_CLOSED = 2, 3, 130, 141
+_UNUSABLE_INPUT = 2
+_CRASHED = 3
+_INTERRUPTED = 130
+_PIPE_CLOSED = 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:

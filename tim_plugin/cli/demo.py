@@ -18,7 +18,8 @@ from tim_plugin.errors import TimError
 from tim_plugin.hf.precision import has_native_bf16
 from tim_plugin.hf.quantization import FORMATS
 
-_PROMPTS, _SAMPLES = 8, 8
+_PROMPTS = 8
+_SAMPLES = 8
 # On short prompts of one length, a tiny model's cached decoding and its forward pass agree to the bit.
 _FILLER = 3
 # After this long with no output, people think that it hangs.
@@ -159,7 +160,8 @@ def _prepare(out: Path, model: str | None) -> None:
 
 def train(command: list[str], out: Path) -> Iterator[dict[str, float]]:
     """Run veRL, yielding each step's metrics and passing on what the plugin prints."""
-    log, metrics_file = out / "verl.log", out / "metrics.jsonl"
+    log = out / "verl.log"
+    metrics_file = out / "metrics.jsonl"
     with log.open("wb") as sink:
         process = subprocess.Popen(
             command, env=verl_environment(metrics_file), stdin=subprocess.DEVNULL, stdout=sink, stderr=sink

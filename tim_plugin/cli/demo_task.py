@@ -23,7 +23,8 @@ def compute_score(solution_str: str, ground_truth: str, **_: object) -> float:
 
 def _prompts(count: int, filler: int) -> list[str]:
     """Each ends in its digit, after up to `filler` random words."""
-    rng, words = random.Random(0), _PROMPT.split()[:-2]
+    rng = random.Random(0)
+    words = _PROMPT.split()[:-2]
     digits = rng.choices(_DIGITS, k=count)
     return [" ".join([*rng.choices(words, k=rng.randint(0, filler)), _PROMPT.format(digit=digit)]) for digit in digits]
 
@@ -88,7 +89,8 @@ def probe_model(folder: Path, count: int, filler: int) -> ProbeReport:
 
 def write_pretrained(name: str, folder: Path) -> None:
     """A local copy of a pretrained model, so that the run itself needs no network."""
-    model, tokenizer = load_model(name, "auto"), load_pretrained("AutoTokenizer", name)
+    model = load_model(name, "auto")
+    tokenizer = load_pretrained("AutoTokenizer", name)
     # Dropout would be a mismatch of its own: the update has it, and neither the rollout nor the recompute does.
     model.config.update(dict.fromkeys(dropout_settings(model.config), 0.0))
     if not hasattr(model.config, "num_key_value_heads"):  # veRL reads it, and GPT-2 has none

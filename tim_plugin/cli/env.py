@@ -72,7 +72,8 @@ def run(args: argparse.Namespace) -> int:
     try:
         load_plugins()
     except TimError as error:
-        rows["plugins"], status = f"no: {error}", 1
+        rows["plugins"] = f"no: {error}"
+        status = 1
     rows["corrections"] = ", ".join(sorted(CORRECTIONS))
     rows["losses"] = ", ".join([*sorted(LOSSES), "veRL's own"])
     print()

@@ -74,7 +74,8 @@ def _prompt(record: Any, where: str) -> Prompt:
         if not keys:
             raise TimError(f"{where} has the keys {reprlib.repr(list(record))}; expected one of {', '.join(_KEYS)}")
         key = next((key for key in keys if record[key] is not None), keys[0])
-        record, where = record[key], f"{where}: {key}"
+        record = record[key]
+        where = f"{where}: {key}"
     if _is_chat(record) and record[-1]["role"] == "assistant":  # the data set's own answer
         record = record[:-1]
     if not (_is_ids(record) or _is_chat(record) or (isinstance(record, str) and record.strip())):

@@ -25,7 +25,8 @@ from tim_plugin.proxy.engines import BuiltinEngine, HttpEngine
 from tim_plugin.proxy.limits import IMAGES_BODY_BYTES, TIMEOUT_SECONDS, Limits
 from tim_plugin.remote.protocol import Query
 
-KEY, ENGINE_KEY = "TIM_PROXY_KEY", "TIM_ENGINE_KEY"
+KEY = "TIM_PROXY_KEY"
+ENGINE_KEY = "TIM_ENGINE_KEY"
 _DEFAULT_CAPTURE = "~/.local/state/tim-plugin/sessions"
 
 
@@ -88,7 +89,8 @@ async def _serve(
     from tim_plugin.proxy.store import Store, default_folder
 
     load = functools.partial(load_pretrained, name=args.model, trust_remote_code=args.trust_remote_code)
-    tokenizer, config = load("AutoTokenizer"), load("AutoConfig")
+    tokenizer = load("AutoTokenizer")
+    config = load("AutoConfig")
     processor = no_images = None
     if image_token_id(config):
         try:
@@ -123,7 +125,8 @@ async def _serve(
             raise TimError(f"{client.url} returns no routes. Start it with --enable-return-routed-experts")
     else:
         model = load_model(args.model, "auto", args.device, args.trust_remote_code)
-        engine, context = BuiltinEngine(model, template.decode, layout is not None), None
+        engine = BuiltinEngine(model, template.decode, layout is not None)
+        context = None
         where = f"the built-in engine in {model.dtype}"
     context = (
         context or getattr(config.get_text_config(), "max_position_embeddings", None) or tokenizer.model_max_length

@@ -79,7 +79,9 @@ def _layers(recipe: object, folder: Path | None, depth: int) -> Iterator[Layer]:
     source = "the tim settings"
     if not isinstance(recipe, Mapping):
         path = _find(str(recipe), folder)
-        recipe, folder, source = _read(path), path.parent, f"the recipe {path}"
+        recipe = _read(path)
+        folder = path.parent
+        source = f"the recipe {path}"
     own: Any = dict(recipe)
     bases = own.pop("defaults", [])
     if depth > _MAX_DEPTH or not isinstance(bases, list):

@@ -52,11 +52,13 @@ class EngineCall:
         prompt = self.tokens.whole()[: self.prompt_length]
         if routes.dim() != 3 or not tokens - 1 <= len(routes) <= tokens:
             raise TimError(f"the engine returned routes shaped {list(routes.shape)} for {tokens} tokens")
-        shared, source = 0, self
+        shared = 0
+        source = self
         for call in reversed(earlier):
             length = call.tokens.common_length(prompt) if call._route_parts else 0
             if length > max(shared, call.prompt_length):
-                shared, source = length, call
+                shared = length
+                source = call
                 # Short of that, it may be a discarded attempt that only began alike.
                 if length == len(call.tokens):
                     break
@@ -82,7 +84,9 @@ def _head(parts: Sequence[Tensor], rows: int) -> list[Tensor]:
 
 def _extended(parts: list[Tensor], other: list[Tensor], routes: Tensor) -> list[Tensor]:
     """`parts`, and after their end the rows of `other` for as long as they are the same as those of `routes`."""
-    done, start, parts = sum(map(len, parts)), 0, list(parts)
+    done = sum(map(len, parts))
+    start = 0
+    parts = list(parts)
     for part in other:
         rest = part if done <= start else part[done - start :]
         start += len(part)

@@ -118,7 +118,9 @@ class CaptureWriter:
     ) -> None:
         self.directory = Path(directory).expanduser().absolute()
         self.failures = 0
-        self._prefix, self._step_bytes, self._total_bytes = prefix, step_bytes, total_bytes
+        self._prefix = prefix
+        self._step_bytes = step_bytes
+        self._total_bytes = total_bytes
         self._held = self._passed_over = 0
         self._said: set[object] = set()
         # In every name, so that a resumed run, or another one in the same folder, overwrites nothing.

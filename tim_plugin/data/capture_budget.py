@@ -11,7 +11,9 @@ from tim_plugin.data.rollouts import Rollouts
 
 ANOMALIES = "anomalies"
 # The most text that a token takes: an id, a mask, two log-probs, a version and half a turn. Then a row's other keys.
-_SAMPLED_BYTES, _PROMPT_BYTES, _ROW_BYTES = 72, 24, 1024
+_SAMPLED_BYTES = 72
+_PROMPT_BYTES = 24
+_ROW_BYTES = 1024
 _SIZE_BYTES = 7  # of its sampling set
 # Routes are nearly all of a capture, so they go first: once the folder has taken this share of its budget.
 _ROUTES_SHARE = 0.5
@@ -19,7 +21,8 @@ _ROUTES_SHARE = 0.5
 _IMAGES_SHARE = 0.5
 _DIGEST_BYTES = 80  # in a row's list, and as the key of its file
 # Past the folder's budget, the time between captures doubles with each further such share of it, up to a limit.
-_DOUBLING_SHARE, _MOST_DOUBLINGS = 0.01, 10
+_DOUBLING_SHARE = 0.01
+_MOST_DOUBLINGS = 10
 
 
 class Share(NamedTuple):

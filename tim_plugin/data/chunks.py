@@ -25,7 +25,9 @@ def by_length(lengths: Sequence[int]) -> list[Chunk]:
     """Longest first, so that each chunk's rows are padded to little more than their own length."""
     if len(lengths) * max(lengths) <= CHUNK_TOKENS:
         return [Chunk(range(len(lengths)), max(*lengths, 1))]
-    order, chunks, start = np.argsort(np.negative(lengths), kind="stable").tolist(), [], 0
+    order = np.argsort(np.negative(lengths), kind="stable").tolist()
+    chunks = []
+    start = 0
     while start < len(order):
         width = max(lengths[order[start]], 1)
         chunks.append(Chunk(order[start : start + max(1, CHUNK_TOKENS // width)], width))

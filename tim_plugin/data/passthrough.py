@@ -62,7 +62,8 @@ class Audit:
 
     def _column(self, name: str, empty: Callable[[int], Any], length: int, what: str) -> list[Any]:
         """The parts of what the calls recorded, and nothing between them."""
-        parts, done = [], 0
+        parts = []
+        done = 0
         for start, end, call in sorted(self.sources, key=lambda source: source[0]):
             recorded = getattr(call, name)
             if recorded is None or len(recorded) != call.sampled_length:

@@ -70,14 +70,17 @@ class Rollouts:
 
     def on_policy(self, row: int) -> NDArray[np.bool_]:
         """The tokens known to have been sampled with the trainer's version of the weights."""
-        current, audit, offset = np.zeros(self.lengths[row], bool), self.audits[row], self.prompt_lengths[row]
+        current = np.zeros(self.lengths[row], bool)
+        audit = self.audits[row]
+        offset = self.prompt_lengths[row]
         for start, end, version in audit.versions if audit else ():
             current[max(start - offset, 0) : max(end - offset, 0)] = version == self.trainer_version
         return current
 
     def compared(self, row: int, trainer: Rows) -> tuple[NDArray[np.bool_], NDArray[np.floating]]:
         """A row's sampled tokens that have a real log-prob on both sides, and d, which is 0 at the others."""
-        rollout, old = as_array(self.rollout_log_probs[row]), as_array(trainer[row])
+        rollout = as_array(self.rollout_log_probs[row])
+        old = as_array(trainer[row])
         usable = self.mask[row].numpy().astype(bool) & (np.minimum(rollout, old) > FLOOR)
         usable &= np.maximum(rollout, old) < np.inf
         return usable, np.subtract(old, rollout, where=usable, out=np.zeros_like(old))

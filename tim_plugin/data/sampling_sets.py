@@ -22,7 +22,8 @@ class SamplingSets:
 
     @classmethod
     def from_lists(cls, sets: Sequence[Sequence[int]]) -> "SamplingSets":
-        ids, sizes = [token for kept in sets for token in kept], [len(kept) for kept in sets]
+        ids = [token for kept in sets for token in kept]
+        sizes = [len(kept) for kept in sets]
         return cls(torch.tensor(ids, dtype=torch.int32), torch.tensor(sizes, dtype=torch.int32))
 
     @classmethod
@@ -65,10 +66,12 @@ class SamplingSets:
         """On the device of the sampled `tokens`: each id's position, the ids, and which positions keep everything."""
         if tokens.shape != (len(self),):
             raise TimError(f"there are {len(self)} sampling sets for tokens shaped {list(tokens.shape)}")
-        ids, sizes = self.ids.to(tokens.device).long(), self.sizes.to(tokens.device).long()
+        ids = self.ids.to(tokens.device).long()
+        sizes = self.sizes.to(tokens.device).long()
         if ((ids < 0) | (ids >= vocabulary)).any():
             raise TimError(f"sampling sets hold ids from {ids.min()} to {ids.max()}; the model has {vocabulary}")
-        positions, whole = torch.repeat_interleave(sizes), sizes == 0
+        positions = torch.repeat_interleave(sizes)
+        whole = sizes == 0
         holds_token = whole.index_fill(0, positions[ids == tokens[positions]], True)
         if not holds_token.all():
             first = int((~holds_token).nonzero()[0])

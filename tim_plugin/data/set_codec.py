@@ -40,7 +40,8 @@ def decode_top(text: str) -> TopLogProbs:
 
 
 def _pack(sets: SamplingSets) -> bytes:
-    sizes, ids = _narrow(sets.sizes), _narrow(sets.ids)
+    sizes = _narrow(sets.sizes)
+    ids = _narrow(sets.ids)
     return _HEADER.pack(len(sets), sizes.shape[1], ids.shape[1]) + sizes.tobytes() + ids.tobytes()
 
 

@@ -51,6 +51,8 @@ class TopLogProbs:
         """The ids and the log-probs as [positions, k]. An unused slot has id 0 and log-prob -inf."""
         sizes = self.tokens.sizes
         used = torch.arange(int(sizes.max()) if len(sizes) else 0) < sizes[:, None]
-        ids, log_probs = torch.zeros_like(used, dtype=torch.long), torch.full(used.shape, -torch.inf)
-        ids[used], log_probs[used] = self.tokens.ids.long(), self.log_probs
+        ids = torch.zeros_like(used, dtype=torch.long)
+        log_probs = torch.full(used.shape, -torch.inf)
+        ids[used] = self.tokens.ids.long()
+        log_probs[used] = self.log_probs
         return ids.to(device), log_probs.to(device)

@@ -22,7 +22,8 @@ def settings(diagnosis: Diagnosis) -> dict[str, str]:
 
 
 def gap(diagnosis: Diagnosis) -> dict[str, str]:
-    stats, live = diagnosis.stats, diagnosis.live
+    stats = diagnosis.stats
+    live = diagnosis.live
     steps = sorted(step for step in stats.steps if step >= 0)
     found = {"steps": f"{steps[0]} to {steps[-1]}"} if steps else {}
     found["sampled tokens"] = str(stats.sampled)

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 Gaps = Sequence[Sequence[float]]
 LEAST_SEQUENCES = 16
 # The gap is worse if it has surely grown by this factor, and no worse if it has surely not grown by the next.
-WORSE, TOLERATED = 1.1, 1.5
+WORSE = 1.1
+TOLERATED = 1.5
 # The chance that either end of the interval is passed, and the level of the test of outliers.
 _ALPHA = 0.005
 # Larger gaps count as this quantile of both measurements, so that no one token decides the mean.

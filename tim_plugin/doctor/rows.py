@@ -117,7 +117,8 @@ def _parse(record: Mapping[str, object], where: str) -> Row:
     row = Row(where, ids.astype(np.int32), mask, _log_probs(record, "rollout_log_probs", mask))
     if record.get("trainer_log_probs") is not None:
         row.trainer = _log_probs(record, "trainer_log_probs", mask)
-    row.step, row.trainer_version = _whole(record, "step"), _whole(record, "trainer_version")
+    row.step = _whole(record, "step")
+    row.trainer_version = _whole(record, "trainer_version")
     row.info = _run_info(record)
     if record.get("kept_sizes") is not None:
         sizes = _numbers(record, "kept_sizes", len(ids))

@@ -12,10 +12,13 @@ from tim_plugin.doctor.rows import Array, Row
 from tim_plugin.doctor.thresholds import alarm_k3
 
 # A row whose mean |d| is above this is broken, however small a share of the batch it is.
-_BROKEN_ROW, _BROKEN_ROW_TOKENS = 0.7, 16
+_BROKEN_ROW = 0.7
+_BROKEN_ROW_TOKENS = 16
 _QUANTIZED_ROW, _TOKEN_CAP = 3, 3  # times that limit: for a quantised engine, and the most that one token counts
 # A row stands out if this share of its uncertain tokens is off by this much, and by this many times the usual.
-_ODD_SHARE, _ODD_GAP, _ODD_FACTOR = 0.4, 0.25, 10
+_ODD_SHARE = 0.4
+_ODD_GAP = 0.25
+_ODD_FACTOR = 10
 _WILD_TOKENS, _WILD_ONE_IN, _WILD_AT_MOST = 3, 100, 20  # outliers: 3 tokens or 1 in 100, but at most 1 in 20
 _SURE = -0.1  # a log-prob of 90%
 _LEVEL_TOKENS, _LEAST_LEVEL = 8, 1e-6  # a median needs a few tokens, and a ratio of two medians needs no zero
@@ -53,7 +56,8 @@ class Table:
         position = sampled - (lengths.cumsum() - lengths)[row]
         new_row = np.diff(row, prepend=-1) != 0
         new_turn = new_row | (np.diff(position, prepend=0) != 1)
-        turns, index = new_turn.cumsum(), np.arange(len(row))
+        turns = new_turn.cumsum()
+        index = np.arange(len(row))
         turn = turns - np.maximum.accumulate(turns * new_row)
         offset = index - np.maximum.accumulate(index * new_turn)
         return cls(rows, row, position, turn, offset, column("rollout", 0), column("trainer", np.nan), column("lag", 0))

@@ -17,7 +17,8 @@ from tim_plugin.serve.step import Attention
 
 # Stock attention pads the sequences that it decodes together. None is padded to more than this many times its length,
 # unless all of the padding is under this many keys, which cost about as much as another call.
-_PADDING_FACTOR, _PADDING_KEYS = 1.5, 1024
+_PADDING_FACTOR = 1.5
+_PADDING_KEYS = 1024
 
 
 class Cache:
@@ -102,7 +103,8 @@ def _alike(lengths: list[int]) -> list[list[int]]:
             groups[-1].append(place)
         else:
             groups.append([place])
-            longest, padding = lengths[place], 0
+            longest = lengths[place]
+            padding = 0
     return groups
 
 
@@ -115,23 +117,29 @@ class _View:
 
     @functools.cached_property
     def _groups(self) -> list[_Group]:
-        spans, count, found = self.spans, self._singles, []
+        spans = self.spans
+        count = self._singles
+        found = []
         lengths = (spans.stop[:count] - spans.start[:count]).tolist()
         groups = _alike(lengths)
         for places in groups:
             tokens = spans.start.new_tensor(places) if len(groups) > 1 else slice(count)
-            start, stop = spans.start[tokens, None], spans.stop[tokens, None]
+            start = spans.start[tokens, None]
+            stop = spans.stop[tokens, None]
             keys = start + torch.arange(lengths[places[0]], device=start.device)
             found.append(_Group(tokens, spans.slots[keys.minimum(stop - 1)], (keys < stop)[:, None, None]))
         return found
 
     @functools.cached_property
     def _others(self) -> Spans:
-        spans, count = self.spans, self._singles
+        spans = self.spans
+        count = self._singles
         return Spans(spans.slots, spans.origin[count:], spans.start[count:], spans.stop[count:])
 
     def stock_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        others, count, out = self._others, self._singles, q.new_empty((*q.shape[:2], v.shape[2]))
+        others = self._others
+        count = self._singles
+        out = q.new_empty((*q.shape[:2], v.shape[2]))
         for tokens, slots, real in self._groups:
             keys, values = (each.index_select(0, slots.flatten()).unflatten(0, slots.shape) for each in (k, v))
             queries = q[tokens].unflatten(1, (k.shape[1], -1))  # the heads that share a key take the place of queries

@@ -14,7 +14,8 @@ class Blocks:
     """Numbered from 1: padding writes to block 0. A block that nobody holds is forgotten, so none can go stale."""
 
     def __init__(self, capacity: int, share_prefixes: bool = True) -> None:
-        self.capacity, self.share_prefixes = capacity, share_prefixes
+        self.capacity = capacity
+        self.share_prefixes = share_prefixes
         self.highest = 0
         self._free: list[int] = []
         self._holders: Counter[int] = Counter()
@@ -37,7 +38,8 @@ class Blocks:
         if _blocks_for(request.length) - len(shared) > self.available:
             return False
         self._holders.update(shared)
-        request.blocks, request.cached = shared, len(shared) * BLOCK
+        request.blocks = shared
+        request.cached = len(shared) * BLOCK
         return True
 
     def extend(self, request: Request, tokens: int) -> bool:
@@ -55,7 +57,8 @@ class Blocks:
             request.blocks.append(self._free.pop())
             self._holders[request.blocks[-1]] = 1
         for index in range(request.cached // BLOCK, tokens // BLOCK) if self.share_prefixes else ():
-            key, block = _key(request, request.blocks, index), request.blocks[index]
+            key = _key(request, request.blocks, index)
+            block = request.blocks[index]
             if self._by_key.setdefault(key, block) == block:
                 self._keys[block] = key
         request.cached = tokens
@@ -69,7 +72,8 @@ class Blocks:
                 self._free.append(block)
                 if block in self._keys:
                     del self._by_key[self._keys.pop(block)]
-        request.blocks, request.cached = [], 0
+        request.blocks = []
+        request.cached = 0
 
 
 def _blocks_for(tokens: int) -> int:

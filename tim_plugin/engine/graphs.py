@@ -12,7 +12,8 @@ from tim_plugin.errors import TimError, TimWarning
 
 Replay = Callable[[], Tensor]
 # Buckets are powers of these. Spare rows cost work, but spare columns of the block table are never read.
-_BATCH_BASE, _TABLE_BASE = 2, 16
+_BATCH_BASE = 2
+_TABLE_BASE = 16
 
 
 class _NotCapturedError(Exception):
@@ -27,7 +28,8 @@ class Graphs:
     """
 
     def __init__(self, decode: Callable[[Tensor, Tensor, Tensor], Tensor], device: torch.device) -> None:
-        self._decode, self._device = decode, device
+        self._decode = decode
+        self._device = device
         self._buckets: dict[tuple[int, int], tuple[list[Tensor], Replay]] = {}
         self._pool: object = None
         self._stream: torch.cuda.Stream | None = None
@@ -36,7 +38,8 @@ class Graphs:
 
     def clear(self) -> None:
         """When the cache that the graphs point to has moved."""
-        self._buckets, self._pool = {}, None
+        self._buckets = {}
+        self._pool = None
 
     def give_up(self, reason: str) -> None:
         self.failure = reason
@@ -82,7 +85,8 @@ class Graphs:
         raise TimError(self.failure)
 
     def _capture(self, step: Replay) -> Replay:
-        graph, problem = torch.cuda.CUDAGraph(), None
+        graph = torch.cuda.CUDAGraph()
+        problem = None
         self._pool = self._pool or torch.cuda.graph_pool_handle()
         self._stream = self._stream or torch.cuda.Stream(self._device)
         # torch's own context stays on the capturing stream if the capture cannot be ended, so one goes around it.

@@ -93,7 +93,8 @@ def score(
 
 def replay_of(model: Model, trajectories: Sequence[Trajectory]) -> RouteReplay:
     """The replay of the trajectories' routes, padded as `teacher_force` pads their tokens."""
-    layout, width = route_layout(model), max(map(len, trajectories))
+    layout = route_layout(model)
+    width = max(map(len, trajectories))
     rows = [
         pad_routes(validate_routes(trajectory.routes, layout, trajectory.mask, f"trajectory {index}"), width)
         for index, trajectory in enumerate(trajectories)

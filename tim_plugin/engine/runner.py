@@ -66,7 +66,9 @@ class Runner:
     def __init__(
         self, model: Model, blocks: Blocks, routing_replay: bool, stages: Sequence[str | torch.device]
     ) -> None:
-        self.model, self.blocks, self.cache = model, blocks, Cache()
+        self.model = model
+        self.blocks = blocks
+        self.cache = Cache()
         self.pipeline = Pipeline(model, stages) if len(stages) > 1 else None
         self.graphs: Graphs | None = None
         self.is_recurrent = bool(delta_nets(model))
@@ -80,7 +82,8 @@ class Runner:
             self.cache.grow((min(2 * self.blocks.highest, self.blocks.capacity) + 1) * BLOCK)
             if self.graphs:
                 self.graphs.clear()
-        ready, logits = [], []
+        ready = []
+        logits = []
         try:
             for part in self.pipeline.micro_batches(chunks) if self.pipeline else [chunks]:
                 part = sorted(part, key=lambda chunk: chunk.end - chunk.start > 1)
@@ -95,7 +98,8 @@ class Runner:
     def _run(self, chunks: list[Chunk]) -> Tensor:
         ids = [token for request, start, end in chunks for token in request.ids(start, end)]
         positions = [position for _, start, end in chunks for position in range(start, end)]
-        sizes, counts = [end - start for _, start, end in chunks], [len(chunk.request.blocks) for chunk in chunks]
+        sizes = [end - start for _, start, end in chunks]
+        counts = [len(chunk.request.blocks) for chunk in chunks]
         blocks = list(chain.from_iterable(chunk.request.blocks for chunk in chunks))
         ends = zip(chunks, accumulate(sizes), strict=True)
         last = [end - 1 for chunk, end in ends if chunk.end == chunk.request.length]
@@ -121,7 +125,8 @@ class Runner:
     def _forward(
         self, singles: int, ids: Tensor, positions: Tensor, first_blocks: Tensor, blocks: Tensor, last: Tensor
     ) -> Tensor:
-        model, exact = self.model, is_exact(self.model)
+        model = self.model
+        exact = is_exact(self.model)
         step = Step(self.cache, exact, positions, first_blocks, blocks, singles)
         with (
             nullcontext() if exact else fast_matmul(model),

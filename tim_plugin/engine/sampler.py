@@ -61,6 +61,7 @@ def _invert(log_probs: Tensor, uniforms: list[float]) -> Tensor:
     # In (0, total], so that a token of probability 0 is never hit.
     target = (1 - cdf.new_tensor(uniforms)[:, None]) * cdf[:, -1:]
     block = torch.searchsorted(cdf, target) - 1
-    low, high = cdf.gather(1, block), cdf.gather(1, block + 1)
+    low = cdf.gather(1, block)
+    high = cdf.gather(1, block + 1)
     inner = blocks.take_along_dim(block[..., None], 1)[:, 0].cumsum(-1, dtype=torch.float64)
     return block * _BLOCK + torch.searchsorted(inner, (target - low) / (high - low) * inner[:, -1:])

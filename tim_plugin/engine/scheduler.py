@@ -47,8 +47,11 @@ class Scheduler:
         if top_log_probs < 0:
             raise TimError(f"top_log_probs is {top_log_probs}; expected a number of tokens, or 0 for none")
         require_transformers()
-        self.model, self.max_batch, self.max_step_tokens = model, max_batch, max_step_tokens
-        self.records_sets, self.records_top = sampling_replay, top_log_probs
+        self.model = model
+        self.max_batch = max_batch
+        self.max_step_tokens = max_step_tokens
+        self.records_sets = sampling_replay
+        self.records_top = top_log_probs
         self.context_length: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
@@ -67,7 +70,8 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         """Queue a request, or resume an aborted one. It ends early where the context does."""
-        prompt, vocabulary = request.prompt_ids, self.model.get_input_embeddings().num_embeddings
+        prompt = request.prompt_ids
+        vocabulary = self.model.get_input_embeddings().num_embeddings
         if not prompt:
             raise TimError("a prompt is empty; it needs at least one token")
         if min(prompt) < 0 or max(prompt) >= vocabulary:
@@ -116,7 +120,8 @@ class Scheduler:
         else:
             if not self.running:
                 self.running = [self.waiting.popleft() for _ in range(min(self.max_batch, len(self.waiting)))]
-            ready, logits = self.running, self.runner.run(self.running)
+            ready = self.running
+            logits = self.runner.run(self.running)
         for sampling in {request.sampling for request in ready}:
             rows = [row for row, request in enumerate(ready) if request.sampling == sampling]
             self._sample(sampling, [ready[row] for row in rows], logits if len(rows) == len(ready) else logits[rows])
@@ -127,7 +132,8 @@ class Scheduler:
     def _schedule(self) -> list[Chunk]:
         """Oldest first. Blocks are taken only as tokens need them, and the youngest request gives way."""
         chunks: list[Chunk] = []
-        budget, preemptions = self.max_step_tokens, self.preemptions
+        budget = self.max_step_tokens
+        preemptions = self.preemptions
         while budget:
             if len(chunks) == len(self.running) and (self.preemptions > preemptions or not self._admit()):
                 break

@@ -50,8 +50,10 @@ def check_trainer(model: Model, evidence: Evidence, device: Device = None, mask:
 
     `mask` has the tokens that the engine never samples.
     """
-    trajectories, device = evidence.trajectories, device or model.device
-    padded, lengths = padded_inputs(trajectories, device), list(map(len, trajectories))
+    trajectories = evidence.trajectories
+    device = device or model.device
+    padded = padded_inputs(trajectories, device)
+    lengths = list(map(len, trajectories))
     real = padded["attention_mask"].bool()
     packed = {"input_ids": padded["input_ids"][real][None], "position_ids": (real.cumsum(1) - 1)[real][None]}
     for layout, inputs in (("padded", padded), ("packed", packed)):

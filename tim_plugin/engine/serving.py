@@ -15,7 +15,8 @@ class ServingLoop:
     """With `gather_seconds`, an idle engine starts a batch only once no request has come for that long."""
 
     def __init__(self, scheduler: Scheduler, gather_seconds: float = 0.0) -> None:
-        self.scheduler, self._gather_seconds = scheduler, gather_seconds
+        self.scheduler = scheduler
+        self._gather_seconds = gather_seconds
         self._arrivals: list[Request] = []
         self._open: dict[Request, tuple[asyncio.Future[bool], Callable[[], bool]]] = {}
         self._stepping = asyncio.Lock()
@@ -62,7 +63,8 @@ class ServingLoop:
                         self.scheduler.abort()
 
     def _update(self) -> None:
-        arrivals, self._arrivals = self._arrivals, []
+        arrivals = self._arrivals
+        self._arrivals = []
         for request in arrivals:
             try:
                 self.scheduler.add(request)

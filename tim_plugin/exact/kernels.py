@@ -46,7 +46,8 @@ def backend(device_type: str) -> ModuleType:
 
 def backend_operands(first: Tensor, *others: Tensor | None) -> list[Any]:
     """The backend, and the tensors as it takes them: contiguous, on one device, and of one type that it has."""
-    kernels, device = backend(first.device.type), first.device
+    kernels = backend(first.device.type)
+    device = first.device
     if first.dtype not in DTYPES:
         raise TimError(f"exact mode computes in float32, bfloat16 or float16; got {first.dtype}")
     dtype = first.dtype if first.dtype in kernels.DTYPES else torch.float32
@@ -119,7 +120,8 @@ def _is_transposed(weight: Tensor) -> bool:
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, offsets: Tensor | None, dtype: torch.dtype) -> Tensor:
-    transposed, features = _is_transposed(weight), weight.shape[-2]
+    transposed = _is_transposed(weight)
+    features = weight.shape[-2]
     kernels, x, weight, bias = backend_operands(x, weight.mT if transposed else weight, bias)
     out = x.new_empty((*x.shape[:-1], features), dtype=dtype if dtype in kernels.DTYPES else torch.float32)
     if out.numel():
@@ -139,7 +141,8 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, offsets = ctx.saved_tensors
         dtype = torch.float32 if offsets is None and is_emulated(x.device, x.dtype) else x.dtype
-        rows, grad = x.reshape(-1, x.shape[-1]).to(dtype), grad.reshape(-1, grad.shape[-1]).to(dtype)
+        rows = x.reshape(-1, x.shape[-1]).to(dtype)
+        grad = grad.reshape(-1, grad.shape[-1]).to(dtype)
         grad_x = grad_weight = grad_bias = None
         if ctx.needs_input_grad[0]:
             grad_x = grad @ weight.to(dtype) if offsets is None else _linear(grad, weight.mT, None, offsets, dtype)

@@ -33,7 +33,10 @@ class Spans:
     key_rows: int | None = None  # how many the mask was built for, if it came from a model
 
     def __init__(self, slots: Tensor, origin: Tensor, start: Tensor, stop: Tensor) -> None:
-        self.slots, self.origin, self.start, self.stop = slots, origin, start, stop
+        self.slots = slots
+        self.origin = origin
+        self.start = start
+        self.stop = stop
         self._tiles: dict[int, tuple[Tensor, Tensor]] = {}
 
     def tiles(self, size: int) -> tuple[Tensor, Tensor]:
@@ -57,13 +60,15 @@ class Spans:
     @functools.cached_property
     def readers(self) -> tuple[Tensor, Tensor]:
         """For each of `slots`: the start and the stop of a range of queries that holds all that see it."""
-        (lowest, highest), places = self.envelope, torch.arange(len(self.slots), device=self.slots.device)
+        (lowest, highest) = self.envelope
+        places = torch.arange(len(self.slots), device=self.slots.device)
         return torch.searchsorted(highest, places, right=True), torch.searchsorted(lowest, places, right=True)
 
     @functools.cached_property
     def pieces(self) -> list[Piece]:
         """The queries, divided for stock attention kernels. Waits for the device."""
-        start, stop = self.start.tolist(), self.stop.tolist()
+        start = self.start.tolist()
+        stop = self.stop.tolist()
         pieces: list[Piece] = []
         for first, end in self._runs(start, stop):
             if start[end - 1] == start[first] == stop[first] - 1 and end - first > _PIECE // 2:
@@ -139,11 +144,13 @@ def spans_from_mask(
     if use_vmap or (sees((own + 1).clamp(max=own[0, -1])) & (own < own[0, -1])).any():
         raise TimError("exact mode needs causal attention, but this model's mask lets a token see later ones")
     # A query sees an unbroken run of keys up to its own, so bisection finds the first.
-    low, high = torch.zeros_like(own), own
+    low = torch.zeros_like(own)
+    high = own
     for _step in range(kv_length.bit_length()):
         middle = (low + high) // 2
         seen = sees(middle)
-        low, high = torch.where(seen, low, middle + 1), torch.where(seen, middle, high)
+        low = torch.where(seen, low, middle + 1)
+        high = torch.where(seen, middle, high)
     positions = _positions.get()
     if positions is not None and q_length == kv_length:
         high = high.maximum(own.where(sequence_starts(positions), 0).cummax(1).values)

@@ -16,9 +16,12 @@ from tim_plugin.doctor.rows import Row
 from tim_plugin.doctor.trend import StepKL
 
 # Each step examines a uniform sample of at most this many rows and tokens, and the worst rows of the whole batch.
-_ROWS, _TOKENS, _WORST = 64, 1 << 17, 4
+_ROWS = 64
+_TOKENS = 1 << 17
+_WORST = 4
 # More of the worst are taken if their mean gap is this many times the median row's. Others would bias the sample.
-_MOST_WORST, _STANDS_OUT = 16, 3
+_MOST_WORST = 16
+_STANDS_OUT = 3
 # However long they are, fewer rows than this show no pattern across rows.
 _FEWEST_ROWS = 8
 # So many sound batches are held in memory, each with at most so many rows and tokens.
@@ -84,8 +87,11 @@ def rows_of(
     """Some rows of a batch, as the doctor holds them, with what is known of the last `sync`."""
     columns = rollouts.mask, rollouts.rollout_log_probs, rollouts.rollout_log_probs if trainer is None else trainer
     for index in rows:
-        ids, prompt, audit = rollouts.token_ids[index].numpy(), rollouts.prompt_lengths[index], rollouts.audits[index]
-        mask, (engine, old, lag) = np.zeros(len(ids), bool), np.zeros((3, len(ids)))
+        ids = rollouts.token_ids[index].numpy()
+        prompt = rollouts.prompt_lengths[index]
+        audit = rollouts.audits[index]
+        mask = np.zeros(len(ids), bool)
+        (engine, old, lag) = np.zeros((3, len(ids)))
         mask[prompt:], engine[prompt:], old[prompt:] = (as_array(each[index])[: len(ids) - prompt] for each in columns)
         versions = audit.versions if audit else []
         for start, end, version in versions:
@@ -102,7 +108,8 @@ def rows_of(
             info,
             **sync,
         )
-        row.step, row.trainer_version = step, rollouts.trainer_version if versions else None
+        row.step = step
+        row.trainer_version = rollouts.trainer_version if versions else None
         if images := rollouts.images(index):
             row.image_difference = images.difference
         yield row

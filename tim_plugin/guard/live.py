@@ -73,7 +73,8 @@ class Diagnoser:
 
     def is_due(self, step: int) -> bool:
         """At a step that the recipe names, on request, or after an anomaly that was seen too late in its step."""
-        is_due, self._is_pending = self._is_pending or step in self._config.steps, False
+        is_due = self._is_pending or step in self._config.steps
+        self._is_pending = False
         try:
             self.request.unlink()
         except OSError:
@@ -121,7 +122,8 @@ class Diagnoser:
             logger.warning("Step %d: the live diagnosis failed: %s. Training goes on.", step, describe(error))
 
     def _diagnose(self, rollouts: Rollouts, step: int, sync: dict[str, Any]) -> None:
-        job, old = self._open_job(rollouts.trainer_version), rollouts.old_log_probs
+        job = self._open_job(rollouts.trainer_version)
+        old = rollouts.old_log_probs
         chosen = self._choose(rollouts, step, job.unscorable)
         rows = list(rows_of(rollouts, old, chosen, step, self.info, **sync))
         routes = dict(zip(rows, rollouts.load_routes(chosen), strict=True)) if rollouts.load_routes else None
@@ -165,7 +167,8 @@ def _batch_k3(rollouts: Rollouts, trainer: Rows, is_synchronous: bool) -> tuple[
     totals = np.zeros(5)
     for row in rollouts.real_rows:
         usable, d = rollouts.compared(row, trainer)
-        k3, current = k3_of(d.astype(float)), usable & (rollouts.on_policy(row) | is_synchronous)
+        k3 = k3_of(d.astype(float))
+        current = usable & (rollouts.on_policy(row) | is_synchronous)
         totals += usable.sum(), k3.sum(), current.sum(), k3[current].sum(), np.abs(d[current]).sum()
     tokens, k3_sum, current_tokens, current_k3, current_gap = totals.tolist()
     if not current_tokens:

@@ -78,10 +78,12 @@ def load_model(
     The `device` "auto" spreads it over all GPUs. `with_tower` insists on the vision tower, if it has one.
     """
     if device == "auto":
-        device, options = "", options | {"device_map": "auto"}
+        device = ""
+        options = options | {"device_map": "auto"}
     else:
         require_device(device)
-    base, folder = adapter_base(name), hugging_face_folder(name)
+    base = adapter_base(name)
+    folder = hugging_face_folder(name)
     config = options.get("config") or load_pretrained("AutoConfig", base or folder, trust_remote_code)
     kind = _model_kind(config, with_tower)
     if weights := sharded_weights(name):

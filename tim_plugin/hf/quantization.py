@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from tim_plugin.errors import TimError, suggest
 from tim_plugin.hf.precision import QUANTIZATIONS, UNQUANTIZED, quantize
 
-_FP8_MAX, _FP8_BLOCK, _INT4_GROUP = 448.0, 128, 32
+_FP8_MAX = 448.0
+_FP8_BLOCK = 128
+_INT4_GROUP = 32
 _NF4_BLOCK = 64
 _NF4_QUANTILE = 0.9677083  # of its outermost levels
 # The engines' kernels take no smaller magnitude for a group of activations.

@@ -55,7 +55,8 @@ def find_routers(model: nn.Module) -> Routers:
     modules: dict[str, Any] = dict(model.named_modules())
     if not (wholes := whole_models(model)):
         raise TimError(f"routes need a Hugging Face model; got {type(model).__name__}")
-    model_name, config = wholes[0].config.model_type, wholes[0].config.get_text_config()
+    model_name = wholes[0].config.model_type
+    config = wholes[0].config.get_text_config()
     refusal = f"the routes of {model_name} cannot be replayed"
     routers: list[Router] = []
     indices: dict[str, int] = {}

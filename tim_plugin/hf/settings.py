@@ -99,7 +99,8 @@ def omissions(settings: Settings) -> list[tuple[str, Any]]:
     defaults = {}
     with suppress(Exception):  # transformers may not know the model
         defaults = read_settings(AutoConfig.for_model(settings["model_type"]))
-    head, found = HeadSettings.of(settings), []
+    head = HeadSettings.of(settings)
+    found = []
     width = settings.get("head_dim") or settings.get("hidden_size", 1) // settings.get("num_attention_heads", 1)
     for key, value in settings.items():
         if value is None or key in (head.scale_key, head.cap_key, "model_type"):
@@ -164,10 +165,12 @@ class Variants:
     @contextmanager
     def applied(self, changes: Settings) -> Iterator[None]:
         """Raises `TimError` if no such model can be built, or it would have other weights."""
-        before, after = self._attributes({}), self._attributes(changes)
+        before = self._attributes({})
+        after = self._attributes(changes)
         if before[_SHAPES] != after[_SHAPES]:
             raise TimError(f"with {changes}, the model would have other weights")
-        modules, config = plain_modules(self._model), self._model.config.get_text_config()
+        modules = plain_modules(self._model)
+        config = self._model.config.get_text_config()
         with ExitStack() as stack:
             for key, value in _top_level(config, changes).items():
                 stack.enter_context(assigned(config, key, value))
@@ -178,7 +181,8 @@ class Variants:
 
     def departures(self) -> dict[tuple[str, str], tuple[Any, Any]]:
         """The numbers in the modules that are not what the config gives: each as it is, and as it should be."""
-        modules, found = plain_modules(self._model), {}
+        modules = plain_modules(self._model)
+        found = {}
         for (name, attribute), wanted in self._attributes({}).items():
             actual = getattr(modules.get(name), attribute, wanted)
             if isinstance(wanted, float | bool | Tensor) and not _same(actual, wanted):

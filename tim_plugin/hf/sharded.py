@@ -25,7 +25,8 @@ def hugging_face_folder(name: str | Path) -> str | Path:
 
 def sharded_weights(name: str | Path) -> dict[str, Tensor] | None:
     """Those of a checkpoint whose Hugging Face folder lacks them."""
-    actor, folder = _actor(name), hugging_face_folder(name)
+    actor = _actor(name)
+    folder = hugging_face_folder(name)
     if folder == name or any(Path(folder).glob("*.safetensors")):
         return None
     shards = {(int(m[1]), int(m[2])): file for file in actor.iterdir() if (m := _SHARD.fullmatch(file.name))}
@@ -52,7 +53,8 @@ def _read(file: Path) -> dict[str, Tensor]:
 
 def _whole(key: str, parts: list[Tensor]) -> Tensor:
     """From each rank's part. The mesh's last dimension splits what its earlier ones leave."""
-    mesh, placements = getattr(parts[0], "device_mesh", None), getattr(parts[0], "placements", ())
+    mesh = getattr(parts[0], "device_mesh", None)
+    placements = getattr(parts[0], "placements", ())
     if mesh is None:
         return parts[0]
     shape, parts = parts[0].shape, [each._local_tensor for each in parts]  # type: ignore[attr-defined]

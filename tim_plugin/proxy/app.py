@@ -85,7 +85,8 @@ def create_app(sessions: Sessions, model: str, key: str | None) -> Starlette:
         return _json({"status": "ok"})
 
     async def trajectories(request: Request) -> Response:
-        name, form = admitted(request), request.query_params.get("format", "json")
+        name = admitted(request)
+        form = request.query_params.get("format", "json")
         if form not in ("json", "jsonl"):
             raise ApiError(400, "format is json or jsonl.", param="format")
         await sessions.wake(name)
@@ -117,7 +118,8 @@ class _Farewell(Response):
     """The answer to a DELETE. The session ends only once its records have left for a client that is still there."""
 
     def __init__(self, sessions: Sessions, name: str) -> None:
-        self._sessions, self._name = sessions, name
+        self._sessions = sessions
+        self._name = name
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         gone = asyncio.ensure_future(receive())

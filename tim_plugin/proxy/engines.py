@@ -45,7 +45,8 @@ class _TopScheduler(Scheduler):
 class BuiltinEngine:
     def __init__(self, model: Model, decode: Callable[[Sequence[int]], str], routing_replay: bool) -> None:
         self._scheduler = _TopScheduler(model.eval(), routing_replay=routing_replay)
-        self._loop, self._decode = ServingLoop(self._scheduler), decode
+        self._loop = ServingLoop(self._scheduler)
+        self._decode = decode
 
     async def generate(self, query: Query) -> Answer:
         seed = secrets.randbits(63) if query.seed is None else query.seed

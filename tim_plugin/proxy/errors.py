@@ -5,7 +5,8 @@ from tim_plugin.log import logger
 # Past this many names, a client is making them up.
 _MOST_WARNINGS = 256
 _warned: set[str] = set()
-CONTEXT_FULL, UNSUPPORTED = "context_length_exceeded", "unsupported_parameter"
+CONTEXT_FULL = "context_length_exceeded"
+UNSUPPORTED = "unsupported_parameter"
 
 
 class ApiError(Exception):
@@ -15,7 +16,10 @@ class ApiError(Exception):
         self, status: int, message: str, code: str | None = None, param: str | None = None, may_pass: bool = False
     ) -> None:
         super().__init__(message)
-        self.status, self.code, self.param, self.may_pass = status, code, param, may_pass
+        self.status = status
+        self.code = code
+        self.param = param
+        self.may_pass = may_pass
 
 
 def unsupported(param: str, reason: str) -> ApiError:

@@ -30,19 +30,23 @@ def json_grammar(schema: Mapping[str, Any], before: str, after: str) -> str:
 
 def call_grammar(template: Template, schemas: Mapping[str, Any], before: str) -> str:
     """One call of one of these tools. Where the arguments are not JSON, it takes only the required ones."""
-    style, rules, options = template.tool_style, list[str](), []
+    style = template.tool_style
+    rules = list[str]()
+    options = []
     assert style
     for name, schema in schemas.items():
         schema = {"type": "object", **schema}
         if style.has_json:
             spelled = template.trials.spell(style.writer, [(name, {_KEY: 0})])
-            parts, holes = re.split(rf'\{{\s*"{_KEY}":\s*0\s*\}}', spelled), [_json(schema, lenient=True)]
+            parts = re.split(rf'\{{\s*"{_KEY}":\s*0\s*\}}', spelled)
+            holes = [_json(schema, lenient=True)]
         else:
             keys = [key for key in properties(schema) if key in listed(schema.get("required"))]
             texts = {key for key in keys if types_of(key, schema) <= {"string", "null"}}
             values = {key: str(hole) if key in texts else hole for hole, key in enumerate(keys, _HOLE)}
             pieces = _HOLES.split(template.trials.spell(style.writer, [(name, values)]))
-            parts, order = pieces[::2], [keys[int(hole) - _HOLE] for hole in pieces[1::2]]
+            parts = pieces[::2]
+            order = [keys[int(hole) - _HOLE] for hole in pieces[1::2]]
             holes = [_value(key, schema, key in texts, after) for key, after in zip(order, parts[1:], strict=True)]
         sequence = [_text(parts[0])]
         for hole, part in zip(holes, parts[1:], strict=True):
@@ -73,7 +77,8 @@ def _value(key: str, schema: Mapping[str, Any], is_text: bool, after: str) -> st
 class _Vocabulary:
     """Every token as plain bytes, since llguidance would match no special token to a text."""
 
-    bos_token_id, special_token_ids = None, ()
+    bos_token_id = None
+    special_token_ids = ()
 
     def __init__(self, template: Template) -> None:
         own = llguidance.hf.from_tokenizer(template.codec.tokenizer, slices=[])
@@ -82,7 +87,8 @@ class _Vocabulary:
             self.tokens[index] = text.encode()
         for index in template.stop_ids & set(range(len(self.tokens))):
             self.tokens[index] = b"\xff<stop>"
-        self.eos_token_id, self._encode = template.ends[0][0], template.encode
+        self.eos_token_id = template.ends[0][0]
+        self._encode = template.encode
         self._stops = [text for text, index in template.codec.added.items() if index in template.stop_ids]
         self.closers = [self.tokens.index(closer) for closer in _CLOSERS if closer in self.tokens]
         self.tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self))
@@ -106,7 +112,8 @@ class Matcher:
             self._vocabulary = _vocabulary(template)
         except ValueError as error:
             raise unsupported(param, f"The model's tokenizer cannot be matched to a grammar: {error}") from None
-        self._stop_ids, self._param = template.stop_ids, param
+        self._stop_ids = template.stop_ids
+        self._param = param
         self._matcher = llguidance.LLMatcher(self._vocabulary.tokenizer, grammar, log_level=0)
         self._check()
 

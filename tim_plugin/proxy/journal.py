@@ -112,7 +112,8 @@ class Journal:
             raise
         finally:
             os.close(file)
-        self.size, self._lacks_newline = self.size + len(data), False
+        self.size = self.size + len(data)
+        self._lacks_newline = False
         self._note(turns)
 
     def repair(self) -> None:
@@ -137,7 +138,9 @@ class Journal:
         def index(other: Turn | None) -> int | None:
             return None if other is None else self._index.get(other.source, new.get(other.source))
 
-        sample, echoes, stored = turn.sample, turn.source.echoes, None
+        sample = turn.sample
+        echoes = turn.source.echoes
+        stored = None
         kept = (
             (shared_items(like.pieces, turn.pieces[:-1]), shared_items(like.source.echoes, echoes)) if like else (0, 0)
         )
@@ -216,10 +219,13 @@ def read_journal(path: Path) -> tuple[Journal | None, list[Turn], str | None]:
 
     A last line that is cut short was never answered, and is no fault. Raises OSError.
     """
-    journal, turns, size = None, list[Turn](), 0
+    journal = None
+    turns = list[Turn]()
+    size = 0
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
-            size, known = size + len(line), len(turns)
+            size = size + len(line)
+            known = len(turns)
             try:
                 if not line.strip():
                     continue
@@ -234,5 +240,6 @@ def read_journal(path: Path) -> tuple[Journal | None, list[Turn], str | None]:
                     reason = f"{'.'.join(map(str, error.errors()[0]['loc']))} {error.errors()[0]['msg']}".strip()
                 return journal, turns[:known], f"line {number}: {reason}" if b"\n" in line or b"\r" in line else None
             journal._note(turns[known:])
-            journal.size, journal._lacks_newline = size, not line.endswith(b"\n")
+            journal.size = size
+            journal._lacks_newline = not line.endswith(b"\n")
     return journal, turns, None

@@ -18,7 +18,8 @@ def raw_prompt(template: Template, given: str | Sequence[int], turns: Sequence[T
 
 
 def _from_ids(template: Template, given: Sequence[int], turns: Sequence[Turn]) -> Prompt:
-    prompt, ids = Prompt("0:", []), tuple(given)
+    prompt = Prompt("0:", [])
+    ids = tuple(given)
     if ids and max(ids) >= template.codec.size:
         raise ApiError(400, f"The prompt holds id {max(ids)}; the tokenizer has {template.codec.size}.", param="prompt")
     for turn in reversed(turns):
@@ -30,10 +31,12 @@ def _from_ids(template: Template, given: Sequence[int], turns: Sequence[Turn]) -
 
 
 def _from_text(template: Template, text: str, turns: Sequence[Turn], limit: int) -> Prompt:
-    prompt, used = Prompt(_digest(text), []), 0
+    prompt = Prompt(_digest(text), [])
+    used = 0
     if found := _continued(text, turns):
         turn, start, shared = found
-        reply, used = turn.reply, start + shared
+        reply = turn.reply
+        used = start + shared
         for piece in turn.pieces[:-1]:
             prompt.append(piece)
         ids = cut(template, reply, 0, shared)

@@ -52,7 +52,9 @@ class Draw:
     """The sampling of one reply. Each part is drawn from the model's own distribution, given all before it."""
 
     def __init__(self, engine: Engine, query: Query, template: Template) -> None:
-        self._engine, self.query, self._template = engine, query, template
+        self._engine = engine
+        self.query = query
+        self._template = template
         self.sample = Sample(kept=KeptSets.forced(0) if query.sampling.truncates else None)
         self._parts = 0
 
@@ -81,7 +83,8 @@ class Draw:
 
     async def more(self, limit: int | None = None, top: int = 0) -> None:
         """Up to `limit` tokens. An engine that aborts for a weight update is asked to go on from what it had."""
-        sample, query = self.sample, self.query
+        sample = self.sample
+        query = self.query
         start = len(sample.ids)
         end = min(query.max_new_tokens, start + (query.max_new_tokens if limit is None else limit))
         while len(sample.ids) < end:
@@ -101,7 +104,8 @@ class Draw:
                 return
 
     def _next_query(self, end: int, top: int) -> Query:
-        query, sample = self.query, self.sample
+        query = self.query
+        sample = self.sample
         if not (sample.ids or self._parts or top) and end == query.max_new_tokens:
             return query
         return replace(
@@ -115,7 +119,8 @@ class Draw:
         )
 
     def _take(self, answer: Answer) -> None:
-        sample, count = self.sample, len(answer.token_ids)
+        sample = self.sample
+        count = len(answer.token_ids)
         if self._parts and (sample.routes is None) != (answer.routes is None):
             raise TimError("the engine returned routes for only a part of a resumed reply")
         if answer.routes is not None:  # as a copy, since a slice would hold on to the whole prompt's
@@ -131,7 +136,8 @@ class Draw:
 
     def _length_at_stop(self, start: int) -> int | None:
         """The fewest tokens that hold a stop id or a whole stop string, from `start` on."""
-        ids, query = self.sample.ids, self.query
+        ids = self.sample.ids
+        query = self.query
         length = next((index + 1 for index in range(start, len(ids)) if ids[index] in query.stop_ids), None)
         if not query.stop:
             return length

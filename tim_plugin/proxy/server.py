@@ -119,7 +119,9 @@ class WebServer(uvicorn.Server):
         """Meanwhile a signal only ends the serving. A second one waits no longer for the requests in progress."""
 
         def stop(number: int, _: object) -> None:
-            self.force_exit, self.should_exit, self.signal = self.should_exit, True, number
+            self.force_exit = self.should_exit
+            self.should_exit = True
+            self.signal = number
 
         hang_up = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # not under nohup
         before = {each: signal.signal(each, stop) for each in (signal.SIGINT, signal.SIGTERM, *hang_up)}

@@ -66,7 +66,9 @@ class Session:
     """`write` is given a request's turns before they count. If it raises, they do not."""
 
     def __init__(self, template: Template, engine: Engine, settings: Settings) -> None:
-        self.template, self._engine, self._settings = template, engine, settings
+        self.template = template
+        self._engine = engine
+        self._settings = settings
         self.history = History(template, settings.keep_reasoning)
         self.turns: list[Turn] = []
         self.write: Callable[[Sequence[Turn]], None] = lambda turns: None
@@ -99,8 +101,10 @@ class Session:
         turns = []
         for reply, sample in await self._sample(ask, query, tools, prompt.opening):
             self.history.echoes.name_calls(reply)
-            source, pieces = Source(reply, prompt.digest, prompt.echoes), [*prompt.pieces, reply.ids]
-            is_raw, stored = ask.raw is not None, self._shared(ask.stored)
+            source = Source(reply, prompt.digest, prompt.echoes)
+            pieces = [*prompt.pieces, reply.ids]
+            is_raw = ask.raw is not None
+            stored = self._shared(ask.stored)
             turns.append(
                 Turn(source, pieces, sample, query.sampling, parent, base, routes_from, is_raw, stored, prompt.images)
             )
@@ -144,7 +148,8 @@ class Session:
         return [branch.trajectory() for branch in branches(self.turns)]
 
     def _options(self, ask: Ask) -> dict[str, Any]:
-        template, options = self.template, dict[str, Any]()
+        template = self.template
+        options = dict[str, Any]()
         template.check_options(ask.options)
         thinking = ask.thinking if ask.effort is None else ask.effort != "none"
         if thinking is not None:
@@ -173,7 +178,8 @@ class Session:
     def _base(self, prompt: Prompt, parent: Turn | None) -> tuple[Turn | None, int]:
         """The earlier turn that starts most like the prompt, and for how many of its tokens that one has routes."""
         echoed = next((self._by_reply[echo.source.reply] for echo in reversed(prompt.echoes) if echo), None)
-        base, shared = parent, parent.length if parent else 0
+        base = parent
+        shared = parent.length if parent else 0
         for turn in dict.fromkeys([echoed, *self.turns[-1:]]):
             # The parent's tokens are trained with the routes that they were sampled with.
             if turn and turn is not parent and (parent is None or parent in turn.lineage()):
@@ -191,7 +197,8 @@ class Session:
         if prompt.length >= limit:
             raise context_full(limit, prompt.length)
         room = min(filter(None, (limit - prompt.length, settings.response_length, ask.max_tokens)))
-        ids, sampling = list(chain.from_iterable(prompt.pieces)), replace(settings.sampling, **ask.sampling)
+        ids = list(chain.from_iterable(prompt.pieces))
+        sampling = replace(settings.sampling, **ask.sampling)
         query = Query(ids, room, sampling, ask.seed, ask.stop, self.template.stop_ids, routes_from, ask.top)
         vision = self.template.vision
         return replace(query, images=prompt.images, image_id=vision.token_id) if vision else query

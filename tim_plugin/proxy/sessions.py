@@ -19,7 +19,8 @@ from tim_plugin.proxy.turns import Turn
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.:-]{0,127}")
 # A reply may be lost on its way, so a DELETE can be repeated: for this long, and for this many of the latest.
-_REPEAT_SECONDS, _REPEATABLE = 60.0, 64
+_REPEAT_SECONDS = 60.0
+_REPEATABLE = 64
 
 
 @dataclass
@@ -88,12 +89,14 @@ class Sessions:
             self._require_room()
             session = self._start()
             self._open(name, session, self._store.start(name, session.history.started) if self._store else None)
-        session, entry = self.get(name), self._entries[name]
+        session = self.get(name)
+        entry = self._entries[name]
         entry.users += 1
         try:
             yield session
         finally:
-            entry.users, entry.used = entry.users - 1, time.monotonic()
+            entry.users = entry.users - 1
+            entry.used = time.monotonic()
             if not entry.users and not session.turns:
                 self._entries.pop(name, None)
             elif session.turns and self._idle:

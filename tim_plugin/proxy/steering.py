@@ -34,11 +34,17 @@ class Steering:
     """`opening` is how the prompt ended."""
 
     def __init__(self, draw: Draw, template: Template, demand: Demand, tools: Tools, opening: str) -> None:
-        self._draw, self._template, self._demand, self._tools, self._opening = draw, template, demand, tools, opening
+        self._draw = draw
+        self._template = template
+        self._demand = demand
+        self._tools = tools
+        self._opening = opening
         self._given = 0  # how many characters are settled, so that a stop string in them counts no longer
 
     async def run(self) -> tuple[Reply, Sample]:
-        draw, demand, template = self._draw, self._demand, self._template
+        draw = self._draw
+        demand = self._demand
+        template = self._template
         if demand.schema is not None:
             await self._matcher("")  # so that a schema is refused whatever the model happens to say
         if demand.prefill:
@@ -95,7 +101,8 @@ class Steering:
 
     def _call_start(self) -> str:
         """How a call of any allowed tool starts, up to the id or the arguments, which the model writes itself."""
-        template, names = self._template, sorted(self._demand.callable)
+        template = self._template
+        names = sorted(self._demand.callable)
         assert template.tool_style
         writer = template.tool_style.writer
         first, last, other = (template.trials.spell(writer, [(name, ARGUMENTS)]) for name in (names[0], names[-1], "?"))
@@ -116,7 +123,8 @@ class Steering:
         return self._template.trials.space_before(style.writer if style else None)
 
     async def _repair(self, reply: Reply) -> None:
-        draw, template = self._draw, self._template
+        draw = self._draw
+        template = self._template
         if self._is_reasoning(reply):  # it stopped in the middle
             self._end_reasoning(reply)
             reply, _ = self._read()
@@ -134,7 +142,8 @@ class Steering:
         await self._follow(await self._matcher(before), at)
 
     async def _matcher(self, before: str) -> "Matcher":
-        demand, template = self._demand, self._template
+        demand = self._demand
+        template = self._template
         param = "tool_choice" if demand.callable else demand.schema_param
         if not find_spec("llguidance"):
             raise unsupported(param, "It needs llguidance. In a clone of tim-plugin, run `pip install '.[proxy]'`")
@@ -152,7 +161,10 @@ class Steering:
 
     async def _follow(self, matcher: "Matcher", at: int) -> None:
         """Checks the tokens from `at` on, and samples to the grammar's end."""
-        draw, sample, window, has_top = self._draw, self._draw.sample, _WINDOW, False
+        draw = self._draw
+        sample = self._draw.sample
+        window = _WINDOW
+        has_top = False
         while True:
             while at < len(sample.ids) and matcher.take(sample.ids[at]):
                 at += 1
@@ -160,7 +172,8 @@ class Steering:
                 if sample.finish == "stop" or not draw.room:
                     return
                 await draw.more(window, MAX_TOP)
-                window, has_top = 2 * window, True
+                window = 2 * window
+                has_top = True
             elif sample.ids[at] in draw.query.stop_ids and matcher.is_complete:
                 return
             else:

@@ -134,7 +134,8 @@ def branches(turns: Sequence[Turn]) -> list[Branch]:
 
     A turn that several branches go on from is trained in the latest of them, and is context in the others.
     """
-    results, claimed = [], set[Turn]()
+    results = []
+    claimed = set[Turn]()
     for turn in reversed(turns):  # children come after their parents
         if turn not in claimed:
             trained = [member for member in turn.lineage() if member not in claimed]

@@ -68,7 +68,8 @@ class Draws(NamedTuple):
         """With the engine's own sets, and its log-probs over them."""
         if len(kept) != len(self.tokens):
             raise TimError(f"the engine returned {len(kept)} sampling sets for {len(self.tokens)} tokens")
-        sets, rows = SamplingSets.from_lists(kept), torch.arange(len(kept)) << 32
+        sets = SamplingSets.from_lists(kept)
+        rows = torch.arange(len(kept)) << 32
         inside = torch.isin(rows[:, None] + self.ids, rows.repeat_interleave(sets.sizes) + sets.ids)
         values = (self.values + (log_probs - self.log_probs)[:, None]).where(inside, -torch.inf)
         return Draws(self.tokens, log_probs, self.ids, values, sets)

@@ -90,7 +90,8 @@ class Protocol:
     def __init__(self, url: str, listing: Any) -> None:
         try:
             card = listing["data"][0]
-            self.model, self.engine = card["id"], card["owned_by"]
+            self.model = card["id"]
+            self.engine = card["owned_by"]
         except (LookupError, TypeError) as error:
             raise TimError(f"{url}/v1/models lists no model; expected a vLLM or SGLang server") from error
         if self.engine not in ("vllm", "sglang"):
@@ -154,7 +155,8 @@ def _sglang_images(query: Query) -> dict[str, object]:
 
 
 def _read_vllm(reply: Any, query: Query, layout: RouteLayout | None) -> Answer:
-    choice, prompt = reply["choices"][0], query.prompt_ids
+    choice = reply["choices"][0]
+    prompt = query.prompt_ids
     if (echo := choice.get("prompt_token_ids") or prompt) != prompt:
         pairs = enumerate(zip(echo, prompt, strict=False))
         index = next((index for index, (got, sent) in pairs if got != sent), min(len(echo), len(prompt)))
@@ -174,14 +176,16 @@ def _read_vllm(reply: Any, query: Query, layout: RouteLayout | None) -> Answer:
 
 
 def _read_sglang(reply: Any, query: Query, layout: RouteLayout | None) -> Answer:
-    meta, sent = reply["meta_info"], len(query.prompt_ids)
+    meta = reply["meta_info"]
+    sent = len(query.prompt_ids)
     finish = _finish((meta.get("finish_reason") or {}).get("type"))
     if finish == "abort" and not meta.get("output_token_logprobs"):
         return Answer([], [], finish)
     if meta.get("prompt_tokens", sent) != sent:
         fix = "Give it the checkpoint's own image sizes" if query.images else "Turn off --allow-auto-truncate"
         raise TimError(f"sglang ran on {meta['prompt_tokens']} of {sent} prompt ids. {fix}")
-    steps, version = meta["output_token_logprobs"], str(meta.get("weight_version"))
+    steps = meta["output_token_logprobs"]
+    version = str(meta.get("weight_version"))
     ids = [step[1] for step in steps]
     answer = Answer(reply.get("output_ids", ids), [step[0] for step in steps], finish)
     if answer.token_ids != ids:

@@ -23,7 +23,9 @@ class RemoteSampler:
 
         self._client = Client(url)
         self._run(self._client.connect())
-        self.url, self.model, self.engine = self._client.url, self._client.protocol.model, self._client.protocol.engine
+        self.url = self._client.url
+        self.model = self._client.protocol.model
+        self.engine = self._client.protocol.engine
 
     def sample(
         self, prompts: Sequence[Sequence[int]], max_new_tokens: int, seed: int, layout: RouteLayout | None
@@ -41,7 +43,8 @@ class RemoteSampler:
             ids = answer.token_ids
             if len(answer.top) != len(ids) or not all(answer.top):
                 raise TimError(f"{self.engine} did not return the top log-probs of all {len(ids)} tokens")
-            mask, values = [0] * len(prompt) + [1] * len(ids), [0.0] * len(prompt) + answer.log_probs
+            mask = [0] * len(prompt) + [1] * len(ids)
+            values = [0.0] * len(prompt) + answer.log_probs
             routes = None if answer.routes is None else pad_routes(answer.routes, len(mask))
             return Trajectory(prompt + ids, mask, values, routes=routes), answer.top
 

@@ -21,9 +21,11 @@ _OBJECT_STORE_BYTES = 1 << 30
 
 def prepare_cluster(config: DictConfig) -> None:
     _check(config)
-    rollout, trainer = config.actor_rollout_ref.rollout, config.trainer
+    rollout = config.actor_rollout_ref.rollout
+    trainer = config.trainer
     # The one-step-off and fully-async trainers size their rollout at the top of the config.
-    is_separate, apart = "rollout" in config, config.get("rollout", rollout)
+    is_separate = "rollout" in config
+    apart = config.get("rollout", rollout)
     ranks = trainer.n_gpus_per_node + apart.nnodes * apart.n_gpus_per_node
     storage = config.transfer_queue.backend.SimpleStorage.num_data_storage_units
     defaults = {
@@ -71,7 +73,8 @@ def _no_api_server(*_: object, **__: object) -> tuple[str, None]:
 
 
 def _check(config: DictConfig) -> None:
-    actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
+    actor = config.actor_rollout_ref.actor
+    rollout = config.actor_rollout_ref.rollout
     # The other trainers' configs have no fsdp_config, so veRL would fail on the one that cpu.yaml adds.
     if (engine := config.get("model_engine", "dp")) != "dp" and "fsdp_config" in actor:
         raise TimError(

@@ -27,7 +27,8 @@ class CpuValueBackend(FSDPEngineWithValueHead):
         from transformers import AutoModelForTokenClassification
 
         config = self.model_config.hf_config
-        config.num_labels, config.classifier_dropout = 1, 0.0
+        config.num_labels = 1
+        config.classifier_dropout = 0.0
         return AutoModelForTokenClassification.from_pretrained(
             self.model_config.local_path, config=config, dtype=torch.float32, attn_implementation="sdpa"
         )

@@ -31,7 +31,8 @@ class QueueCheckpointEngine(CheckpointEngine):
         )
 
     def init_process_group(self, queue: Queue, receivers: int) -> None:
-        self._queue, self._receivers = queue, receivers
+        self._queue = queue
+        self._receivers = receivers
 
     def finalize(self) -> None:
         """The queue is kept for the next sync."""

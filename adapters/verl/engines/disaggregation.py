@@ -52,7 +52,9 @@ class _Peer:
     """Takes the place of a decode server's handle."""
 
     def __init__(self, handle: ActorHandle, prefills: dict[str, Awaitable[Any]], skip_option: str | None) -> None:
-        self.handle, self._prefills, self._skip_option = handle, prefills, skip_option
+        self.handle = handle
+        self._prefills = prefills
+        self._skip_option = skip_option
         self.generate = SimpleNamespace(remote=self._generate)
 
     def __getattr__(self, name: str) -> Any:
@@ -66,7 +68,8 @@ class _Peer:
         output, first = await asyncio.gather(self.handle.generate.remote(prompt, params, name, **options), prefill)
         if scores_prompt:
             output.extra_fields |= {key: first.extra_fields.get(key) for key in (_PROMPT_SCORES, "prompt_ids")}
-        head, tail = first.routed_experts, output.routed_experts
+        head = first.routed_experts
+        tail = output.routed_experts
         if self._skip_option and head is not None:
             output.routed_experts = head if tail is None else np.concatenate([head, tail])
         elif not self._skip_option and tail is not None:

@@ -55,7 +55,8 @@ class ServerSide:
 
     def decode(self, watch: TraceRequest, tokens: int, seconds: float) -> Answer:
         output, answer = self._generate(watch, seconds, max_tokens=tokens, logprobs=True, ignore_eos=True)
-        answer.ids, answer.log_probs = watch.ids + list(output.token_ids), [0.0] * len(watch.ids) + output.log_probs
+        answer.ids = watch.ids + list(output.token_ids)
+        answer.log_probs = [0.0] * len(watch.ids) + output.log_probs
         return answer
 
     def _generate(self, watch: TraceRequest, seconds: float, **params: object) -> tuple[Any, Answer]:

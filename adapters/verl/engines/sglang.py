@@ -155,7 +155,8 @@ def _refuse_unrecorded_drafts(launch: Launch) -> None:
         algorithm, branches = (launch.get(f"model.mtp.speculative_{name}") for name in ("algorithm", "eagle_topk"))
     if not algorithm:
         return
-    what, release = f"speculative decoding by {algorithm}", _RECORDED_DRAFTS.get(algorithm.upper())
+    what = f"speculative decoding by {algorithm}"
+    release = _RECORDED_DRAFTS.get(algorithm.upper())
     if release is None:
         reason = "under which SGLang does not keep the routes of the tokens that it verifies"
         launch.refuse(_ROUTES, f"{what}, {reason}", "Use EAGLE or MTP")

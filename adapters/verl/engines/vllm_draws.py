@@ -46,7 +46,8 @@ def _read(
     from vllm.logprobs import Logprob
 
     original(output=output, result_dict=result_dict, **rest)
-    completion, sampling = output.outputs[0], _sampling.get()
+    completion = output.outputs[0]
+    sampling = _sampling.get()
     if sampling is None or not (count := len(completion.token_ids)):
         return
     # The sampled token comes first at each position.

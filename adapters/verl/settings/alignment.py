@@ -10,8 +10,11 @@ from tim_adapters.verl.settings import ROOT, SWITCHES, Launch, device, megatron
 
 # Under `actor_rollout_ref`: the launch's own values of what a switch has replaced, for a worker to go back to.
 REPLACED = "tim_replaced"
-_ROUTES, _HEAD, _SETS = ("routing_replay",), ("fp32_lm_head",), ("sampling_replay",)
-_CENTERING, _LOSS_MODE = ("score_centering",), "actor.policy_loss.loss_mode"
+_ROUTES = ("routing_replay",)
+_HEAD = ("fp32_lm_head",)
+_SETS = ("sampling_replay",)
+_CENTERING = ("score_centering",)
+_LOSS_MODE = "actor.policy_loss.loss_mode"
 # These run a Hugging Face model through veRL's FSDP backend.
 _FSDP_FAMILY = ("fsdp", "fsdp2", "veomni")
 
@@ -34,7 +37,10 @@ _VEOMNI_REPLAY = "actor.veomni.router_replay.mode"
 
 def derive(launch: Launch, replays_sets: bool) -> None:
     """`replays_sets`: the engine returns the tokens that it kept, and the trainer is to normalise over them."""
-    tim, get, refuse, strategy = launch.tim, launch.get, launch.refuse, launch.get("actor.strategy")
+    tim = launch.tim
+    get = launch.get
+    refuse = launch.refuse
+    strategy = launch.get("actor.strategy")
     if strategy not in (*_FSDP_FAMILY, "megatron"):
         refuse(SWITCHES, f"the trainer {strategy!r}", "Train with fsdp, fsdp2, veomni or megatron")
     device.refuse_unsupported(launch)

@@ -16,7 +16,9 @@ from tim_plugin.hf.routers import route_layout
 from tim_plugin.hf.types import Model
 
 Block = dict[str, Any]
-_ROUTES, _HEAD, _SETS = "routing_replay", "fp32_lm_head", "sampling_replay"
+_ROUTES = "routing_replay"
+_HEAD = "fp32_lm_head"
+_SETS = "sampling_replay"
 _MATCH = "match_quantization"
 # The part of a refusal that advises what `auto` has just done.
 _ADVICE = re.compile(r"^tim\.\w+ does |, or set \+\+tim\.\w+=false$|\. Switch \w+ off$")
@@ -32,7 +34,8 @@ def choose(
     launch: Launch, given: Block, attempt: Callable[[Block], object], reads_model: bool
 ) -> tuple[Block, list[Decision]]:
     """The keys that are `given` stay. `attempt` raises the refusal that a named recipe with some keys would get."""
-    block, decisions = dict(given), []
+    block = dict(given)
+    decisions = []
     unfit = _unfit_for_model(launch) if reads_model else {}
     unfit |= device.unproved(launch) | _costs_memory(launch) | _unfit_for_launch(launch, given)
     if _sets_cost_memory(launch, given, unfit):

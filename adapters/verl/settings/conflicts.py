@@ -41,7 +41,8 @@ def skipped_under_bypass(config: DictConfig) -> list[str]:
 
 
 def refuse(config: DictConfig, tim: TimConfig) -> None:
-    theirs, mode = verl_correction(config), loss_mode(config)
+    theirs = verl_correction(config)
+    mode = loss_mode(config)
     _refuse_beside_newer_keys(Launch(config, tim))
     for key, name, translate in (("rollout_is", "tis", _as_tis), ("rollout_rs", "sequence_rejection", _as_rejection)):
         if not theirs.get(key):
@@ -132,7 +133,8 @@ def replacement_for_tis(config: DictConfig, block: Mapping[str, Any]) -> str | N
 
     A TIS that is written otherwise, or has no alignment beside it, was asked for, and gives way to nothing.
     """
-    corrections, aligns = block.get("corrections"), block.get("fp32_lm_head") or block.get("routing_replay")
+    corrections = block.get("corrections")
+    aligns = block.get("fp32_lm_head") or block.get("routing_replay")
     if not aligns or not isinstance(corrections, dict) or corrections.get("tis") != _TIS_OF_DENSE:
         return None
     theirs = verl_correction(config)

@@ -26,7 +26,8 @@ _CONFLICTS = {
 
 
 def derive(launch: Launch) -> None:
-    get, refuse = launch.get, functools.partial(launch.refuse, ("exact",))
+    get = launch.get
+    refuse = functools.partial(launch.refuse, ("exact",))
     if get("actor.strategy") not in ("fsdp", "fsdp2"):
         refuse(f"the trainer {get('actor.strategy')!r}", "Train with fsdp or fsdp2")
     for key, harmless in _CONFLICTS.items():

@@ -11,7 +11,9 @@ from tim_plugin.hf.types import ModelConfig
 
 Transformer = Mapping[str, Any]
 _OVERRIDES = "actor.megatron.override_transformer_config"
-_ROUTES, _HEAD, _MATCH = "routing_replay", "fp32_lm_head", "match_quantization"
+_ROUTES = "routing_replay"
+_HEAD = "fp32_lm_head"
+_MATCH = "match_quantization"
 
 
 class _Obstacle(NamedTuple):

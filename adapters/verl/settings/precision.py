@@ -12,7 +12,8 @@ from tim_plugin.align.quantized import match_quantization
 from tim_plugin.hf.quantization import Scheme, built_in_scheme
 from tim_plugin.hf.types import Model
 
-_FP16, _MATCH = ("fp16",), ("match_quantization",)
+_FP16 = ("fp16",)
+_MATCH = ("match_quantization",)
 _TRANSFORMER = "actor.megatron.override_transformer_config"
 _PARAM_DTYPE = "fsdp_config.mixed_precision.param_dtype"
 _ON_MEGATRON = re.compile(r"\.(([qkvo]|gate|up|down)_proj|experts)$")

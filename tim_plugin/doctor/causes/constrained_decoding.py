@@ -47,7 +47,8 @@ def pattern(table: Table) -> Finding | None:
 
 def _is_no_padding(table: Table) -> bool:
     """Zeros alone may be filler. But filler narrows no choice, and does not open the answers of a sound engine."""
-    is_zero, opening = table.rollout == 0, (table.offset == 0) & (table.turn == 0)
+    is_zero = table.rollout == 0
+    opening = (table.offset == 0) & (table.turn == 0)
     if (~is_zero & (table.d < _NARROWED)).sum() >= _LEAST_TOKENS:
         return True
     has_free_tokens = table.spread(table.row_sums(~is_zero) > 0)

@@ -131,7 +131,8 @@ def from_residual(residual: Residual) -> Finding | None:
 def _is_one_of(shift: Array, *shifts: Array) -> bool:
     """Each pass is held against the mean of the others, and `shift` against the same means."""
     others = (np.sum(shifts, 0) - shifts) / (len(shifts) - 1)
-    theirs, ours = np.abs(shifts - others).mean(), np.abs(shift - others).mean()
+    theirs = np.abs(shifts - others).mean()
+    ours = np.abs(shift - others).mean()
     follows = [np.mean(np.sign(values) * others) for values in (shifts, shift)]
     return bool(1 / _ALIKE < ours / theirs < _ALIKE and follows[1] > _FOLLOWS * follows[0])
 

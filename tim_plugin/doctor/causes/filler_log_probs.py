@@ -16,19 +16,23 @@ FIX = {
     "trainer": "The trainer scored fewer tokens than the mask covers. Check its maximum length, and where it pads.",
 }
 # How far below an honest 0 the other side is: within rounding, clearly unsure, and so far that one token tells.
-_SLACK, _DOUBTFUL, _UNLIKELY = 0.15, 1, 3
+_SLACK = 0.15
+_DOUBTFUL = 1
+_UNLIKELY = 3
 _RUN_AT_END, _RUN, _LONG_RUN = 2, 4, 8  # the weaker the sign, the longer the run. Padding is likeliest at a turn's end
 
 
 def mark(table: Table) -> Array:
-    values, other = table.rollout, np.where(is_finite(table.trainer), table.trainer, 0.0)
+    values = table.rollout
+    other = np.where(is_finite(table.trainer), table.trainer, 0.0)
     if not len(values):
         return np.zeros(0, bool)
     if not values.any() and np.count_nonzero(table.row_sums()) > 1 and not other.any():
         return np.isnan(table.trainer)  # with nothing to compare with, only whole batches of zeros are suspect
     starts = np.flatnonzero((table.offset == 0) | (values != np.roll(values, 1)))
     lengths = np.diff(starts, append=len(values))
-    lowest, highest = np.minimum.reduceat(other, starts), np.maximum.reduceat(other, starts)
+    lowest = np.minimum.reduceat(other, starts)
+    highest = np.maximum.reduceat(other, starts)
     mean = np.add.reduceat(other, starts) / lengths
     ends_turn = np.append(table.offset[starts[1:]] == 0, True)
     # Under top-p, a token that is alone in the kept set has an honest 0.

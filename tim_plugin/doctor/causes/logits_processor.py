@@ -43,7 +43,8 @@ def pattern(table: Table) -> Finding | None:
     seen = np.ones(len(ids), bool)
     seen[np.unique(ids + np.repeat(np.arange(len(lengths)) << 32, lengths), return_index=True)[1]] = False
     repeated = seen[(lengths.cumsum() - lengths)[table.row] + table.position]
-    again, new = table.d[repeated & table.uncertain], table.d[~repeated & table.uncertain]
+    again = table.d[repeated & table.uncertain]
+    new = table.d[~repeated & table.uncertain]
     if min(len(again), len(new)) < _LEAST_TOKENS:
         return None
     # A penalty takes from repeated tokens, and every new one gains by it.

@@ -27,7 +27,8 @@ def pattern(table: Table) -> Finding | None:
     """The first row of a pack has no one to attend to."""
     packed = table.spread([row.pack is not None for row in table.rows])
     follows = packed & table.spread([bool(row.neighbours) for row in table.rows])
-    first, later = table.level(packed & ~follows), table.level(follows)
+    first = table.level(packed & ~follows)
+    later = table.level(follows)
     if not later > _CONTRAST * first:
         return None
     evidence = f"The first row of each pack is clean (median |d| {first:.2g}), and the rest are not ({later:.2g})."

@@ -60,7 +60,8 @@ def pattern(table: Table) -> Finding | None:
     best: tuple[float, int, float, float] = (0.0, 0, 0.0, 0.0)
     for edge in np.unique(np.quantile(table.position, _EDGES).astype(int)):
         below = table.position < edge
-        low, high = table.level(below), table.level(~below)
+        low = table.level(below)
+        high = table.level(~below)
         # Just around the edge too, or a gap that starts at another place in each row would pass.
         width = max(_NEAR, (edge - table.position.min()) // _NEAR)
         near = np.abs(table.position - edge + 0.5) < width
@@ -76,7 +77,8 @@ def pattern(table: Table) -> Finding | None:
 
 
 def _most_rows(table: Table, beyond: Array, low: float) -> bool:
-    late, early = table.where(beyond), table.where(~beyond)
+    late = table.where(beyond)
+    early = table.where(~beyond)
     dirty_after = (late.row_means(late.gap) > _DIRTY * low)[late.row_sums() > 0].mean()
     return bool(dirty_after > _MOST_ROWS and early.gap.mean() < late.gap.mean() / _CONTRAST)
 
@@ -87,9 +89,11 @@ class Renumber(Change):
     by: int = 0
 
     def prepare(self, scorer: Scorer, run: Pass) -> None:
-        run.positions, longest = [], max(row.prompt_length for row in scorer.rows)
+        run.positions = []
+        longest = max(row.prompt_length for row in scorer.rows)
         for index, ids in zip(run.rows, run.token_ids, strict=True):
-            row, plain = scorer.rows[index], np.arange(len(ids))
+            row = scorer.rows[index]
+            plain = np.arange(len(ids))
             response = plain >= row.prompt_length
             offsets: dict[str, int | Array] = {
                 "start": self.by,

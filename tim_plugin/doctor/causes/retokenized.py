@@ -41,7 +41,8 @@ _CLEAN, _TAIL = 0.1, 4  # an onset needs a clean start, as a share of what follo
 
 def pattern(table: Table) -> Finding | None:
     """A row is clean up to the first token that differs, and no later token has the same context."""
-    first, later = table.level(table.turn == 0), table.level(table.turn > 0)
+    first = table.level(table.turn == 0)
+    later = table.level(table.turn > 0)
     if later > _TURNS * first:
         evidence = f"First turns are clean (median |d| {first:.2g}), and later turns are not ({later:.2g})."
         return Finding(NAME, "unknown", table.share(table.turn > 0) * (1 - first / later), evidence, _FIX)
@@ -51,7 +52,9 @@ def pattern(table: Table) -> Finding | None:
     np.minimum.at(onsets, table.row[wild], table.position[wild])
     after = table.position >= table.spread(onsets)
     before = ~after & table.spread(np.isfinite(onsets))
-    low, high, rows = table.level(before), table.level(after), np.isfinite(onsets).sum()
+    low = table.level(before)
+    high = table.level(after)
+    rows = np.isfinite(onsets).sum()
     if not high > _ONSET * low or before.sum() < _CLEAN * after.sum() or after.sum() < _TAIL * rows:
         return None
     evidence = f"{rows} rows are clean up to some token (median |d| {low:.2g}), and wrong from there on ({high:.2g})."

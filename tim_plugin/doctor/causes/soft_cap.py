@@ -35,7 +35,8 @@ class Recap(Change):
         return uncapped if cap == math.inf else (uncapped / cap).tanh() * cap
 
     def describe(self, scorer: Scorer, side: Side) -> Description:
-        key, cap = scorer.head.cap_key, scorer.declared[scorer.head.cap_key]
+        key = scorer.head.cap_key
+        cap = scorer.declared[scorer.head.cap_key]
         what = "left out" if self.factor == math.inf else f"{self.factor * cap:.3g} instead"
         return Description(f"the soft cap on the logits ({key}={cap:g}) is {what}", fix_for(side, key), key)
 

@@ -29,12 +29,14 @@ _BLOCK = 16  # tokens, vLLM's default
 
 def pattern(table: Table) -> Finding | None:
     """The prompt's hold on a token fades as the answer grows, and rows that missed the cache are clean."""
-    means, present = table.row_means(table.gap), table.row_sums() > 0
+    means = table.row_means(table.gap)
+    present = table.row_sums() > 0
     hit = means > np.quantile(means[present], _PEAK) / _HIT
     tokens = table.spread(hit)
     distance = table.position - table.spread([row.prompt_length for row in table.rows])
     near, far = np.quantile(distance[tokens], _NEAR_AND_FAR) if tokens.any() else (0, 0)
-    early, late = table.level(tokens & (distance <= near)), table.level(tokens & (distance >= far))
+    early = table.level(tokens & (distance <= near))
+    late = table.level(tokens & (distance >= far))
     spared = table.level(tokens) > _SPARED * table.level(~tokens)
     if not early > (_FADE_IF_SPARED if spared else _FADE) * late:
         return None

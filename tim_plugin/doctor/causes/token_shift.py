@@ -25,7 +25,9 @@ _LEFT, _MOST = 0.4, 0.5  # the true shift removes most of a row's gap, and such 
 _ROW_TOKENS, _TOKENS = 3, 6  # fewer, in a row or in all, can match by chance
 _OPENING, _WORSE = 4, 0.3  # a row's first tokens, and the share of them that a true shift makes worse by chance
 # Among many sound rows, one has to prove its shift alone: it leaves less of the gap, and mends several tokens by much.
-_LEFT_ALONE, _MENDED_TOKENS, _MENDED = 0.3, 4, 0.25
+_LEFT_ALONE = 0.3
+_MENDED_TOKENS = 4
+_MENDED = 0.25
 _TESTABLE = 0.6  # the share of tokens with a source. The others are taken as given, and would fit anything
 
 

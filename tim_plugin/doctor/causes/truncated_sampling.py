@@ -27,7 +27,8 @@ _FIX = {
     "truncation, or set ++tim.sampling_replay=true, which treats both sides alike.",
 }
 # The least tokens, lowest mean d and largest share of the gap above 0. A run that asks for truncation needs less proof.
-_IF_CONFIGURED, _IF_UNASKED = (2, -5, 0.15), (32, -1.5, 0.03)
+_IF_CONFIGURED = (2, -5, 0.15)
+_IF_UNASKED = (32, -1.5, 0.03)
 _ROUNDING, _STANDARD_ERRORS = 0.01, 6  # mean d is below 0 by more than rounding or chance gives
 _SLACK, _CUT_SHARE = 0.5, 0.1  # rounding may put a sampled token this far below the cut, and a few further
 _MIN_P_KEEPS = 1024  # tokens at most, which bounds the work

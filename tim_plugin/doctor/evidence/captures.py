@@ -24,7 +24,9 @@ from tim_plugin.doctor.table import Means, Table
 from tim_plugin.doctor.trend import StepKL
 from tim_plugin.step import metrics
 
-_BLOCK_BYTES, _SAMPLE_BYTES, _WORST_BYTES = 8 << 20, 64 << 20, 32 << 20
+_BLOCK_BYTES = 8 << 20
+_SAMPLE_BYTES = 64 << 20
+_WORST_BYTES = 32 << 20
 _WORST_ROWS, _LAST_TURN = 64, 15  # later turns are too few to profile apart
 _IMAGE_DIFFERENCES = 4096
 _USUAL_ROWS = 128  # enough for a median
@@ -91,7 +93,9 @@ class _Highest:
     """The rows of highest priority that fit in some memory."""
 
     def __init__(self, size: int, count: float = math.inf) -> None:
-        self._room, self._count, self._floor = size, count, -math.inf
+        self._room = size
+        self._count = count
+        self._floor = -math.inf
         self._heap: list[tuple[float, int, Row]] = []
         self._order = itertools.count()
 
@@ -152,7 +156,8 @@ class CaptureStats:
                 sample.offer(lottery.random(), row)
                 worst.offer(priority, row)
                 stats.note_attachments(row)
-        stats.sample, stats.worst = sample.rows(), worst.rows()
+        stats.sample = sample.rows()
+        stats.worst = worst.rows()
         if stats.worst:
             worst_tokens, usual = map(_current, map(stats.sound_tokens, (stats.worst, stats.sample[:_USUAL_ROWS])))
             is_odd = worst_tokens.odd_rows(np.nan_to_num(usual.level(usual.finite), nan=np.inf))
@@ -201,7 +206,8 @@ class CaptureStats:
 
     def _add(self, table: Table) -> Table:
         rows = table.rows
-        self.rows, self.sampled = self.rows + len(rows), self.sampled + len(table)
+        self.rows = self.rows + len(rows)
+        self.sampled = self.sampled + len(table)
         sound = table.finite.copy()
         for cause, side, tokens in defects(table):
             if tokens.any():
@@ -239,7 +245,8 @@ class CaptureStats:
         rollout, trainer, current = (torch.from_numpy(a)[None] for a in (table.rollout, table.trainer, table.lag == 0))
         batch = Batch(rollout_log_probs=rollout, old_log_probs=trainer, mask=torch.ones_like(current))
         metrics.tally_mismatch(batch, current)
-        sums, finite = batch.tally.read(), table.where(table.finite)
+        sums = batch.tally.read()
+        finite = table.where(table.finite)
         advantages = np.nan_to_num(finite.spread([row.advantage for row in table.rows]))
         if advantages.any():  # θ is old at the start of an update, so r_ppo is 1 and all of C is the mismatch's
             contribution = -np.expm1(finite.d) * advantages
@@ -275,12 +282,14 @@ def _current(table: Table) -> Table:
 
 
 def blocks(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    block, size = [], 0
+    block = []
+    size = 0
     for row in rows:
         block.append(row)
         if (size := size + _size(row)) >= _BLOCK_BYTES:
             yield block
-            block, size = [], 0
+            block = []
+            size = 0
     if block:
         yield block
 

@@ -102,7 +102,8 @@ class LiveEvidence:
             side, reason = attribute_side(compared) if location else ("unknown", "No module was found to differ.")
             suspects = []
             if precision.may_lose_updates(compared):
-                side, reason = "unknown", "No module is far off."
+                side = "unknown"
+                reason = "No module is far off."
                 words = "The trainer computes in more bits than the engine, whose rounding loses small updates."
                 suspects.append(Finding(precision.NAME, "engine", 1, words, precision.FIX_ROUNDING))
             evidence = f"{compared.prefill_evidence}{where} {reason}"

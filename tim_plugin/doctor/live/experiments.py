@@ -24,11 +24,13 @@ from tim_plugin.hf.settings import Settings
 # What one row's trace may hold, beyond the tokens that are examined.
 _TRACE_BYTES = 32 << 20
 # Whole traces are taken of the first rows, until they hold this many positions or twice those bytes.
-_TRACED_POSITIONS, _DECODED = 256, 48
+_TRACED_POSITIONS = 256
+_DECODED = 48
 # Between two boundaries lie many roundings, which each framework makes in other places.
 _FUSED = 2
 _LEAST_SECONDS = 1e-3
-_LAST_NORM, _MLP_INPUT = f"{FINAL}/out", "mlp/in"
+_LAST_NORM = f"{FINAL}/out"
+_MLP_INPUT = "mlp/in"
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,11 @@ class Experiments:
     """
 
     def __init__(self, case: Case, engine: EngineSide, trainer: TrainerSide, seconds: float) -> None:
-        self.case, self._engine, self._trainer = case, engine, trainer
-        self._deadline, self.temperature = time.monotonic() + seconds, engine.temperature
+        self.case = case
+        self._engine = engine
+        self._trainer = trainer
+        self._deadline = time.monotonic() + seconds
+        self.temperature = engine.temperature
         self.columns: dict[str, Array] = {}
         self.hidden: dict[str, Tensor] = {}
         self.settings: dict[str, Settings] = {}
@@ -157,14 +162,17 @@ class Experiments:
         return self._has_routers and self.case.routes is None
 
     def _ask_engine(self) -> None:
-        self.settings["engine"], answers = self._engine.settings(), []
+        self.settings["engine"] = self._engine.settings()
+        answers = []
         for index, line in enumerate(self.lines):
             endings = [""] if index < self._traced_rows else [_LAST_NORM, *[_MLP_INPUT] * self._has_routers]
             answers.append(self._engine.prefill(self._watch(line.ids.tolist(), line.kept, endings), self.seconds_left))
-            ours, theirs = self.table.rows[0].trainer_version, answers[-1].version
+            ours = self.table.rows[0].trainer_version
+            theirs = answers[-1].version
             if None not in (ours, theirs) and ours != theirs:
                 raise TimError(f"it holds the weights of version {theirs}, and the trainer those of {ours}")
-        self.columns["prefill"], self._answers = self.column([each.log_probs for each in answers]), answers
+        self.columns["prefill"] = self.column([each.log_probs for each in answers])
+        self._answers = answers
         self._keep_hidden("prefill", [each.trace for each in answers])
         # New tokens from where the worst row goes wrong. They reach no further than the longest row, which fits.
         worst = self.lines[0]
@@ -175,13 +183,12 @@ class Experiments:
         watch = self._watch(worst.ids[:start].tolist(), kept, [""])
         decoding = self._engine.decode(watch, count, self.seconds_left)
         again = self._engine.prefill(replace(watch, ids=decoding.ids, endings=[_LAST_NORM]), self.seconds_left)
-        self.decoded, self._decoding = (
-            (np.array(decoding.log_probs[start:]), np.array(again.log_probs[start:])),
-            decoding,
-        )
+        self.decoded = (np.array(decoding.log_probs[start:]), np.array(again.log_probs[start:]))
+        self._decoding = decoding
 
     def _ask_trainer(self) -> None:
-        self.settings["trainer"], routes = self._trainer.settings(), self.case.routes
+        self.settings["trainer"] = self._trainer.settings()
+        routes = self.case.routes
         # What both sides have overridden alike is the run's own choice.
         agreed = {key: value for key, value in self.settings.get("engine", {}).items() if key in self.case.declared}
         agreed = {key: value for key, value in agreed.items() if self.settings["trainer"].get(key, ...) == value}

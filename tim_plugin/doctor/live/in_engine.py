@@ -22,7 +22,8 @@ from tim_plugin.hf.routers import in_bfloat16, router_biases
 from tim_plugin.hf.settings import Settings, read_settings
 from tim_plugin.hf.structure import plain_modules
 
-_RECORDER, _TRACE = "tim_recorder", "tim_trace"
+_RECORDER = "tim_recorder"
+_TRACE = "tim_trace"
 # Hooks that stay on an engine's model would slow every later rollout.
 _STOP_ATTEMPTS = 3
 # A context in which the engine scores a prompt `SCORED_BLOCK` tokens at a time.
@@ -102,8 +103,10 @@ class Recorder:
     """Traces one request among those that the engine runs, from now until `stop`."""
 
     def __init__(self, model: nn.Module, watch: TraceRequest, blocks: Blocks = nullcontext) -> None:
-        self._watch, self._ids = watch, torch.tensor(watch.ids)
-        self._trace, self._positions = Trace(torch.tensor(watch.positions)), torch.zeros(0, dtype=torch.long)
+        self._watch = watch
+        self._ids = torch.tensor(watch.ids)
+        self._trace = Trace(torch.tensor(watch.positions))
+        self._positions = torch.zeros(0, dtype=torch.long)
         self._layout = flat_layout(lambda count: self._positions if count == len(self._positions) else None)
         backbone = plain_modules(model)[decoder_of(model)[0]]
         with ExitStack() as stack:
@@ -131,7 +134,8 @@ class Recorder:
         self._positions = torch.zeros(0, dtype=torch.long)
         with suppress(Exception):  # it would end the engine. This pass is then missing from the trace
             given = dict(zip(inspect.signature(forward).parameters, args, strict=False)) | kwargs
-            ids, positions = given.get("input_ids"), given.get("positions", given.get("position_ids"))
+            ids = given.get("input_ids")
+            positions = given.get("positions", given.get("position_ids"))
             if isinstance(positions, Tensor) and positions.numel():
                 first_axis = positions.reshape(-1, positions.shape[-1])[0].cpu()  # of a multimodal model's three
                 self._positions = self._ours(first_axis, ids.flatten().cpu() if isinstance(ids, Tensor) else None)
@@ -139,7 +143,8 @@ class Recorder:
 
     def _ours(self, positions: Tensor, ids: Tensor | None) -> Tensor:
         """A batch holds each request's tokens in a run, and then perhaps padding. Others' positions become -1."""
-        ours, starts = torch.full_like(positions, -1), (positions.diff() != 1).nonzero()[:, 0] + 1
+        ours = torch.full_like(positions, -1)
+        starts = (positions.diff() != 1).nonzero()[:, 0] + 1
         for run in torch.arange(len(positions)).tensor_split(starts):
             if self._watch.is_idle or self._is_ours(positions[run], None if ids is None else ids[run]):
                 ours[run] = positions[run]

@@ -75,7 +75,8 @@ class RankScorer:
                 module.training = True
             if job.together:
                 return Scores([row for _ in range(job.repeats) for row in self._forward(job.lines, job)])
-            scores, sites = Scores(), self._sites()
+            scores = Scores()
+            sites = self._sites()
             errors: list[Exception] = []
             for line in job.lines:
                 self._run_alone(line, job, sites, scores, partial(Hooks, whole=False, errors=errors))

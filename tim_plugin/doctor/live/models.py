@@ -48,7 +48,8 @@ def _token_log_probs(logits: Tensor, ids: Tensor, temperature: float) -> Tensor:
 class ModelEngine:
     """The built-in engine."""
 
-    temperature, is_idle = 1.0, True
+    temperature = 1.0
+    is_idle = True
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -103,7 +104,8 @@ class ModelTrainer:
         def padded(rows: list[Tensor], filler: int = 0) -> Tensor:
             return pad_sequence(rows, True, filler).to(self.model.device)
 
-        ids, routes = [line.ids for line in lines], [line.routes for line in lines if line.routes is not None]
+        ids = [line.ids for line in lines]
+        routes = [line.routes for line in lines if line.routes is not None]
         mask = padded([*map(torch.ones_like, ids)])
         with fast_matmul(self.model), replay_routes(self.model, padded(routes, -1)) if routes else nullcontext():
             logits = self.model(input_ids=padded(ids), attention_mask=mask, use_cache=False).logits

@@ -15,7 +15,8 @@ from tim_plugin.hf.settings import Settings, in_words, is_applied_by, omissions
 _ROWS = 2
 _LEFT = 0.5  # the right value leaves less than this of the mean |d|, which is a quarter of k3
 # Among many guesses one may half fit by luck. It has to leave less than this, or no more than so many times rounding.
-_GUESS_LEFT, _GUESS_NOISE = 0.1, 2.5
+_GUESS_LEFT = 0.1
+_GUESS_NOISE = 2.5
 _MOST_TRIALS = 24
 
 
@@ -68,7 +69,8 @@ def compare_settings(compared: Comparisons) -> Difference | None:
 
 def _find_setting(experiments: Experiments, is_far: bool, noise: float) -> Difference | None:
     """Unless the engine `is_far` from the trainer, only a setting that is seen to differ, and shown to matter."""
-    untestable, unused = [], []
+    untestable = []
+    unused = []
     best: tuple[float, float, Suspect] | None = None
     for suspect in list(_suspects(experiments))[:_MOST_TRIALS]:
         if (best and (best[2].is_seen or best[0] <= noise)) or not (is_far or suspect.is_seen):
@@ -80,7 +82,8 @@ def _find_setting(experiments: Experiments, is_far: bool, noise: float) -> Diffe
             continue
         values = experiments.column(scores.log_probs)
         engine, trainer = (experiments.columns[name][: len(values)] for name in ("prefill", "alone"))
-        gap, left = np.abs(engine - trainer).mean(), np.abs(engine - values).mean()
+        gap = np.abs(engine - trainer).mean()
+        left = np.abs(engine - values).mean()
         enough = _LEFT * gap if suspect.is_seen else min(_LEFT * gap, max(_GUESS_LEFT * gap, _GUESS_NOISE * noise))
         if left < enough and (best is None or left < best[0]):
             best = left, gap, suspect

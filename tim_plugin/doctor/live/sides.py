@@ -12,7 +12,8 @@ from tim_plugin.doctor.locate.traces import Trace
 from tim_plugin.hf.settings import Settings
 
 # Among a side's settings, beside those of its config: what its modules hold, and which keys turn dropout on.
-ROUTER_BIAS, DROPOUT = "router bias", "dropout keys"
+ROUTER_BIAS = "router bias"
+DROPOUT = "dropout keys"
 # And of a Hugging Face trainer: the code in its backbone that is not transformers' own.
 FOREIGN_CODE = "foreign code"
 # And the ids that its config has for padding, and for the start and end of a sequence.

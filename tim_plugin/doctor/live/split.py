@@ -13,8 +13,14 @@ from tim_plugin.doctor.rows import Array
 from tim_plugin.doctor.table import TINY, k3_of
 from tim_plugin.hf.settings import HeadSettings
 
-LAG, SAMPLING, FAULT, ROUTING, HEAD = "weight lag", "sampling settings", "the fault", "routing", "the head's precision"
-DECODE, NOISE, KERNELS = "decode against prefill", "the trainer's own noise", "kernels"
+LAG = "weight lag"
+SAMPLING = "sampling settings"
+FAULT = "the fault"
+ROUTING = "routing"
+HEAD = "the head's precision"
+DECODE = "decode against prefill"
+NOISE = "the trainer's own noise"
+KERNELS = "kernels"
 _EXACT = "+tim@tim=exact"
 _FIXES = {
     LAG: "trainer.v1.trainer_mode=sync",
@@ -30,8 +36,10 @@ _BLOCK = 32  # tokens whose distributions are held in float64 at a time
 
 def split(experiments: Experiments, findings: Sequence[Finding], sampler_shift: Array) -> tuple[float, list[Part]]:
     """The k3, and its parts, the largest first."""
-    case, table = experiments.case, experiments.table
-    own, rest = float(table.k3.mean()), float(k3_of(table.d - sampler_shift).mean())
+    case = experiments.case
+    table = experiments.table
+    own = float(table.k3.mean())
+    rest = float(k3_of(table.d - sampler_shift).mean())
     if case.replays_sets and table.rows[0].trainer is None:
         own = rest
     total = own if case.k3 is None else case.k3
@@ -41,7 +49,8 @@ def split(experiments: Experiments, findings: Sequence[Finding], sampler_shift: 
             return total, []
         current = float(k3_of(_between(experiments, "alone", "prefill")).mean())
     current = min(current, total)
-    sizes, fixes = {LAG: total - current}, dict(_FIXES)
+    sizes = {LAG: total - current}
+    fixes = dict(_FIXES)
     sampling = [finding for finding in findings if finding.cause in _OF_SAMPLER]
     sizes[SAMPLING] = current * max(1 - rest / max(own, TINY), 0) if sampling else 0.0
     is_truncation = [finding.cause for finding in sampling] == ["truncated_sampling"]
@@ -134,7 +143,8 @@ def _divergences(experiments: Experiments, engine: str, prefix: str) -> Tensor:
     if not all(name in hidden for name in names):
         return torch.zeros(0, 4)
     outputs = {name: experiments.project(hidden[name]).split(_BLOCK) for name in set(names)}
-    head, parts = HeadSettings.of(experiments.case.declared), []
+    head = HeadSettings.of(experiments.case.declared)
+    parts = []
 
     def log_probs(values: Tensor, dtype: torch.dtype) -> Tensor:
         values = values if info.fp32_lm_head else values.to(dtype)

@@ -17,7 +17,8 @@ from tim_plugin.doctor.locate.traces import Trace
 _LEAST_ROUNDING = 1e-5  # float32 kernels that add in other orders come this far apart
 _ROOM, _USUAL = 3, 0.75  # a token differs beyond this many times that quantile of what shaking gives
 # A module differs if this many tokens do, and this many more for each that shaking throws as far, as by a near-tie.
-_TOKENS, _PER_CHANCE = 8, 4
+_TOKENS = 8
+_PER_CHANCE = 4
 _TINY = 1e-20
 _COLUMNS = ("positions", "error", "noise")
 
@@ -58,7 +59,8 @@ class ActivationPatcher:
     """A visitor for two passes over one row, with `shake` between them."""
 
     def __init__(self, trace: Trace, layout: Layout) -> None:
-        self._trace, self._layout = trace, layout
+        self._trace = trace
+        self._layout = layout
         self._shaker: NoiseInjector | None = None
         self._first: dict[str, tuple[Tensor, Tensor]] = {}
         self.errors: dict[str, Errors] = {}
@@ -69,10 +71,13 @@ class ActivationPatcher:
     def __call__(self, spot: Spot, values: Tensor) -> Tensor | None:
         if spot.key not in self._trace.values or (place := self._layout(values)) is None:
             return None
-        (dim, positions), given = place, self._trace.values[spot.key]
+        (dim, positions) = place
+        given = self._trace.values[spot.key]
         found, rows = self._trace.find(positions)
         is_seen = self._trace.seen[spot.key][rows]
-        found, rows, flat = found[is_seen], rows[is_seen], by_token(values, dim).clone()
+        found = found[is_seen]
+        rows = rows[is_seen]
+        flat = by_token(values, dim).clone()
         if given.shape[1] != flat.shape[1] or given.is_floating_point() != flat.is_floating_point():
             return None
         own = flat[found.to(flat.device)].cpu()
@@ -91,7 +96,8 @@ def _distance(left: Tensor, right: Tensor) -> Tensor:
     if not left.is_floating_point():  # experts, in any order
         return (left.sort().values != right.sort().values).any(-1).float()
     same = left == right  # also where both are infinite
-    left, right = left.float().nan_to_num(torch.nan, 0, 0), right.float().nan_to_num(torch.nan, 0, 0)
+    left = left.float().nan_to_num(torch.nan, 0, 0)
+    right = right.float().nan_to_num(torch.nan, 0, 0)
     size = torch.minimum(left.norm(dim=-1), right.norm(dim=-1))
     size = size.clamp(min=size.nanmedian() / 10 if len(size) else 0).clamp(min=_TINY)
     return ((left - right).masked_fill(same, 0).norm(dim=-1) / size).nan_to_num(1e3).clamp(max=1e3)
@@ -104,7 +110,8 @@ def judge(phases: Mapping[Phase, Sequence[Errors]], size: float) -> Location | N
         for each in errors:
             if len(each.positions):
                 pooled.setdefault(each.spot.key, {}).setdefault(phase, []).append(each)
-    first, tokens = Location(None), 0
+    first = Location(None)
+    tokens = 0
     layers: dict[str, float] = {}
     for by_phase in pooled.values():
         for phase, parts in by_phase.items():
@@ -113,7 +120,8 @@ def judge(phases: Mapping[Phase, Sequence[Errors]], size: float) -> Location | N
             limit = _ROOM * max(noise.quantile(_USUAL).item(), size)
             needed = min(_TOKENS, (len(error) + 1) // 2) + _PER_CHANCE * int((noise > limit).sum())
             ratio = error.sort(descending=True).values[min(needed, len(error)) - 1].item() / limit
-            layers[spot.layer], tokens = max(ratio, layers.get(spot.layer, 0.0)), max(tokens, len(error))
+            layers[spot.layer] = max(ratio, layers.get(spot.layer, 0.0))
+            tokens = max(tokens, len(error))
             if ratio > 1 and first.module is None:
                 is_far = error > limit
                 first = Location(spot.blame, int(positions[is_far].min()), phase, error[is_far].median().item(), limit)

@@ -56,7 +56,9 @@ class Hooks:
     def __init__(
         self, sites: Sequence[Site], visit: Visitor, whole: bool, errors: list[Exception] | None = None
     ) -> None:
-        self._sites, self._visit, self._whole = sites, visit, whole
+        self._sites = sites
+        self._visit = visit
+        self._whole = whole
         self._calls: Counter[str] = Counter()
         self._running: list[Site] = []
         self._raises = errors is None
@@ -110,7 +112,8 @@ class Hooks:
         show = partial(self._show, f"{site.key}/out", site.name, site.layer)
         if type(output) is not tuple:
             return show(kwargs.get("output")) if output is None else show(output)  # vLLM's may write into `output`
-        hidden, bias = output[0], output[1] if len(output) == 2 else None
+        hidden = output[0]
+        bias = output[1] if len(output) == 2 else None
         if isinstance(bias, Tensor) and bias.dim() == 1:  # Megatron leaves it to its caller
             return show(hidden + bias), bias * 0
         return show(hidden), *output[1:]

@@ -24,7 +24,10 @@ from tim_plugin.hf.vision import image_inputs, image_token_id
 from tim_plugin.log import progress
 
 # Rows are taken until this many positions are traced. A long row has one stretch, and some positions before it.
-_POSITIONS, _STRETCH, _SPREAD, _MOST_ROWS = 512, 192, 64, 16
+_POSITIONS = 512
+_STRETCH = 192
+_SPREAD = 64
+_MOST_ROWS = 16
 _ONSET, _LEAD_IN = 3, 32  # a row goes wrong at a third of its worst gap, and the stretch starts this much earlier
 Pixels = Mapping[str, Tensor]
 
@@ -63,7 +66,8 @@ def locate(
     rows = [(row, pixels) for row, pixels in pairs if any(row.mask)]
     if not rows:
         raise TimError("locate needs a trajectory with a sampled token, such as `generate` returns")
-    engine, trainer = whole_models(engine)[0], whole_models(trainer)[0]
+    engine = whole_models(engine)[0]
+    trainer = whole_models(trainer)[0]
     vocabulary = min(model.get_input_embeddings().num_embeddings for model in (engine, trainer))
     if (highest := max(max(row.token_ids) for row, _ in rows)) >= vocabulary:
         raise TimError(f"a trajectory holds token {highest}, but the models have {vocabulary} tokens")
@@ -82,7 +86,8 @@ def _choose(trainer: Model, rows: Sequence[tuple[Trajectory, Pixels | None]]) ->
     """The worst rows. One with images comes first, so that the vision tower is not left out."""
     ranked = []
     for row, pixels in rows[: 4 * _MOST_ROWS]:
-        ids, mask = torch.as_tensor(row.token_ids), torch.as_tensor(row.mask).bool()
+        ids = torch.as_tensor(row.token_ids)
+        mask = torch.as_tensor(row.mask).bool()
         inputs = image_inputs(trainer, pixels, ids[None]) if pixels else {}
         with fast_matmul(trainer):
             logits = trainer(input_ids=ids[None].to(trainer.device), use_cache=False, **inputs).logits[0, :-1]
@@ -112,7 +117,8 @@ def _choose(trainer: Model, rows: Sequence[tuple[Trajectory, Pixels | None]]) ->
 
 def _layout(start: int, end: int, values: Tensor) -> tuple[int, Tensor] | None:
     """transformers keeps tokens in the first dimension after the batch's, or after the heads'."""
-    count, shape = end - start, values.shape
+    count = end - start
+    shape = values.shape
     dims = [dim for dim in range(values.dim()) if shape[dim] == count]
     if count > 1 and values.dim() > 3 and shape[-2:] == (count, count):  # attention's weights
         return None
@@ -154,7 +160,8 @@ def _record(engine: Model, row: _Stretch, decoded: int) -> tuple[Trace, TowerTra
             inputs = {name: output[name] for name in ("past_key_values", "cache_params") if name in output}
             if end < len(ids) and not inputs:
                 raise TimError(f"{type(engine).__name__} returns no cache, so it cannot decode")
-            start, end = end, end + 1
+            start = end
+            end = end + 1
     return text, tower
 
 

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from tim_plugin.doctor.locate.hooks import Layout, Spot, by_token
 
-_POSITIONS, _SEEN = "positions", "seen:"
+_POSITIONS = "positions"
+_SEEN = "seen:"
 
 
 @dataclass
@@ -36,7 +37,8 @@ class Trace:
             self.values[spot.key] = taken.new_zeros(len(self.positions), taken.shape[1])
             self.seen[spot.key] = torch.zeros(len(self.positions), dtype=torch.bool)
         if taken.shape[1] == self.values[spot.key].shape[1]:
-            self.values[spot.key][rows], self.seen[spot.key][rows] = taken.to(self.values[spot.key].dtype), True
+            self.values[spot.key][rows] = taken.to(self.values[spot.key].dtype)
+            self.seen[spot.key][rows] = True
 
     def join(self, other: "Trace") -> None:
         """Add what another rank has for the same positions: other layers, or other tokens."""

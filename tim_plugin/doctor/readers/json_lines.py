@@ -17,7 +17,8 @@ from tim_plugin.errors import TimError
 # A record under a capture's keys, its place in the file, and the file's own names for those keys.
 Entry = tuple[Mapping[str, object], str, Mapping[str, str]]
 # Characters that the longest row can take: for its lists, and for the routes of 96 layers with 8 experts of 2 bytes.
-MAX_LINE, _MAX_ROUTES = 64 * MAX_TOKENS, 2048 * MAX_TOKENS
+MAX_LINE = 64 * MAX_TOKENS
+_MAX_ROUTES = 2048 * MAX_TOKENS
 PADDING = "\ufeff\0\x1a \t\n"  # joined files have a byte-order mark in the middle, and a crash can leave zeros
 TEXT_ONLY = "veRL's rollout_data_dir holds only text; write a capture with ++tim.capture.dir=FOLDER"
 _NEMO = {
@@ -45,7 +46,8 @@ def is_text_rollout(value: object) -> bool:
 
 
 def _values(path: Path, file: io.BufferedReader, notes: list[str]) -> Iterator[tuple[object, str]]:
-    number, is_first = 0, True
+    number = 0
+    is_first = True
     try:
         text = as_text(file)
         while True:
@@ -56,7 +58,8 @@ def _values(path: Path, file: io.BufferedReader, notes: list[str]) -> Iterator[t
             where = f"{path}, line {number}"
             if is_first and (line.lstrip().startswith("[") or line.strip() == "{"):  # one JSON document
                 line += text.read(MAX_LINE)
-                start, limit = None, MAX_LINE
+                start = None
+                limit = MAX_LINE
             else:
                 limit = MAX_LINE + _MAX_ROUTES * ('"routes"' in line or '"image_data"' in line)
                 line += "" if line.endswith("\n") else text.readline(limit + 1 - len(line))
@@ -107,7 +110,8 @@ def _from_nemo(line: dict[str, object], path: Path) -> dict[str, object]:
         value = line.get(name)
         return value[0] if isinstance(value, list) and len(value) == 1 else value
 
-    record, length = {key: field(name) for key, name in _NEMO.items()}, field("input_lengths")
+    record = {key: field(name) for key, name in _NEMO.items()}
+    length = field("input_lengths")
     if isinstance(length, int | float) and length % 1 == 0:
         record |= {key: values[: int(length)] for key, values in record.items() if isinstance(values, list)}
     if isinstance(mask := record["mask"], list) and mask:

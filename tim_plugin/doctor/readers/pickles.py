@@ -121,7 +121,8 @@ def load(file: IO[bytes]) -> Any:
     if not names or any(entry.compress_type != zipfile.ZIP_STORED for entry in archive.infolist()):
         raise ValueError("torch.save did not write this zip file; unpack it first")
     unpickler = _Unpickler(archive.open(names[0]))
-    unpickler.archive, unpickler.folder = archive, names[0].removesuffix("/data.pkl")
+    unpickler.archive = archive
+    unpickler.folder = names[0].removesuffix("/data.pkl")
     if isinstance(file, io.BytesIO):
         unpickler.data = memoryview(file.getvalue())
     else:
@@ -190,7 +191,8 @@ def columns(tensordict: Inert, wanted: Sequence[str]) -> dict[str, object]:
     if tensordict.name != "_rebuild_tensordict_files_consolidated":
         entries = (tensordict.state or tensordict.args[1])["_tensordict"]
         return {name: tensor(entries[name]) for name in wanted if name in entries}
-    leaves, data = tensordict.args[0]["leaves"], tensor(tensordict.args[1])
+    leaves = tensordict.args[0]["leaves"]
+    data = tensor(tensordict.args[1])
 
     def leaf(name: str) -> Tensor:
         dtype, shape, start, stop, padding = leaves[name]

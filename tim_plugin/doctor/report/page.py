@@ -17,7 +17,9 @@ from tim_plugin.doctor.thresholds import REFERENCES
 from tim_plugin.hf.types import Tokenizer
 from tim_plugin.version import __version__
 
-_ROWS, _TOKENS, _CONTEXT = 6, 500, 40
+_ROWS = 6
+_TOKENS = 500
+_CONTEXT = 40
 _BARS, _LABELS, _TICKS, _STUB = 60, 10, 6, 0.01  # what fits a chart, and the least height that shows
 _FOOT, _TOP = (-9, -4), -1  # powers of ten, so that the axis always spans healthy and broken runs
 # The |d| at which a token's colour deepens.

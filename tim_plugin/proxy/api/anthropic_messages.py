@@ -87,7 +87,8 @@ class MessagesRequest(ApiRequest):
         if self._prefill and (chosen.callable or schema):
             raise unsupported("messages", "A reply cannot both go on from a given start and be forced into a form")
         thinking = self.thinking.type != "disabled" if self.thinking else None
-        single, budget = bool(choice.disable_parallel_tool_use), self.thinking.budget_tokens if self.thinking else None
+        single = bool(choice.disable_parallel_tool_use)
+        budget = self.thinking.budget_tokens if self.thinking else None
         return Ask(
             messages,
             tools=chosen.tools,
@@ -111,7 +112,9 @@ class MessagesRequest(ApiRequest):
 
     def answer(self, model: str, turns: Sequence[Turn], template: Template) -> Json:
         (turn,) = turns
-        reply, blocks, prefill = turn.reply, list[Json](), self._prefill
+        reply = turn.reply
+        blocks = list[Json]()
+        prefill = self._prefill
         if reply.reasoning:
             blocks.append({"type": "thinking", "thinking": reply.reasoning, "signature": _SIGNATURE})
         text = reply.content.lstrip().removeprefix(prefill.lstrip()) if prefill else reply.content
@@ -150,10 +153,12 @@ def error_body(error: ApiError) -> Json:
 def _block_events(block: Json) -> Iterator[Json]:
     empty: Json
     if block["type"] == "tool_use":
-        empty, deltas = {"input": {}}, [{"type": "input_json_delta", "partial_json": to_json(block["input"]).decode()}]
+        empty = {"input": {}}
+        deltas = [{"type": "input_json_delta", "partial_json": to_json(block["input"]).decode()}]
     else:
         keys = [key for key in block if key != "type"]
-        empty, deltas = dict.fromkeys(keys, ""), [{"type": f"{key}_delta", key: block[key]} for key in keys]
+        empty = dict.fromkeys(keys, "")
+        deltas = [{"type": f"{key}_delta", key: block[key]} for key in keys]
     yield {"type": "content_block_start", "content_block": block | empty}
     yield from ({"type": "content_block_delta", "delta": delta} for delta in deltas)
     yield {"type": "content_block_stop"}

@@ -176,7 +176,8 @@ def _with_function_calls(messages: list[Any]) -> list[Any]:
 
 
 def completion(prefix: str, kind: str, model: str, choices: list[Json], turns: Sequence[Turn]) -> Json:
-    prompt, sampled = turns[0].start, sum(len(turn.reply.ids) for turn in turns)
+    prompt = turns[0].start
+    sampled = sum(len(turn.reply.ids) for turn in turns)
     usage = {"prompt_tokens": prompt, "completion_tokens": sampled, "total_tokens": prompt + sampled}
     head = {"id": new_id(prefix), "object": kind, "created": int(time.time()), "model": model}
     return head | {"choices": choices, "usage": usage}
@@ -197,7 +198,8 @@ def error_body(error: ApiError) -> Json:
 
 
 def _deltas(choice: Json) -> Iterator[Json]:
-    written, base = choice["message"], {"index": choice["index"], "logprobs": None, "finish_reason": None}
+    written = choice["message"]
+    base = {"index": choice["index"], "logprobs": None, "finish_reason": None}
     yield base | {"delta": {"role": "assistant"}}
     for key in ("reasoning_content", "content", "function_call"):
         if written.get(key) is not None:

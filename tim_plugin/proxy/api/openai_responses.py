@@ -84,8 +84,10 @@ class ResponsesRequest(ApiRequest):
 
     def answer(self, model: str, turns: Sequence[Turn], template: Template) -> Json:
         (turn,) = turns
-        is_cut, thought = turn.sample.finish == "length", turn.reply.text[: turn.reply.answer_start]
-        status, sampled = "incomplete" if is_cut else "completed", len(turn.reply.ids)
+        is_cut = turn.sample.finish == "length"
+        thought = turn.reply.text[: turn.reply.answer_start]
+        status = "incomplete" if is_cut else "completed"
+        sampled = len(turn.reply.ids)
         reasoned = whole_tokens(template, turn.reply, 0, len(thought))[1] if thought else 0
         return {
             "id": self._id,

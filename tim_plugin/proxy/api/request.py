@@ -51,7 +51,8 @@ class ApiRequest(BaseModel):
     def _sort_fields(cls, given: object) -> object:
         if not isinstance(given, dict):
             return given
-        given, own = {key: value for key, value in given.items() if value is not None}, cls.model_fields
+        given = {key: value for key, value in given.items() if value is not None}
+        own = cls.model_fields
         for key, value in given.items():
             if key not in own:
                 check_other(key, value)
@@ -72,7 +73,8 @@ class ApiRequest(BaseModel):
             "top_k": request.top_k and max(request.top_k, 0),
         }
         ask.sampling = {key: value for key, value in given.items() if value is not None}
-        ask.seed, ask.options = request.seed, request.chat_template_kwargs
+        ask.seed = request.seed
+        ask.options = request.chat_template_kwargs
         ask.images = session.read_images(ask.messages)
         return request, ask
 
@@ -133,7 +135,8 @@ def choose_tools(
 
 def output_schema(form: Mapping[str, Any], param: str) -> Json | None:
     """From a `response_format` or its like, with the schema in it or one level down."""
-    kind, nested = form.get("type", "text"), form.get("json_schema")
+    kind = form.get("type", "text")
+    nested = form.get("json_schema")
     if kind in ("text", "json_object"):
         return None if kind == "text" else {"type": "object"}
     schema = (nested if isinstance(nested, dict) else form).get("schema")
@@ -150,7 +153,8 @@ def token_log_probs(turn: Turn, template: Template, top: int, no_bytes: list[int
         raw = no_bytes if "\ufffd" in text else list(text.encode())
         return {"token": text, "logprob": value if math.isfinite(value) else _NO_LOG_PROB, "bytes": raw}
 
-    sample, entries = turn.sample, []
+    sample = turn.sample
+    entries = []
     for token, value, likeliest in zip(sample.ids, sample.log_probs, sample.top, strict=True):
         others = [entry(other, log_prob) for log_prob, other in (likeliest or [(value, token)])[:top]]
         entries.append(entry(token, value) | {"top_logprobs": others})

@@ -64,23 +64,29 @@ class TagArguments:
     def read(self, text: str, at: int, schema: Any) -> tuple[dict[str, object], int]:
         arguments: dict[str, object] = {}
         while found := self.opener.match(text, skip_space(text, at)):
-            key, kind = found["key"], found.groupdict().get("kind")
+            key = found["key"]
+            kind = found.groupdict().get("kind")
             if key in arguments:
                 raise ValueError("a key twice")
             end = self._end_of_value(text, found.end(), schema)
-            value, allowed = text[found.end() : end.start()], types_of(key, schema)
+            value = text[found.end() : end.start()]
+            allowed = types_of(key, schema)
             if self.has_cdata and (quoted := _CDATA.fullmatch(value)):
-                value, kind = quoted[1], "string"
+                value = quoted[1]
+                kind = "string"
             if kind in ("true", "string"):  # the format says that it is a string
                 allowed = allowed if allowed and "string" not in allowed else {"string"}
             elif kind and allowed != {"string"}:
                 allowed -= {"string"}
-            arguments[key], at = typed(value, allowed), end.end()
+            arguments[key] = typed(value, allowed)
+            at = end.end()
         return arguments, at
 
     def _end_of_value(self, text: str, start: int, schema: Any) -> re.Match[str]:
         """A value may quote the format's own tags, so a closer counts only where the call can go on from it."""
-        depth, at, keys = 0, start, properties(schema)
+        depth = 0
+        at = start
+        keys = properties(schema)
         last: re.Match[str] | None = None
         unknown: re.Match[str] | None = None  # the end, if an opener in the value turns out to be mere text
         is_known = False
@@ -90,7 +96,9 @@ class TagArguments:
             inner = [found["key"] for found in self.opener.finditer(text, at, closer.start())]
             if last and inner:
                 break
-            depth, at, is_known = depth + len(inner), closer.end(), is_known or any(key in keys for key in inner)
+            depth = depth + len(inner)
+            at = closer.end()
+            is_known = is_known or any(key in keys for key in inner)
             after = skip_space(text, at)
             goes_on = self.opener.match(text, after)
             ends = after == len(text) or self.ending.match(text, after)

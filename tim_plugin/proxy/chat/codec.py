@@ -12,14 +12,16 @@ BREAK = f"@{secrets.token_hex(8)}@"
 # From this many characters on, encoding has to let other threads run, which only the wrapper does.
 _LONG_TEXT = 10_000
 # Text is counted in blocks of this many characters. A cut between two adds fewer tokens than the slack.
-_BLOCK, _SLACK = 1 << 15, 16
+_BLOCK = 1 << 15
+_SLACK = 16
 
 
 class Codec:
     """`reserved` are the tokens that only the template and the model may write. `marker` finds any added token."""
 
     def __init__(self, tokenizer: Tokenizer, reserved: Collection[str]) -> None:
-        self.tokenizer, self.size = tokenizer, len(tokenizer)
+        self.tokenizer = tokenizer
+        self.size = len(tokenizer)
         # transformers' wrapper takes longer than the encoding of a message. A copy has no truncation set by others.
         self._backend = copy.deepcopy(getattr(tokenizer, "backend_tokenizer", None))
         if self._backend:
@@ -27,7 +29,8 @@ class Codec:
             self._backend.no_padding()
         added = tokenizer.added_tokens_decoder
         self.added = {token.content: index for index, token in added.items() if token.content.strip()}
-        self.reserved, self.marker = _any_of(reserved), _any_of(self.added)
+        self.reserved = _any_of(reserved)
+        self.marker = _any_of(self.added)
         # SentencePiece puts a space before the start of a text, but not after a special token.
         self._anchor = next(
             (each.content for each in added.values() if each.content in reserved and not each.rstrip), ""

@@ -33,7 +33,8 @@ class History:
     """One session's replies. With `keep_reasoning` a reply stays whole, whatever the agent or the template drops."""
 
     def __init__(self, template: Template, keep_reasoning: bool) -> None:
-        self._template, self._keep_reasoning = template, keep_reasoning
+        self._template = template
+        self._keep_reasoning = keep_reasoning
         self.echoes = Echoes(template)
         self._encoded: dict[tuple[object, ...], Ids] = {}
         # Some templates write the date, which would change the prompt at midnight.
@@ -48,8 +49,10 @@ class History:
         images: Mapping[str, Picture] | None = None,
     ) -> Prompt:
         """Changes nothing, so that a request which fails leaves no trace. Gives up early on one far over `limit`."""
-        template, said = self._template, list(map(self.echoes.read, messages))
-        prompt, call_ids = Prompt(*self.echoes.trace(said)), dict[str, str]()
+        template = self._template
+        said = list(map(self.echoes.read, messages))
+        prompt = Prompt(*self.echoes.trace(said))
+        call_ids = dict[str, str]()
         pairs = enumerate(zip(said, prompt.echoes, strict=True))
         written = [self._write(one, echo, index, call_ids) for index, (one, echo) in pairs]
         translated = template.translate_roles(written, bool(tools))
@@ -61,7 +64,8 @@ class History:
             text = template.vision.expand(text, prompt.images)
         position = 0
         for index, group in groupby(_MARKED.finditer(text), lambda mark: int(mark[2])):
-            marks, echo = list(group), prompt.echoes[index]
+            marks = list(group)
+            echo = prompt.echoes[index]
             assert echo
             before, ids = self._splice(text[position : marks[0].start()], marks[0][1], echo, prompt)
             self._append_text(before, prompt, limit)
@@ -76,7 +80,9 @@ class History:
 
     def _write(self, said: Said, echo: Echo | None, index: int, call_ids: dict[str, str]) -> dict[str, object]:
         """The message as the template gets it. `call_ids` maps the client's ids to those that the model wrote."""
-        template, message, style = self._template, said.message, self._template.tool_style
+        template = self._template
+        message = said.message
+        style = self._template.tool_style
         reasoning = template.escape(said.reasoning) if said.reasoning else None
         calls: list[tuple[str, str, object]] = []
         if echo is None:
@@ -88,9 +94,11 @@ class History:
             for call in message.tool_calls or ():
                 call_ids.pop(call.id, None)
         else:
-            content, reply = f"{_MARK}a{index}@", echo.source.reply
+            content = f"{_MARK}a{index}@"
+            reply = echo.source.reply
             if message.tool_calls and style:
-                content, calls = "", self._marked_calls(message, reply, index, call_ids)
+                content = ""
+                calls = self._marked_calls(message, reply, index, call_ids)
             if echo.part is None and (reply.reasoning is None or self._keep_reasoning):
                 reasoning = None
             elif echo.part is None and said.has_reasoning_of(reply):
@@ -109,7 +117,8 @@ class History:
         self, message: Message, reply: Reply, index: int, call_ids: dict[str, str]
     ) -> list[tuple[str, str, object]]:
         """With their own names and ids, by which templates label the results."""
-        style, calls = self._template.tool_style, list[tuple[str, str, object]]()
+        style = self._template.tool_style
+        calls = list[tuple[str, str, object]]()
         assert style
         for sent, call, given in zip(message.tool_calls or (), reply.calls, reply.call_ids, strict=True):
             name = call.name if PLAIN.fullmatch(call.name) and ":" not in call.name else NAME
@@ -122,7 +131,8 @@ class History:
 
     def _splice(self, before: str, kind: str, echo: Echo, prompt: Prompt) -> tuple[str, Ids]:
         """The text before a reply, less what the model wrote itself, and the reply's tokens."""
-        template, reply = self._template, echo.source.reply
+        template = self._template
+        reply = echo.source.reply
         if kind == "c":
             lead = template.tool_style and template.tool_style.lead.search(before, max(len(before) - _LEAD, 0))
             if not lead:
@@ -145,7 +155,8 @@ class History:
 
     def _end_of_turn(self, text: str, mark: re.Match[str], ids: Ids) -> int:
         """Where the template's text goes on from these tokens."""
-        template, at = self._template, mark.end()
+        template = self._template
+        at = mark.end()
         if mark[1] == "c":
             if not (trail := template.tool_style and template.tool_style.trail.match(text, at)):
                 raise _unexpected(text[at : at + 200])
@@ -154,11 +165,13 @@ class History:
         return at + len(template.trail) if ended and text.startswith(template.trail, at) else at
 
     def _append_text(self, text: str, prompt: Prompt, limit: int) -> None:
-        template, is_first = self._template, not prompt.pieces
+        template = self._template
+        is_first = not prompt.pieces
         last = prompt.pieces[-1][-1] if prompt.pieces and prompt.pieces[-1] else None
         if last in template.stop_ids and (found := template.codec.marker.match(text)):
             own = template.codec.added[found[0]]
-            is_role, is_past_end = own in template.role_ids, own == template.past_end_id
+            is_role = own in template.role_ids
+            is_past_end = own == template.past_end_id
             if own != last and (last in template.role_ids if is_role else is_past_end and not self._keep_reasoning):
                 prompt.append(prompt.pop()[:-1])  # the template has another token in that place
             elif own == last or is_past_end or (own in template.stop_ids and not is_role):

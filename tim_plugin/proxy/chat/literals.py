@@ -19,7 +19,9 @@ class Literals:
     """Reads from `text[at:]`, and raises ValueError at what is no value. `quote` encloses a string as it is."""
 
     def __init__(self, text: str, at: int = 0, quote: str = "") -> None:
-        self._text, self.at, self._quote = text, at, quote
+        self._text = text
+        self.at = at
+        self._quote = quote
 
     def value(self, raw: bool = False) -> object:
         """With `raw`, a backslash in a string is a backslash."""

@@ -49,7 +49,8 @@ def load_template(
         try:
             exact += [_Rehearsal(spelled, [_TOOL], thought).run() for thought in thoughts]
         except (TimError, ApiError) as error:
-            template.tool_style, template.no_tools = None, str(error).rstrip(".")
+            template.tool_style = None
+            template.no_tools = str(error).rstrip(".")
     applies = {
         KEPT_OPENING: not all(exact),
         UNKNOWN_TAGS: template.reasoning_field and not template.reasons,
@@ -79,7 +80,9 @@ class _Rehearsal:
     """The model reasons `thought` wherever the template has a place for it."""
 
     def __init__(self, template: Template, tools: list[dict[str, Any]], thought: str) -> None:
-        self._template, self._tools, self._thought = template, tools, thought
+        self._template = template
+        self._tools = tools
+        self._thought = thought
         self._history = History(template, keep_reasoning=False)
         # As an agent sends them, and as the template gets them with no proxy between.
         self._sent: list[Message] = []
@@ -104,13 +107,16 @@ class _Rehearsal:
         self._own.append(own)
 
     def _call(self, content: str) -> None:
-        style, trials, call = self._template.tool_style, self._template.trials, ("find", _ARGUMENTS)
+        style = self._template.tool_style
+        trials = self._template.trials
+        call = ("find", _ARGUMENTS)
         assert style
         content *= style.text_frame is not None and self._template.think.close not in style.text_frame[1]
         text = trials.spell(style.writer, [call], content)
         own: Mapping[str, object] = style.writer.message(content, [(style.writer.trial_id("find"), *call)])
         reply, own = self._reply(own, text + trials.call_stop(style.writer), content, [call])
-        written, result = reply.calls[0].id or reply.call_ids[0], {"role": "tool", "content": RESULT}
+        written = reply.calls[0].id or reply.call_ids[0]
+        result = {"role": "tool", "content": RESULT}
         self._own.append({**own, **style.writer.message(content, [(written, *call)])})
         self._add(result | {"tool_call_id": reply.call_ids[0]}, result | {"tool_call_id": written})
 
@@ -118,7 +124,8 @@ class _Rehearsal:
         self, own: Mapping[str, object], text: str, content: str, calls: list[tuple[str, Any]]
     ) -> tuple[Reply, Mapping[str, object]]:
         """Has the model write `text` for the message `own`, which comes back with any reasoning."""
-        template, (prompt, expected) = self._template, self._prompt()
+        template = self._template
+        (prompt, expected) = self._prompt()
         thinking = {**own, template.reasoning_field or "reasoning_content": self._thought} if self._thought else own
         whole = self._render([*self._own, thinking], False)
         before, close, after = whole.removeprefix(expected).partition(template.think.close)
@@ -146,9 +153,11 @@ class _Rehearsal:
 
     def _prompt(self) -> tuple[Prompt, str]:
         """Ours, and the template's own."""
-        template, expected = self._template, self._render(self._own, True)
+        template = self._template
+        expected = self._render(self._own, True)
         prompt = self._history.prompt(self._sent, self._tools, {}, _LETTERS)
-        ours, theirs = "".join(map(template.decode, prompt.pieces)), expected
+        ours = "".join(map(template.decode, prompt.pieces))
+        theirs = expected
         # Some templates number a conversation's calls, and the model here does not count.
         ours, theirs = (re.sub(r"\b\d\b", "0", text) for text in (ours, theirs))
         self._is_exact &= ours == theirs

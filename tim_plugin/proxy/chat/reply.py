@@ -62,7 +62,8 @@ def read_reply(
     template: Template, ids: Sequence[int], opening: str, stops: Sequence[str], tools: Tools, given: int = 0
 ) -> tuple[Reply, list[Section]]:
     """The sections' positions count from the reply's `answer_start`."""
-    reply, think = read_text(template, ids, stops, opening, given), template.think
+    reply = read_text(template, ids, stops, opening, given)
+    think = template.think
     answer = shown = reply.content
     if template.reasons and (think.is_open(opening) or shown.lstrip().startswith(think.open)):
         reply.reasoning, answer = think.split(shown)
@@ -74,7 +75,8 @@ def read_reply(
     if not sections:
         reply.content = _unframed(answer, template.lead, template.trail)
         return reply, sections
-    reply.calls_start, answer = reply.answer_start + sections[0].start, shown[reply.answer_start :]
+    reply.calls_start = reply.answer_start + sections[0].start
+    answer = shown[reply.answer_start :]
     edges = [0, *(edge for section in sections for edge in (section.start, section.end)), len(answer)]
     texts = [answer[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
     frame = (template.tool_style and template.tool_style.text_frame) or ("", "")
@@ -86,12 +88,14 @@ def read_reply(
 
 def cut(template: Template, reply: Reply, start: int, end: int) -> tuple[int, ...]:
     """The sampled tokens that spell `reply.text[start:end]`. Only what is left of a token at an edge is encoded."""
-    body, text = _body(template, reply.ids), reply.text
+    body = _body(template, reply.ids)
+    text = reply.text
     stop = reply.ids[len(body) :] if end == len(text) else ()
     first, last = whole_tokens(template, reply, start, end)
     if first is None or last is None:
         return template.encode(template.escape(text[start:end])) + stop
-    left, right = text[start : len(template.decode(body[:first]))], text[len(template.decode(body[:last])) : end]
+    left = text[start : len(template.decode(body[:first]))]
+    right = text[len(template.decode(body[:last])) : end]
     return (*template.encode(left), *body[first:last], *template.encode(right), *stop)
 
 

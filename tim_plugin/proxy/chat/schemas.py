@@ -78,7 +78,8 @@ def listed(value: Any) -> list[Any]:
 
 def _parts(schemas: list[Any], root: Any) -> Iterator[dict[str, Any]]:
     """These schemas, and all that they refer to or are a union of."""
-    waiting, seen = list(schemas), set()
+    waiting = list(schemas)
+    seen = set()
     while waiting:
         part = waiting.pop()
         if isinstance(part, dict) and id(part) not in seen:

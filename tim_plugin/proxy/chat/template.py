@@ -37,13 +37,15 @@ class Template:
             raise TimError(
                 "the tokenizer has no chat template. Use an instruct model, or pass one with --chat-template"
             )
-        self._tokenizer, self._options = tokenizer, dict(options or {})
+        self._tokenizer = tokenizer
+        self._options = dict(options or {})
         self._source = str(tokenizer.chat_template)
         asking, trial = self._first_renderings()
         if ANSWER not in trial:
             raise TimError("the chat template leaves out the assistant's earlier messages")
         think = find_think(self._source, asking[-200:])
-        self.reasons, self.think = think is not None, think or Think()
+        self.reasons = think is not None
+        self.think = think or Think()
 
         # Some tokenizers do not mark their role tokens as special.
         tags = (self.think.open, self.think.close)
@@ -117,7 +119,8 @@ class Template:
         """Of a question and of a conversation. Some templates need empty values for no tools or no reasoning."""
         errors = []
         for no_tools, blanks in ((None, {}), (list[object](), {}), (None, {"reasoning_content": ""})):
-            self._no_tools, self._blanks = no_tools, dict[str, object](blanks)
+            self._no_tools = no_tools
+            self._blanks = dict[str, object](blanks)
             try:
                 return self.render([ASKED]), self.render([ASKED, ANSWERED, ASKED])
             except ApiError as error:

@@ -10,7 +10,8 @@ from pydantic_core import from_json
 
 from tim_plugin.proxy.chat.arguments import JSON, Arguments, skip_space
 
-_NAME_KEYS, _ARGUMENT_KEYS = ("name", "tool_name"), ("arguments", "parameters", "args")
+_NAME_KEYS = ("name", "tool_name")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args")
 _SEPARATORS = re.compile(r"[\s;,]*")
 _LEADING_TAG = re.compile(r"\s*(<[^<>]*>)?\s*")
 
@@ -63,7 +64,8 @@ class ObjectReader:
             if not self.opener:  # Llama may lead with a special token
                 at = _LEADING_TAG.match(text).end()  # type: ignore[union-attr]
             listed = text.startswith("[", at)
-            calls, ends = list[Call](), []
+            calls = list[Call]()
+            ends = []
             at = skip_space(text, at + listed)
             while not calls or text.startswith("{", at):
                 value, end = JSON.raw_decode(text, at)
@@ -119,7 +121,9 @@ class NamedReader:
             ):
                 at = head.end()
                 continue
-            start, calls, ends = head.start(), [], []
+            start = head.start()
+            calls = []
+            ends = []
             while head:
                 arguments, at = self.arguments.read(text, head.end(), schemas.get(head["name"]))
                 calls.append(Call(head["name"], arguments, head.groupdict().get("id")))

@@ -12,8 +12,10 @@ from tim_plugin.proxy.chat.literals import Literals
 from tim_plugin.proxy.chat.reasoning import Think
 from tim_plugin.proxy.chat.tool_format import NamedReader, ObjectReader, Reader
 
-NAME, ID = "trial_tool", "a1b2c3d4e"
-FIRST, SECOND = "first_value", "second_value"
+NAME = "trial_tool"
+ID = "a1b2c3d4e"
+FIRST = "first_value"
+SECOND = "second_value"
 ARGUMENTS = {"first_key": FIRST, "second_key": SECOND}
 _SCHEMA = {"type": "object", "properties": {key: {"type": "string", "description": key} for key in ARGUMENTS}}
 TOOL = {"type": "function", "function": {"name": NAME, "description": "A trial.", "parameters": _SCHEMA}}
@@ -114,7 +116,8 @@ def derive_style(writer: Writer, specimens: Specimens, think: Think) -> ToolStyl
     """Raises ValueError at a form that it does not know."""
     one, two, before_text, after_text, odd = specimens
     start, end, arguments = _find_arguments(one, odd)
-    head, bridge = one[:start], ""
+    head = one[:start]
+    bridge = ""
     if after_text:
         longer = after_text[: len(after_text) - len(one) + start].lstrip()
         if longer.endswith(head):
@@ -168,7 +171,9 @@ def _find_arguments(text: str, odd: str) -> tuple[int, int, Arguments | _Tags]:
     pieces = re.search(rf"first_key(.*?){FIRST}(.*?)(<[^<]*)second_key\1{SECOND}", text, re.S)
     if not pieces or not pieces[2].strip() or "first_key" in pieces[2]:
         raise ValueError("the arguments are neither JSON, nor in brackets, nor in plain tags")
-    middle, closer, opener = pieces[1], pieces[2].rstrip(), pieces[3]
+    middle = pieces[1]
+    closer = pieces[2].rstrip()
+    opener = pieces[3]
     # A newline around a value is layout; further whitespace belongs to the value.
     before = re.sub(r'"(true|string)"', '"(?P<kind>[a-z]+)"', _pattern(middle)) + r"\n?" * middle.endswith("\n")
     tags = _Tags(
@@ -194,7 +199,8 @@ def _named_reader(head: str, between: str, closing: str, arguments: Arguments | 
 
 def _pattern(text: str, groups: bool = True) -> str:
     """For `text` with any name, id and index, and with any whitespace where it has some or a tag begins."""
-    parts, named = list[str](), set() if groups else {"name", "id"}
+    parts = list[str]()
+    named = set() if groups else {"name", "id"}
 
     def group(label: str, pattern: str) -> str:
         is_new = label not in named

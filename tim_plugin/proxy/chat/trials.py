@@ -22,8 +22,11 @@ from tim_plugin.proxy.chat.tool_style import (
 )
 from tim_plugin.proxy.errors import ApiError
 
-QUESTION, ANSWER, RESULT = "TrialQuestion", "TrialAnswer", "TrialResult"
-ASKED, ANSWERED = {"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}
+QUESTION = "TrialQuestion"
+ANSWER = "TrialAnswer"
+RESULT = "TrialResult"
+ASKED = {"role": "user", "content": QUESTION}
+ANSWERED = {"role": "assistant", "content": ANSWER}
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning", "tool_plan")
 _CALL_TAG = re.compile(r"<\|?(?:tool|function)_?calls?(?:_start)?\|?>", re.I)
 
@@ -37,7 +40,9 @@ class Trials:
     """
 
     def __init__(self, render: Callable[..., str], think: Think, codec: Codec, stop_ids: Collection[int]) -> None:
-        self._render, self._think, self._codec = render, think, codec
+        self._render = render
+        self._think = think
+        self._codec = codec
         self.stops = {text for text, index in codec.added.items() if index in stop_ids}
         self.role_stops: set[str] = set()
         self.past_end = ""
@@ -62,7 +67,9 @@ class Trials:
             prompt = self._render([ASKED], [TOOL])
             writer = self._writer(prompt)
             self._learn_call_stop(writer)
-            one, two, with_text = self.spell(writer, [(NAME, ARGUMENTS)]), "", ""
+            one = self.spell(writer, [(NAME, ARGUMENTS)])
+            two = ""
+            with_text = ""
             with suppress(ApiError):
                 two = self.spell(writer, [(NAME, ARGUMENTS)] * 2)
             with suppress(ApiError):
@@ -135,7 +142,8 @@ class Trials:
         return text.removeprefix(prompt)
 
     def _writer(self, prompt: str) -> Writer:
-        failure, ignores_calls = None, False
+        failure = None
+        ignores_calls = False
         for names_in_ids, text_arguments, no_content in product((False, True), (False, True), ("", None)):
             writer = Writer(text_arguments, no_content, names_in_ids)
             try:

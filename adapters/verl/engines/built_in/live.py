@@ -12,7 +12,8 @@ from tim_plugin.hf.settings import Settings
 class BuiltInSide:
     """It keeps its weights while it sleeps, and answers between two steps of any other request."""
 
-    temperature, is_idle = 1.0, True
+    temperature = 1.0
+    is_idle = True
 
     def __init__(self, access: Access) -> None:
         self._server = access.server

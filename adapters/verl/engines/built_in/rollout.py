@@ -40,7 +40,9 @@ class Replica(RolloutReplica):
             runtime_env={"env_vars": variables} if get_device_name() != "cpu" else None,
         )
         server = actor.remote(self.config, self.model_config, self.replica_rank, get_device_name())
-        self.servers, self._server_handle, self._server_address = [server], server, name
+        self.servers = [server]
+        self._server_handle = server
+        self._server_address = name
 
 
 class ServerAdapter(BaseRollout):

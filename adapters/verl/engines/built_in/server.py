@@ -37,9 +37,11 @@ class RolloutServer:
     def __init__(
         self, config: RolloutConfig, model_config: HFModelConfig, replica_rank: int, device: str = "cpu"
     ) -> None:
-        self.config, self.replica_rank = config, replica_rank
+        self.config = config
+        self.replica_rank = replica_rank
         model_config = omega_conf_to_dataclass(model_config)
-        dtype, trusted = getattr(torch, config.dtype), model_config.trust_remote_code
+        dtype = getattr(torch, config.dtype)
+        trusted = model_config.trust_remote_code
         hf_config = model_config.hf_config
         # As the trainer has it, whose sync sends the tower too.
         with_tower = is_hybrid(hf_config) and hasattr(hf_config, "vision_config")
@@ -84,7 +86,8 @@ class RolloutServer:
             use_fp32_lm_head(self.scheduler.model)
         if fp32_router:
             use_fp32_router(self.scheduler.model)
-        self.scheduler.records_sets, self.scheduler.records_top = sampling_replay, top_log_probs
+        self.scheduler.records_sets = sampling_replay
+        self.scheduler.records_top = top_log_probs
 
     async def self_test(self, buffers: dict[str, Tensor]) -> tuple[Evidence, bool]:
         """With the trainer's `buffers`. Also says whether decoding now runs as a CUDA graph."""
@@ -126,7 +129,9 @@ class RolloutServer:
             raise TimError("the built-in engine takes text only")
         while self._paused and not self._rejecting:
             await asyncio.sleep(_GATHER_SECONDS)
-        version, request, stop_reason = self.version, self._request(prompt_ids, sampling_params), "aborted"
+        version = self.version
+        request = self._request(prompt_ids, sampling_params)
+        stop_reason = "aborted"
         if not self._paused and await self._loop.complete(request):
             stop_reason = "completed"
         extra_fields: dict[str, object] = {"global_steps": version}
@@ -163,7 +168,8 @@ class RolloutServer:
 
     async def abort_all_requests(self, reject_request: bool = False) -> None:
         """Return what has been sampled so far. Later requests wait for `resume_generation`, or are sent back."""
-        self._paused, self._rejecting = True, reject_request
+        self._paused = True
+        self._rejecting = reject_request
         await self._loop.abort()
 
     async def resume_generation(self) -> None:
