@@ -58,7 +58,10 @@ class Patch:
             problem = f"it takes {inspect.signature(found)}"
         except (ImportError, AttributeError, TypeError) as error:
             problem = str(error)
-        wanted = "" if self.expects is None else f" with the parameters ({', '.join(self.expects)})"
+        if self.expects is None:
+            wanted = ""
+        else:
+            wanted = f" with the parameters ({', '.join(self.expects)})"
         raise TimError(
             f"the plugin has to change {self.target}{wanted}, but {problem}. Use an unmodified version of that "
             "package which the plugin supports; `tim env` shows what is installed."

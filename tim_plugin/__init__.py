@@ -42,7 +42,7 @@ else:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         api = vars(importlib.import_module("tim_plugin.api"))
-        globals().update({each: api[each] for each in __all__ if each in api})
+        globals().update({public: api[public] for public in __all__ if public in api})
         return globals()[name]
 
     def __dir__() -> list[str]:

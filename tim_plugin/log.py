@@ -19,7 +19,9 @@ class _Console(logging.StreamHandler):
 
     def format(self, record: logging.LogRecord) -> str:
         text = super().format(record)
-        return f"tim-plugin {record.levelname}: {text}" if record.levelno >= logging.WARNING else text
+        if record.levelno >= logging.WARNING:
+            return f"tim-plugin {record.levelname}: {text}"
+        return text
 
 
 logger = logging.getLogger("tim_plugin")

@@ -198,7 +198,9 @@ def sample(
         raise TimError("the probe needs at least one prompt")
     scheduler = _ShownScheduler(model, routing_replay=routes, sampling_replay=sampling.truncates)
     requests = complete(scheduler, prompts, max_new_tokens, sampling, seed)
-    return Rollout([each.trajectory() for each in requests], [each.argmax_ids for each in requests], sampling)
+    return Rollout(
+        [request.trajectory() for request in requests], [request.argmax_ids for request in requests], sampling
+    )
 
 
 @torch.no_grad()

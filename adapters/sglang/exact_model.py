@@ -49,7 +49,9 @@ class _Head(LogitsProcessor):
     def _get_logits(self, hidden_states: Tensor, _head: None, logits_metadata: Any, *_: object, **__: object) -> Tensor:
         logits = self._project(hidden_states)
         shared = logits_metadata.next_token_logits_buffer  # which all CUDA graphs write to
-        return shared.copy_(logits) if shared is not None and shared.shape == logits.shape else logits.float()
+        if shared is not None and shared.shape == logits.shape:
+            return shared.copy_(logits)
+        return logits.float()
 
 
 def pools_of(batch: Any) -> tuple[Any, Any]:

@@ -105,7 +105,10 @@ def _live(scheduler: Any, action: str) -> tuple[bool, str]:
     gathers = any(getattr(module, _GATHERS, False) for module in processors)
     # An adapter on the head plans its blocks by SGLang's own setting.
     has_adapted_head = hasattr(getattr(model, "lm_head", None), "set_lm_head_pass")
-    blocks = partial(_scoring_in_blocks, processors) if processors and not gathers and not has_adapted_head else None
+    if processors and not gathers and not has_adapted_head:
+        blocks = partial(_scoring_in_blocks, processors)
+    else:
+        blocks = None
     return True, in_engine.answer(model, action.removeprefix(LIVE), place, blocks).replace("|", r"\u007c")
 
 

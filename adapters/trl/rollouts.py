@@ -22,7 +22,10 @@ def local_rows(batch: Mapping[str, Tensor], calls: Sequence[EngineCall]) -> list
         ids = prompt + data["completion_ids"][row, :length].tolist()
         start = np.asarray(prompt)
         own = [call for call in calls if call.tokens.common_length(start) == len(prompt)] or calls
-        checked = audit(ids, [0] * len(prompt) + mask[row, :length].tolist(), own) if calls else None
+        if calls:
+            checked = audit(ids, [0] * len(prompt) + mask[row, :length].tolist(), own)
+        else:
+            checked = None
         if checked:
             checked.sources.clear()  # they would travel to every rank
         rows.append(

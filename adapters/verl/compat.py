@@ -151,11 +151,10 @@ def trainer_dtype(config: "DictConfig") -> "torch.dtype":
     from omegaconf import OmegaConf
     from verl.utils.torch_dtypes import PrecisionType
 
-    key = (
-        "megatron.dtype"
-        if config.actor_rollout_ref.actor.strategy == "megatron"
-        else "fsdp_config.mixed_precision.param_dtype"
-    )
+    if config.actor_rollout_ref.actor.strategy == "megatron":
+        key = "megatron.dtype"
+    else:
+        key = "fsdp_config.mixed_precision.param_dtype"
     return PrecisionType.to_dtype(OmegaConf.select(config.actor_rollout_ref.actor, key) or "bf16")
 
 
@@ -181,12 +180,16 @@ def sync_senders(manager: Any) -> list[Any]:
 
 def checkpoint_counter(trainer: Any) -> str:
     """The trainer's attribute that gives a checkpoint its number."""
-    return "current_param_version" if hasattr(trainer, "current_param_version") else "global_steps"
+    if hasattr(trainer, "current_param_version"):
+        return "current_param_version"
+    return "global_steps"
 
 
 def packed_padding(output_args: dict[str, Any]) -> int | None:
     """How many tokens the FSDP backend has added to a packed micro-batch. None if its rows are padded instead."""
-    return output_args.get("pad_size", 0) if "temperature_rmpad" in output_args else None
+    if "temperature_rmpad" in output_args:
+        return output_args.get("pad_size", 0)
+    return None
 
 
 def as_fused_output(

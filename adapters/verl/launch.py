@@ -141,7 +141,8 @@ def prepare(config: DictConfig, in_driver: bool = True, quiet: bool = False) -> 
 
 
 def _apply(config: DictConfig, block: dict[str, Any]) -> TimConfig:
-    block, asks_bypass = dict(block), block.get("bypass")
+    asks_bypass = block.get("bypass")
+    block = dict(block)
     if conflicts.verl_correction(config).get("bypass_mode") and not asks_bypass:
         block |= {"bypass": True, "implied": [*block.get("implied", ()), "bypass"]}
     try:

@@ -131,7 +131,10 @@ def _head_memory(launch: Launch, tokens: int, vocabulary: int) -> str:
     if _asked_for_fused_kernel(launch) and not _builds_logits(launch):
         return "fp32_lm_head: about the same as veRL's fused kernel, which builds no whole logits either"
     is_megatron = launch.get("actor.strategy") == "megatron"
-    added = "nothing, as Megatron widens them anyway" if is_megatron else _size(2 * tokens * vocabulary)
+    if is_megatron:
+        added = "nothing, as Megatron widens them anyway"
+    else:
+        added = _size(2 * tokens * vocabulary)
     return f"fp32_lm_head may build whole float32 logits here, which adds {added}"
 
 
@@ -158,4 +161,6 @@ def _files(launch: Launch) -> Iterator[str]:
 
 
 def _size(size: float) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e8 else f"{size / 1e6:.1f} MB"
+    if size >= 1e8:
+        return f"{size / 1e9:.1f} GB"
+    return f"{size / 1e6:.1f} MB"

@@ -32,7 +32,9 @@ def install_in_vllm(server: Any) -> None:
 
 
 def _load(path: str, config: Any) -> Any:
-    return load_pretrained("AutoProcessor", path) if config.model_type == _FAMILY else None
+    if config.model_type == _FAMILY:
+        return load_pretrained("AutoProcessor", path)
+    return None
 
 
 @patch("verl.workers.config.model:hf_processor", expects=("name_or_path",))

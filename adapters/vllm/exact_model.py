@@ -44,7 +44,9 @@ class TimExactForCausalLM(ServedModel):
 
     def forward(self, input_ids: Tensor, positions: Tensor, **_: object) -> Tensor:
         metadata = get_forward_context().attn_metadata
-        step = Step(self._cache_layers, metadata, positions) if metadata else Uncached()
+        if not metadata:
+            return self.hidden_states(Uncached(), input_ids, positions)
+        step = Step(self._cache_layers, metadata, positions)
         return self.hidden_states(step, input_ids, positions)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:

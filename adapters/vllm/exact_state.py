@@ -34,7 +34,9 @@ class TimExactHybridForCausalLM(exact_model.TimExactForCausalLM):
         if positions.dim() == 2:  # the three axes of M-RoPE, which are equal in text
             positions = positions[0]
         metadata = get_forward_context().attn_metadata
-        step = _Step(self._cache_layers, self._state_layers, metadata, positions) if metadata else Uncached()
+        if not metadata:
+            return self.hidden_states(Uncached(), input_ids, positions)
+        step = _Step(self._cache_layers, self._state_layers, metadata, positions)
         return self.hidden_states(step, input_ids, positions)
 
     def get_mrope_input_positions(self, input_tokens: list[int], *_: object, **__: object) -> tuple[Tensor, int]:

@@ -107,7 +107,10 @@ class _Project(torch.autograd.Function):
         require_tensor_cores(weight)
         flat = as_factor(hidden_states.reshape(-1, weight.shape[1]), weight)
         grad = grad.reshape(-1, len(weight))
-        grad_hidden = torch.zeros_like(flat, dtype=torch.float32) if ctx.needs_input_grad[0] else None
+        if ctx.needs_input_grad[0]:
+            grad_hidden = torch.zeros_like(flat, dtype=torch.float32)
+        else:
+            grad_hidden = None
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         with without_autocast(weight.device):
             for block in vocabulary_blocks(weight, _BACKWARD_ROWS):

@@ -70,7 +70,10 @@ def head_log_probs(
     if scale < 0:
         raise TimError(f"the logits are scaled by {scale}; fp32_lm_head needs a scale of 0 or more")
     temperatures = torch.as_tensor(temperature, dtype=torch.float32, device=tokens.device).expand(tokens.shape)
-    scored = tokens[..., None] if others is None else torch.cat([tokens[..., None], others], -1)
+    if others is None:
+        scored = tokens[..., None]
+    else:
+        scored = torch.cat([tokens[..., None], others], -1)
     first = shard.rank * len(weight) if shard else 0
     rows = len(weight) * (shard.ranks if shard else 1)
     vocabulary = min(vocabulary or rows, rows)
@@ -205,7 +208,10 @@ class _LogProbs(torch.autograd.Function):
             passes.add_sums(values, block.start, head.factor, head.tokens, chosen, sums[index])
         peak, mass, *moment = sums.permute(1, 2, 0)
         total = (peak + mass.log()).logsumexp(1, keepdim=True)
-        kept_total = total.where(head.kept.whole, head.kept.totals(head.factor)) if head.kept else total
+        if head.kept:
+            kept_total = total.where(head.kept.whole, head.kept.totals(head.factor))
+        else:
+            kept_total = total
         if head.entropy:
             offset = peak - total
             entropy = -(offset.exp() * (moment[0] + mass * offset)).sum(1, keepdim=True)
@@ -224,7 +230,10 @@ class _LogProbs(torch.autograd.Function):
     def backward(ctx: Any, grad_log_probs: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden_states, weight, bias, total, kept_total, entropy = ctx.saved_tensors
         head: _Head = ctx.head
-        grad_hidden = torch.zeros_like(hidden_states, dtype=torch.float32) if ctx.needs_input_grad[0] else None
+        if ctx.needs_input_grad[0]:
+            grad_hidden = torch.zeros_like(hidden_states, dtype=torch.float32)
+        else:
+            grad_hidden = None
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for gradient_rows in (grad_weight, grad_bias):
@@ -242,7 +251,10 @@ class _LogProbs(torch.autograd.Function):
             by_probability = by_probability + by_entropy * entropy
         own = (head.tokens[:, :1].contiguous(), by_token[:, :1].contiguous())
         factors = (head.factor, total, by_probability, by_entropy, *own)
-        by_member = head.kept.gradient(head.factor, kept_total, by_total) if head.kept else None
+        if head.kept:
+            by_member = head.kept.gradient(head.factor, kept_total, by_total)
+        else:
+            by_member = None
         has_others = head.tokens.shape[1] > 1
         passes = passes_for(hidden_states)
 

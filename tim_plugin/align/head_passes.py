@@ -71,7 +71,9 @@ def _locate(values: Tensor, start: int, ids: Tensor) -> tuple[Tensor, Tensor]:
 
 def passes_for(states: Tensor) -> ModuleType:
     """The module whose `add_sums` and `gradient` serve the device of `states`."""
-    return checked_kernels(states.device) if fused.can_be_fused(states) else sys.modules[__name__]
+    if fused.can_be_fused(states):
+        return checked_kernels(states.device)
+    return sys.modules[__name__]
 
 
 @functools.cache

@@ -65,7 +65,10 @@ def whole_scores(
 ) -> tuple[Tensor, Tensor]:
     """The log-probs of `tokens`, [rows, n] with the sampled one first, and the entropy, or NaN without `entropy`."""
     logits = logits.float() / temperature[:, None]
-    log_probs = restricted(logits, tokens[:, 0], sets) if sets else logits.log_softmax(-1)
+    if sets:
+        log_probs = restricted(logits, tokens[:, 0], sets)
+    else:
+        log_probs = logits.log_softmax(-1)
     if not entropy:
         return log_probs.gather(-1, tokens), torch.full_like(temperature, torch.nan)
     return log_probs.gather(-1, tokens), logits.logsumexp(-1) - (logits.softmax(-1) * logits).sum(-1)
@@ -92,7 +95,10 @@ def shard_scores(
         columns = tokens - rank * size
         chosen = logits.gather(1, columns.clamp(0, size - 1)).where((columns >= 0) & (columns < size), 0.0)
         # The entropy is over the whole vocabulary. It follows from each slice's mass and mean logit.
-        for_entropy = [logits.logsumexp(-1), (logits.softmax(-1) * logits).sum(-1)] if entropy else []
+        if entropy:
+            for_entropy = [logits.logsumexp(-1), (logits.softmax(-1) * logits).sum(-1)]
+        else:
+            for_entropy = []
         if sets:
             positions, ids, whole = sets.members(tokens[:, 0], size * ranks)
             outside = (~whole)[:, None].repeat(1, size)

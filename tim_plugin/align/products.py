@@ -44,13 +44,17 @@ def require_tensor_cores(weight: Tensor) -> None:
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
-    return torch.autocast(device.type, enabled=False) if torch.amp.is_autocast_available(device.type) else nullcontext()
+    if torch.amp.is_autocast_available(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()
 
 
 def factor_dtype(weight: Tensor) -> torch.dtype:
     """The type in which values meet `weight`. Tensor cores need a float32 gradient rounded to the weight's type;
     a stock head's backward pass rounds it too."""
-    return weight.dtype if has_mixed_mm(weight.device, weight.dtype) else torch.float32
+    if has_mixed_mm(weight.device, weight.dtype):
+        return weight.dtype
+    return torch.float32
 
 
 def as_factor(values: Tensor, weight: Tensor) -> Tensor:
@@ -59,7 +63,9 @@ def as_factor(values: Tensor, weight: Tensor) -> Tensor:
 
 def matmul32(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` in float32, each from `as_factor`."""
-    return left @ right if left.dtype == torch.float32 else torch.mm(left, right, out_dtype=torch.float32)
+    if left.dtype == torch.float32:
+        return left @ right
+    return torch.mm(left, right, out_dtype=torch.float32)
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:

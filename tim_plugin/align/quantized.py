@@ -89,7 +89,9 @@ def _holds(module: nn.Module, name: str) -> bool:
 
 def _as_sent(path: str, name: str) -> str:
     """A sync sends packed experts one by one. The first stands for all."""
-    return f"{path}weight" if name == "weight" else f"{path}0.{name.replace('gate_up', 'up')}.weight"
+    if name == "weight":
+        return f"{path}weight"
+    return f"{path}0.{name.replace('gate_up', 'up')}.weight"
 
 
 @dataclass

@@ -69,7 +69,9 @@ class _Projections(TorchFunctionMode):
 
 def use_fp32_gates(model: nn.Module, linear: type, engine: str) -> None:
     """For vLLM's and SGLang's models, whose routers are a `linear` layer that returns its output and a bias."""
-    gates: dict[str, Any] = {name: each for name, each in model.named_modules() if name.rpartition(".")[2] in _GATES}
+    gates: dict[str, Any] = {
+        name: module for name, module in model.named_modules() if name.rpartition(".")[2] in _GATES
+    }
     gates = {name: gate for name, gate in gates.items() if isinstance(getattr(gate, "weight", None), Tensor)}
     if not gates:
         raise TimError(f"fp32_router is on, but {engine}'s {type(model).__name__} has no gate or router layer. {_FIX}")

@@ -57,7 +57,10 @@ def find_logit_scaling(model: nn.Module, forward: Callable[[], Any]) -> LogitSca
     scale = (found[0] / probe[0]).item()
     expected = probe[: len(found)] * scale
     largest = len(_PROBE) - 1
-    softcap = found[largest].item() if found[largest] < expected[largest] / 2 else None
+    if found[largest] < expected[largest] / 2:
+        softcap = found[largest].item()
+    else:
+        softcap = None
     if softcap:
         expected = (expected / softcap).tanh() * softcap
     if not (scale > 0 and torch.allclose(found, expected, rtol=1e-5)):
@@ -136,4 +139,6 @@ def token_scores(
 
 def _plain_head(model: nn.Module) -> nn.Linear | None:
     head = inside_fsdp(find_head(model))
-    return head if isinstance(head, nn.Linear) and type(head).forward is nn.Linear.forward else None
+    if isinstance(head, nn.Linear) and type(head).forward is nn.Linear.forward:
+        return head
+    return None

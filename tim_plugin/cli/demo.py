@@ -138,7 +138,9 @@ def verl_environment(metrics_file: Path) -> dict[str, str]:
 
 def _tim_program() -> str:
     """`make demo` leaves its environment off the PATH."""
-    return "tim" if shutil.which("tim") else str(Path(sys.executable).with_name("tim"))
+    if shutil.which("tim"):
+        return "tim"
+    return str(Path(sys.executable).with_name("tim"))
 
 
 def _prepare(out: Path, model: str | None) -> None:
@@ -153,7 +155,10 @@ def _prepare(out: Path, model: str | None) -> None:
     logging.disable_progress_bar()
     print(f"Preparing {model or 'a tiny MoE'} and the task: repeat the digit in the prompt.", flush=True)
     try:
-        demo_task.write_pretrained(model, out / "model") if model else demo_task.write_tiny_moe(out / "model")
+        if model:
+            demo_task.write_pretrained(model, out / "model")
+        else:
+            demo_task.write_tiny_moe(out / "model")
     except (OSError, ValueError) as error:
         raise TimError(f"cannot prepare {model or 'the model'}: {error}") from None
 
@@ -175,7 +180,8 @@ def train(command: list[str], out: Path) -> Iterator[dict[str, float]]:
         return data.decode("utf-8", "replace").splitlines()
 
     try:
-        running, last_output = True, time.monotonic()
+        running = True
+        last_output = time.monotonic()
         while running:
             time.sleep(0.25)
             running = process.poll() is None

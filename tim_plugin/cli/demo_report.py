@@ -79,7 +79,10 @@ def plot(history: Sequence[Metrics], lost_sync: int | None, path: Path) -> None:
     if any(metrics["tim/k3"] > 0 for metrics in history):
         mismatch.set_yscale("log")
     if lost_sync and (after := _after_sync(history, lost_sync)):
-        label = "sync lost, and repaired" if after.get("tim/guard/repairs") else "sync lost"
+        if after.get("tim/guard/repairs"):
+            label = "sync lost, and repaired"
+        else:
+            label = "sync lost"
         for axes in (reward, mismatch):
             axes.axvline(lost_sync + 0.5, color="tab:red", linestyle="--", linewidth=1, label=label)
     mismatch.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)

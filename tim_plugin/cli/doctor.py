@@ -62,14 +62,20 @@ def run(args: argparse.Namespace) -> int:
     tokenizer = load_tokenizer(source, args.trust_remote_code) if source else None
     if source and args.tokenizer and tokenizer is None:
         raise TimError(f"--tokenizer {args.tokenizer} has no tokenizer that transformers can load")
-    reference = load_reference(args.model, args.earlier, args.device, args.trust_remote_code) if args.model else None
+    if args.model:
+        reference = load_reference(args.model, args.earlier, args.device, args.trust_remote_code)
+    else:
+        reference = None
     output = _read(args.capture, args.step, args.run)
     if isinstance(output, RunLog):
         return _postmortem(args, output, checkpoints)
     diagnosis = diagnose(replace(output, checkpoints=checkpoints or output.checkpoints), reference)
     if args.html:
         _write(args.html, page.render(diagnosis, str(args.capture), tokenizer))
-    print(json.dumps(diagnosis.as_json(), indent=2, allow_nan=False) if args.json else terminal.summary(diagnosis))
+    if args.json:
+        print(json.dumps(diagnosis.as_json(), indent=2, allow_nan=False))
+    else:
+        print(terminal.summary(diagnosis))
     return 0 if diagnosis.healthy else 1
 
 

@@ -51,7 +51,9 @@ def demo_problem() -> str | None:
 def exact_problem() -> str | None:
     if torch.cuda.is_available() and not importlib.util.find_spec("triton"):
         return "Triton is not installed; run `pip install triton`"
-    return None if find_compiler() else "its kernels need a C compiler; install gcc, or set CC"
+    if find_compiler():
+        return None
+    return "its kernels need a C compiler; install gcc, or set CC"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

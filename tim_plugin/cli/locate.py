@@ -46,7 +46,10 @@ def run(args: argparse.Namespace) -> int:
     """0 when only rounding differs, and 1 with a module. Unusable input raises `TimError`."""
     if min(args.sequences, args.max_new_tokens) < 1:
         raise TimError("--sequences and --max-new-tokens must be at least 1")
-    rows = list(islice(read_rows(args.capture, []), args.sequences)) if args.capture else []
+    if args.capture:
+        rows = list(islice(read_rows(args.capture, []), args.sequences))
+    else:
+        rows = []
     trusted = args.trust_remote_code
     engine = load_model(args.engine, args.engine_dtype, args.device, trusted, with_tower=True)
     trainer = load_model(args.trainer or args.engine, args.trainer_dtype, args.device, trusted, with_tower=True)

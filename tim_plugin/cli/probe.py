@@ -69,9 +69,10 @@ def run(args: argparse.Namespace) -> int:
     require_output_file("--capture", args.capture)
     require_device(args.device)
     server = RemoteSampler(args.url) if args.url else None
-    prompts = (
-        earlier.prompts if earlier else load_prompts(args.model, args.prompts, args.sequences, args.trust_remote_code)
-    )
+    if earlier:
+        prompts = earlier.prompts
+    else:
+        prompts = load_prompts(args.model, args.prompts, args.sequences, args.trust_remote_code)
     if is_gate:
         return gate.run_gate(args, earlier, server, prompts, sampling)
 

@@ -17,7 +17,9 @@ _PARQUET_ROWS = 256
 
 
 def read_prompts(path: Path) -> Iterator[Prompt]:
-    return _parquet_prompts(path) if path.suffix.lower() == ".parquet" else _text_prompts(path)
+    if path.suffix.lower() == ".parquet":
+        return _parquet_prompts(path)
+    return _text_prompts(path)
 
 
 def _parquet_prompts(path: Path) -> Iterator[Prompt]:
@@ -44,8 +46,11 @@ def _text_prompts(path: Path) -> Iterator[Prompt]:
         raise TimError(f"cannot read --prompts: {error}") from error
     whole = _parsed(text)
     if whole and isinstance(whole, list | dict):
-        records = whole if isinstance(whole, list) and not _is_ids(whole) and not _is_chat(whole) else [whole]
-        yield from (_prompt(each, f"{path}, record {number}") for number, each in enumerate(records, 1))
+        if isinstance(whole, list) and not _is_ids(whole) and not _is_chat(whole):
+            records = whole
+        else:
+            records = [whole]
+        yield from (_prompt(record, f"{path}, record {number}") for number, record in enumerate(records, 1))
         return
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     first = _parsed(lines[0][1]) if lines else None
@@ -64,7 +69,8 @@ def _loaded(text: str, path: Path, first_line: int) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        number, reason = first_line + getattr(error, "lineno", 1) - 1, getattr(error, "msg", error)
+        number = first_line + getattr(error, "lineno", 1) - 1
+        reason = getattr(error, "msg", error)
         raise TimError(f"{path}, line {number} is not JSON: {reason}. Plain text goes in a .txt file") from None
 
 

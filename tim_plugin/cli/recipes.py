@@ -38,8 +38,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _settings(recipe: dict[str, Any]) -> Iterator[str]:
     for key, value in recipe.items():
-        entries = (
-            {f"{key}.{name}": options for name, options in value.items()} if key == "corrections" else {key: value}
-        )
+        if key == "corrections":
+            entries = {f"{key}.{name}": options for name, options in value.items()}
+        else:
+            entries = {key: value}
         for name, setting in entries.items():
             yield yaml.safe_dump({name: setting}, default_flow_style=True, sort_keys=False, width=200).strip()[1:-1]

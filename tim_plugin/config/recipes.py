@@ -86,7 +86,8 @@ def _layers(recipe: object, folder: Path | None, depth: int) -> Iterator[Layer]:
     bases = own.pop("defaults", [])
     if depth > _MAX_DEPTH or not isinstance(bases, list):
         raise TimError(f"a recipe's defaults must be a list of other recipes, at most {_MAX_DEPTH} deep")
-    own = own["tim"] if list(own) == ["tim"] and isinstance(own["tim"], Mapping) else own
+    if list(own) == ["tim"] and isinstance(own["tim"], Mapping):
+        own = own["tim"]
     for base in bases if "_self_" in bases else [*bases, "_self_"]:
         yield from [(source, own)] if base == "_self_" else _layers(base, folder, depth + 1)
 

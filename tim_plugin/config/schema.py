@@ -40,7 +40,10 @@ class _Block(BaseModel):
     def _name_unknown_keys(cls, given: object) -> object:
         for key in given if isinstance(given, Mapping) else ():
             if key not in cls.model_fields:
-                hint = f"Did you mean corrections.{key}?" if key in CORRECTIONS else suggest(str(key), cls.model_fields)
+                if key in CORRECTIONS:
+                    hint = f"Did you mean corrections.{key}?"
+                else:
+                    hint = suggest(str(key), cls.model_fields)
                 raise TimError(f"unknown key {key!r}. {hint}")
         return given
 

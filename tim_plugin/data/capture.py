@@ -169,7 +169,10 @@ class CaptureWriter:
         if not (share := self._share(step, rollouts, rows)):
             return
         try:
-            loaded = rollouts.load_routes(share.routed) if rollouts.load_routes and share.routed else ()
+            if rollouts.load_routes and share.routed:
+                loaded = rollouts.load_routes(share.routed)
+            else:
+                loaded = ()
             routes = dict(zip(share.routed, loaded, strict=True))
             sizes = rollouts.load_kept_sizes(share.rows) if rollouts.load_kept_sizes else ()
             kept_sizes = {row: own.tolist() for row, own in zip(share.rows, sizes, strict=False) if own is not None}

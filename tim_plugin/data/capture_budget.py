@@ -49,7 +49,10 @@ def held_bytes(folder: Path) -> Held:
 def row_bytes(rollouts: Rollouts, row: int) -> int:
     """The most that a row takes without its routes."""
     prompt = rollouts.prompt_lengths[row]
-    sizes = _SIZE_BYTES * len(rollouts.token_ids[row]) if rollouts.load_kept_sizes else 0
+    if rollouts.load_kept_sizes:
+        sizes = _SIZE_BYTES * len(rollouts.token_ids[row])
+    else:
+        sizes = 0
     if images := rollouts.images(row):
         sizes += _DIGEST_BYTES * len(images.digests)
     return _ROW_BYTES + sizes + _PROMPT_BYTES * prompt + _SAMPLED_BYTES * (len(rollouts.token_ids[row]) - prompt)

@@ -8,7 +8,11 @@ from pydantic import ConfigDict
 from tim_plugin.data.findings import Finding
 
 Phase = Literal["prefill", "decode"]
-_BAR, _BAR_AT_ONE = 40, 8  # characters: the longest bar, and one that just reaches what precision explains
+
+# Characters: the longest bar, and one that just reaches what precision explains.
+_BAR = 40
+_BAR_AT_ONE = 8
+
 _LEAST_SHARE = 0.005
 
 
@@ -31,7 +35,10 @@ class Location:
     def summary(self) -> str:
         if self.module is None:
             return f"No module differs by more than its precision explains, on {self.tokens} tokens."
-        when = "in decode, and not in prefill" if self.phase == "decode" else "in prefill"
+        if self.phase == "decode":
+            when = "in decode, and not in prefill"
+        else:
+            when = "in prefill"
         return (
             f"The first module that differs is {self.module}, {when}, from position {self.position}: by "
             f"{self.error:.1%} given equal inputs, where precision explains {self.explained:.1%}."

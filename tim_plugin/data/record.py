@@ -241,7 +241,10 @@ def _add_launch(record: Record, entries: list[Entry]) -> None:
         elif isinstance(entry, Checkpoint):
             record.checkpoints[entry.step] = entry.sound
         else:
-            known = incidents[entry.number].finding if entry.number in incidents else _LOST_FINDING
+            if entry.number in incidents:
+                known = incidents[entry.number].finding
+            else:
+                known = _LOST_FINDING
             finding = entry.finding or known
             incidents[entry.number] = Incident(finding, entry.first_step, entry.last_step, entry.state)
     record.incidents += incidents.values()

@@ -87,7 +87,10 @@ class Rollouts:
 
     def mean_advantages(self, rows: list[int]) -> list[float]:
         """Over each row's sampled tokens. `advantages` may be a function that fetches some rows of them."""
-        found = self.advantages(rows) if callable(self.advantages) else [self.advantages[row] for row in rows]
+        if callable(self.advantages):
+            found = self.advantages(rows)
+        else:
+            found = [self.advantages[row] for row in rows]
         return [float(values[self.mask[row].bool()].float().mean()) for row, values in zip(rows, found, strict=True)]
 
     def copy_of(self, rows: Sequence[int], trainer: Rows) -> "Rollouts":

@@ -115,4 +115,6 @@ def tempered(logits: Tensor, temperature: float) -> Tensor:
     if not 0 < temperature < torch.inf:
         raise TimError(f"temperature is {temperature}; sampling sets need a finite one above 0")
     # By a tensor, as in the trainer: CUDA turns division by a number into a product, which rounds otherwise.
-    return logits.float() if temperature == 1 else logits.float() / torch.full((1,), temperature, device=logits.device)
+    if temperature == 1:
+        return logits.float()
+    return logits.float() / torch.full((1,), temperature, device=logits.device)

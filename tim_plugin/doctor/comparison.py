@@ -44,7 +44,10 @@ def verdict(runs: Sequence[Diagnosis]) -> str:
     sentence = "Neither gap is clearly larger than the other."
     for (name, level), other in zip(zip("AB", levels, strict=True), reversed(levels), strict=True):
         if level.tokens and level.exceeds(other):
-            times = f"{level.k3 / other.k3:.1f} times the other's" if other.k3 else "above the other's 0"
+            if other.k3:
+                times = f"{level.k3 / other.k3:.1f} times the other's"
+            else:
+                times = "above the other's 0"
             sentence = f"The k3 of {name} is {times}."
     if not all(level.tokens for level in levels):
         sentence = "One has no tokens from the trainer's own weights, so the gaps are not compared."

@@ -76,7 +76,10 @@ class Diagnosis:
                 return "Healthy after repairs: each fault that the guard found was repaired before its update."
             return "Healthy: no sign of a fault in what was tested."
         first = self.findings[0]
-        sentences = [f"Mismatch. Likeliest cause: {first.cause}." if first.is_named else "A gap that I cannot explain."]
+        if first.is_named:
+            sentences = [f"Mismatch. Likeliest cause: {first.cause}."]
+        else:
+            sentences = ["A gap that I cannot explain."]
         spoilers = [incident for incident in self.incidents if incident.state != "repaired"]
         recorded = [incident.steps for incident in spoilers if incident.finding.cause == first.cause]
         if recorded and first.is_named:
@@ -121,14 +124,20 @@ def diagnose(output: RunOutput, reference: Reference | None = None) -> Diagnosis
     incidents = merge_incidents(record.incidents, stats.incidents, stats)
     if stats.rows and not stats.is_compared:
         stats = _with_stand_in(stats, reference, notes, has_more=bool(live or incidents or record.steps))
-    info = stats.info if stats.rows or not record.settings else record.settings.info
+    if stats.rows or not record.settings:
+        info = stats.info
+    else:
+        info = record.settings.info
     recorded = {step: level for step, values in record.steps.items() if (level := StepKL.from_record(values))}
     levels = stats.by_step.levels() | recorded
     rises = list(Trend(sorted(levels.items())).rises)
     steps = suspect_steps(stats, rises)
     if (searched := len(examined(stats, steps, lambda _: True))) < stats.rows:
         notes.append(f"Patterns were sought in {searched} of the {stats.rows} rows, and in the worst.")
-    rescoring = rescore(stats, reference, steps) if reference and stats.is_compared else Rescoring(None)
+    if reference and stats.is_compared:
+        rescoring = rescore(stats, reference, steps)
+    else:
+        rescoring = Rescoring(None)
     notes += [*rescoring.notes, *_record_notes(output, has_model=reference is not None)]
     is_replayed = bool(stats.rows) and all(row.is_replayed for row in stats.sample)
     limit = healthy_limit(info, is_replayed, rescoring.rounding_k3)

@@ -26,8 +26,14 @@ def inquire(case: Case, engine: EngineSide, trainer: TrainerSide, seconds: float
     experiments.run()
     table = experiments.table
     row = table.rows[0]
-    incidents = [Incident(row.sync_fault, row.step_key, row.step_key)] if row.sync_fault else []
-    live = LiveEvidence(experiments) if "training" in experiments.columns and table.finite.all() else None
+    if row.sync_fault:
+        incidents = [Incident(row.sync_fault, row.step_key, row.step_key)]
+    else:
+        incidents = []
+    if "training" in experiments.columns and table.finite.all():
+        live = LiveEvidence(experiments)
+    else:
+        live = None
     findings = judge(Evidence(row.info, incidents=incidents, experiment=live.gather() if live else None))
     k3 = case.k3
     parts: list[Part] = []

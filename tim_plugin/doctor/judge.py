@@ -167,7 +167,9 @@ def _named_match(matches: Sequence[Match], has_risen: bool, least_share: float =
         return None
     pattern, finding = matches[0]
     is_shown = pattern.is_conclusive and (pattern.holds_over_steps or not has_risen)
-    return finding if is_shown and (finding.share > least_share or pattern.in_any_row) else None
+    if is_shown and (finding.share > least_share or pattern.in_any_row):
+        return finding
+    return None
 
 
 def _from_patterns(evidence: Evidence, suspects: Sequence[Finding]) -> list[Finding]:

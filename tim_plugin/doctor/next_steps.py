@@ -71,4 +71,6 @@ def probe(timeline: Timeline, checkpoints: Checkpoints) -> NextStep:
 
 
 def _placeholder(checkpoints: Checkpoints) -> str:
-    return "" if checkpoints.folder else " CHECKPOINTS stands for trainer.default_local_dir."
+    if checkpoints.folder:
+        return ""
+    return " CHECKPOINTS stands for trainer.default_local_dir."

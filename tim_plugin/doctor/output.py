@@ -46,7 +46,10 @@ def read_output(path: Path, step: int | None = None, watch: RowFilter = iter) ->
     steps.update(record.steps)
     if step is not None and steps and step not in steps:
         known = sorted(number for number in steps if number is not None)
-        held = f"Its steps are {reprlib.repr(known)}, the last being {known[-1]}" if known else "Its rows name no step"
+        if known:
+            held = f"Its steps are {reprlib.repr(known)}, the last being {known[-1]}"
+        else:
+            held = "Its rows name no step"
         raise TimError(f"{path} has no step {step}. {held}")
     for row in _first_saved_rows(path):
         if step in (None, row.step):

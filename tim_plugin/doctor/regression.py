@@ -42,7 +42,10 @@ class Regression(NamedTuple):
 
     def __str__(self) -> str:
         low, high = self.interval
-        advice = " Save and compare more --sequences." if self.verdict is Verdict.UNDECIDED else ""
+        if self.verdict is Verdict.UNDECIDED:
+            advice = " Save and compare more --sequences."
+        else:
+            advice = ""
         return (
             f"Against the baseline: {self.verdict.value}. The mean |d| is {self.ratio:.2f} times the baseline's "
             f"(99 % interval {low:.2f} to {high:.2f}). Sequences with an outlier: {self.outliers[1]}, and "

@@ -27,8 +27,15 @@ _Stored = TypeVar("_Stored")
 MAX_TOKENS = 1 << 22
 _GREEDY = 1e-5  # vLLM samples greedily below this temperature, and far below it the logits overflow
 _VERIFIED = 0.99  # of the weights. Where more is unchecked, a fault may lie there
-_HOTTEST, _LEAST_TOP_P = 1e3, 1e-9  # beyond any setting that is meant
-_LARGEST_ADVANTAGE, _LARGEST_WHOLE = 1e30, 1e15  # within float32's range, and float64's exact integers
+
+# Beyond any setting that is meant.
+_HOTTEST = 1e3
+_LEAST_TOP_P = 1e-9
+
+
+# Within float32's range, and float64's exact integers.
+_LARGEST_ADVANTAGE = 1e30
+_LARGEST_WHOLE = 1e15
 
 
 @dataclass(eq=False, slots=True)

@@ -14,14 +14,27 @@ from tim_plugin.doctor.thresholds import alarm_k3
 # A row whose mean |d| is above this is broken, however small a share of the batch it is.
 _BROKEN_ROW = 0.7
 _BROKEN_ROW_TOKENS = 16
-_QUANTIZED_ROW, _TOKEN_CAP = 3, 3  # times that limit: for a quantised engine, and the most that one token counts
+
+# Times that limit: for a quantised engine, and the most that one token counts.
+_QUANTIZED_ROW = 3
+_TOKEN_CAP = 3
+
 # A row stands out if this share of its uncertain tokens is off by this much, and by this many times the usual.
 _ODD_SHARE = 0.4
 _ODD_GAP = 0.25
 _ODD_FACTOR = 10
-_WILD_TOKENS, _WILD_ONE_IN, _WILD_AT_MOST = 3, 100, 20  # outliers: 3 tokens or 1 in 100, but at most 1 in 20
+
+# Outliers: 3 tokens or 1 in 100, but at most 1 in 20.
+_WILD_TOKENS = 3
+_WILD_ONE_IN = 100
+_WILD_AT_MOST = 20
+
 _SURE = -0.1  # a log-prob of 90%
-_LEVEL_TOKENS, _LEAST_LEVEL = 8, 1e-6  # a median needs a few tokens, and a ratio of two medians needs no zero
+
+# A median needs a few tokens, and a ratio of two medians needs no zero.
+_LEVEL_TOKENS = 8
+_LEAST_LEVEL = 1e-6
+
 TINY = 1e-30  # stands in for a zero divisor
 Means = dict[int, tuple[int, float, float]]  # for each key of a profile: tokens, k3 and the mean of |d|
 
@@ -142,7 +155,9 @@ class Table:
     def level(self, tokens: Array) -> float:
         """The median gap of the uncertain ones among `tokens`. NaN, which fails any comparison, if there are few."""
         gaps = self.gap[tokens & self.uncertain]
-        return float(np.median(gaps)) + _LEAST_LEVEL if len(gaps) >= _LEVEL_TOKENS else np.nan
+        if len(gaps) >= _LEVEL_TOKENS:
+            return float(np.median(gaps)) + _LEAST_LEVEL
+        return np.nan
 
 
 def wild_tokens(tokens: int, at_most_one_in: int = _WILD_AT_MOST) -> int:

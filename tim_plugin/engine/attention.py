@@ -141,7 +141,7 @@ class _View:
         count = self._singles
         out = q.new_empty((*q.shape[:2], v.shape[2]))
         for tokens, slots, real in self._groups:
-            keys, values = (each.index_select(0, slots.flatten()).unflatten(0, slots.shape) for each in (k, v))
+            keys, values = (tensor.index_select(0, slots.flatten()).unflatten(0, slots.shape) for tensor in (k, v))
             queries = q[tokens].unflatten(1, (k.shape[1], -1))  # the heads that share a key take the place of queries
             attended = torch.nn.functional.scaled_dot_product_attention(
                 queries, keys.transpose(1, 2), values.transpose(1, 2), real, scale=scale

@@ -34,8 +34,10 @@ class PaddedRunner:
             ids = self._tensor([request.token_ids[-1:] for request in requests])
         else:
             width = max(request.length for request in requests)
-            self._mask = self._tensor([[0] * (width - each.length) + [1] * each.length for each in requests])
-            ids = self._tensor([[0] * (width - each.length) + each.ids(0, each.length) for each in requests])
+            self._mask = self._tensor([[0] * (width - request.length) + [1] * request.length for request in requests])
+            ids = self._tensor(
+                [[0] * (width - request.length) + request.ids(0, request.length) for request in requests]
+            )
         with fast_matmul(self.model), self._recorder or nullcontext():
             output = self.model(
                 input_ids=ids,

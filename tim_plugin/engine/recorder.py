@@ -19,7 +19,10 @@ class Recorder:
     def __init__(self, model: nn.Module) -> None:
         self._layout = find_routers(model).layout
         self._experts = list(filter(is_packed_experts, model.modules()))
-        self._general = None if len(self._experts) == len(self._layout.moe_layers) else record_routes(model)
+        if len(self._experts) == len(self._layout.moe_layers):
+            self._general = None
+        else:
+            self._general = record_routes(model)
         self._entered = ExitStack()
         self._chosen: list[Tensor] = []
 
@@ -42,5 +45,8 @@ class Recorder:
 
     def take(self, device: torch.device) -> Tensor:
         """[tokens, MoE layers, top-k] of the last step."""
-        routes = self._general.routes[0] if self._general else torch.stack([ids.to(device) for ids in self._chosen], 1)
+        if self._general:
+            routes = self._general.routes[0]
+        else:
+            routes = torch.stack([ids.to(device) for ids in self._chosen], 1)
         return routes.to(device, self._layout.dtype)

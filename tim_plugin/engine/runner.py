@@ -52,13 +52,16 @@ def affordable_tokens(model: Model, stages: Sequence[str | torch.device] = (), s
     devices = [torch.device(device) for device in stages] or [model.device]
     memory: float = _CPU_CACHE_BYTES
     if devices[0].type == "cuda":
-        memory = min(torch.cuda.mem_get_info(each)[0] for each in devices) * len(devices) * share
+        memory = min(torch.cuda.mem_get_info(device)[0] for device in devices) * len(devices) * share
     return max(BLOCK, int(memory) // (2 * config.num_hidden_layers * heads * width * model.dtype.itemsize))
 
 
 def _widest(config: ModelConfig, name: str) -> int:
     """Newer transformers has some settings layer by layer, and then gives none for the whole model."""
-    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    if getattr(config, "is_heterogeneous", False):
+        layers = config.per_layer_config
+    else:
+        layers = [config]
     return max(getattr(layer, name, None) or 0 for layer in layers)
 
 

@@ -49,7 +49,10 @@ class Sampling:
         # A NaN or an infinite logit makes its whole row NaN.
         if log_probs[:, 0].isnan().any():
             raise TimError("the model's logits are NaN or infinite: its weights have diverged or overflow this dtype")
-        tokens = log_probs.argmax(-1, keepdim=True) if self.temperature == 0 else _invert(log_probs, uniforms)
+        if self.temperature == 0:
+            tokens = log_probs.argmax(-1, keepdim=True)
+        else:
+            tokens = _invert(log_probs, uniforms)
         return tokens[:, 0].tolist(), log_probs.gather(-1, tokens)[:, 0].tolist()
 
 

@@ -92,7 +92,7 @@ class Scheduler:
 
     def abort(self, requests: Collection[Request] | None = None) -> list[Request]:
         """Give up on these requests, or on all. They keep the tokens sampled so far."""
-        aborted = [each for each in (*self.running, *self.waiting) if requests is None or each in requests]
+        aborted = [request for request in (*self.running, *self.waiting) if requests is None or request in requests]
         self._remove(aborted)
         return aborted
 
@@ -175,6 +175,9 @@ class Scheduler:
                 request.top.append((ids, row))
         if self.records_sets:
             whole = not sampling.truncates
-            sets = SamplingSets.whole(len(requests)) if whole else SamplingSets.from_mask(log_probs > -torch.inf)
+            if whole:
+                sets = SamplingSets.whole(len(requests))
+            else:
+                sets = SamplingSets.from_mask(log_probs > -torch.inf)
             for request, ids in zip(requests, sets.ids.cpu().split(sets.sizes.tolist()), strict=True):
                 request.kept_ids.append(ids)

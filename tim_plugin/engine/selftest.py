@@ -88,7 +88,7 @@ def enable_graphs(scheduler: Scheduler, evidence: Evidence) -> bool:
 
 
 def _columns(trajectories: list[Trajectory]) -> list[object]:
-    return [(each.token_ids, each.rollout_log_probs) for each in trajectories]
+    return [(trajectory.token_ids, trajectory.rollout_log_probs) for trajectory in trajectories]
 
 
 def _sample(model: Model, stages: Sequence[str | torch.device]) -> Evidence:

@@ -23,7 +23,10 @@ class WeightLoader:
 
     def __init__(self, model: nn.Module, quantization: str | None = None) -> None:
         self.model = model
-        self.scheme = None if quantization is None else built_in_scheme(quantization, next(model.parameters()).dtype)
+        if quantization is None:
+            self.scheme = None
+        else:
+            self.scheme = built_in_scheme(quantization, next(model.parameters()).dtype)
         if self.scheme and self.scheme.format.activations:
             match_quantization(model, self.scheme, weights=False)
         self._adapter_hooks: list[RemovableHandle] = []
@@ -38,7 +41,10 @@ class WeightLoader:
             place = require_place(state, name)
             fits = place.part is not None and place.part.shape == values.shape
             if self.scheme and fits and values.dim() > 1 and self.scheme.covers(name):
-                owner = None if place.is_one_expert else self.model.get_submodule(name.rpartition(".")[0])
+                if place.is_one_expert:
+                    owner = None
+                else:
+                    owner = self.model.get_submodule(name.rpartition(".")[0])
                 # On the engine's device, since a GPU divides otherwise than the host and the trainer rounds on its own.
                 scheme = replace(self.scheme, dtype=place.whole.dtype)
                 values = scheme.round(values.to(place.whole), *sent_as(name, owner))

@@ -91,7 +91,10 @@ def _decoder_forward(decoder: Any, forward: Callable[..., object], /, *args: obj
         return forward(**kwargs, tim_layout=_Layout(states_of))
     if decoder.config._attn_implementation != ATTENTION:
         raise TimError(f"this engine keeps no recurrent state, which an exact {decoder.config.model_type} needs")
-    tokens = kwargs["input_ids"] if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
+    if kwargs.get("inputs_embeds") is None:
+        tokens = kwargs["input_ids"]
+    else:
+        tokens = kwargs["inputs_embeds"]
     mask = kwargs.get("attention_mask")
     positions = kwargs.get("position_ids")
     batch, length = tokens.shape[:2]

@@ -64,7 +64,10 @@ def packed_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_
     if module.is_transposed:
         up = up.mT
         down = down.mT
-    biases = {"up_bias": getattr(module, f"{name}_bias"), "down_bias": module.down_proj_bias} if module.has_bias else {}
+    if module.has_bias:
+        biases = {"up_bias": getattr(module, f"{name}_bias"), "down_bias": module.down_proj_bias}
+    else:
+        biases = {}
     return mix(hidden_states, top_k_index, top_k_weights, up, activate, down, **biases, share=_share(module))
 
 

@@ -58,11 +58,11 @@ def backend_operands(first: Tensor, *others: Tensor | None) -> list[Any]:
             )
         if other is not None and other.dtype != first.dtype:
             dtype = torch.float32
-    return [kernels, *(None if each is None else each.to(dtype).contiguous() for each in (first, *others))]
+    return [kernels, *(None if tensor is None else tensor.to(dtype).contiguous() for tensor in (first, *others))]
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors)
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
 class _StockGradient(torch.autograd.Function):
@@ -80,8 +80,8 @@ class _StockGradient(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         needed = ctx.needs_input_grad[2:]
         inputs = [
-            each.detach().requires_grad_() if need else each
-            for each, need in zip(ctx.saved_tensors, needed, strict=True)
+            tensor.detach().requires_grad_() if need else tensor
+            for tensor, need in zip(ctx.saved_tensors, needed, strict=True)
         ]
         with torch.enable_grad():
             out = ctx.stock(*inputs)
@@ -90,7 +90,9 @@ class _StockGradient(torch.autograd.Function):
 
 
 def with_stock_gradient(kernel: Callable[..., Tensor], stock: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
-    return _StockGradient.apply(kernel, stock, *inputs) if needs_gradient(*inputs) else kernel(*inputs)
+    if needs_gradient(*inputs):
+        return _StockGradient.apply(kernel, stock, *inputs)
+    return kernel(*inputs)
 
 
 def linear(
@@ -140,17 +142,29 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, offsets = ctx.saved_tensors
-        dtype = torch.float32 if offsets is None and is_emulated(x.device, x.dtype) else x.dtype
+        if offsets is None and is_emulated(x.device, x.dtype):
+            dtype = torch.float32
+        else:
+            dtype = x.dtype
         rows = x.reshape(-1, x.shape[-1]).to(dtype)
         grad = grad.reshape(-1, grad.shape[-1]).to(dtype)
         grad_x = grad_weight = grad_bias = None
         if ctx.needs_input_grad[0]:
-            grad_x = grad @ weight.to(dtype) if offsets is None else _linear(grad, weight.mT, None, offsets, dtype)
+            if offsets is None:
+                grad_x = grad @ weight.to(dtype)
+            else:
+                grad_x = _linear(grad, weight.mT, None, offsets, dtype)
         if ctx.needs_input_grad[1]:
             # In the layout of the weight, or autograd would copy it into that.
-            grad_weight = _outer(rows, grad, offsets).mT if _is_transposed(weight) else _outer(grad, rows, offsets)
+            if _is_transposed(weight):
+                grad_weight = _outer(rows, grad, offsets).mT
+            else:
+                grad_weight = _outer(grad, rows, offsets)
         if ctx.needs_input_grad[2]:
-            grad_bias = grad.sum(0) if offsets is None else _outer(grad, grad.new_ones(len(grad), 1), offsets)[..., 0]
+            if offsets is None:
+                grad_bias = grad.sum(0)
+            else:
+                grad_bias = _outer(grad, grad.new_ones(len(grad), 1), offsets)[..., 0]
         return None if grad_x is None else grad_x.view(x.shape), grad_weight, grad_bias, None, None
 
 
@@ -181,12 +195,14 @@ def attention(
     """
     fits_mask = len(q) == len(spans.start) and spans.key_rows in (None, len(k)) and spans.start.device == q.device
     if not fits_mask or q.shape[1] % k.shape[1] or q.shape[2] != k.shape[2] or k.shape[:2] != v.shape[:2]:
-        shapes = ", ".join(str(list(each.shape)) for each in (q, k, v))
+        shapes = ", ".join(str(list(tensor.shape)) for tensor in (q, k, v))
         raise TimError(f"queries, keys and values shaped {shapes} on {q.device} do not fit their mask")
     if sinks is not None and sinks.shape != q.shape[1:2]:
         raise TimError(f"attention sinks shaped {list(sinks.shape)} do not fit {q.shape[1]} heads")
     arguments = (q, k, v, sinks, spans, float(scale), float(cap or 0))
-    return _Attention.apply(*arguments) if needs_gradient(q, k, v, sinks) else _attention(*arguments)[0]
+    if needs_gradient(q, k, v, sinks):
+        return _Attention.apply(*arguments)
+    return _attention(*arguments)[0]
 
 
 def _attention(
@@ -235,7 +251,7 @@ class _Attention(torch.autograd.Function):
 def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centred: bool) -> Tensor:
     """LayerNorm over the last dimension if `centred`, else RMSNorm."""
     width = x.shape[-1]
-    if any(each is not None and each.shape != (width,) for each in (weight, bias)):
+    if any(tensor is not None and tensor.shape != (width,) for tensor in (weight, bias)):
         raise TimError(f"exact mode normalises the last dimension, but the weights do not fit {list(x.shape)}")
     function = _Norm.apply if needs_gradient(x, weight, bias) else _norm
     return function(x, weight, bias, float(eps), centred)

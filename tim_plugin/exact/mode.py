@@ -122,7 +122,7 @@ def _reduce(
     dims = [dim] if isinstance(dim, int) else list(dim or ())
     if not dims or not input.dim():  # one number for the whole batch, as in an auxiliary loss
         return None
-    dims = sorted(each % input.dim() for each in dims)
+    dims = sorted(axis % input.dim() for axis in dims)
     rows = input.movedim(dims, list(range(-len(dims), 0))).flatten(-len(dims))
     total = kernels.row_sum(rows)
     total = (total / rows.shape[-1] if mean else total).to(options.get("dtype") or input.dtype)
@@ -139,11 +139,9 @@ def _softmax(log: bool, input: Tensor, dim: int | None = None, dtype: torch.dtyp
 
 def _cumsum(input: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor | None:
     """torch's CPU kernel already adds along each row in order."""
-    return (
-        None
-        if input.is_cpu
-        else kernels.running_sum(input.to(dtype or input.dtype).transpose(dim, -1)).transpose(dim, -1)
-    )
+    if input.is_cpu:
+        return None
+    return kernels.running_sum(input.to(dtype or input.dtype).transpose(dim, -1)).transpose(dim, -1)
 
 
 def _topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Tensor, ...]:

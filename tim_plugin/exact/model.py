@@ -107,7 +107,9 @@ def _forward_for(module: nn.Module) -> Callable[..., object] | None:
     # These would be exact as they are, in several passes over memory instead of one.
     if name == "NewGELUActivation":
         return _gelu_tanh
-    return _rms_norm if name.endswith("RMSNorm") and _code(type(module)) == _code(LlamaRMSNorm) else None
+    if name.endswith("RMSNorm") and _code(type(module)) == _code(LlamaRMSNorm):
+        return _rms_norm
+    return None
 
 
 def _code(cls: type[nn.Module]) -> tuple[object, ...]:

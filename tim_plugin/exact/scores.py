@@ -57,5 +57,8 @@ def _score(
         if mask:
             logits = mask(logits, _NEVER)
         whole = logits.log_softmax(-1)
-        chosen = log_probs_over_sets(logits, tokens, sets) if sets else whole.gather(-1, tokens[:, None])[:, 0]
+        if sets:
+            chosen = log_probs_over_sets(logits, tokens, sets)
+        else:
+            chosen = whole.gather(-1, tokens[:, None])[:, 0]
     return chosen, -(whole.exp() * whole).sum(-1) if entropy else torch.full_like(chosen, torch.nan)

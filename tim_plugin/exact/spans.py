@@ -60,7 +60,7 @@ class Spans:
     @functools.cached_property
     def readers(self) -> tuple[Tensor, Tensor]:
         """For each of `slots`: the start and the stop of a range of queries that holds all that see it."""
-        (lowest, highest) = self.envelope
+        lowest, highest = self.envelope
         places = torch.arange(len(self.slots), device=self.slots.device)
         return torch.searchsorted(highest, places, right=True), torch.searchsorted(lowest, places, right=True)
 
@@ -100,8 +100,8 @@ class Spans:
         if not piece.causal:
             keys = torch.arange(piece.keys.start, piece.keys.stop, device=q.device)
             mask = (keys >= self.start[piece.queries, None]) & (keys < self.stop[piece.queries, None])
-        k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], 1) for each in (k, v))
-        q, k, v = (each.transpose(0, 1)[None] for each in (q, k, v))
+        k, v = (tensor.repeat_interleave(q.shape[1] // tensor.shape[1], 1) for tensor in (k, v))
+        q, k, v = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
         out = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, is_causal=piece.causal, scale=scale)
         return out[0].transpose(0, 1)
 

@@ -58,7 +58,10 @@ def examine(rollouts: Rollouts, trainer: Rows, rows: Sequence[int], step: int, i
     stats = CaptureStats.of(parsed)
     sound = stats.sound_tokens(list(parsed))
     current = sound.where((sound.lag == 0) & sound.spread([parsed[row] in uniform for row in sound.rows]))
-    level = StepKL(KLStats.of(current.k3), float(current.uncertainty.mean())) if len(current) else None
+    if len(current):
+        level = StepKL(KLStats.of(current.k3), float(current.uncertainty.mean()))
+    else:
+        level = None
     return Examined(rollouts, trainer, chosen, list(parsed), uniform, stats, level)
 
 
@@ -91,8 +94,10 @@ def rows_of(
         prompt = rollouts.prompt_lengths[index]
         audit = rollouts.audits[index]
         mask = np.zeros(len(ids), bool)
-        (engine, old, lag) = np.zeros((3, len(ids)))
-        mask[prompt:], engine[prompt:], old[prompt:] = (as_array(each[index])[: len(ids) - prompt] for each in columns)
+        engine, old, lag = np.zeros((3, len(ids)))
+        mask[prompt:], engine[prompt:], old[prompt:] = (
+            as_array(column[index])[: len(ids) - prompt] for column in columns
+        )
         versions = audit.versions if audit else []
         for start, end, version in versions:
             lag[start:end] = max(rollouts.trainer_version - version, 0)

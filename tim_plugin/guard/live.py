@@ -126,10 +126,15 @@ class Diagnoser:
         old = rollouts.old_log_probs
         chosen = self._choose(rollouts, step, job.unscorable)
         rows = list(rows_of(rollouts, old, chosen, step, self.info, **sync))
-        routes = dict(zip(rows, rollouts.load_routes(chosen), strict=True)) if rollouts.load_routes else None
+        if rollouts.load_routes:
+            routes = dict(zip(rows, rollouts.load_routes(chosen), strict=True))
+        else:
+            routes = None
         if routes is None and job.replays_routes:
             routes = {}
-        k3 = (None, None, None) if old is None else _batch_k3(rollouts, old, self.info.max_lag == 0)
+        k3: tuple[float | None, ...] = (None, None, None)
+        if old is not None:
+            k3 = _batch_k3(rollouts, old, self.info.max_lag == 0)
         case = Case(rows, job.declared, job.dtypes, routes, job.replays_sets, self._config.max_length, *k3)
         self._latest, columns = inquire(case, job.engine, job.trainer, self._config.seconds)
         extras: dict[int, dict[str, object]] = {

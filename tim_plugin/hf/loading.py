@@ -62,7 +62,9 @@ def _model_kind(config: ModelConfig, with_tower: bool) -> str:
     transformers = require_transformers()
     takes_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    return "AutoModelForImageTextToText" if takes_images and (with_tower or not is_causal) else "AutoModelForCausalLM"
+    if takes_images and (with_tower or not is_causal):
+        return "AutoModelForImageTextToText"
+    return "AutoModelForCausalLM"
 
 
 def load_model(

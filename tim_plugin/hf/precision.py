@@ -69,7 +69,10 @@ def _suits_onednn(weight: Tensor) -> bool:
 def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` in float32, with no gradient. torch's own calls MKL, which has half the speed on AMD's AVX-512."""
     wide_inputs = inputs.float()
-    rows = len(weight) if weight.dtype == torch.float32 else max(_WIDENED_ELEMENTS // weight.shape[1], 1)
+    if weight.dtype == torch.float32:
+        rows = len(weight)
+    else:
+        rows = max(_WIDENED_ELEMENTS // weight.shape[1], 1)
     blocks = []
     for start in range(0, len(weight), rows):
         block = weight[start : start + rows].float()
@@ -92,9 +95,13 @@ def fast_matmul(model: Model) -> AbstractContextManager[object]:
     """
     if model.device.type == "cuda":
         return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
-    return _MatmulInFloat32(model.dtype) if is_emulated(model.device, model.dtype) else nullcontext()
+    if is_emulated(model.device, model.dtype):
+        return _MatmulInFloat32(model.dtype)
+    return nullcontext()
 
 
 def fast_float32_matmul(model: Model) -> AbstractContextManager[object]:
     """A context in which a model that computes in float32 on a CPU does so through oneDNN, if it is large enough."""
-    return _MatmulInFloat32(torch.float32) if _suits_onednn(model.get_input_embeddings().weight) else nullcontext()
+    if _suits_onednn(model.get_input_embeddings().weight):
+        return _MatmulInFloat32(torch.float32)
+    return nullcontext()

@@ -100,7 +100,10 @@ def _size(names: tuple[str, ...], module: nn.Module, config: ModelConfig) -> int
     """The first of `names` that the router states, or else its config, where `top_k` is a sampling setting."""
     for owner in (module, config, getattr(config, "ffn_config", None)):
         for name in names:
-            value = vars(module).get(name) if owner is module else getattr(owner, name, None)
+            if owner is module:
+                value = vars(module).get(name)
+            else:
+                value = getattr(owner, name, None)
             if isinstance(value, int) and (owner is module or name != "top_k"):
                 return value
     return 0

@@ -83,7 +83,9 @@ def in_words(key: str, value: object, declared: object) -> str:
         return f"{key}={reprlib.repr(declared)} is left out"
     if isinstance(value, tuple):
         return f"every entry of {key} is {value[0]}"
-    return f"{key} is {value:g}, not {declared}" if isinstance(value, float) else f"{key} is {value}, not {declared}"
+    if isinstance(value, float):
+        return f"{key} is {value:g}, not {declared}"
+    return f"{key} is {value}, not {declared}"
 
 
 def is_applied_by(key: str, module: str) -> bool:
@@ -134,7 +136,9 @@ def _neutral(key: str, value: Any, head_width: int) -> tuple[Any, ...]:
     if isinstance(value, tuple):  # a value for each layer or frequency, of which a side uses one for all
         if any(isinstance(item, float) for item in value):
             return ((1.0,) * len(value),)
-        return tuple((item,) * len(value) for item in dict.fromkeys(value)) if len(set(value)) == 2 else ()
+        if len(set(value)) == 2:
+            return tuple((item,) * len(value) for item in dict.fromkeys(value))
+        return ()
     if isinstance(value, bool):
         return (not value,)
     if key.endswith("rope_type"):
@@ -158,7 +162,7 @@ class Variants:
     def __init__(self, model: Model) -> None:
         self._model = whole_models(model)[0]
         # FSDP gives a model a class of its own making.
-        classes = (each for each in type(self._model).__mro__ if not each.__name__.startswith("FSDP"))
+        classes = (base for base in type(self._model).__mro__ if not base.__name__.startswith("FSDP"))
         self._class: Any = next(filter(is_whole_model, classes))
         self._built: dict[str, dict[tuple[str, str], Any]] = {}
 
@@ -218,7 +222,9 @@ _SHAPES = ("*", "shapes")
 
 def _derived(skeleton: nn.Module) -> dict[tuple[str, str], Any]:
     """What a model's constructors keep of its config: numbers, activations and rotary frequencies."""
-    found: dict[tuple[str, str], Any] = {_SHAPES: {name: each.shape for name, each in skeleton.state_dict().items()}}
+    found: dict[tuple[str, str], Any] = {
+        _SHAPES: {name: tensor.shape for name, tensor in skeleton.state_dict().items()}
+    }
     for name, module in skeleton.named_modules():
         if "RotaryEmbedding" in type(module).__name__ and hasattr(module, "config"):
             module = type(module)(module.config)

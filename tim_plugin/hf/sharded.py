@@ -19,8 +19,12 @@ def _actor(name: str | Path) -> Path:
 
 def hugging_face_folder(name: str | Path) -> str | Path:
     """That of a checkpoint, with its config and tokenizer. Any other model's name is returned as it is."""
-    folders = [each for each in (_actor(name) / "model" / "huggingface", _actor(name) / "huggingface") if each.is_dir()]
-    return folders[0] if folders and not Path(name, "config.json").exists() else name
+    folders = [
+        folder for folder in (_actor(name) / "model" / "huggingface", _actor(name) / "huggingface") if folder.is_dir()
+    ]
+    if folders and not Path(name, "config.json").exists():
+        return folders[0]
+    return name
 
 
 def sharded_weights(name: str | Path) -> dict[str, Tensor] | None:
@@ -57,10 +61,13 @@ def _whole(key: str, parts: list[Tensor]) -> Tensor:
     placements = getattr(parts[0], "placements", ())
     if mesh is None:
         return parts[0]
-    shape, parts = parts[0].shape, [each._local_tensor for each in parts]  # type: ignore[attr-defined]
+    shape = parts[0].shape
+    parts = [part._local_tensor for part in parts]  # type: ignore[attr-defined]
     for size, placement in reversed(list(zip(mesh.shape, placements, strict=True))):
         groups = [parts[start : start + size] for start in range(0, len(parts), size)]
         parts = [torch.cat(group, placement.dim) if placement.is_shard() else group[0] for group in groups]
-    if parts[0].shape != shape or any(type(each).__name__ not in ("Shard", "Replicate") for each in placements):
+    if parts[0].shape != shape or any(
+        type(placement).__name__ not in ("Shard", "Replicate") for placement in placements
+    ):
         raise TimError(f"the shards of {key}, placed as {placements}, do not make up one tensor. {_SAVE_WHOLE}")
     return parts[0]

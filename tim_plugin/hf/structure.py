@@ -33,7 +33,9 @@ def whole_models(model: Model) -> list[Model]:
     if not isinstance(model, nn.Module):
         return []
     if is_whole_model(type(model)):
-        return [model] if model.base_model is model else [model, *whole_models(model.base_model)]
+        if model.base_model is model:
+            return [model]
+        return [model, *whole_models(model.base_model)]
     return next(filter(None, map(whole_models, model.children())), [])
 
 
@@ -42,7 +44,10 @@ def is_packed_experts(module: nn.Module) -> bool:
 
 
 def find_head(model: Model) -> nn.Module:
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    if hasattr(model, "get_output_embeddings"):
+        head = model.get_output_embeddings()
+    else:
+        head = None
     if head is None:
         raise TimError(f"{type(model).__name__} has no output head; fp32_lm_head needs a causal language model")
     return head

@@ -26,7 +26,9 @@ def image_token_id(config: object) -> int | None:
 
 def mrope_merge(config: ModelConfig) -> int | None:
     """How many patches to a side make a token, for a model whose multimodal RoPE is known."""
-    return config.vision_config.spatial_merge_size if config.model_type in _MROPE_FAMILIES else None
+    if config.model_type in _MROPE_FAMILIES:
+        return config.vision_config.spatial_merge_size
+    return None
 
 
 def filled_placeholders(processor: Any, inputs: Mapping[str, Tensor]) -> int | None:
@@ -34,7 +36,9 @@ def filled_placeholders(processor: Any, inputs: Mapping[str, Tensor]) -> int | N
     pixels = inputs.get("pixel_values")
     merge = getattr(processor.image_processor, "merge_size", None)
     if pixels is None:
-        return None if any("image" in name or "pixel" in name for name in inputs) else 0
+        if any("image" in name or "pixel" in name for name in inputs):
+            return None
+        return 0
     if merge and "image_grid_thw" in inputs:
         return int(inputs["image_grid_thw"].prod(-1).sum()) // merge**2
     if _has_tiles(processor):

@@ -34,5 +34,5 @@ def admit(headers: Mapping[str, str], key: str | None, name: str | None) -> None
     scheme, _, given = headers.get("authorization", "").partition(" ")
     offered = [given] * (scheme.lower() == "bearer") + [headers.get("x-api-key", "")]
     valid = [key] if name is None else [key, session_key(key, name)]
-    if not any(hmac.compare_digest(each.encode(), one.encode()) for each in offered for one in valid):
+    if not any(hmac.compare_digest(candidate.encode(), one.encode()) for candidate in offered for one in valid):
         raise ApiError(401, "The API key is missing, or does not open this session.", "invalid_api_key")

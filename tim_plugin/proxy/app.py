@@ -65,7 +65,9 @@ def create_app(sessions: Sessions, model: str, key: str | None) -> Starlette:
                     session.last_refusal = error
                     raise
             whole = asked.answer(model, turns, session.template)
-            return Response(asked.events(whole), media_type="text/event-stream") if asked.stream else _json(whole)
+            if asked.stream:
+                return Response(asked.events(whole), media_type="text/event-stream")
+            return _json(whole)
 
         return complete
 
@@ -94,7 +96,7 @@ def create_app(sessions: Sessions, model: str, key: str | None) -> Starlette:
         if form == "json":
             return StreamingResponse(_listed(turns, name), media_type="application/json")
         return StreamingResponse(
-            (to_json(each) + b"\n" for each in records(turns, name)), media_type="application/jsonl"
+            (to_json(record) + b"\n" for record in records(turns, name)), media_type="application/jsonl"
         )
 
     async def end(request: Request) -> Response:
@@ -103,7 +105,8 @@ def create_app(sessions: Sessions, model: str, key: str | None) -> Starlette:
         return _Farewell(sessions, name)
 
     routes = [
-        Route(f"/sessions/{{name}}/v1/{path}", completing(each), methods=["POST"]) for path, each in _PROTOCOLS.items()
+        Route(f"/sessions/{{name}}/v1/{path}", completing(protocol), methods=["POST"])
+        for path, protocol in _PROTOCOLS.items()
     ]
     for prefix in ("/sessions/{name}", "/sessions/{name}/v1"):
         routes.append(Route(f"{prefix}/v1/messages/count_tokens", count_tokens, methods=["POST"]))
@@ -183,6 +186,9 @@ async def _error(request: Request, error: Exception) -> Response:
     elif not isinstance(error, ApiError):
         error = ApiError(500, f"The proxy failed: {type(error).__name__}: {error}")
     is_anthropic = "/v1/messages" in request.url.path or "anthropic-version" in request.headers
-    body = anthropic_messages.error_body(error) if is_anthropic else openai_chat.error_body(error)
+    if is_anthropic:
+        body = anthropic_messages.error_body(error)
+    else:
+        body = openai_chat.error_body(error)
     # Both makers' clients read this. Without it they would sample twice more, to no end.
     return _json(body, error.status, {"x-should-retry": "true" if error.may_pass else "false"})

@@ -101,7 +101,10 @@ class Journal:
         likes = [turns[0].base, *turns[:-1]]
         index = {turn.source: at for at, turn in enumerate(turns, len(self._index))}
         data = to_json([self._entry(turn, like, index) for turn, like in zip(turns, likes, strict=True)]) + b"\n"
-        data = b"\n" * self._lacks_newline + data if self.size else to_json(self.header) + b"\n" + data
+        if self.size:
+            data = b"\n" * self._lacks_newline + data
+        else:
+            data = to_json(self.header) + b"\n" + data
         file = os.open(self.path, os.O_WRONLY | (0 if self.size else os.O_CREAT), PRIVATE)
         try:
             written = 0
@@ -136,14 +139,17 @@ class Journal:
 
     def _entry(self, turn: Turn, like: Turn | None, new: dict[Source, int]) -> dict[str, Any]:
         def index(other: Turn | None) -> int | None:
-            return None if other is None else self._index.get(other.source, new.get(other.source))
+            if other is None:
+                return None
+            return self._index.get(other.source, new.get(other.source))
 
         sample = turn.sample
         echoes = turn.source.echoes
         stored = None
-        kept = (
-            (shared_items(like.pieces, turn.pieces[:-1]), shared_items(like.source.echoes, echoes)) if like else (0, 0)
-        )
+        if like:
+            kept = (shared_items(like.pieces, turn.pieces[:-1]), shared_items(like.source.echoes, echoes))
+        else:
+            kept = (0, 0)
         if turn.stored:
             name, messages, tools = turn.stored
             count = shared_items(self._stored.messages, messages)
@@ -187,7 +193,10 @@ class Journal:
 
     def _turn(self, entry: _Entry, turns: list[Turn]) -> Turn:
         like, parent, base = (None if at is None else turns[at] for at in (entry.like, entry.parent, entry.base))
-        pieces, echoes = (like.pieces[: entry.kept[0]], like.source.echoes[: entry.kept[1]]) if like else ([], [])
+        if like:
+            pieces, echoes = (like.pieces[: entry.kept[0]], like.source.echoes[: entry.kept[1]])
+        else:
+            pieces, echoes = ([], [])
         pieces += [*entry.pieces, entry.reply.ids]
         echoes += [echo and Echo(turns[echo[0]].source, echo[1]) for echo in entry.echoes]
         columns = {name: getattr(entry, name) for name in COLUMNS}

@@ -14,7 +14,9 @@ from tim_plugin.proxy.turns import Turn
 
 def raw_prompt(template: Template, given: str | Sequence[int], turns: Sequence[Turn], limit: int) -> Prompt:
     """`turns` are the session's earlier ones of this kind."""
-    return _from_text(template, given, turns, limit) if isinstance(given, str) else _from_ids(template, given, turns)
+    if isinstance(given, str):
+        return _from_text(template, given, turns, limit)
+    return _from_ids(template, given, turns)
 
 
 def _from_ids(template: Template, given: Sequence[int], turns: Sequence[Turn]) -> Prompt:
@@ -43,9 +45,12 @@ def _from_text(template: Template, text: str, turns: Sequence[Turn], limit: int)
         # The client never got the stop token, so it stays only where the client has written it out.
         if ids and ids[-1] in template.stop_ids:
             stop = template.decode(ids[-1:])
-            ids, used = (ids, used + len(stop)) if text.startswith(stop, used) else (ids[:-1], used)
+            if text.startswith(stop, used):
+                ids, used = (ids, used + len(stop))
+            else:
+                ids, used = (ids[:-1], used)
         prompt.append(ids)
-        prompt.replies = [each.reply for each in turn.lineage()]
+        prompt.replies = [ancestor.reply for ancestor in turn.lineage()]
     if template.codec.exceeds(text[used:], limit - prompt.length):
         raise context_full(limit, "more")
     prompt.append(template.encode(text[used:]) if found else template.codec.encode_alone(text))

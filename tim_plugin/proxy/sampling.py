@@ -69,7 +69,10 @@ class Draw:
         sample.append(ids)
         if sample.kept:
             sample.kept = sample.kept.joined(KeptSets.forced(len(ids)))
-        sample.finish = "stop" if sample.ids and sample.ids[-1] in self.query.stop_ids else "length"
+        if sample.ids and sample.ids[-1] in self.query.stop_ids:
+            sample.finish = "stop"
+        else:
+            sample.finish = "length"
 
     def cut(self, length: int, finish: str = "length") -> None:
         sample = self.sample

@@ -124,7 +124,7 @@ class WebServer(uvicorn.Server):
             self.signal = number
 
         hang_up = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # not under nohup
-        before = {each: signal.signal(each, stop) for each in (signal.SIGINT, signal.SIGTERM, *hang_up)}
+        before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM, *hang_up)}
         try:
             yield
         finally:

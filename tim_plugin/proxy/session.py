@@ -183,7 +183,10 @@ class Session:
         for turn in dict.fromkeys([echoed, *self.turns[-1:]]):
             # The parent's tokens are trained with the routes that they were sampled with.
             if turn and turn is not parent and (parent is None or parent in turn.lineage()):
-                count = shared_tokens(turn.pieces, prompt.pieces) if _has_images_of(prompt, turn) else 0
+                if _has_images_of(prompt, turn):
+                    count = shared_tokens(turn.pieces, prompt.pieces)
+                else:
+                    count = 0
                 base, shared = (turn, count) if count > shared else (base, shared)
         return base, max(min(shared, base.routed, prompt.length - 1), 0) if base else 0
 
@@ -201,11 +204,16 @@ class Session:
         sampling = replace(settings.sampling, **ask.sampling)
         query = Query(ids, room, sampling, ask.seed, ask.stop, self.template.stop_ids, routes_from, ask.top)
         vision = self.template.vision
-        return replace(query, images=prompt.images, image_id=vision.token_id) if vision else query
+        if not vision:
+            return query
+        return replace(query, images=prompt.images, image_id=vision.token_id)
 
     async def _sample(self, ask: Ask, query: Query, tools: Tools, opening: str) -> list[tuple[Reply, Sample]]:
         async def choice(index: int) -> tuple[Reply, Sample]:
-            own = replace(query, seed=query.seed + index) if index and query.seed is not None else query
+            if index and query.seed is not None:
+                own = replace(query, seed=query.seed + index)
+            else:
+                own = query
             draw = Draw(self._engine, own, self.template)
             if ask.raw is None:
                 return await Steering(draw, self.template, ask.demand, tools, opening).run()
@@ -213,7 +221,10 @@ class Session:
             return read_text(self.template, draw.sample.ids, ask.stop), draw.sample
 
         # Each task costs a turn of the event loop at either end, so a single choice gets none.
-        tasks = [asyncio.create_task(choice(index)) for index in range(ask.n)] if ask.n > 1 else []
+        if ask.n > 1:
+            tasks = [asyncio.create_task(choice(index)) for index in range(ask.n)]
+        else:
+            tasks = []
         try:
             with anyio.move_on_after(self._settings.timeout):
                 return await asyncio.gather(*tasks) if tasks else [await choice(0)]

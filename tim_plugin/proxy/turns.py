@@ -48,7 +48,10 @@ class Turn:
         self.length = sum(map(len, self.pieces))
         self.start = self.length - len(self.sample.ids)
         self.first_start: int = self.parent.first_start if self.parent else self.start
-        self.routed = 0 if self.sample.routes is None else self.routes_from + len(self.sample.routes)
+        if self.sample.routes is None:
+            self.routed = 0
+        else:
+            self.routed = self.routes_from + len(self.sample.routes)
 
     @property
     def reply(self) -> Reply:
@@ -153,5 +156,8 @@ def records(turns: Sequence[Turn], name: str) -> Iterator[dict[str, object]]:
 
 def shared_tokens(left: Sequence[Ids], right: Sequence[Ids]) -> int:
     count = shared_items(left, right)
-    rest = shared_items(left[count], right[count]) if count < min(len(left), len(right)) else 0
+    if count < min(len(left), len(right)):
+        rest = shared_items(left[count], right[count])
+    else:
+        rest = 0
     return sum(map(len, left[:count])) + rest

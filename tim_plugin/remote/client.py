@@ -65,7 +65,13 @@ class Client:
         except ConnectionError as error:
             raise Unavailable(f"no answer from {self.url}{path}: {error}. Is the server up at that address?") from None
         if status != 200:
-            kind = Refused if status == 400 else Unavailable if status in (429, 502, 503) else TimError
+            kind: type[TimError]
+            if status == 400:
+                kind = Refused
+            elif status in (429, 502, 503):
+                kind = Unavailable
+            else:
+                kind = TimError
             raise kind(f"{self.url}{path} answered {status}: {content[:500].decode(errors='replace')}")
         try:
             return from_json(content)

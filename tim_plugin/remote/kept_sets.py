@@ -42,6 +42,9 @@ def derive_sets(answer: Answer, sampling: Sampling, mode: LogProbMode) -> KeptSe
         log_probs = (log_probs - best[:, 0]) / sampling.temperature
         values = truncate((values - best) / sampling.temperature, sampling.top_p, sampling.top_k)
     draws = Draws(tokens, log_probs, ids, values)
-    draws = draws.over_nucleus(sampling) if mode is LogProbMode.TEMPERED else draws.over_possible()
+    if mode is LogProbMode.TEMPERED:
+        draws = draws.over_nucleus(sampling)
+    else:
+        draws = draws.over_possible()
     assert draws.sets is not None
     return KeptSets(draws.sets, answer.log_probs if mode is LogProbMode.PROCESSED else draws.log_probs.tolist())

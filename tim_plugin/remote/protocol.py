@@ -182,7 +182,10 @@ def _read_sglang(reply: Any, query: Query, layout: RouteLayout | None) -> Answer
     if finish == "abort" and not meta.get("output_token_logprobs"):
         return Answer([], [], finish)
     if meta.get("prompt_tokens", sent) != sent:
-        fix = "Give it the checkpoint's own image sizes" if query.images else "Turn off --allow-auto-truncate"
+        if query.images:
+            fix = "Give it the checkpoint's own image sizes"
+        else:
+            fix = "Turn off --allow-auto-truncate"
         raise TimError(f"sglang ran on {meta['prompt_tokens']} of {sent} prompt ids. {fix}")
     steps = meta["output_token_logprobs"]
     version = str(meta.get("weight_version"))

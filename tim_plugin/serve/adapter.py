@@ -25,7 +25,10 @@ def adapted_layers(skeleton: Model, adapter: dict[str, Any] | str) -> dict[str, 
     from peft import LoraConfig, get_peft_model
     from peft.tuners.lora import LoraLayer
 
-    config = LoraConfig.from_pretrained(adapter) if isinstance(adapter, str) else LoraConfig(**adapter)
+    if isinstance(adapter, str):
+        config = LoraConfig.from_pretrained(adapter)
+    else:
+        config = LoraConfig(**adapter)
     for option in ("use_dora", "modules_to_save", "lora_bias"):
         if getattr(config, option, None):
             raise TimError(f"exact mode cannot serve a LoRA adapter with {option}. Turn that off")

@@ -88,7 +88,9 @@ class ServedModel(nn.Module):
         ids = hidden_states.new_empty((1, len(hidden_states)), dtype=torch.long)
         with shadowed(self.language_model, "forward", lambda *_, **__: output):
             logits = self.stock(input_ids=ids, use_cache=False).logits[0]
-        return logits if self.options.temperature == 1 else tempered(logits, self.options.temperature)
+        if self.options.temperature == 1:
+            return logits
+        return tempered(logits, self.options.temperature)
 
     @torch.no_grad()
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:

@@ -96,7 +96,9 @@ class Sharding:
         return self._head_cut(states.shape[1], dim=1).take(states)
 
     def own_sinks(self, sinks: Tensor | None) -> Tensor | None:
-        return sinks if sinks is None or self.size == 1 else self._head_cut(len(sinks)).take(sinks)
+        if sinks is None or self.size == 1:
+            return sinks
+        return self._head_cut(len(sinks)).take(sinks)
 
     def join_heads(self, layer: nn.Module, attended: Tensor) -> Tensor:
         if self.size == 1 or layer in self._local_blocks:

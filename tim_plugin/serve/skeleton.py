@@ -37,13 +37,18 @@ def build_skeleton(config: ModelConfig, dtype: torch.dtype) -> Model:
     import transformers
 
     named = getattr(transformers, (config.architectures or [""])[0], None)
-    build = named._from_config if named and named.can_generate() else transformers.AutoModelForCausalLM.from_config
+    if named and named.can_generate():
+        build = named._from_config
+    else:
+        build = transformers.AutoModelForCausalLM.from_config
     with nn.modules.module.register_module_parameter_registration_hook(_on_meta), torch.device("cpu"):
         return build(config, dtype=dtype, attn_implementation="eager").eval()
 
 
 def _on_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
-    return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+    if parameter.is_meta:
+        return None
+    return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
 def allocate(

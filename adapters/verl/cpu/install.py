@@ -25,8 +25,8 @@ def install() -> None:
         PlatformRegistry.register(platform="cpu")(CpuPlatform)
     else:
         no_registry.install()
-    for each in (_init_process_group, _copy_snapshot, _poll_quickly, _pad_without_flash_attention):
-        each.install_on_import()
+    for change in (_init_process_group, _copy_snapshot, _poll_quickly, _pad_without_flash_attention):
+        change.install_on_import()
     wrapt.register_post_import_hook(lambda _: importlib.import_module(f"{__package__}.fsdp"), "verl.workers.engine")
     wrapt.register_post_import_hook(
         lambda _: importlib.import_module(f"{__package__}.weight_transfer"), "verl.checkpoint_engine"

@@ -6,8 +6,8 @@ from tim_adapters.verl.cpu.device import Device
 
 
 def install() -> None:
-    for each in (_module, _device_id, _backend, _resource):
-        each.install()
+    for change in (_module, _device_id, _backend, _resource):
+        change.install()
 
 
 @patch(f"{DEVICE}:get_torch_device", expects=())

@@ -26,7 +26,11 @@ def recording(launch: Launch, has_own_sets: bool) -> Recording:
 
 def derive(launch: Launch, speculates: bool) -> None:
     keeps_sets = launch.tim.sampling_replay == "kept_set"
-    switches = ("sampling_replay", "score_centering") if keeps_sets else ("score_centering",)
+    switches: tuple[str, ...]
+    if keeps_sets:
+        switches = ("sampling_replay", "score_centering")
+    else:
+        switches = ("score_centering",)
     if speculates:
         launch.refuse(switches, "speculative decoding, on which a record of each draw has never run", "Turn that off")
     if launch.get("rollout.disaggregation.enabled"):

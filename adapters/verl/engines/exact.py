@@ -25,7 +25,9 @@ BUILT_IN_INSTEAD = f"Turn that off, or set {ROOT}.rollout.name=tim"
 
 
 def plain(value: Any) -> Any:
-    return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+    if OmegaConf.is_config(value):
+        return OmegaConf.to_container(value, resolve=True)
+    return value
 
 
 def adapter_of(launch: Launch) -> dict[str, Any] | str | None:

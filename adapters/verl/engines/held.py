@@ -16,7 +16,7 @@ def read_servers(servers: Sequence[Any], ask: Ask) -> list[list[Fingerprint]]:
     digests = workers.call_each(servers, _read, ask, seconds=workers.STEP_SECONDS)
     distinct = dict(zip(digests, servers, strict=True))
     answers = workers.call_each(list(distinct.values()), _fetch, seconds=workers.STEP_SECONDS)
-    ranks = {digest: [*map(Fingerprint.from_bytes, each)] for digest, each in zip(distinct, answers, strict=True)}
+    ranks = {digest: [*map(Fingerprint.from_bytes, encoded)] for digest, encoded in zip(distinct, answers, strict=True)}
     return [ranks[digest] for digest in digests]
 
 

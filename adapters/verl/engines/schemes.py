@@ -13,7 +13,9 @@ def of_vllm(launch: Launch) -> Scheme | None:
     _refuse_own_options(launch, "vllm", "quantization", "quantization_config")
     if launch.get("rollout.quantization") == "torchao":
         return Scheme(_torchao(launch), _is_dense_projection, dtype_of(launch))
-    return Scheme(_synced_fp8(), dtype=dtype_of(launch), keeps_codes=True) if _is_fp8(launch) else None
+    if _is_fp8(launch):
+        return Scheme(_synced_fp8(), dtype=dtype_of(launch), keeps_codes=True)
+    return None
 
 
 def of_sglang(launch: Launch) -> Scheme | None:

@@ -82,7 +82,7 @@ class Sglang(Engine):
         return schemes.of_sglang(launch)
 
     def align(self, servers: Servers, launch: Launch) -> None:
-        every = [server for each in with_decoders(servers) for server in each]
+        every = [server for group in with_decoders(servers) for server in group]
         if launch.get("rollout.enable_rollout_routing_replay"):
             workers.call_each(every, install)
         if launch.tim.sampling_replay or launch.tim.score_centering:

@@ -70,14 +70,16 @@ class Vllm(Engine):
             launch.enable_in_workers(ENABLE)
 
     def folded_temperature(self, launch: Launch) -> float:
-        return float(launch.get("rollout.temperature")) if launch.tim.sampling_replay is True else 1.0
+        if launch.tim.sampling_replay is True:
+            return float(launch.get("rollout.temperature"))
+        return 1.0
 
     def scheme(self, launch: Launch) -> Scheme | None:
         return schemes.of_vllm(launch)
 
     def align(self, servers: Servers, launch: Launch) -> None:
         if self._needs_plugin(launch):
-            workers.call_each([server for each in with_decoders(servers) for server in each], _require_plugin)
+            workers.call_each([server for group in with_decoders(servers) for server in group], _require_plugin)
             workers.call_each(servers, _join_legs)
         if (recording := _recording(launch)).is_on:
             workers.call_each(servers, vllm_draws.install, recording)
@@ -90,7 +92,10 @@ class Vllm(Engine):
 
     def head_check_obstacle(self, launch: Launch) -> str | None:
         adapted = launch.get(f"{_OPTIONS}.lora_target_modules")
-        on_head = "lm_head" in str(adapted) if adapted else launch.get(f"{_OPTIONS}.enable_embedding_modules")
+        if adapted:
+            on_head = "lm_head" in str(adapted)
+        else:
+            on_head = launch.get(f"{_OPTIONS}.enable_embedding_modules")
         if on_head and not installed_before("vllm", "0.25"):
             return "newer vLLM scores no prompt while its head takes an adapter"
         return None
@@ -130,7 +135,10 @@ class Vllm(Engine):
         # A compiler would fuse the model's operations, and round them otherwise than the trainer.
         given = exact.plain(launch.get(f"{_OPTIONS}.compilation_config")) or {}
         compilation = json.loads(given) if isinstance(given, str) else given
-        graphs = "NONE" if compilation.get("cudagraph_mode") == "NONE" else "FULL_DECODE_ONLY"
+        if compilation.get("cudagraph_mode") == "NONE":
+            graphs = "NONE"
+        else:
+            graphs = "FULL_DECODE_ONLY"
         launch.set(f"{_OPTIONS}.compilation_config", None)
         launch.set(f"{_OPTIONS}.compilation_config", compilation | {"mode": 0, "cudagraph_mode": graphs})
         if launch.tim.sampling_replay is not True:

@@ -36,8 +36,9 @@ def loss_mode(config: DictConfig) -> str:
 
 
 def skipped_under_bypass(config: DictConfig) -> list[str]:
-    keys = () if loss_mode(config) == "bypass_mode" else ("rollout_is", "rollout_rs")
-    return [key for key in keys if verl_correction(config).get(key)]
+    if loss_mode(config) == "bypass_mode":
+        return []
+    return [key for key in ("rollout_is", "rollout_rs") if verl_correction(config).get(key)]
 
 
 def refuse(config: DictConfig, tim: TimConfig) -> None:
@@ -49,7 +50,10 @@ def refuse(config: DictConfig, tim: TimConfig) -> None:
             continue
         if name in tim.corrections:
             equivalent = translate(theirs)
-            keep = f"For the same rule, add {equivalent}" if equivalent else "It has no exact tim equivalent."
+            if equivalent:
+                keep = f"For the same rule, add {equivalent}"
+            else:
+                keep = "It has no exact tim equivalent."
             raise TimError(
                 f"{_VERL}.{key}={theirs[key]} and tim.corrections.{name} would correct twice. "
                 f"Set {_VERL}.{key}=null. {keep}"
@@ -169,7 +173,10 @@ def _as_tis(theirs: Mapping[str, Any]) -> str | None:
     if theirs.get("rollout_is_batch_normalize"):
         return None
     *lower, upper = str(theirs.get("rollout_is_threshold", 2.0)).split("_", 1)
-    bounds = {"action": "mask", "lower": lower[0]} if lower else {"action": "clip", "lower": "null"}
+    if lower:
+        bounds = {"action": "mask", "lower": lower[0]}
+    else:
+        bounds = {"action": "clip", "lower": "null"}
     return _override("tis", level=theirs["rollout_is"], **bounds, upper=upper)
 
 

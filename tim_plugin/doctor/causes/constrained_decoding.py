@@ -14,8 +14,17 @@ _FIX = (
     "log-probs from before its mask, or sample without it (structured_outputs, json_schema, regex, a required tool "
     "call, allowed_token_ids)."
 )
-_STEERED, _NARROWED = -3, -1  # d is the log of the mass that a mask keeps, and top-p and top-k keep more than 5% of it
-_LEAST_TOKENS, _STRAY, _MOST = 4, 0.05, 0.4  # the share of the gap that may lie above 0, and must lie on those tokens
+
+# d is the log of the mass that a mask keeps, and top-p and top-k keep more than 5% of it.
+_STEERED = -3
+_NARROWED = -1
+
+
+# The share of the gap that may lie above 0, and must lie on those tokens.
+_LEAST_TOKENS = 4
+_STRAY = 0.05
+_MOST = 0.4
+
 _DISTINCT = 0.6  # a grammar steers to the same few tokens again and again
 _SPREAD = 1  # top-k keeps little of a flat distribution too, but about as much at every token
 _SHOWN = 8

@@ -25,11 +25,20 @@ from tim_plugin.log import progress
 
 NAME = "dropout"
 _OPENING = 32  # rows of one prompt part ways long before this many sampled tokens
-_PAIRS, _CONTRAST = 6, 5  # the trainer's twins differ this many times as much as the engine's
+
+# The trainer's twins differ this many times as much as the engine's.
+_PAIRS = 6
+_CONTRAST = 5
+
 _SHARE = 0.5  # of the gap on those tokens. Noise alone gives about 1.4
 _RATES = (0.1, 0.05, 0.2)  # tried where the config has none, since a launch can override it
 _AFTER_MLP = "dropout after each MLP"
-_PASSES, _ROUGHLY, _ALIKE = 6, 1.6, 1.3  # one pass has to be off by roughly as much, and several by much the same
+
+# One pass has to be off by roughly as much, and several by much the same.
+_PASSES = 6
+_ROUGHLY = 1.6
+_ALIKE = 1.3
+
 _FOLLOWS = 0.5  # dropout also shifts each token by its own amount, which the trainer has to follow half as well
 
 
@@ -79,7 +88,10 @@ class Dropout(Change):
     def prepare(self, scorer: Scorer, run: Pass) -> None:
         rates = dict(self.rates)
         rate = rates.pop(_AFTER_MLP, 0.0)
-        blocks = [site.module for site in boundaries([run.model]) if site.key.endswith("mlp")] if rate else []
+        if rate:
+            blocks = [site.module for site in boundaries([run.model]) if site.key.endswith("mlp")]
+        else:
+            blocks = []
         run.contexts.append(edited_outputs(blocks, lambda _, __, output: torch.dropout(output, rate, True)))
         run.contexts += [scorer.variants.applied(rates), _training(run.model, self.seed)]
 

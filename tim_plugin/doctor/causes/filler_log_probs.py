@@ -19,7 +19,11 @@ FIX = {
 _SLACK = 0.15
 _DOUBTFUL = 1
 _UNLIKELY = 3
-_RUN_AT_END, _RUN, _LONG_RUN = 2, 4, 8  # the weaker the sign, the longer the run. Padding is likeliest at a turn's end
+
+# The weaker the sign, the longer the run. Padding is likeliest at a turn's end.
+_RUN_AT_END = 2
+_RUN = 4
+_LONG_RUN = 8
 
 
 def mark(table: Table) -> Array:

@@ -21,7 +21,9 @@ class Rescale(Change):
     stage = Stage.HEAD
 
     def process(self, scorer: Scorer, logits: Tensor) -> Tensor:
-        return logits / scorer.head.scale if self.is_left_out else logits * scorer.head.scale
+        if self.is_left_out:
+            return logits / scorer.head.scale
+        return logits * scorer.head.scale
 
     def describe(self, scorer: Scorer, side: Side) -> Description:
         key = scorer.head.scale_key

@@ -30,9 +30,16 @@ _MOST_BIASED = 8
 _CANDIDATES = 24  # tokens that are tried for each of those
 _BIAS_PROGRESS = 0.9
 _LEAST_TOKENS = 16  # of each kind, for a mean to tell
-_LEAST_LOSS, _MOST = 0.02, 0.65  # repeated tokens lose more than rounding takes, and clearly more than half of them do
+
+# Repeated tokens lose more than rounding takes, and clearly more than half of them do.
+_LEAST_LOSS = 0.02
+_MOST = 0.65
+
 _STRAY = 0.1  # the share of the gap that rounding may put on the wrong side of 0
-_FACTORS, _OFFSETS = (0.5, 3.0), (-2.5, 2.5)  # a little beyond the penalties in use
+
+# A little beyond the penalties in use.
+_FACTORS = (0.5, 3.0)
+_OFFSETS = (-2.5, 2.5)
 
 
 def pattern(table: Table) -> Finding | None:
@@ -112,12 +119,12 @@ class Bias(Change):
         return logits + added
 
     def describe(self, scorer: Scorer, side: Side) -> Description:
-        parts = [
-            f"token {token} is banned"
-            if bias == -np.inf
-            else f"token {token} has a bias of {bias * scorer.temperature:+.2g}"
-            for token, bias in self.biases
-        ]
+        parts = []
+        for token, bias in self.biases:
+            if bias == -np.inf:
+                parts.append(f"token {token} is banned")
+            else:
+                parts.append(f"token {token} has a bias of {bias * scorer.temperature:+.2g}")
         return Description(", and ".join(parts), _FIX_BIAS, "logit_bias")
 
 

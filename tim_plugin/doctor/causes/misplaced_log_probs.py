@@ -62,7 +62,10 @@ def pattern(table: Table) -> Finding | None:
 def from_residual(residual: Residual) -> Finding | None:
     """The right values are the other side's, and the model's of the prompts, which a capture does not have."""
     fit = residual.fit
-    other = residual.whole.trainer if residual.side == "engine" else residual.whole.rollout
+    if residual.side == "engine":
+        other = residual.whole.trainer
+    else:
+        other = residual.whole.rollout
     pool = np.concatenate([other[:_POOL_TOKENS], *_whole_rows(fit)])
     is_matched = _matched(fit.target, fit.scores, fit.scorer.table.row, pool)
     share = fit.errors[is_matched].sum() / max(fit.errors.sum(), TINY)

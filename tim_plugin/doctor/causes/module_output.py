@@ -81,7 +81,10 @@ class Unreduced(Change):
         def edit(name: str, weight: Tensor) -> Tensor | None:
             if weight.dim() < 2 or not re.search(self.projections, name):
                 return None
-            dim = -2 if sent_as(name, run.model.get_submodule(name.rpartition(".")[0]))[1] else -1
+            if sent_as(name, run.model.get_submodule(name.rpartition(".")[0]))[1]:
+                dim = -2
+            else:
+                dim = -1
             kept, lost = weight.chunk(2, dim)
             return torch.cat([kept, torch.zeros_like(lost)], dim)
 

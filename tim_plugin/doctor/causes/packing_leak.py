@@ -20,7 +20,10 @@ FIX = (
 )
 _MOST_ADDED = 8192  # tokens before a row, which bounds a pass
 _CONTRAST = 3  # of later rows' gap to first rows', beyond what healthy rows differ by
-_UNEVEN, _EXPLAINED = 5, 0.5  # a pack's first row is far cleaner than the worst, and a true neighbour halves a gap
+
+# A pack's first row is far cleaner than the worst, and a true neighbour halves a gap.
+_UNEVEN = 5
+_EXPLAINED = 0.5
 
 
 def pattern(table: Table) -> Finding | None:

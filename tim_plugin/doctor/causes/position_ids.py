@@ -49,8 +49,15 @@ _RULES = {
 _OFFSETS = (4, 16, 64, 256)  # from which a shift by some padding is sought
 _EDGES = np.linspace(0.1, 0.9, 17)  # the quantiles of position that are tried, with tokens left on both sides
 _NEAR = 4  # around an edge: this many positions, or this part of those before it
-_CONTRAST, _JUMP = 5, 4  # of the gap after an edge to that before, overall and near it. Rounding grows only slowly
-_DIRTY, _MOST_ROWS = 3, 0.8  # wrong positions strike nearly every row, where other faults strike some
+
+# Of the gap after an edge to that before, overall and near it. Rounding grows only slowly.
+_CONTRAST = 5
+_JUMP = 4
+
+
+# Wrong positions strike nearly every row, where other faults strike some.
+_DIRTY = 3
+_MOST_ROWS = 0.8
 
 
 def pattern(table: Table) -> Finding | None:
@@ -155,7 +162,9 @@ class Pairing(Change):
 
         def reorder(name: str, weight: Tensor) -> Tensor | None:
             is_rotated = re.search(r"\.[qk]_(proj|norm)\.", name)
-            return weight.unflatten(0, (-1, width))[:, order].flatten(0, 1) if is_rotated else None
+            if not is_rotated:
+                return None
+            return weight.unflatten(0, (-1, width))[:, order].flatten(0, 1)
 
         run.contexts.append(edited_weights(run.model, reorder))
 

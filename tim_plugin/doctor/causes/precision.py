@@ -116,9 +116,11 @@ def from_residual(residual: Residual) -> Finding | None:
     scheme = fit.scorer.info.unmatched_quantization
     if residual.side != "engine" or not scheme:
         return None
-    like = (
-        Cache(torch.float8_e5m2) if scheme.endswith("KV cache") else Weights("fp8_tensor" if "8" in scheme else "int4")
-    )
+    like: Change
+    if scheme.endswith("KV cache"):
+        like = Cache(torch.float8_e5m2)
+    else:
+        like = Weights("fp8_tensor" if "8" in scheme else "int4")
     if not 1 / _ALIKE < _relative_size(fit, like) < np.inf:
         return None
     return declared(

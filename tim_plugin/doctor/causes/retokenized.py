@@ -34,9 +34,20 @@ _SLIP_GAP = 0.5
 _EXACT = 0.04  # runs that match this well had the same context, so their tokens were the same too
 _SLIPPED = 0.15  # of the gap has to lie in such runs. Other faults give up to 0.05
 _OPENING = 2
-_TURNS, _ONSET = 5, 8  # of the gap after to that before: more for an onset, which is chosen to split the gap
-_PEAK, _WILD = 0.99, 4  # a row goes wrong at its first gap above a quarter of this quantile
-_CLEAN, _TAIL = 0.1, 4  # an onset needs a clean start, as a share of what follows, and a few tokens after it
+
+# Of the gap after to that before: more for an onset, which is chosen to split the gap.
+_TURNS = 5
+_ONSET = 8
+
+
+# A row goes wrong at its first gap above a quarter of this quantile.
+_PEAK = 0.99
+_WILD = 4
+
+
+# An onset needs a clean start, as a share of what follows, and a few tokens after it.
+_CLEAN = 0.1
+_TAIL = 4
 
 
 def pattern(table: Table) -> Finding | None:
@@ -112,7 +123,10 @@ class Splice(Change):
                     run.splice(index, at - is_before, at - is_before + 1)
 
     def describe(self, scorer: Scorer, side: Side) -> Description:
-        what = "one token less" if self.added is None else f"one more token, of id {self.added},"
+        if self.added is None:
+            what = "one token less"
+        else:
+            what = f"one more token, of id {self.added},"
         return Description(f"there is {what} at {self.place}", _FIX, self.place)
 
 

@@ -22,7 +22,10 @@ class Reroute(Change):
     shift: int | None
 
     def prepare(self, scorer: Scorer, run: Pass) -> None:
-        run.routes = [rows.roll(self.shift, 0) for rows in run.routes or ()] if self.shift else None
+        if self.shift:
+            run.routes = [rows.roll(self.shift, 0) for rows in run.routes or ()]
+        else:
+            run.routes = None
 
     def describe(self, scorer: Scorer, side: Side) -> Description:
         if self.shift:

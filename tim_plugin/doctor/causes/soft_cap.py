@@ -37,7 +37,10 @@ class Recap(Change):
     def describe(self, scorer: Scorer, side: Side) -> Description:
         key = scorer.head.cap_key
         cap = scorer.declared[scorer.head.cap_key]
-        what = "left out" if self.factor == math.inf else f"{self.factor * cap:.3g} instead"
+        if self.factor == math.inf:
+            what = "left out"
+        else:
+            what = f"{self.factor * cap:.3g} instead"
         return Description(f"the soft cap on the logits ({key}={cap:g}) is {what}", fix_for(side, key), key)
 
 

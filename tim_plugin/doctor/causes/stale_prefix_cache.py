@@ -21,9 +21,18 @@ _FIX = (
     "actor_rollout_ref.rollout.enable_prefix_caching=false for vLLM, and "
     "+actor_rollout_ref.rollout.engine_kwargs.sglang.disable_radix_cache=true for SGLang."
 )
-_PEAK, _HIT = 0.9, 5  # a row hit the cache if its gap is above a fifth of this quantile
+
+# A row hit the cache if its gap is above a fifth of this quantile.
+_PEAK = 0.9
+_HIT = 5
+
 _NEAR_AND_FAR = (0.15, 0.5)  # quantiles of the distance from the prompt
-_FADE, _FADE_IF_SPARED, _SPARED = 2.2, 1.4, 4  # rows that are far cleaner are a second sign, so less fading will do
+
+# Rows that are far cleaner are a second sign, so less fading will do.
+_FADE = 2.2
+_FADE_IF_SPARED = 1.4
+_SPARED = 4
+
 _BLOCK = 16  # tokens, vLLM's default
 
 

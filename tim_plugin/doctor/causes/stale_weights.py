@@ -62,7 +62,9 @@ def _from_versions(least_lag: Mapping[int, int], max_lag: int | None) -> Finding
 
 
 def _fix(side: Side) -> str:
-    return FIX if side == "engine" else "Check that the recompute runs on the current policy, with its adapter on."
+    if side == "engine":
+        return FIX
+    return "Check that the recompute runs on the current policy, with its adapter on."
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,9 @@ class PartlyEarlier(Change):
 
 
 def _in_words(layers: Array) -> str:
-    return f"layer {layers[0]}" if len(layers) == 1 else f"layers {layers[0]} to {layers[-1]}"
+    if len(layers) == 1:
+        return f"layer {layers[0]}"
+    return f"layers {layers[0]} to {layers[-1]}"
 
 
 def _groupings(names: Collection[str]) -> Iterator[dict[str, list[str]]]:

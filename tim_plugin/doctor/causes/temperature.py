@@ -20,10 +20,29 @@ _FIX = {
     "Check that the agent loop and the model's generation_config.json set no other temperature.",
     "trainer": "Divide the trainer's logits by actor_rollout_ref.rollout.temperature, once, before the softmax.",
 }
-_FLAT, _ROUNDING, _MOVED = 1e-6, 0.02, 1e-3  # too little to read: spread of the log-probs, spread of d, and one |d|
-_FEW_TOKENS, _LINE, _OFF = 32, 0.99, 0.1  # few tokens must lie on a line whose slope is the configured temperature
-_FAVOURITES, _AGREE, _WEAK = 20, 0.95, 0.35  # a temperature moves all likeliest tokens one way, which little else does
-_STRONG, _RATIO = 0.7, 4  # without those, the correlation alone decides, between spreads that a temperature could give
+
+# Too little to read: spread of the log-probs, spread of d, and one |d|.
+_FLAT = 1e-6
+_ROUNDING = 0.02
+_MOVED = 1e-3
+
+
+# Few tokens must lie on a line whose slope is the configured temperature.
+_FEW_TOKENS = 32
+_LINE = 0.99
+_OFF = 0.1
+
+
+# A temperature moves all likeliest tokens one way, which little else does.
+_FAVOURITES = 20
+_AGREE = 0.95
+_WEAK = 0.35
+
+
+# Without those, the correlation alone decides, between spreads that a temperature could give.
+_STRONG = 0.7
+_RATIO = 4
+
 _FACTORS = (0.25, 5.0)  # a little beyond the temperatures in use
 _SAME_FACTOR = 0.03
 _COUNTED = 1 << 16

@@ -21,9 +21,21 @@ _FIX = (
     "Line the log-probs up with the tokens: entry i is log p(token i | tokens before i), which comes from the logits "
     "at i - 1. Check the slice where the prompt ends, and any token added to or cut from the ids alone."
 )
-_LEFT, _MOST = 0.4, 0.5  # the true shift removes most of a row's gap, and such rows hold most of the whole
-_ROW_TOKENS, _TOKENS = 3, 6  # fewer, in a row or in all, can match by chance
-_OPENING, _WORSE = 4, 0.3  # a row's first tokens, and the share of them that a true shift makes worse by chance
+
+# The true shift removes most of a row's gap, and such rows hold most of the whole.
+_LEFT = 0.4
+_MOST = 0.5
+
+
+# Fewer, in a row or in all, can match by chance.
+_ROW_TOKENS = 3
+_TOKENS = 6
+
+
+# A row's first tokens, and the share of them that a true shift makes worse by chance.
+_OPENING = 4
+_WORSE = 0.3
+
 # Among many sound rows, one has to prove its shift alone: it leaves less of the gap, and mends several tokens by much.
 _LEFT_ALONE = 0.3
 _MENDED_TOKENS = 4

@@ -29,8 +29,16 @@ _FIX = {
 # The least tokens, lowest mean d and largest share of the gap above 0. A run that asks for truncation needs less proof.
 _IF_CONFIGURED = (2, -5, 0.15)
 _IF_UNASKED = (32, -1.5, 0.03)
-_ROUNDING, _STANDARD_ERRORS = 0.01, 6  # mean d is below 0 by more than rounding or chance gives
-_SLACK, _CUT_SHARE = 0.5, 0.1  # rounding may put a sampled token this far below the cut, and a few further
+
+# Mean d is below 0 by more than rounding or chance gives.
+_ROUNDING = 0.01
+_STANDARD_ERRORS = 6
+
+
+# Rounding may put a sampled token this far below the cut, and a few further.
+_SLACK = 0.5
+_CUT_SHARE = 0.1
+
 _MIN_P_KEEPS = 1024  # tokens at most, which bounds the work
 
 
@@ -46,7 +54,10 @@ def pattern(table: Table) -> Finding | None:
     ratios = np.exp(d)
     if above > stray or 1 - ratios.mean() < _STANDARD_ERRORS * ratios.std() / np.sqrt(len(d)):
         return None
-    settings = f"top_p={info.top_p:g}, top_k={info.top_k}" if info.truncates else "no truncation, by the capture"
+    if info.truncates:
+        settings = f"top_p={info.top_p:g}, top_k={info.top_k}"
+    else:
+        settings = "no truncation, by the capture"
     evidence = (
         f"The engine's probability is the higher one nearly everywhere, as if renormalised over {ratios.mean():.0%} "
         f"of the mass. The run has {settings}."

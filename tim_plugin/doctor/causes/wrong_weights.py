@@ -75,7 +75,10 @@ class Loaded(Change):
         weights = {name: _oriented(model, name, weight.data) for name, weight in weights_of(model).items()}
 
         def edit(name: str, _: Tensor) -> Tensor | None:
-            values = self.edit(name, weights) if self.layer in (None, layer_of(name)) else None
+            if self.layer in (None, layer_of(name)):
+                values = self.edit(name, weights)
+            else:
+                values = None
             return None if values is None else _oriented(model, name, values)
 
         run.contexts.append(edited_weights(model, edit))

@@ -27,7 +27,11 @@ from tim_plugin.step import metrics
 _BLOCK_BYTES = 8 << 20
 _SAMPLE_BYTES = 64 << 20
 _WORST_BYTES = 32 << 20
-_WORST_ROWS, _LAST_TURN = 64, 15  # later turns are too few to profile apart
+
+# Later turns are too few to profile apart.
+_WORST_ROWS = 64
+_LAST_TURN = 15
+
 _IMAGE_DIFFERENCES = 4096
 _USUAL_ROWS = 128  # enough for a median
 PROBABILITY_EDGES = (1e-4, 1e-3, 0.01, 0.1, 0.3, 0.5, 0.7, 0.9, 0.99)
@@ -175,7 +179,10 @@ class CaptureStats:
             self.image_differences.append((row.where, row.image_difference))
         if row.record:
             self.records.add(row.record)
-        fault = Incident(row.sync_fault, row.step_key, row.step_key) if row.sync_fault else None
+        if row.sync_fault:
+            fault = Incident(row.sync_fault, row.step_key, row.step_key)
+        else:
+            fault = None
         for incident in filter(None, (row.incident, fault)):
             if incident not in self.incidents[-2:]:
                 self.incidents.append(incident)

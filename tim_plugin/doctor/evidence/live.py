@@ -99,7 +99,10 @@ class LiveEvidence:
             found = replace(found, share=found.share * share, evidence=found.evidence + where, module=module)
             self.experiment.shown.append(found)
         elif compared.prefill_gap:
-            side, reason = attribute_side(compared) if location else ("unknown", "No module was found to differ.")
+            if location:
+                side, reason = attribute_side(compared)
+            else:
+                side, reason = ("unknown", "No module was found to differ.")
             suspects = []
             if precision.may_lose_updates(compared):
                 side = "unknown"

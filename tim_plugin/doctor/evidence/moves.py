@@ -104,7 +104,10 @@ def _fall(reward: Curve, width: int, end_width: int) -> Fall | None:
     onset = _onset(-values[: quarter + 1], span, noise, _ONSET_SHARE * depth)
     before = np.median(values[max(onset - span, 0) : onset])
     is_clear = _lasting_low(before - values[onset : quarter + LASTING]) > max(_NOISES * noise, _ONSET_SHARE * depth)
-    clear = min(onset + int(is_clear.argmax()), quarter) if is_clear.any() else quarter
+    if is_clear.any():
+        clear = min(onset + int(is_clear.argmax()), quarter)
+    else:
+        clear = quarter
     learned = int((levels >= peak - _FALL_SHARE * size).argmax())
     return Fall(_move_at(reward, onset, clear), int(reward.steps[learned]), int(reward.steps[three_quarters]))
 

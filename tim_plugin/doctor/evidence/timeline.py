@@ -69,7 +69,10 @@ class Timeline:
 
     @property
     def order(self) -> str:
-        caveat = "" if self.mismatch == "unknown" else " Order in time is evidence, and no proof."
+        if self.mismatch == "unknown":
+            caveat = ""
+        else:
+            caveat = " Order in time is evidence, and no proof."
         return f"{_OPENINGS[self.mismatch]}: {_REASONS[self.reason][1]}.{caveat}"
 
     @property
@@ -94,7 +97,10 @@ def find_timeline(curves: Curves, incidents: Sequence[Incident], checkpoints: Ch
 
     turned_by = "reward" if fall else "grad_norm"
     fault = _first_fault(faults, turn)
-    rise = moves.find_mismatch_rise(curves.mismatch, turn) if curves.mismatch else None
+    if curves.mismatch:
+        rise = moves.find_mismatch_rise(curves.mismatch, turn)
+    else:
+        rise = None
     start = _large_start(curves.mismatch, fall)
     since = turn.step - REACH
     if fall:  # while the reward climbs, the other curves move because the policy learns

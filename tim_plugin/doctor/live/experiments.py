@@ -98,7 +98,7 @@ class Experiments:
         with self.attempt("the trainer"):
             self._require_time()
             self._ask_trainer()
-        if any(each.trace for each in self._answers):
+        if any(answer.trace for answer in self._answers):
             with self.attempt("the modules"):
                 self._compare_modules()
         elif self._answers:
@@ -165,15 +165,18 @@ class Experiments:
         self.settings["engine"] = self._engine.settings()
         answers = []
         for index, line in enumerate(self.lines):
-            endings = [""] if index < self._traced_rows else [_LAST_NORM, *[_MLP_INPUT] * self._has_routers]
+            if index < self._traced_rows:
+                endings = [""]
+            else:
+                endings = [_LAST_NORM, *[_MLP_INPUT] * self._has_routers]
             answers.append(self._engine.prefill(self._watch(line.ids.tolist(), line.kept, endings), self.seconds_left))
             ours = self.table.rows[0].trainer_version
             theirs = answers[-1].version
             if None not in (ours, theirs) and ours != theirs:
                 raise TimError(f"it holds the weights of version {theirs}, and the trainer those of {ours}")
-        self.columns["prefill"] = self.column([each.log_probs for each in answers])
+        self.columns["prefill"] = self.column([answer.log_probs for answer in answers])
         self._answers = answers
-        self._keep_hidden("prefill", [each.trace for each in answers])
+        self._keep_hidden("prefill", [answer.trace for answer in answers])
         # New tokens from where the worst row goes wrong. They reach no further than the longest row, which fits.
         worst = self.lines[0]
         longest = max(len(row.mask) for row in self.table.rows)
@@ -208,7 +211,7 @@ class Experiments:
             self.table = replace(self.table, trainer=self.column(scores.log_probs))
 
     def _compare_modules(self) -> None:
-        traced = [replace(line, trace=each.trace) for line, each in zip(self.lines, self._answers, strict=True)]
+        traced = [replace(line, trace=answer.trace) for line, answer in zip(self.lines, self._answers, strict=True)]
         phases: dict[Phase, list[Errors]] = {"prefill": self.score(traced[: self._traced_rows], tap="compare").errors}
         if self._has_routers:
             self._keep("routed", self.score(traced, tap="route"))
@@ -229,8 +232,8 @@ class Experiments:
         if self._has_routers:
             traces["routed"] = self.score([line], tap="route").hidden[0]
         found = {name: _last_norm(trace, line.kept) for name, trace in traces.items()}
-        if all(each is not None for each in found.values()):
-            self.hidden |= {f"decoded {name}": each for name, each in found.items() if each is not None}
+        if all(states is not None for states in found.values()):
+            self.hidden |= {f"decoded {name}": states for name, states in found.items() if states is not None}
 
     def _keep(self, name: str, scores: Scores) -> None:
         self.columns[name] = self.column(scores.log_probs)
@@ -238,7 +241,7 @@ class Experiments:
 
     def _keep_hidden(self, name: str, traces: Sequence[Trace | None]) -> None:
         parts = [_last_norm(trace, line.kept) for trace, line in zip(traces, self.lines, strict=False)]
-        if parts and all(each is not None for each in parts):
+        if parts and all(part is not None for part in parts):
             self.hidden[name] = torch.cat(parts)  # type: ignore[arg-type]
 
 
@@ -246,9 +249,9 @@ def _last_norm(trace: Trace | None, positions: Tensor) -> Tensor | None:
     if trace is None or _LAST_NORM not in trace.values:
         return None
     rows = trace.find(positions)[1]
-    return (
-        trace.values[_LAST_NORM][rows] if len(rows) == len(positions) and trace.seen[_LAST_NORM][rows].all() else None
-    )
+    if len(rows) == len(positions) and trace.seen[_LAST_NORM][rows].all():
+        return trace.values[_LAST_NORM][rows]
+    return None
 
 
 def _examined(case: Case) -> Table:
@@ -262,6 +265,6 @@ def _examined(case: Case) -> Table:
     if not usable.any():
         raise TimError(f"no row has a finite log-prob within tim.diagnose.max_length={case.max_length} tokens")
     present, index = np.unique(table.row[usable], return_inverse=True)
-    table = replace(table.where(usable), rows=[case.rows[each] for each in present], row=index)
+    table = replace(table.where(usable), rows=[case.rows[place] for place in present], row=index)
     tokens = token_budget(case.declared.get("vocab_size"))
     return around_onsets(table, max(tokens // len(present), 1))

@@ -88,7 +88,9 @@ def require_short(watch: TraceRequest) -> None:
 
 
 def _norms(trace: Trace | None) -> dict[str, float]:
-    return {key: values.double().abs().nansum().item() for key, values in trace.values.items()} if trace else {}
+    if not trace:
+        return {}
+    return {key: values.double().abs().nansum().item() for key, values in trace.values.items()}
 
 
 def _encoded(trace: Trace | None, keys: list[str] | None) -> str | None:

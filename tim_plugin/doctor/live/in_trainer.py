@@ -70,7 +70,7 @@ class RankScorer:
                 stack.enter_context(self._changed(dict(job.changes)))
             except TimError as error:
                 return Scores(obstacle=str(error))
-            for module in [each for chunk in self._chunks for each in random_modules(chunk)] * job.with_dropout:
+            for module in [layer for chunk in self._chunks for layer in random_modules(chunk)] * job.with_dropout:
                 stack.callback(setattr, module, "training", module.training)
                 module.training = True
             if job.together:
@@ -96,7 +96,7 @@ class RankScorer:
         patcher = ActivationPatcher(line.trace or Trace(line.kept), self._layout)
         if job.tap == "compare":
             visit = patcher
-        last = [Site(each.key, each.name, each.module, each.layer) for each in sites if each.key == FINAL]
+        last = [Site(site.key, site.name, site.module, site.layer) for site in sites if site.key == FINAL]
         with ExitStack() as stack:
             stack.enter_context(hooks(last, partial(kept.record, self._layout)).attached())
             stack.enter_context(hooks(sites * (visit is not _leave), visit).attached())

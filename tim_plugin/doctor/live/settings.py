@@ -76,7 +76,10 @@ def _find_setting(experiments: Experiments, is_far: bool, noise: float) -> Diffe
         if (best and (best[2].is_seen or best[0] <= noise)) or not (is_far or suspect.is_seen):
             break
         lines = experiments.lines if suspect.is_seen else experiments.lines[:_ROWS]
-        scores = experiments.score(lines, changes=suspect.changes) if suspect.changes else None
+        if suspect.changes:
+            scores = experiments.score(lines, changes=suspect.changes)
+        else:
+            scores = None
         if scores is None or scores.obstacle:
             untestable += [suspect] * (suspect.is_seen and is_far)
             continue
@@ -84,7 +87,10 @@ def _find_setting(experiments: Experiments, is_far: bool, noise: float) -> Diffe
         engine, trainer = (experiments.columns[name][: len(values)] for name in ("prefill", "alone"))
         gap = np.abs(engine - trainer).mean()
         left = np.abs(engine - values).mean()
-        enough = _LEFT * gap if suspect.is_seen else min(_LEFT * gap, max(_GUESS_LEFT * gap, _GUESS_NOISE * noise))
+        if suspect.is_seen:
+            enough = _LEFT * gap
+        else:
+            enough = min(_LEFT * gap, max(_GUESS_LEFT * gap, _GUESS_NOISE * noise))
         if left < enough and (best is None or left < best[0]):
             best = left, gap, suspect
         if not suspect.is_seen and np.array_equal(values, trainer) and _should_matter(suspect.key, experiments):
@@ -112,7 +118,13 @@ def _suspects(experiments: Experiments) -> Iterator[Suspect]:
     declared = experiments.case.declared
     different = differing(declared, experiments.settings)
     for key, (value, engine, trainer) in different.items():
-        side: Side = "unknown" if value not in (engine, trainer) else "engine" if trainer == value else "trainer"
+        side: Side
+        if value not in (engine, trainer):
+            side = "unknown"
+        elif trainer == value:
+            side = "engine"
+        else:
+            side = "trainer"
         used = engine if side == "engine" else trainer
         if key == ROUTER_BIAS:  # what has been rounded cannot be restored
             yield Suspect(
@@ -122,8 +134,8 @@ def _suspects(experiments: Experiments) -> Iterator[Suspect]:
             yield Suspect(side, key, str(trainer), {key: True}, True)
         else:
             yield Suspect(side, key, in_words(key, used, value), _table_of(key, experiments), True)
-    omitted = [each for each in omissions(declared) if each[0] not in different]
-    for key, value in sorted(omitted, key=lambda each: not _fits_location(each[0], experiments)):
+    omitted = [omission for omission in omissions(declared) if omission[0] not in different]
+    for key, value in sorted(omitted, key=lambda omission: not _fits_location(omission[0], experiments)):
         yield Suspect("engine", key, in_words(key, value, declared[key]), {key: value}, False)
 
 
@@ -131,7 +143,7 @@ def _table_of(key: str, experiments: Experiments) -> Settings:
     """The engine's value. The entries of a nested table, such as RoPE's, make sense only together."""
     engine = experiments.case.declared | experiments.settings.get("engine", {})
     table, dot, _ = key.rpartition(".")
-    return {each: value for each, value in engine.items() if each == key or (dot and each.startswith(table + dot))}
+    return {name: value for name, value in engine.items() if name == key or (dot and name.startswith(table + dot))}
 
 
 def _fits_location(key: str, experiments: Experiments) -> bool:

@@ -114,15 +114,15 @@ class Scores:
     @classmethod
     def joined(cls, ranks: Sequence["Scores"]) -> "Scores":
         """Of the ranks of one copy of the model."""
-        whole = cls(next((each.log_probs for each in ranks if each.log_probs), []), ranks[0].hidden)
-        whole.obstacle = next((each.obstacle for each in ranks if each.obstacle), None)
+        whole = cls(next((scores.log_probs for scores in ranks if scores.log_probs), []), ranks[0].hidden)
+        whole.obstacle = next((scores.obstacle for scores in ranks if scores.obstacle), None)
         whole.inputs = ranks[0].inputs
         seen = set()
         for rank in ranks:
             for ours, theirs in zip(whole.hidden, rank.hidden, strict=False):
                 ours.join(theirs)
-            places = [(each.spot.key, *each.positions.tolist()) for each in rank.errors]
-            whole.errors += [each for each, place in zip(rank.errors, places, strict=True) if place not in seen]
+            places = [(error.spot.key, *error.positions.tolist()) for error in rank.errors]
+            whole.errors += [error for error, place in zip(rank.errors, places, strict=True) if place not in seen]
             seen.update(places)
         return whole
 

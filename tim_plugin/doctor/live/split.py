@@ -66,9 +66,11 @@ def split(experiments: Experiments, findings: Sequence[Finding], sampler_shift: 
     else:
         gap = case.current_gap
         if gap is None or sampling:
-            gap = float(
-                np.abs(_between(experiments, "alone", "prefill") if table.lag.any() else table.d - sampler_shift).mean()
-            )
+            if table.lag.any():
+                d = _between(experiments, "alone", "prefill")
+            else:
+                d = table.d - sampler_shift
+            gap = float(np.abs(d).mean())
         removable = {ROUTING: 0.0, HEAD: 0.0}
         with experiments.attempt("the shares of routing and of the head"):
             removable |= _removable(experiments, left, gap)
@@ -129,7 +131,10 @@ def _removable(experiments: Experiments, k3: float, gap: float) -> dict[str, flo
     if not routed > 0:
         return {}
     distance *= float((tokens[:, 0] / tokens[:, 1]).nanmedian().clamp(1, _FLIPS))
-    steady = min(k3, routed * (gap / distance) ** 2) if experiments.has_free_routers else k3
+    if experiments.has_free_routers:
+        steady = min(k3, routed * (gap / distance) ** 2)
+    else:
+        steady = k3
     return {ROUTING: k3 - steady, HEAD: steady * max(1 - widened / routed, 0)}
 
 
@@ -154,7 +159,9 @@ def _divergences(experiments: Experiments, engine: str, prefix: str) -> Tensor:
         return (q.exp() * (q - p)).sum(-1)
 
     for ours, alone, routed in zip(*map(outputs.get, names), strict=True):
-        q, free, replayed = log_probs(ours, engines), log_probs(alone, trainers), log_probs(routed, trainers)
+        q = log_probs(ours, engines)
+        free = log_probs(alone, trainers)
+        replayed = log_probs(routed, trainers)
         distances = [(q.exp() * (q - p).abs()).sum(-1) for p in (free, replayed)]
         widened = kl(log_probs(ours, torch.float32), log_probs(routed, torch.float32))
         parts.append(torch.stack([*distances, kl(q, replayed), widened], -1))

@@ -15,7 +15,11 @@ from tim_plugin.doctor.locate.hooks import Layout, Spot, by_token, with_rows
 from tim_plugin.doctor.locate.traces import Trace
 
 _LEAST_ROUNDING = 1e-5  # float32 kernels that add in other orders come this far apart
-_ROOM, _USUAL = 3, 0.75  # a token differs beyond this many times that quantile of what shaking gives
+
+# A token differs beyond this many times that quantile of what shaking gives.
+_ROOM = 3
+_USUAL = 0.75
+
 # A module differs if this many tokens do, and this many more for each that shaking throws as far, as by a near-tie.
 _TOKENS = 8
 _PER_CHANCE = 4
@@ -71,7 +75,7 @@ class ActivationPatcher:
     def __call__(self, spot: Spot, values: Tensor) -> Tensor | None:
         if spot.key not in self._trace.values or (place := self._layout(values)) is None:
             return None
-        (dim, positions) = place
+        dim, positions = place
         given = self._trace.values[spot.key]
         found, rows = self._trace.find(positions)
         is_seen = self._trace.seen[spot.key][rows]
@@ -107,16 +111,16 @@ def judge(phases: Mapping[Phase, Sequence[Errors]], size: float) -> Location | N
     """Each phase has the errors of any rows, in the order in which the spots run. None if there are none."""
     pooled: dict[str, dict[Phase, list[Errors]]] = {}
     for phase, errors in phases.items():
-        for each in errors:
-            if len(each.positions):
-                pooled.setdefault(each.spot.key, {}).setdefault(phase, []).append(each)
+        for site_error in errors:
+            if len(site_error.positions):
+                pooled.setdefault(site_error.spot.key, {}).setdefault(phase, []).append(site_error)
     first = Location(None)
     tokens = 0
     layers: dict[str, float] = {}
     for by_phase in pooled.values():
         for phase, parts in by_phase.items():
             spot = parts[0].spot
-            positions, error, noise = (torch.cat([getattr(each, name) for each in parts]) for name in _COLUMNS)
+            positions, error, noise = (torch.cat([getattr(part, name) for part in parts]) for name in _COLUMNS)
             limit = _ROOM * max(noise.quantile(_USUAL).item(), size)
             needed = min(_TOKENS, (len(error) + 1) // 2) + _PER_CHANCE * int((noise > limit).sum())
             ratio = error.sort(descending=True).values[min(needed, len(error)) - 1].item() / limit

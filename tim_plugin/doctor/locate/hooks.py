@@ -30,7 +30,9 @@ def flat_layout(positions: Callable[[int], Tensor | None]) -> Layout:
     def layout(values: Tensor) -> tuple[int, Tensor] | None:
         count = values[..., 0].numel()
         found = positions(count)
-        return None if found is None or count not in values.shape[:-1] else (values.shape.index(count), found)
+        if found is None or count not in values.shape[:-1]:
+            return None
+        return (values.shape.index(count), found)
 
     return layout
 
@@ -123,4 +125,6 @@ def hidden_argument(given: dict[Any, Any]) -> Any:
     """The name or index of the hidden states among a call's arguments."""
     if "hidden_states" in given:
         return "hidden_states"
-    return next((name for name, each in given.items() if isinstance(each, Tensor) and each.is_floating_point()), None)
+    return next(
+        (name for name, value in given.items() if isinstance(value, Tensor) and value.is_floating_point()), None
+    )

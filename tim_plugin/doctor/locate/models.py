@@ -28,7 +28,11 @@ _POSITIONS = 512
 _STRETCH = 192
 _SPREAD = 64
 _MOST_ROWS = 16
-_ONSET, _LEAD_IN = 3, 32  # a row goes wrong at a third of its worst gap, and the stretch starts this much earlier
+
+# A row goes wrong at a third of its worst gap, and the stretch starts this much earlier.
+_ONSET = 3
+_LEAD_IN = 32
+
 Pixels = Mapping[str, Tensor]
 
 
@@ -41,7 +45,9 @@ class _Stretch(NamedTuple):
     pixels: Pixels | None
 
     def inputs(self, model: Model, end: int | None = None) -> dict[str, Tensor]:
-        return image_inputs(model, self.pixels, self.ids[None, :end]) if self.pixels else {}
+        if not self.pixels:
+            return {}
+        return image_inputs(model, self.pixels, self.ids[None, :end])
 
 
 @torch.no_grad()
@@ -128,7 +134,7 @@ def _layout(start: int, end: int, values: Tensor) -> tuple[int, Tensor] | None:
 @contextmanager
 def _tapped(model: Model, visit: Visitor) -> Iterator[Callable[..., Any]]:
     """A function that runs one row's tokens. What the model does to the head's output counts as the head's."""
-    head = next((name for name, each in model.named_modules() if each is model.get_output_embeddings()), "logits")
+    head = next((name for name, module in model.named_modules() if module is model.get_output_embeddings()), "logits")
 
     def run(ids: Tensor, **inputs: object) -> Any:
         output = model(input_ids=ids[None].to(model.device), **inputs)

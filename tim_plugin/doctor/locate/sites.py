@@ -66,11 +66,13 @@ def boundaries(chunks: Sequence[nn.Module]) -> list[Site]:
         backbone, layers = decoder_of(chunk)
         for name, index in layers.items():
             for kind, attributes in _BLOCKS.items():
-                for block in [f"{name}.{each}" for each in attributes if f"{name}.{each}" in modules][:1]:
+                for block in [f"{name}.{attribute}" for attribute in attributes if f"{name}.{attribute}" in modules][
+                    :1
+                ]:
                     shown = f"{name.rpartition('.')[0]}.{index}.{block.rpartition('.')[2]}"
                     before = None if _has_fused_norm(modules[block]) else f"the norm before {shown}"
                     sites.append(Site(f"{index}.{kind}", shown, modules[block], f"layer {index}", before))
-        for name in [f"{backbone}.{each}".lstrip(".") for each in _FINAL_NORMS]:
+        for name in [f"{backbone}.{norm}".lstrip(".") for norm in _FINAL_NORMS]:
             if name in modules and type(modules[name]).__name__ != "PPMissingLayer":
                 sites.append(Site(FINAL, name, modules[name], "last norm"))
     return sites

@@ -103,4 +103,6 @@ def _record_size(header: bytes, checksum_of: Callable[[bytes], int]) -> int:
     if len(header) < _HEADER.size:
         return 0
     length, checksum = _HEADER.unpack(header)
-    return _HEADER.size + length + _CHECKSUM.size if checksum == checksum_of(header[:8]) else 0
+    if checksum == checksum_of(header[:8]):
+        return _HEADER.size + length + _CHECKSUM.size
+    return 0

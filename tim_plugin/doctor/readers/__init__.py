@@ -12,7 +12,12 @@ from tim_plugin.errors import TimError
 
 __all__ = ["NoRowsError", "read_rows", "with_neighbours"]
 
-_UNPACKED_NEIGHBOURS, _PACK_ROWS, _OPEN_PACKS = 7, 256, 4096  # these bound the memory
+
+# These bound the memory.
+_UNPACKED_NEIGHBOURS = 7
+_PACK_ROWS = 256
+_OPEN_PACKS = 4096
+
 _MOST_REASONS = 3
 # Of one file's images, so many characters are held for the later rows that repeat them.
 _IMAGE_TEXT = 1 << 29
@@ -39,7 +44,10 @@ def _read_folder(folder: Path, notes: list[str]) -> Iterator[Row]:
     # The guard's captures repeat rows of the others, and are no fair sample.
     for sources in (listing.sources, listing.anomalies):
         for source in sources:
-            entries = ranks.read(source.files, notes) if source.is_by_rank else _read_file(source.files[0], notes)
+            if source.is_by_rank:
+                entries = ranks.read(source.files, notes)
+            else:
+                entries = _read_file(source.files[0], notes)
             try:
                 for row in _rows(entries):
                     has_rows = True

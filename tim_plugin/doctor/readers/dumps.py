@@ -51,7 +51,10 @@ def _data_proto_columns(batch: Any) -> dict[str, object]:
     if isinstance(batch, tuple):  # VERL_DATAPROTO_SERIALIZATION_METHOD=numpy
         _, _, entries = batch
         return {name: _from_numpy(entries[name]) for name in _VERL_COLUMNS if name in entries}
-    tensordict = None if batch is None else pickles.load(io.BytesIO(pickles.as_bytes(batch)))
+    if batch is None:
+        tensordict = None
+    else:
+        tensordict = pickles.load(io.BytesIO(pickles.as_bytes(batch)))
     return {} if tensordict is None else pickles.columns(tensordict, _VERL_COLUMNS)
 
 

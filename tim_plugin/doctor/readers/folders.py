@@ -78,7 +78,10 @@ def list_folder(folder: Path, notes: list[str]) -> Listing:
         except _Doubtful as problem:
             doubts.append(f"{path} {problem}, and was left out.")
             continue
-        sources = listing.anomalies if ANOMALIES in path.relative_to(folder).parts else listing.sources
+        if ANOMALIES in path.relative_to(folder).parts:
+            sources = listing.anomalies
+        else:
+            sources = listing.sources
         if kind is _Kind.ROWS:
             sources.append(Source([path]))
         elif kind is _Kind.ONE_RANK:
@@ -158,4 +161,6 @@ def _identify_text(file: io.BufferedReader) -> _Kind:
         first = from_json(first_line, allow_inf_nan=True)
     except ValueError:
         raise _Doubtful("does not start with a line of JSON") from None
-    return _Kind.TEXT_ROLLOUTS if json_lines.is_text_rollout(first) else _Kind.OTHER
+    if json_lines.is_text_rollout(first):
+        return _Kind.TEXT_ROLLOUTS
+    return _Kind.OTHER

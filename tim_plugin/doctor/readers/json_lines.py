@@ -90,7 +90,9 @@ def _values(path: Path, file: io.BufferedReader, notes: list[str]) -> Iterator[t
 
 
 def as_text(file: io.BufferedReader) -> io.TextIOWrapper:
-    stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    stream: gzip.GzipFile | io.BufferedReader = file
+    if file.peek(2).startswith(b"\x1f\x8b"):
+        stream = gzip.GzipFile(fileobj=file)
     return io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors="replace")
 
 
@@ -118,8 +120,9 @@ def _from_nemo(line: dict[str, object], path: Path) -> dict[str, object]:
         mask[0] = 0  # position 0 has no log-prob
         advantages = field("advantages")
         sampled = next((index for index, flag in enumerate(mask) if flag), 0)
-        record["advantage"] = (
-            advantages[sampled] if isinstance(advantages, list) and sampled < len(advantages) else advantages
-        )
+        if isinstance(advantages, list) and sampled < len(advantages):
+            record["advantage"] = advantages[sampled]
+        else:
+            record["advantage"] = advantages
     step = re.search(r"step(\d{1,12})", path.name)
     return record | {"step": int(step[1]) if step else None}

@@ -53,7 +53,9 @@ def required(sample: Mapping[str, object], name: str, where: str) -> Array:
         raise TimError(f"{where}: {name} is not a list or tensor with one value for each token")
     if len(values) > MAX_TOKENS:
         raise TimError(f"{where}: {name} has {len(values)} entries, and the limit is {MAX_TOKENS}")
-    return values.double().numpy() if isinstance(values, Tensor) else np.fromiter(values, np.float64)
+    if isinstance(values, Tensor):
+        return values.double().numpy()
+    return np.fromiter(values, np.float64)
 
 
 def record(sample: Mapping[str, object], names: Mapping[str, str], where: str) -> dict[str, object]:
@@ -71,6 +73,9 @@ def record(sample: Mapping[str, object], names: Mapping[str, str], where: str) -
     advantage = None
     if advantages is not None and (mask == 1).any():
         advantage = float(advantages[mask == 1].mean())
-    real = slice(None) if sample.get(ATTENDED) is None else required(sample, ATTENDED, where) == 1
+    if sample.get(ATTENDED) is None:
+        real = slice(None)
+    else:
+        real = required(sample, ATTENDED, where) == 1
     padded = {key: np.pad(values, (len(ids) - len(mask), 0))[real] for key, values in lists.items()}
     return {**padded, "token_ids": ids[real], "advantage": advantage}

@@ -20,8 +20,18 @@ from tim_plugin.version import __version__
 _ROWS = 6
 _TOKENS = 500
 _CONTEXT = 40
-_BARS, _LABELS, _TICKS, _STUB = 60, 10, 6, 0.01  # what fits a chart, and the least height that shows
-_FOOT, _TOP = (-9, -4), -1  # powers of ten, so that the axis always spans healthy and broken runs
+
+# What fits a chart, and the least height that shows.
+_BARS = 60
+_LABELS = 10
+_TICKS = 6
+_STUB = 0.01
+
+
+# Powers of ten, so that the axis always spans healthy and broken runs.
+_FOOT = (-9, -4)
+_TOP = -1
+
 # The |d| at which a token's colour deepens.
 _SHADES = (0.05, 0.2, 0.5, 1.5)
 
@@ -115,7 +125,10 @@ def _tokens(row: Row, tokenizer: Tokenizer | None) -> Iterator[tuple[str, str, s
         yield f"[{start} tokens] ", "context", ""
     for index in range(start, end):
         token = int(row.token_ids[index])
-        text = printable(tokenizer.decode([token])) if tokenizer is not None and token < len(tokenizer) else f"{token} "
+        if tokenizer is not None and token < len(tokenizer):
+            text = printable(tokenizer.decode([token]))
+        else:
+            text = f"{token} "
         if not row.mask[index]:
             yield text, "context", ""
             continue

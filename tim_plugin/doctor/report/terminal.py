@@ -19,7 +19,9 @@ _INCIDENTS_SHOWN = 20
 
 def printable(text: str) -> str:
     """File names and a file's own text may hold a terminal's escape codes."""
-    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
+    return "".join(
+        character if character.isprintable() or character == "\n" else ascii(character)[1:-1] for character in text
+    )
 
 
 def summary(diagnosis: Diagnosis) -> str:
@@ -65,9 +67,15 @@ def side_by_side(runs: Sequence[Diagnosis], names: Sequence[str]) -> str:
 
 def live_summary(live: LiveDiagnosis) -> str:
     """For a run's log."""
-    verdict = "No fault was found in what was tested." if live.split else "It could not be finished."
+    if live.split:
+        verdict = "No fault was found in what was tested."
+    else:
+        verdict = "It could not be finished."
     if live.findings:
-        side = "" if live.findings[0].side == "unknown" else f", in the {live.findings[0].side}"
+        if live.findings[0].side == "unknown":
+            side = ""
+        else:
+            side = f", in the {live.findings[0].side}"
         verdict = f"Cause: {live.findings[0].cause}{side}."
     heading = f"Step {live.step}: live diagnosis of {live.tokens} tokens in {live.rows} rows, in {live.seconds:.1f} s."
     lines = [f"{heading} {verdict}", *_findings(live.findings), *_measured(live), *_untested(live.untested)]
@@ -108,22 +116,24 @@ def _incident_cells(incident: Incident) -> list[str]:
 def _measured(live: LiveDiagnosis) -> Iterator[str]:
     if live.split:
         parts = [
-            [each.source, f"{each.k3:.1e}", f"{live.share(each):.0%}", each.fix, f"{each.expected:.1e}"]
-            for each in live.parts
+            [part.source, f"{part.k3:.1e}", f"{live.share(part):.0%}", part.fix, f"{part.expected:.1e}"]
+            for part in live.parts
         ]
         yield from ("", f"Where the k3 of step {live.step}, {live.k3:.1e}, comes from:")
         yield table([["source", "k3", "share", "removed by", "k3 then"], *parts])
     if live.settings:
         yield from ("", "Settings that differ:")
         yield table(
-            [["setting", "checkpoint", "engine", "trainer"], *([key, *each] for key, each in live.settings.items())]
+            [["setting", "checkpoint", "engine", "trainer"], *([key, *values] for key, values in live.settings.items())]
         )
     if live.location:
         yield from ("", str(live.location) if live.location.module else live.location.summary)
 
 
 def _untested(untested: Sequence[str]) -> list[str]:
-    return ["", "Not tested:", *(_wrapped(f"- {each}", "  ") for each in untested)] if untested else []
+    if not untested:
+        return []
+    return ["", "Not tested:", *(_wrapped(f"- {item}", "  ") for item in untested)]
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
@@ -136,9 +146,9 @@ def candidates(calibration: Calibration) -> str:
         cells = f"{clip.upper:g} {clip.clipped:.2%} {clip.cut_weight:.2%} {clip.ess:.3f} {clip.length_bias:+.1%}"
         clips.append([*cells.split(), "<- proposed" * (clip == calibration.clip)])
     rejections = [["threshold", "sequences dropped", "tokens dropped", "ESS", "length bias", ""]]
-    for each in calibration.rejections:
-        cells = f"{each.threshold:g} {each.sequences:.2%} {each.tokens:.2%} {each.ess:.3f} {each.length_bias:+.1%}"
-        rejections.append([*cells.split(), "<- proposed" * (each == calibration.rejection)])
+    for rejection in calibration.rejections:
+        cells = f"{rejection.threshold:g} {rejection.sequences:.2%} {rejection.tokens:.2%} {rejection.ess:.3f} {rejection.length_bias:+.1%}"
+        rejections.append([*cells.split(), "<- proposed" * (rejection == calibration.rejection)])
     return "\n\n".join(
         [
             f"{calibration.rows} trajectories, with a budget of {calibration.budget * 100:g}% dropped",

@@ -46,7 +46,10 @@ def load_reference(name: str, earlier: Sequence[str], device: str, trust_remote_
     for source, other in older.items():
         if [weight.shape for weight in other.parameters()] != [weight.shape for weight in model.parameters()]:
             raise TimError(f"--earlier {source} has another architecture than --model {name}")
-    adapter = Adapter(older[base_name], json.loads(Path(name, "adapter_config.json").read_bytes())) if base else None
+    if base:
+        adapter = Adapter(older[base_name], json.loads(Path(name, "adapter_config.json").read_bytes()))
+    else:
+        adapter = None
     return Reference(model, older, adapter, media_ids(config), pixels)
 
 

@@ -180,7 +180,10 @@ def _finding(fits: Mapping[Side, Fit], cause: str, share: float) -> Finding:
     rows = len(fit.scorer.rows)
     changes = Counter(filter(None, fit.changes[cause]))
     when, fix, setting = changes.most_common(1)[0][0].describe(fit.scorer, side)
-    some = f", in {changes.total()} of {rows} rows" if changes.total() < rows else ""
+    if changes.total() < rows:
+        some = f", in {changes.total()} of {rows} rows"
+    else:
+        some = ""
     evidence = (
         f"The model reproduces the {side}'s log-probs when {when}{some}: mean |d| falls from "
         f"{fit.without(cause).distance:.2g} to {fit.distance:.2g}."

@@ -91,7 +91,10 @@ class Collector:
         traits = traits or _NO_TRAITS
         values = _plain_values(values, traits.role)
         plan = _plan(name, values.shape, values.dtype, traits.segments, self._dtypes, self._spares)
-        place = self._ahead.place_of(values, plan.layout) if plan.expert and not plan.is_scale else None
+        if plan.expert and not plan.is_scale:
+            place = self._ahead.place_of(values, plan.layout)
+        else:
+            place = None
         self._taken[name] = _Taken(plan, traits, place or self._read_alone(values.detach(), plan))
         if plan.is_packed and isinstance(traits.experts, Tensor):
             self._maps[id(traits.experts)] = traits.experts
@@ -267,4 +270,6 @@ def _expert_ids(taken: _Taken, arrived: dict[int, NDArray[np.int32]]) -> tuple[i
         places = arrived[id(ids)].tolist()
         ids = [expert for place, expert in sorted(zip(places, range(len(places)), strict=True)) if place >= 0]
     known = [*ids][:count]
-    return (*known, *range(-1, len(known) - count - 1, -1)) if known else tuple(range(count))
+    if known:
+        return (*known, *range(-1, len(known) - count - 1, -1))
+    return tuple(range(count))

@@ -105,7 +105,10 @@ class CopyCheck:
         sources = _known_sources(entry, seen)
         is_still = seen is not None and seen.checksum == entry.checksum
         version = seen.copy.version if seen and is_still else None
-        is_joined = seen.copy.is_joined if seen and seen.is_proved else Mark.JOINED in entry.marks
+        if seen and seen.is_proved:
+            is_joined = seen.copy.is_joined
+        else:
+            is_joined = Mark.JOINED in entry.marks
         if not is_still and self._earlier and (match := self._earlier[rank].find(name, entry, sources)):
             sources = match.sources
             version = self._earlier_version

@@ -30,7 +30,10 @@ class DeviceSums:
 
     def add(self, stack: Tensor) -> int:
         """Returns the row of `words` at which its matrices start."""
-        by_row, by_column = self._chunked(stack) if stack.numel() > self._chunk else self._whole(stack)
+        if stack.numel() > self._chunk:
+            by_row, by_column = self._chunked(stack)
+        else:
+            by_row, by_column = self._whole(stack)
         sample = torch.ops.aten.index(stack, [None, *self._sampled])
         self._lines.append((by_row, by_column, sample.bfloat16()))
         self._waiting += by_row.numel() + by_column.numel()

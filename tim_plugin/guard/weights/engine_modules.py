@@ -55,10 +55,14 @@ def expert_order(module: Any, name: str) -> Mark:
     method = getattr(method, "old_quant_method", method)  # vLLM wraps it for an all-to-all backend
     backend = getattr(method, "unquantized_backend", None) or getattr(method, "fp8_backend", None)
     if backend is not None:
-        return Mark.UP_FIRST if _UP_FIRST_BACKEND in getattr(backend, "name", str(backend)).upper() else Mark.GATE_FIRST
+        if _UP_FIRST_BACKEND in getattr(backend, "name", str(backend)).upper():
+            return Mark.UP_FIRST
+        return Mark.GATE_FIRST
     if getattr(method, "load_up_proj_weight_first", False) or getattr(module, "use_flashinfer_trtllm_moe", False):
         return Mark.UP_FIRST
-    return Mark.GATE_FIRST if hasattr(method, "load_up_proj_weight_first") else Mark.NONE
+    if hasattr(method, "load_up_proj_weight_first"):
+        return Mark.GATE_FIRST
+    return Mark.NONE
 
 
 def used_part(module: Any, name: str, values: Tensor) -> Tensor:

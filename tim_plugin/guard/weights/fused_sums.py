@@ -48,7 +48,9 @@ class FusedSums(DeviceSums):
 def sums_for(stack: Tensor, layout: ChecksumLayout) -> DeviceSums:
     """Fused where that is known to give what torch does."""
     kernel = find_kernel(stack, layout)
-    return FusedSums(layout, stack.device, kernel) if kernel else DeviceSums(layout, stack.device)
+    if kernel:
+        return FusedSums(layout, stack.device, kernel)
+    return DeviceSums(layout, stack.device)
 
 
 def find_kernel(stack: Tensor, layout: ChecksumLayout) -> Kernel | None:
@@ -69,7 +71,9 @@ def checked_kernel(device: torch.device, own: torch.dtype, dtypes: tuple[torch.d
             sums.add(stack)
         return torch.equal(*(torch.cat(sums.words()) for sums in both))
 
-    return _kernel() if fused.passes(f"Fingerprints of {own} on {device}", agrees) else None
+    if fused.passes(f"Fingerprints of {own} on {device}", agrees):
+        return _kernel()
+    return None
 
 
 def _kernel() -> Kernel:

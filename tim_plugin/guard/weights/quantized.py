@@ -41,7 +41,10 @@ class QuantizedCollector:
     def merged_into(self, entries: Mapping[str, Entry]) -> dict[str, Entry]:
         """`entries` are those of the same tensors as they were sent. The scales become entries of their own."""
         merged = dict(entries)
-        key = FP8 if self._scheme.keeps_codes else restored_key(dtype_name(self._scheme.dtype))
+        if self._scheme.keeps_codes:
+            key = FP8
+        else:
+            key = restored_key(dtype_name(self._scheme.dtype))
         for name, quantized in (self._collector.read() if self._collector else {}).items():
             if name.endswith(_SCALES):
                 merged.setdefault(name, quantized)

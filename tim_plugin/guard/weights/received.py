@@ -67,7 +67,9 @@ class ReceivedCheck:
             return Reason.QUANTIZED if is_scale(param.name) else Reason.NOT_SENT
         if param.outcome == Outcome.REORDERED:
             return Reason.REORDERED
-        return Reason.QUANTIZED if self._is_quantized(param) or is_scale(param.name) else Reason.TRANSFORMED
+        if self._is_quantized(param) or is_scale(param.name):
+            return Reason.QUANTIZED
+        return Reason.TRANSFORMED
 
     def _require_one_order(self, weights: Sequence[ShardedParam]) -> None:
         """Where no module says whether gate or up comes first, either will do, but only one for the engine's life."""

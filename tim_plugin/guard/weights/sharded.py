@@ -121,7 +121,10 @@ def _paired(name: str, shards: Shards, source: Source | None, sent: Mapping[str,
 def _compared(name: str, shards: Shards, source: Source, sent: Mapping[str, Entry]) -> ShardedParam:
     """With the sent tensors, the order and the rounding that fit best."""
     unpaired = ShardedParam(name, shards)
-    orders = (False, True) if unpaired.has_open_order else (Mark.UP_FIRST in unpaired.first.marks,)
+    if unpaired.has_open_order:
+        orders = [False, True]
+    else:
+        orders = [Mark.UP_FIRST in unpaired.first.marks]
     attempts = []
     for option in source.options:
         parts = [part for origin in option if (part := _for_experts(sent[origin], unpaired.first.experts))]
@@ -140,7 +143,9 @@ def _compared(name: str, shards: Shards, source: Source, sent: Mapping[str, Entr
 def _keys(param: ShardedParam) -> list[str]:
     """The sums to compare with. An engine may leave a weight unquantised that its scheme covers."""
     dtype = param.first.dtype
-    return [restored_key(dtype), dtype] if param.has_sums(restored_key(dtype)) else [dtype]
+    if param.has_sums(restored_key(dtype)):
+        return [restored_key(dtype), dtype]
+    return [dtype]
 
 
 def _with_result(param: ShardedParam, result: Comparison | None) -> ShardedParam:
@@ -150,7 +155,10 @@ def _with_result(param: ShardedParam, result: Comparison | None) -> ShardedParam
         param.outcome = Outcome.EQUAL
         return param
     ranks = [rank for rank, wrong in zip(param.shards, result.wrong, strict=True) if wrong.any()]
-    places = [] if result.is_by_group else np.flatnonzero(result.wrong.any(0)).tolist()
+    if result.is_by_group:
+        places = []
+    else:
+        places = np.flatnonzero(result.wrong.any(0)).tolist()
     return replace(param, outcome=result.outcome, wrong_ranks=ranks, wrong_places=places)
 
 

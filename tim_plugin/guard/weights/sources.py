@@ -4,7 +4,7 @@ import functools
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from tim_plugin.guard.weights.entries import Entry, Role
@@ -68,7 +68,9 @@ class Parameters:
 
     def find(self, name: str, entry: Entry, likely: Sources = ()) -> Match | None:
         """The parameters whose values `entry` holds. `likely` are tried first."""
-        others = () if entry.is_uniform else itertools.chain(self._fitting(name, entry), self._smaller(name, entry))
+        others: Iterable[tuple[str, ...]] = ()
+        if not entry.is_uniform:
+            others = itertools.chain(self._fitting(name, entry), self._smaller(name, entry))
         for sources in itertools.chain([likely] if likely else [], others):
             parts = [self.entries[source] for source in sources if source in self.entries]
             if len(parts) == len(sources) and sum(part.checksum for part in parts) % MODULUS == entry.checksum:
@@ -100,7 +102,9 @@ class Parameters:
         """The parameters of the nearest module above `name` that has any, and those of its parent if they are few."""
         nearest, *further = [self._by_module[path] for path in _paths_above(name) if path in self._by_module] or [[]]
         wider = next((names for names in further if len(names) > len(nearest)), [])
-        return list(dict.fromkeys([*nearest, *wider])) if len(wider) <= _MOST_NEIGHBOURS else nearest
+        if len(wider) <= _MOST_NEIGHBOURS:
+            return list(dict.fromkeys([*nearest, *wider]))
+        return nearest
 
     def _fitting(self, name: str, entry: Entry) -> Iterator[Sources]:
         """The sets of neighbours that have as many elements as `entry`."""

@@ -92,7 +92,9 @@ def _even_splits(parts: tuple[Shape, ...], blocks: tuple[Shape, ...], shard: Sha
 
 
 def _piece(shape: Shape, axis: int, count: int) -> Shape:
-    return (shape[0] // count, shape[1]) if axis == 0 else (shape[0], shape[1] // count)
+    if axis == 0:
+        return (shape[0] // count, shape[1])
+    return (shape[0], shape[1] // count)
 
 
 def expected_totals(parts: Sequence[Matrix], split: Split, ranks: int) -> Array:
@@ -130,7 +132,10 @@ def _tops(split: Split, shard: Matrix) -> set[tuple[int, ...]]:
     options = [[height for height, _ in split.pieces]]
     if split.padding:
         count = len(split.pieces)
-        options.append(list(shard.segments) if len(shard.segments) == count else [shard.shape[0] // count] * count)
+        if len(shard.segments) == count:
+            options.append(list(shard.segments))
+        else:
+            options.append([shard.shape[0] // count] * count)
     return {tuple(itertools.accumulate(heights[:-1], initial=0)) for heights in options}
 
 

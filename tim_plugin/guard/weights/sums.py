@@ -33,7 +33,9 @@ class Sums(NamedTuple):
 
     @property
     def total(self) -> Array:
-        return self.rows[:, 0] if self.rows.shape[1] == 1 else self.rows.sum(1) % MODULUS
+        if self.rows.shape[1] == 1:
+            return self.rows[:, 0]
+        return self.rows.sum(1) % MODULUS
 
     def turned(self) -> "Sums":
         return Sums(self.moments[:, ::-1], self.columns, self.rows, self.total[:, None])

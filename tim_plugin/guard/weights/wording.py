@@ -92,7 +92,9 @@ def listed(names: Sequence[str], most: int = 3) -> str:
 
 
 def _name(param: ShardedParam, expert: int | None) -> str:
-    return param.name if expert is None else param.name.replace("experts.", f"experts.{expert}.", 1)
+    if expert is None:
+        return param.name
+    return param.name.replace("experts.", f"experts.{expert}.", 1)
 
 
 def _ranks(wrong: Sequence[int], ranks: int) -> str:
@@ -125,5 +127,7 @@ def _what_instead(param: ShardedParam, sent: Mapping[str, Entry]) -> str:
     for origin, entry in sent.items():
         if not entry.experts and dtype in entry.sums and entry.sums[dtype].total[0] == total:
             is_own = any(entry is part for part in param.parts)
-            return " Its shards are on the wrong ranks." if is_own else f" {name} holds what was sent for {origin}."
+            if is_own:
+                return " Its shards are on the wrong ranks."
+            return f" {name} holds what was sent for {origin}."
     return ""

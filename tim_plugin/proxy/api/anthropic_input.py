@@ -53,7 +53,9 @@ class InputMessage(BaseModel):
     @field_validator("content", mode="before")
     @classmethod
     def _read_content(cls, content: object) -> object:
-        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+        if isinstance(content, str):
+            return [{"type": "text", "text": content}]
+        return content
 
 
 class Conversation:
@@ -108,7 +110,9 @@ class Conversation:
 
     def _result(self, block: _Block) -> str:
         text = self._content(block.content)
-        return f"The call is still running.\n{text}".rstrip() if block.status == "running" else text
+        if block.status == "running":
+            return f"The call is still running.\n{text}".rstrip()
+        return text
 
     def _content(self, content: object) -> str:
         if content is None or isinstance(content, str):

@@ -107,7 +107,10 @@ class MessagesRequest(ApiRequest):
             if not (stored := session.stored(self.thread.previous_message_id)):
                 raise ApiError(404, "This session has no thread with that previous_message_id.", _NO_THREAD)
             return Conversation(stored.messages, stored.tools)
-        system = self.system if isinstance(self.system, str) else join_text(self.system, "system")
+        if isinstance(self.system, str):
+            system = self.system
+        else:
+            system = join_text(self.system, "system")
         return Conversation([Message(role="system", content=system)] * bool(system), self.tools)
 
     def answer(self, model: str, turns: Sequence[Turn], template: Template) -> Json:
@@ -117,12 +120,20 @@ class MessagesRequest(ApiRequest):
         prefill = self._prefill
         if reply.reasoning:
             blocks.append({"type": "thinking", "thinking": reply.reasoning, "signature": _SIGNATURE})
-        text = reply.content.lstrip().removeprefix(prefill.lstrip()) if prefill else reply.content
+        if prefill:
+            text = reply.content.lstrip().removeprefix(prefill.lstrip())
+        else:
+            text = reply.content
         if text or not reply.calls:
             blocks.append({"type": "text", "text": text})
         for identity, call in zip(reply.call_ids, reply.calls, strict=True):
             blocks.append({"type": "tool_use", "id": identity, "name": call.name, "input": call.arguments})
-        reason = "tool_use" if reply.calls else "end_turn" if reply.stop is None else "stop_sequence"
+        if reply.calls:
+            reason = "tool_use"
+        elif reply.stop is None:
+            reason = "end_turn"
+        else:
+            reason = "stop_sequence"
         return {
             "id": self._id,
             "type": "message",
@@ -146,7 +157,10 @@ class MessagesRequest(ApiRequest):
 
 def error_body(error: ApiError) -> Json:
     kind = _ERRORS.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    details = {"details": {"error_code": error.code}} if error.code == _NO_THREAD else {}
+    if error.code == _NO_THREAD:
+        details = {"details": {"error_code": error.code}}
+    else:
+        details = {}
     return {"type": "error", "error": {"type": kind, "message": str(error), **details}}
 
 

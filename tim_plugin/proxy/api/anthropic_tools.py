@@ -110,7 +110,9 @@ def change_tools(toolbox: Toolbox, block: Json, is_late: bool) -> str:
         raise unsupported("messages", f"A {block['type']} of the type {change.type[:100]!r} is not served")
     if not tools:
         raise ApiError(400, f"A message refers to {change.name[:100]!r}, which is not in tools.", param="messages")
-    return toolbox.add(tools, is_late) if block["type"] == "tool_addition" else toolbox.remove(tools, is_late)
+    if block["type"] == "tool_addition":
+        return toolbox.add(tools, is_late)
+    return toolbox.remove(tools, is_late)
 
 
 def _read(given: Json, param: str, where: str) -> Tool:

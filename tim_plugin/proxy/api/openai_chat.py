@@ -57,7 +57,9 @@ class ChatRequest(ApiRequest):
     @field_validator("messages", mode="before")
     @classmethod
     def _read_messages(cls, messages: object) -> object:
-        return _with_function_calls(messages) if isinstance(messages, list) else messages
+        if isinstance(messages, list):
+            return _with_function_calls(messages)
+        return messages
 
     def ask(self, session: Session) -> Ask:
         if self.functions and self.tools:
@@ -120,7 +122,10 @@ class ChatRequest(ApiRequest):
             if turn.reply.calls and finish == "stop":
                 finish = "function_call" if self.functions else "tool_calls"
             wanted = self.logprobs or self.top_logprobs
-            log_probs = {"content": token_log_probs(turn, template, self.top_logprobs)} if wanted else None
+            if wanted:
+                log_probs = {"content": token_log_probs(turn, template, self.top_logprobs)}
+            else:
+                log_probs = None
             choices.append(
                 {"index": index, "message": self._message(turn.reply), "logprobs": log_probs, "finish_reason": finish}
             )
@@ -145,7 +150,10 @@ def tool_choice(given: str | Json) -> tuple[object, list[ToolKey] | None]:
 
 
 def _tool_key(given: Any) -> ToolKey:
-    kind = str(given.get("type", "function")) if isinstance(given, dict) else "function"
+    if isinstance(given, dict):
+        kind = str(given.get("type", "function"))
+    else:
+        kind = "function"
     fields = _inner(given, kind)
     namespace = fields.get("namespace")
     return ToolKey(str(fields.get("name", kind)), kind, None if namespace is None else str(namespace))

@@ -52,7 +52,9 @@ class ResponsesRequest(ApiRequest):
     @field_validator("input", mode="before")
     @classmethod
     def _read_input(cls, given: object) -> object:
-        return [{"role": "user", "content": given}] if isinstance(given, str) else given
+        if isinstance(given, str):
+            return [{"role": "user", "content": given}]
+        return given
 
     def ask(self, session: Session) -> Ask:
         conversation = Conversation(session, self.tools)
@@ -115,7 +117,10 @@ class ResponsesRequest(ApiRequest):
         if reply.reasoning is not None:
             content: list[Json] = [{"type": "reasoning_text", "text": reply.reasoning}]
             # Some clients send back only this field, and read nothing into it.
-            sealed = reply.reasoning if "reasoning.encrypted_content" in self.include else None
+            if "reasoning.encrypted_content" in self.include:
+                sealed = reply.reasoning
+            else:
+                sealed = None
             yield {
                 "type": "reasoning",
                 "id": item_id("rs", self._id, "reasoning"),
@@ -125,7 +130,10 @@ class ResponsesRequest(ApiRequest):
             }
         if reply.content or not reply.calls:
             wanted = self.top_logprobs or "message.output_text.logprobs" in self.include
-            log_probs = token_log_probs(turn, template, self.top_logprobs, no_bytes=[]) if wanted else []
+            if wanted:
+                log_probs = token_log_probs(turn, template, self.top_logprobs, no_bytes=[])
+            else:
+                log_probs = []
             content = [{"type": "output_text", "text": reply.content, "annotations": [], "logprobs": log_probs}]
             identity = item_id("msg", self._id, "message")
             yield {"type": "message", "id": identity, "role": "assistant", "status": status, "content": content}

@@ -64,7 +64,7 @@ class ApiRequest(BaseModel):
             request = cls.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
             ask = request.ask(session)
         except ValidationError as error:
-            problem = max(error.errors(include_input=False)[:4], key=lambda each: len(each["loc"]))
+            problem = max(error.errors(include_input=False)[:4], key=lambda found: len(found["loc"]))
             param = ".".join(map(str, problem["loc"]))[:200] or None
             raise ApiError(400, f"{param or 'The body'}: {problem['msg']}.", param=param) from None
         given = {

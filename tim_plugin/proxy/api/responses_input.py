@@ -155,7 +155,10 @@ class Conversation:
         response_id, part = locate_item(item_id)
         stored = self._session.stored(response_id)
         reply = stored.messages[-1] if stored else None
-        calls = {f"call{index}": call for index, call in enumerate(reply.tool_calls or ())} if reply else {}
+        if reply:
+            calls = {f"call{index}": call for index, call in enumerate(reply.tool_calls or ())}
+        else:
+            calls = {}
         if reply and part == "reasoning":
             self._add_reasoning(reply.reasoning_content or "")
         elif reply and part == "message":
@@ -198,7 +201,9 @@ class Conversation:
         return "\n\n".join(filter(None, told))
 
     def _entry_tools(self, entry: _Entry) -> list[Tool]:
-        return read_tools([entry.definition], "input") if entry.definition else self._referred(entry.reference)
+        if entry.definition:
+            return read_tools([entry.definition], "input")
+        return self._referred(entry.reference)
 
     def _referred(self, given: Json) -> list[Tool]:
         reference = parse(_Reference, given, "input", "A reference to a tool")
@@ -216,14 +221,19 @@ class Conversation:
 def _text(content: str | list[Any] | Json | None, takes_images: bool = False) -> str:
     if isinstance(content, dict):
         content = [content]
-    return join_text(content, "input", takes_images) if isinstance(content, list) else content or ""
+    if isinstance(content, list):
+        return join_text(content, "input", takes_images)
+    return content or ""
 
 
 def _result_text(item: Item) -> str:
     text = _text(item.output, takes_images=True)
     if item.type != "apply_patch_call_output":
         return text
-    outcome = "The patch failed." if item.status == "failed" else "The patch was applied."
+    if item.status == "failed":
+        outcome = "The patch failed."
+    else:
+        outcome = "The patch was applied."
     return f"{outcome}\n{text}".rstrip()
 
 
@@ -236,7 +246,10 @@ def _shell_text(output: str | list[Any] | Json | None) -> str:
         lines.append(result.stdout.removesuffix("\n"))
         if result.stderr:
             lines.append("stderr: " + result.stderr.removesuffix("\n"))
-        lines.append("It timed out." if result.outcome.type == "timeout" else f"exit code: {result.outcome.exit_code}")
+        if result.outcome.type == "timeout":
+            lines.append("It timed out.")
+        else:
+            lines.append(f"exit code: {result.outcome.exit_code}")
     return "\n".join(filter(None, lines))
 
 

@@ -33,7 +33,7 @@ class Codec:
         self.marker = _any_of(self.added)
         # SentencePiece puts a space before the start of a text, but not after a special token.
         self._anchor = next(
-            (each.content for each in added.values() if each.content in reserved and not each.rstrip), ""
+            (token.content for token in added.values() if token.content in reserved and not token.rstrip), ""
         )
 
     def escape(self, text: str) -> str:

@@ -62,7 +62,10 @@ class Echoes:
         """With the ids that the model wrote, unless it repeats one: agents take that for a repeated call."""
         for call in reply.calls:
             # Nine letters and digits, as some templates demand.
-            identity = call.id if call.id and call.id not in self._calls else secrets.token_hex(5)[:9]
+            if call.id and call.id not in self._calls:
+                identity = call.id
+            else:
+                identity = secrets.token_hex(5)[:9]
             reply.call_ids.append(identity)
             self._calls[identity] = call
 

@@ -86,7 +86,10 @@ class History:
         reasoning = template.escape(said.reasoning) if said.reasoning else None
         calls: list[tuple[str, str, object]] = []
         if echo is None:
-            content = said.content if message.role == "system" else template.escape(said.content)
+            if message.role == "system":
+                content = said.content
+            else:
+                content = template.escape(said.content)
             calls = [
                 (call.id, call.function.name, parsed(call.function.arguments)) for call in message.tool_calls or ()
             ]
@@ -121,7 +124,10 @@ class History:
         calls = list[tuple[str, str, object]]()
         assert style
         for sent, call, given in zip(message.tool_calls or (), reply.calls, reply.call_ids, strict=True):
-            name = call.name if PLAIN.fullmatch(call.name) and ":" not in call.name else NAME
+            if PLAIN.fullmatch(call.name) and ":" not in call.name:
+                name = call.name
+            else:
+                name = NAME
             identity = call.id if call.id and PLAIN.fullmatch(call.id) else given
             if not PLAIN.fullmatch(identity) or not (style.takes_any_id or re.fullmatch("[a-zA-Z0-9]{9}", identity)):
                 identity = style.writer.trial_id(name, len(calls) % 10)
@@ -162,7 +168,9 @@ class History:
                 raise _unexpected(text[at : at + 200])
             return trail.end()
         ended = ids and ids[-1] in template.stop_ids
-        return at + len(template.trail) if ended and text.startswith(template.trail, at) else at
+        if ended and text.startswith(template.trail, at):
+            return at + len(template.trail)
+        return at
 
     def _append_text(self, text: str, prompt: Prompt, limit: int) -> None:
         template = self._template

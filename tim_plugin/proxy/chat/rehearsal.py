@@ -40,7 +40,10 @@ def load_template(
     template = Template(tokenizer, stop_ids, options)
     spelled = copy.copy(template)
     spelled.codec = _Letters(template.codec)
-    thoughts = ["", _THOUGHT] if template.reasons and template.reasoning_field else [""]
+    if template.reasons and template.reasoning_field:
+        thoughts = ["", _THOUGHT]
+    else:
+        thoughts = [""]
     try:
         exact = [_Rehearsal(spelled, [], thought).run() for thought in thoughts]
     except (TimError, ApiError) as error:
@@ -69,7 +72,7 @@ class _Letters(Codec):
     def encode(self, text: str, starts_prompt: bool = False) -> tuple[int, ...]:
         pieces = re.findall(f"(?s){BREAK}|{self.marker.pattern}|.", text)
         return tuple(
-            self.added[each] if each in self.added else _LETTERS + ord(each) for each in pieces if each != BREAK
+            self.added[piece] if piece in self.added else _LETTERS + ord(piece) for piece in pieces if piece != BREAK
         )
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -125,8 +128,10 @@ class _Rehearsal:
     ) -> tuple[Reply, Mapping[str, object]]:
         """Has the model write `text` for the message `own`, which comes back with any reasoning."""
         template = self._template
-        (prompt, expected) = self._prompt()
-        thinking = {**own, template.reasoning_field or "reasoning_content": self._thought} if self._thought else own
+        prompt, expected = self._prompt()
+        thinking = own
+        if self._thought:
+            thinking = {**own, template.reasoning_field or "reasoning_content": self._thought}
         whole = self._render([*self._own, thinking], False)
         before, close, after = whole.removeprefix(expected).partition(template.think.close)
         if (

@@ -77,7 +77,10 @@ def find_roles(render: Callable[..., str], writer: Writer | None, has_tools: boo
         return True
 
     identity = writer.trial_id(NAME) if writer else "trial"
-    call = writer.message("", [(identity, NAME, ARGUMENTS)]) if writer else dict(ANSWERED)
+    if writer:
+        call = writer.message("", [(identity, NAME, ARGUMENTS)])
+    else:
+        call = dict(ANSWERED)
     exchange = (ASKED, call, {"role": "tool", "content": RESULT, "tool_call_id": identity})
     tool = shows(*exchange)
     later: list[Messages] = [(_FIRST, ASKED, ANSWERED, _LATER, _AGAIN), (ASKED, _LATER)]

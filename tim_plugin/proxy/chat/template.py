@@ -105,7 +105,7 @@ class Template:
     ) -> str:
         try:
             return self._tokenizer.apply_chat_template(
-                [self._blanks | dict(each) if each["role"] == "assistant" else each for each in messages],
+                [self._blanks | dict(message) if message["role"] == "assistant" else message for message in messages],
                 tools=list(tools) or self._no_tools,
                 add_generation_prompt=generation_prompt,
                 tokenize=False,
@@ -140,11 +140,9 @@ class Template:
         """In words, for start-up."""
         if not self.tool_style:
             return f"refused, for the chat template: {self.no_tools}"
-        return (
-            "yes"
-            if self.tool_style.lists_tools
-            else "refused unless a system message describes them, which the chat template does not"
-        )
+        if self.tool_style.lists_tools:
+            return "yes"
+        return "refused unless a system message describes them, which the chat template does not"
 
     def has_option(self, name: str) -> bool:
         return name.isidentifier() and bool(re.search(rf"\b{name}\b", self._source))
@@ -173,7 +171,9 @@ class Template:
             return self.codec.escape(value)
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
-        return list(map(self.escape, value)) if isinstance(value, list | tuple) else value
+        if isinstance(value, list | tuple):
+            return list(map(self.escape, value))
+        return value
 
     def encode(self, text: str, starts_prompt: bool = False) -> tuple[int, ...]:
         return self.codec.encode(text, starts_prompt)

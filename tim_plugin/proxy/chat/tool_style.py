@@ -59,7 +59,9 @@ class Writer:
         return {"role": "assistant", "content": content or self.no_content, "tool_calls": written}
 
     def trial_id(self, name: str, index: int = 0) -> str:
-        return f"functions.{name}:{index}" if self.names_in_ids else f"{ID[:-1]}{index}"
+        if self.names_in_ids:
+            return f"functions.{name}:{index}"
+        return f"{ID[:-1]}{index}"
 
     def _spell(self, calls: Sequence[tuple[str, str, object]], opener: str, closer: str) -> str:
         if opener.endswith("start|>"):  # LFM2 calls as Python does
@@ -70,7 +72,7 @@ class Writer:
             return f"{opener}[{', '.join(listed)}]{closer}"
         objects = [json.dumps({"name": name, "arguments": value}, ensure_ascii=False) for _, name, value in calls]
         if closer:
-            return "\n".join(f"{opener}\n{each}\n{closer}" for each in objects)
+            return "\n".join(f"{opener}\n{call}\n{closer}" for call in objects)
         return f"{opener}[{', '.join(objects)}]"
 
 

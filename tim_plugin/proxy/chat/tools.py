@@ -36,7 +36,10 @@ class Tools:
 
     def read(self, text: str) -> list[Section]:
         """The calls in `text`. If one breaks a `strict` schema, all stay text."""
-        sections = read_sections(self._style.reader, text, self.schemas) if self._style else []
+        if self._style:
+            sections = read_sections(self._style.reader, text, self.schemas)
+        else:
+            sections = []
         strict = [call for section in sections for call in section.calls if call.name in self._strict]
         return sections if all(map(self.fit, strict)) else []
 

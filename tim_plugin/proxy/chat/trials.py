@@ -125,7 +125,10 @@ class Trials:
 
     def space_before(self, writer: Writer | None) -> str:
         """The whitespace that leads to an answer, or with a `writer` to a call."""
-        text = self._opened(self._calling(writer, [(NAME, ARGUMENTS)]), [TOOL]) if writer else self._opened([ANSWERED])
+        if writer:
+            text = self._opened(self._calling(writer, [(NAME, ARGUMENTS)]), [TOOL])
+        else:
+            text = self._opened([ANSWERED])
         opening = text.removesuffix(self._think.skip_opening(text))
         return opening[len(opening.rstrip()) :]
 

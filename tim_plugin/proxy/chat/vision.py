@@ -82,8 +82,10 @@ class Vision:
                 texts, marks = split_marks(content)
                 digests += [given.removeprefix(DIGEST) for given in marks]
                 # Many templates take only text as a tool's result.
-                parts = _as_parts(texts) if message["role"] == "user" else self._in_text.join(texts)
-                message = {**message, "content": parts}
+                if message["role"] == "user":
+                    message = {**message, "content": _as_parts(texts)}
+                else:
+                    message = {**message, "content": self._in_text.join(texts)}
             written.append(message)
         return written, digests
 

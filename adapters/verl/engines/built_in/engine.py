@@ -50,7 +50,7 @@ class BuiltIn(Engine):
 
     def read_weights(self, servers: NamedServers, refreshed: Joins | None = None) -> Held:
         held = workers.wait([server.fingerprint.remote() for server in servers.values()], workers.STEP_SECONDS)
-        return {name: [each] for name, each in zip(servers, held, strict=True)}
+        return {name: [fingerprint] for name, fingerprint in zip(servers, held, strict=True)}
 
     def live_side(self, access: Access, launch: Launch) -> BuiltInSide:
         return BuiltInSide(access)

@@ -60,9 +60,10 @@ class RolloutServer:
         ]
         if len(self._stages) == 1:
             model.to(device)
-        cache_tokens = (
-            affordable_tokens(model, self._stages, config.gpu_memory_utilization) if can_page(model) else None
-        )
+        if can_page(model):
+            cache_tokens = affordable_tokens(model, self._stages, config.gpu_memory_utilization)
+        else:
+            cache_tokens = None
         self.scheduler = Scheduler(
             model.eval(),
             config.max_num_seqs,
