@@ -41,6 +41,7 @@ benchmark: install
 	$(BIN)/python -m benchmarks.cost.driver
 	$(BIN)/python -m benchmarks.corrections
 	$(BIN)/python -m benchmarks.fingerprint
+	$(BIN)/python -m benchmarks.functions
 	$(BIN)/python -m benchmarks.step_overhead --model distilbert/distilgpt2 --steps 5
 	$(BIN)/python -m benchmarks.routing
 	$(BIN)/python -m benchmarks.head
