@@ -99,7 +99,7 @@ def _live(scheduler: Any, action: str) -> tuple[bool, str]:
 
     model = scheduler.tp_worker.model_runner.model
     group = scheduler.tp_worker.model_runner.tp_group
-    place = in_engine.Place(group.first_rank, group.rank_in_group)
+    place = in_engine.RankInGroup(group.first_rank, group.rank_in_group)
     processors = [module for module in model.modules() if hasattr(module, "logprobs_chunk_size")]
     # SGLang scores a prompt in one piece where data-parallel attention gathers all groups' tokens for the head.
     gathers = any(getattr(module, _GATHERS, False) for module in processors)

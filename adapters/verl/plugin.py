@@ -93,8 +93,8 @@ OmegaConf.register_new_resolver(PRESENCE_CHECK, _same_version, replace=True)
 # Optional, since a run without a `tim` config needs none of them. One with it is stopped by `_require_trainer`.
 for hooks, trainer in (("v1", compat.V1_TRAINER), ("v0", compat.V0_TRAINER)):
     patch(f"{trainer}.__init__", expects=("config",))(_build).install_on_import(hooks, optional=True)
-for each in (_run_ppo, _build_separate, _build_rollouter, _require_trainer):
-    each.install_on_import(optional=True)
+for change in (_run_ppo, _build_separate, _build_rollouter, _require_trainer):
+    change.install_on_import(optional=True)
 if os.environ.get(EXACT_ADAPTER) == "1":
     from tim_adapters.verl.engines import sglang_adapter
 

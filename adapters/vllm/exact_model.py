@@ -46,14 +46,14 @@ class TimExactForCausalLM(ServedModel):
         metadata = get_forward_context().attn_metadata
         if not metadata:
             return self.hidden_states(Uncached(), input_ids, positions)
-        step = Step(self._cache_layers, metadata, positions)
+        step = VllmStep(self._cache_layers, metadata, positions)
         return self.hidden_states(step, input_ids, positions)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         return self.logits(hidden_states)
 
 
-class Step:
+class VllmStep:
     """It reads only vLLM's persistent buffers, so a CUDA graph that has captured it follows each later batch."""
 
     def __init__(self, cache_layers: dict[nn.Module, Any], metadata: dict[str, Any], positions: Tensor) -> None:

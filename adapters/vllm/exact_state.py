@@ -97,7 +97,7 @@ class _Backend(exact_model.Backend):
     is_ssm = classmethod(lambda _: True)
 
 
-class _Step(exact_model.Step):
+class _Step(exact_model.VllmStep):
     def __init__(
         self,
         cache_layers: dict[nn.Module, Any],

@@ -11,7 +11,7 @@ import torch
 from pydantic_core import to_json
 
 from tests.fixtures.proxy.stand_in import reply_to
-from tim_plugin.proxy.api.openai_chat import ChatRequest
+from tim_plugin.proxy.api.openai_chat import ChatCompletionRequest
 from tim_plugin.proxy.chat.template import Template
 from tim_plugin.proxy.limits import Limits
 from tim_plugin.proxy.session import Session, Settings
@@ -52,7 +52,9 @@ async def held(tokenizer: Any) -> None:
         for number in range(1, 101):
             messages.append({"role": "user", "content": f"{number:04} " + "The quick brown fox jumps again. " * 30})
             with sessions.use("one") as session:
-                (turn,) = await session.complete(ChatRequest.read(to_json({"messages": messages}), session)[1])
+                (turn,) = await session.complete(
+                    ChatCompletionRequest.read(to_json({"messages": messages}), session)[1]
+                )
             messages.append(turn.reply.message())
             if number in (10, 100):
                 gc.collect()

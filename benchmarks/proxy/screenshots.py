@@ -16,7 +16,7 @@ from transformers import AutoTokenizer, Idefics3Processor
 from benchmarks.hardware import describe
 from tim_plugin.data.images import ImageFile, as_png
 from tim_plugin.hf.loading import load_image_processor
-from tim_plugin.proxy.api.openai_chat import ChatRequest
+from tim_plugin.proxy.api.openai_chat import ChatCompletionRequest
 from tim_plugin.proxy.chat.template import Template
 from tim_plugin.proxy.limits import Limits
 from tim_plugin.proxy.session import Session, Settings
@@ -55,7 +55,9 @@ async def held() -> None:
             messages.append({"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]})
             started = time.perf_counter()
             with sessions.use("one") as session:
-                (turn,) = await session.complete(ChatRequest.read(to_json({"messages": messages}), session)[1])
+                (turn,) = await session.complete(
+                    ChatCompletionRequest.read(to_json({"messages": messages}), session)[1]
+                )
             seconds = time.perf_counter() - started
             messages.append(turn.reply.message())
             if number in (10, 100):

@@ -14,7 +14,7 @@ import psutil
 from pydantic_core import from_json, to_json
 
 from tests.fixtures.proxy.stand_in import MODEL, REPLY_TOKENS, reply_to
-from tim_plugin.proxy.api.openai_chat import ChatRequest
+from tim_plugin.proxy.api.openai_chat import ChatCompletionRequest
 from tim_plugin.proxy.chat.template import Template
 from tim_plugin.proxy.session import Session, Settings
 from tim_plugin.remote.protocol import Answer, Query
@@ -96,7 +96,7 @@ async def long_conversation(tokenizer: Any, repeats: int = 9) -> None:
         body = to_json({"messages": [*messages, {"role": "user", "content": text}]})
         encoded.clear()
         started = time.perf_counter()
-        request, asked = ChatRequest.read(body, session)
+        request, asked = ChatCompletionRequest.read(body, session)
         turns = await session.complete(asked)
         to_json([token for piece in turns[0].pieces for token in piece])
         to_json(whole := request.answer(MODEL, turns, template))

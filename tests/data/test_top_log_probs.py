@@ -9,7 +9,7 @@ from tim_plugin.data.sampling_sets import SamplingSets, truncate
 from tim_plugin.data.set_codec import decode_sets, decode_top, encode_sets, encode_top
 from tim_plugin.data.top_log_probs import TopLogProbs
 from tim_plugin.engine.sampler import Sampling
-from tim_plugin.remote.draws import Draws, Recording
+from tim_plugin.remote.draws import Recording, SamplerOutput
 
 
 @given(st.lists(st.lists(st.sampled_from([0, 255, 256, 65_536, 2**24, 2**31 - 1]), max_size=4), max_size=5))
@@ -38,7 +38,7 @@ def test_the_engine_records_the_top_of_the_distribution_that_it_drew_from(tiny_m
 
 def draws(probabilities, token):
     values, ids = torch.tensor([probabilities]).log().sort(descending=True, stable=True)
-    return Draws(torch.tensor([token]), torch.tensor([probabilities[token]]).log(), ids[:, :3], values[:, :3])
+    return SamplerOutput(torch.tensor([token]), torch.tensor([probabilities[token]]).log(), ids[:, :3], values[:, :3])
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from tests.align import models
 from tim_plugin import make_exact, self_test
-from tim_plugin.exact.obstacles import REFUSED_FAMILIES, obstacle
+from tim_plugin.exact.unsupported import REFUSED_FAMILIES, unsupported_reason
 
 PAGE = Path(__file__).parents[2] / "docs" / "exact-models.md"
 FAMILIES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
@@ -78,7 +78,9 @@ def _refusal(family):
     if family in REFUSED_FAMILIES:
         return REFUSED_FAMILIES[family]
     with torch.device("meta"):
-        return obstacle(AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **_PUBLISHED.get(family, {}))))
+        return unsupported_reason(
+            AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **_PUBLISHED.get(family, {})))
+        )
 
 
 @torch.no_grad()

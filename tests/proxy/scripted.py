@@ -13,7 +13,7 @@ from collections import deque
 import torch
 
 from tim_plugin.proxy import server
-from tim_plugin.proxy.api.openai_chat import ChatRequest
+from tim_plugin.proxy.api.openai_chat import ChatCompletionRequest
 from tim_plugin.proxy.app import create_app
 from tim_plugin.proxy.chat.template import Template
 from tim_plugin.proxy.limits import Limits
@@ -89,7 +89,7 @@ class Talk:
         self.session = Session(template or Template(tokenizer), self.engine, Settings(context_length, **settings))
 
     async def choices(self, messages, **options):
-        request, ask = ChatRequest.read(json.dumps({"messages": messages, **options}).encode(), self.session)
+        request, ask = ChatCompletionRequest.read(json.dumps({"messages": messages, **options}).encode(), self.session)
         return request.answer("m", await self.session.complete(ask), self.session.template)["choices"]
 
     def ask(self, messages, reply, **options):

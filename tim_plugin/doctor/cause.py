@@ -56,7 +56,7 @@ class Pattern:
 
 
 @dataclass(frozen=True)
-class History:
+class RunHistory:
     """`least_lag` has, for each of the trainer's versions, the least lag that the engine declared for any token."""
 
     info: RunInfo
@@ -108,7 +108,7 @@ class Cause:
     cost: Cost = Cost.PASSES
     order: int = 0
     corrupt_rows: Callable[[Table], Array] | None = None
-    from_history: Callable[[History], Finding | None] | None = None
+    from_history: Callable[[RunHistory], Finding | None] | None = None
     from_residual: Callable[[Residual], Finding | None] | None = None
     from_live: Mapping[LiveTest, Callable[[Comparisons], Finding | None]] = field(default_factory=dict)
     image_fixes: Mapping[str, str] = field(default_factory=dict)

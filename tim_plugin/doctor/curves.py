@@ -8,7 +8,7 @@ import numpy as np
 
 from tim_plugin.data.record import Record
 from tim_plugin.doctor.rows import Array
-from tim_plugin.doctor.thresholds import KL_SCALE, Scale
+from tim_plugin.doctor.thresholds import KL_SCALE, MetricScale
 
 TITLES = {
     "reward": "reward",
@@ -60,7 +60,7 @@ class Mismatch:
 
     name: str
     curve: Curve
-    scale: Scale = KL_SCALE
+    scale: MetricScale = KL_SCALE
     resolution: float = 0.0
     includes_updates: bool = False
 

@@ -13,12 +13,12 @@ from tim_plugin.data.findings import UNKNOWN, Finding, Incident, Severity, ranke
 from tim_plugin.data.image_check import ImageDifference
 from tim_plugin.data.run_info import RunInfo
 from tim_plugin.doctor import thresholds
-from tim_plugin.doctor.cause import History
+from tim_plugin.doctor.cause import RunHistory
 from tim_plugin.doctor.causes import all_causes, non_finite, precision, token_shift
 from tim_plugin.doctor.evidence.captures import CaptureStats
 from tim_plugin.doctor.evidence.experiment import AFTER_EXPERIMENTS, Departure, Experiment
 from tim_plugin.doctor.evidence.images import image_proofs
-from tim_plugin.doctor.evidence.patterns import Match, find_defects, find_patterns, match_all, suspect_steps
+from tim_plugin.doctor.evidence.patterns import PatternMatch, find_defects, find_patterns, match_all, suspect_steps
 from tim_plugin.doctor.evidence.timeline import Timeline
 from tim_plugin.doctor.rows import Row
 from tim_plugin.doctor.table import TINY
@@ -100,7 +100,7 @@ def _from_history(evidence: Evidence) -> list[Finding]:
     stats = evidence.stats
     rise = next(iter(evidence.rises), None)
     raised = [row for row in stats.sample if not rise or row.step_key >= rise.step]
-    history = History(evidence.info, rise, bool(raised) and all(row.is_verified for row in raised), stats.least_lag)
+    history = RunHistory(evidence.info, rise, bool(raised) and all(row.is_verified for row in raised), stats.least_lag)
     found = (cause.from_history(history) for cause in all_causes().values() if cause.from_history)
     return list(filter(None, found))
 
@@ -161,7 +161,7 @@ def _is_reproduced(departure: Departure) -> bool:
     return departure.left <= min(_ROUNDED_SHARE * departure.size, _ROUNDED_EFFECT * departure.rounding_effect)
 
 
-def _named_match(matches: Sequence[Match], has_risen: bool, least_share: float = _MOST) -> Finding | None:
+def _named_match(matches: Sequence[PatternMatch], has_risen: bool, least_share: float = _MOST) -> Finding | None:
     """The most particular pattern decides."""
     if not matches:
         return None

@@ -53,7 +53,7 @@ REPRODUCED_SHARE = 1 / 3
 
 
 @dataclass(frozen=True)
-class Scale:
+class MetricScale:
     """How to read a logged measure of the mismatch, where nothing is known of the model or the sampling.
 
     Attributes:
@@ -68,10 +68,10 @@ class Scale:
     alarm: float
 
 
-KL_SCALE = Scale(3, ORDINARY_K3, ANY_MODEL_K3, _ALARM_K3)
+KL_SCALE = MetricScale(3, ORDINARY_K3, ANY_MODEL_K3, _ALARM_K3)
 # Of the mean difference of probabilities, which grows as the root of k3. veRL's FAQ expects under 0.005, and takes
 # over 0.01 for a fault of the engine.
-PROBABILITY_SCALE = Scale(2, 0.005, 0.01, 0.02)
+PROBABILITY_SCALE = MetricScale(2, 0.005, 0.01, 0.02)
 
 
 @dataclass(frozen=True)

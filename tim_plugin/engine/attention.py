@@ -21,7 +21,7 @@ _PADDING_FACTOR = 1.5
 _PADDING_KEYS = 1024
 
 
-class Cache:
+class KVCache:
     """Tensors with a row for each slot. Each is made at its first write, on the device of what is written."""
 
     def __init__(self) -> None:
@@ -45,13 +45,13 @@ class Cache:
 
 
 @dataclass
-class Step:
+class PagedStep:
     """Token t is at `positions[t]` of the sequence whose blocks begin at `blocks[first_blocks[t]]`.
 
     The first `singles` tokens are each the only one of their sequence.
     """
 
-    cache: Cache
+    cache: KVCache
     exact: bool
     positions: Tensor
     first_blocks: Tensor

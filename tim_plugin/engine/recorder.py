@@ -13,7 +13,7 @@ from tim_plugin.hf.routers import find_routers
 from tim_plugin.hf.structure import is_packed_experts
 
 
-class Recorder:
+class StepRouteRecorder:
     """transformers' standard experts module is handed the choice, so there the router need not be intercepted."""
 
     def __init__(self, model: nn.Module) -> None:

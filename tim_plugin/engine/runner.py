@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from tim_plugin.engine.attention import Cache, Step
+from tim_plugin.engine.attention import KVCache, PagedStep
 from tim_plugin.engine.blocks import BLOCK, Blocks
 from tim_plugin.engine.graphs import Graphs
 from tim_plugin.engine.pipeline import Pipeline
-from tim_plugin.engine.recorder import Recorder
+from tim_plugin.engine.recorder import StepRouteRecorder
 from tim_plugin.engine.request import Request
 from tim_plugin.exact.deltanet import delta_nets
-from tim_plugin.exact.model import is_exact, obstacle
+from tim_plugin.exact.model import is_exact, unsupported_reason
 from tim_plugin.hf.precision import fast_matmul
 from tim_plugin.hf.structure import whole_models
 from tim_plugin.hf.types import Model, ModelConfig
@@ -30,7 +30,7 @@ PAGED_FAMILIES = (
 _CPU_CACHE_BYTES = 4 << 30
 
 
-class Chunk(NamedTuple):
+class RequestChunk(NamedTuple):
     request: Request
     start: int
     end: int
@@ -40,7 +40,7 @@ def can_page(model: Model) -> bool:
     if is_exact(model):
         return True
     stock = any(type(whole).__module__.startswith("transformers.") for whole in whole_models(model)[:1])
-    return stock and model.config.model_type in PAGED_FAMILIES and obstacle(model) is None
+    return stock and model.config.model_type in PAGED_FAMILIES and unsupported_reason(model) is None
 
 
 def affordable_tokens(model: Model, stages: Sequence[str | torch.device] = (), share: float = 0.5) -> int:
@@ -71,15 +71,15 @@ class Runner:
     ) -> None:
         self.model = model
         self.blocks = blocks
-        self.cache = Cache()
+        self.cache = KVCache()
         self.pipeline = Pipeline(model, stages) if len(stages) > 1 else None
         self.graphs: Graphs | None = None
         self.is_recurrent = bool(delta_nets(model))
         if self.is_recurrent:  # a shared prefix's keys come without its state
             blocks.share_prefixes = False
-        self._recorder = Recorder(model) if routing_replay else None
+        self._recorder = StepRouteRecorder(model) if routing_replay else None
 
-    def run(self, chunks: list[Chunk]) -> tuple[list[Request], Tensor]:
+    def run(self, chunks: list[RequestChunk]) -> tuple[list[Request], Tensor]:
         """The requests whose last token is among these, and their logits."""
         if (self.blocks.highest + 1) * BLOCK > self.cache.slots:
             self.cache.grow((min(2 * self.blocks.highest, self.blocks.capacity) + 1) * BLOCK)
@@ -98,7 +98,7 @@ class Runner:
             raise
         return ready, torch.cat(logits) if self.pipeline else logits[0]
 
-    def _run(self, chunks: list[Chunk]) -> Tensor:
+    def _run(self, chunks: list[RequestChunk]) -> Tensor:
         ids = [token for request, start, end in chunks for token in request.ids(start, end)]
         positions = [position for _, start, end in chunks for position in range(start, end)]
         sizes = [end - start for _, start, end in chunks]
@@ -130,7 +130,7 @@ class Runner:
     ) -> Tensor:
         model = self.model
         exact = is_exact(self.model)
-        step = Step(self.cache, exact, positions, first_blocks, blocks, singles)
+        step = PagedStep(self.cache, exact, positions, first_blocks, blocks, singles)
         with (
             nullcontext() if exact else fast_matmul(model),
             self.pipeline or nullcontext(),

@@ -10,7 +10,7 @@ from tim_plugin.data.sampling_sets import SamplingSets
 from tim_plugin.engine.blocks import BLOCK, Blocks
 from tim_plugin.engine.padded import PaddedRunner
 from tim_plugin.engine.request import Request
-from tim_plugin.engine.runner import Chunk, Runner, affordable_tokens, can_page
+from tim_plugin.engine.runner import RequestChunk, Runner, affordable_tokens, can_page
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.errors import TimError
 from tim_plugin.exact.model import kernels_of
@@ -129,16 +129,16 @@ class Scheduler:
         self._remove(finished)
         return finished
 
-    def _schedule(self) -> list[Chunk]:
+    def _schedule(self) -> list[RequestChunk]:
         """Oldest first. Blocks are taken only as tokens need them, and the youngest request gives way."""
-        chunks: list[Chunk] = []
+        chunks: list[RequestChunk] = []
         budget = self.max_step_tokens
         preemptions = self.preemptions
         while budget:
             if len(chunks) == len(self.running) and (self.preemptions > preemptions or not self._admit()):
                 break
             request = self.running[len(chunks)]
-            chunk = Chunk(request, request.cached, min(request.length, request.cached + budget))
+            chunk = RequestChunk(request, request.cached, min(request.length, request.cached + budget))
             if self.blocks.extend(request, chunk.end):
                 chunks.append(chunk)
                 budget -= chunk.end - chunk.start

@@ -17,7 +17,7 @@ from tim_plugin.exact.model import kernels_of
 from tim_plugin.exact.scores import LogitMask
 from tim_plugin.hf.dropout import without_dropout
 from tim_plugin.hf.types import Model
-from tim_plugin.serve.traces import Trace, tracing
+from tim_plugin.serve.traces import FingerprintTrace, tracing
 
 # Across the kernels' tiles and the cache's blocks. All are cut from one text, so the longer ones share a prefix.
 _PROMPT_LENGTHS = (67, 1, 21, 6)
@@ -30,7 +30,7 @@ class Evidence:
     """What an engine sampled, and what its modules returned on the way."""
 
     trajectories: list[Trajectory]
-    trace: Trace
+    trace: FingerprintTrace
     temperature: float = 1.0
 
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from tim_plugin.errors import TimError
 from tim_plugin.exact import deltanet, experts, kernels
 from tim_plugin.exact.mode import exact_kernels, stock_kernels
-from tim_plugin.exact.obstacles import obstacle
 from tim_plugin.exact.spans import ATTENTION, Spans, packed_by, spans_from_mask
+from tim_plugin.exact.unsupported import unsupported_reason
 from tim_plugin.hf.loading import require_transformers
 from tim_plugin.hf.structure import is_packed_experts, is_whole_model, whole_models
 from tim_plugin.hf.types import Model
@@ -83,7 +83,7 @@ def check_supported(model: nn.Module) -> None:
     if not whole_models(model):
         raise TimError(f"exact mode needs a Hugging Face model; got {type(model).__name__}")
     require_transformers()
-    if reason := obstacle(model):
+    if reason := unsupported_reason(model):
         raise TimError(f"{whole_models(model)[0].config.model_type} cannot be made exact: {reason}. {_SWITCH_OFF}")
 
 

@@ -25,7 +25,7 @@ from tim_plugin.proxy.turns import Turn, records
 
 _T = TypeVar("_T")
 _PROTOCOLS: dict[str, type[ApiRequest]] = {
-    "chat/completions": openai_chat.ChatRequest,
+    "chat/completions": openai_chat.ChatCompletionRequest,
     "responses": openai_responses.ResponsesRequest,
     "completions": openai_completions.CompletionRequest,
     "messages": anthropic_messages.MessagesRequest,
@@ -59,8 +59,8 @@ def create_app(sessions: Sessions, model: str, key: str | None) -> Starlette:
             with sessions.use(name) as session:
                 session.last_refusal = None
                 try:
-                    asked, ask = await aside(work_size(body), protocol.read, body, session)
-                    turns = await _unless_disconnected(request, session.complete(ask, len(body)))
+                    asked, chat_request = await aside(work_size(body), protocol.read, body, session)
+                    turns = await _unless_disconnected(request, session.complete(chat_request, len(body)))
                 except ApiError as error:
                     session.last_refusal = error
                     raise
@@ -76,8 +76,8 @@ def create_app(sessions: Sessions, model: str, key: str | None) -> Starlette:
         body = await _body(request, sessions.limits.body_bytes)
         await sessions.wake(name, lambda session: anthropic_messages.MessagesRequest.read(body, session)[1])
         with sessions.use(name) as session:
-            _, ask = await aside(work_size(body), anthropic_messages.MessagesRequest.read, body, session)
-            return _json({"input_tokens": await session.count_tokens(ask, len(body))})
+            _, chat_request = await aside(work_size(body), anthropic_messages.MessagesRequest.read, body, session)
+            return _json({"input_tokens": await session.count_tokens(chat_request, len(body))})
 
     async def models(request: Request) -> Response:
         admitted(request)

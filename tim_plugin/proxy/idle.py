@@ -4,14 +4,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from tim_plugin.log import logger
-from tim_plugin.proxy.ask import Ask
+from tim_plugin.proxy.chat_request import ChatRequest
 from tim_plugin.proxy.errors import ApiError
 from tim_plugin.proxy.journal import Journal, read_journal
 from tim_plugin.proxy.session import Session
 from tim_plugin.proxy.store import Store, idle_seconds
 
 # Reads the request that has come for a session. It may refer to that session's stored replies.
-ReadRequest = Callable[[Session], Ask]
+ReadRequest = Callable[[Session], ChatRequest]
 EXPIRED = "session_expired"
 
 
@@ -93,10 +93,10 @@ class IdleSessions:
     def _may_go_on(self, read: ReadRequest) -> bool:
         """False for a request that plainly starts a conversation, which spares reading any journal."""
         try:
-            ask = read(self._start())
+            chat_request = read(self._start())
         except ApiError:  # as when it refers to a stored reply
             return True
-        return ask.raw is not None or any(message.role == "assistant" for message in ask.messages)
+        return chat_request.raw is not None or any(message.role == "assistant" for message in chat_request.messages)
 
     def _unreadable(self, path: Path, error: Exception) -> ApiError:
         assert self._store

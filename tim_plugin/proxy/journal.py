@@ -23,13 +23,13 @@ from tim_plugin.data.route_codec import decode_routes, encode_routes
 from tim_plugin.data.set_codec import decode_sets, encode_sets
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.errors import TimError
-from tim_plugin.proxy.ask import Stored
 from tim_plugin.proxy.chat.codec import shared_items
-from tim_plugin.proxy.chat.echoes import Echo, Ids, Source
+from tim_plugin.proxy.chat.echoes import Echo, EchoSource, Ids
 from tim_plugin.proxy.chat.marks import MARK
 from tim_plugin.proxy.chat.messages import Message
 from tim_plugin.proxy.chat.reply import Reply
-from tim_plugin.proxy.chat.vision import Picture
+from tim_plugin.proxy.chat.vision import PromptImage
+from tim_plugin.proxy.chat_request import Stored
 from tim_plugin.proxy.sampling import COLUMNS, Sample
 from tim_plugin.proxy.turns import Turn
 from tim_plugin.remote.protocol import KeptSets
@@ -92,9 +92,9 @@ class Journal:
     header: Header
     size: int = 0
     _lacks_newline: bool = False
-    _index: dict[Source, int] = field(default_factory=dict)
+    _index: dict[EchoSource, int] = field(default_factory=dict)
     _stored: Stored = field(default_factory=lambda: Stored("", [], []))
-    _images: dict[str, Picture] = field(default_factory=dict)
+    _images: dict[str, PromptImage] = field(default_factory=dict)
 
     def append(self, turns: Sequence[Turn]) -> None:
         """Hands them to the operating system, whole or not at all. Raises OSError."""
@@ -137,7 +137,7 @@ class Journal:
             self._stored = turn.stored or self._stored
             self._images |= {image.digest: image for image in turn.images}
 
-    def _entry(self, turn: Turn, like: Turn | None, new: dict[Source, int]) -> dict[str, Any]:
+    def _entry(self, turn: Turn, like: Turn | None, new: dict[EchoSource, int]) -> dict[str, Any]:
         def index(other: Turn | None) -> int | None:
             if other is None:
                 return None
@@ -183,9 +183,9 @@ class Journal:
             "image_mark": MARK if turn.stored else None,
         }
 
-    def _read_images(self, entry: _Entry, like: Turn | None) -> tuple[Picture, ...]:
+    def _read_images(self, entry: _Entry, like: Turn | None) -> tuple[PromptImage, ...]:
         for digest, (file, placeholder, tokens) in entry.image_files.items():
-            self._images[digest] = Picture(digest, from_base64(file), placeholder, tokens)
+            self._images[digest] = PromptImage(digest, from_base64(file), placeholder, tokens)
         count, digests = entry.images
         if any(digest not in self._images for digest in digests):
             raise TimError("it has an image that the journal lacks")
@@ -217,7 +217,7 @@ class Journal:
                 message.content = message.content.replace(entry.image_mark or MARK, MARK)
             messages = self._stored.messages[:count] + messages
             stored = Stored(name, messages, self._stored.tools if tools is None else tools)
-        source = Source(entry.reply, entry.digest, echoes)
+        source = EchoSource(entry.reply, entry.digest, echoes)
         turn = Turn(source, pieces, sample, entry.sampling, parent, base, entry.routes_from, entry.is_raw, stored)
         turn.images = self._read_images(entry, like)
         return turn

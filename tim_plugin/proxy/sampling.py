@@ -20,7 +20,7 @@ PAUSE_SECONDS = 0.25
 COLUMNS: dict[str, Any] = {"mask": 0, "log_probs": 0.0, "versions": None, "top": ()}
 
 
-class Engine(Protocol):
+class CompletionEngine(Protocol):
     async def generate(self, query: Query) -> Answer:
         """It may run on past a stop string or id, and gives up on the query when cancelled."""
 
@@ -51,7 +51,7 @@ class Sample:
 class Draw:
     """The sampling of one reply. Each part is drawn from the model's own distribution, given all before it."""
 
-    def __init__(self, engine: Engine, query: Query, template: Template) -> None:
+    def __init__(self, engine: CompletionEngine, query: Query, template: Template) -> None:
         self._engine = engine
         self.query = query
         self._template = template

@@ -12,21 +12,21 @@ import anyio
 from tim_plugin.data.trajectory import Trajectory
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.errors import TimError
-from tim_plugin.proxy.ask import Ask, Stored
 from tim_plugin.proxy.chat.codec import shared_items
-from tim_plugin.proxy.chat.echoes import Source
-from tim_plugin.proxy.chat.history import History
+from tim_plugin.proxy.chat.echoes import EchoSource
+from tim_plugin.proxy.chat.history import ChatHistory
 from tim_plugin.proxy.chat.marks import MARK
 from tim_plugin.proxy.chat.messages import IMAGE_ROLES, Message
 from tim_plugin.proxy.chat.prompt import Prompt
 from tim_plugin.proxy.chat.reply import Reply, read_text
 from tim_plugin.proxy.chat.template import Template
 from tim_plugin.proxy.chat.tools import Tools
-from tim_plugin.proxy.chat.vision import Picture
+from tim_plugin.proxy.chat.vision import PromptImage
+from tim_plugin.proxy.chat_request import ChatRequest, Stored
 from tim_plugin.proxy.errors import ApiError, context_full, unsupported, warn_once
 from tim_plugin.proxy.limits import MAX_TURNS
 from tim_plugin.proxy.raw import raw_prompt
-from tim_plugin.proxy.sampling import Draw, Engine, Sample
+from tim_plugin.proxy.sampling import CompletionEngine, Draw, Sample
 from tim_plugin.proxy.steering import Steering
 from tim_plugin.proxy.turns import Turn, branches, shared_tokens
 from tim_plugin.remote.protocol import Query
@@ -65,19 +65,19 @@ class Settings:
 class Session:
     """`write` is given a request's turns before they count. If it raises, they do not."""
 
-    def __init__(self, template: Template, engine: Engine, settings: Settings) -> None:
+    def __init__(self, template: Template, engine: CompletionEngine, settings: Settings) -> None:
         self.template = template
         self._engine = engine
         self._settings = settings
-        self.history = History(template, settings.keep_reasoning)
+        self.history = ChatHistory(template, settings.keep_reasoning)
         self.turns: list[Turn] = []
         self.write: Callable[[Sequence[Turn]], None] = lambda turns: None
         self.last_refusal: ApiError | None = None  # of the latest request
         self._by_reply: dict[Reply, Turn] = {}
         self._stored: dict[str, Turn] = {}
-        self._images: dict[str, Picture] = {}
+        self._images: dict[str, PromptImage] = {}
 
-    def read_images(self, messages: Sequence[Message]) -> dict[str, Picture]:
+    def read_images(self, messages: Sequence[Message]) -> dict[str, PromptImage]:
         """Those of a request, by the digests that then stand for them in its messages."""
         with_images = [message for message in messages if MARK in message.content]
         if not with_images:
@@ -88,23 +88,23 @@ class Session:
             raise unsupported("messages", "Only the user and tools can send images")
         return self.template.vision.read(with_images, self._images, self._settings.context_length)
 
-    async def complete(self, ask: Ask, size: int = 0) -> list[Turn]:
+    async def complete(self, chat_request: ChatRequest, size: int = 0) -> list[Turn]:
         """The request's `n` choices. They are recorded together once all have finished, or not at all."""
-        if len(self.turns) + ask.n > MAX_TURNS:
+        if len(self.turns) + chat_request.n > MAX_TURNS:
             raise ApiError(400, f"A session holds at most {MAX_TURNS} replies. Start another.", "session_full")
-        tools = Tools(ask.tools, self.template, ask.added_tools)
-        tools.check_shown(ask.messages)
-        prompt = await aside(size, self.prompt, ask, self._settings.context_length)
+        tools = Tools(chat_request.tools, self.template, chat_request.added_tools)
+        tools.check_shown(chat_request.messages)
+        prompt = await aside(size, self.prompt, chat_request, self._settings.context_length)
         parent = self._parent(prompt)
         base, routes_from = self._base(prompt, parent)
-        query = self._query(ask, prompt, parent, routes_from)
+        query = self._query(chat_request, prompt, parent, routes_from)
         turns = []
-        for reply, sample in await self._sample(ask, query, tools, prompt.opening):
+        for reply, sample in await self._sample(chat_request, query, tools, prompt.opening):
             self.history.echoes.name_calls(reply)
-            source = Source(reply, prompt.digest, prompt.echoes)
+            source = EchoSource(reply, prompt.digest, prompt.echoes)
             pieces = [*prompt.pieces, reply.ids]
-            is_raw = ask.raw is not None
-            stored = self._shared(ask.stored)
+            is_raw = chat_request.raw is not None
+            stored = self._shared(chat_request.stored)
             turns.append(
                 Turn(source, pieces, sample, query.sampling, parent, base, routes_from, is_raw, stored, prompt.images)
             )
@@ -129,38 +129,42 @@ class Session:
             return None
         return turn.stored._replace(messages=[*turn.stored.messages, Message.model_validate(turn.reply.message())])
 
-    def is_continued_by(self, ask: Ask) -> bool:
+    def is_continued_by(self, chat_request: ChatRequest) -> bool:
         """Whether the request goes on from a turn of this session."""
-        if ask.raw is not None:
-            return bool(self.prompt(ask, self._settings.context_length).replies)
-        return self.history.echoes.goes_on(ask.messages)
+        if chat_request.raw is not None:
+            return bool(self.prompt(chat_request, self._settings.context_length).replies)
+        return self.history.echoes.goes_on(chat_request.messages)
 
-    def prompt(self, ask: Ask, limit: int) -> Prompt:
-        if ask.raw is not None:
-            return raw_prompt(self.template, ask.raw, [turn for turn in self.turns if turn.is_raw], limit)
-        return self.history.prompt(ask.messages, ask.tools, self._options(ask), limit, ask.images)
+    def prompt(self, chat_request: ChatRequest, limit: int) -> Prompt:
+        if chat_request.raw is not None:
+            return raw_prompt(self.template, chat_request.raw, [turn for turn in self.turns if turn.is_raw], limit)
+        return self.history.prompt(
+            chat_request.messages, chat_request.tools, self._options(chat_request), limit, chat_request.images
+        )
 
-    async def count_tokens(self, ask: Ask, size: int) -> int:
-        Tools(ask.tools, self.template)
-        return (await aside(size, self.prompt, ask, 2 * self._settings.context_length)).length
+    async def count_tokens(self, chat_request: ChatRequest, size: int) -> int:
+        Tools(chat_request.tools, self.template)
+        return (await aside(size, self.prompt, chat_request, 2 * self._settings.context_length)).length
 
     def trajectories(self) -> list[Trajectory]:
         return [branch.trajectory() for branch in branches(self.turns)]
 
-    def _options(self, ask: Ask) -> dict[str, Any]:
+    def _options(self, chat_request: ChatRequest) -> dict[str, Any]:
         template = self.template
         options = dict[str, Any]()
-        template.check_options(ask.options)
-        thinking = ask.thinking if ask.effort is None else ask.effort != "none"
+        template.check_options(chat_request.options)
+        thinking = chat_request.thinking if chat_request.effort is None else chat_request.effort != "none"
         if thinking is not None:
             options |= dict.fromkeys([name for name in _THINKING_OPTIONS if template.has_option(name)][:1], thinking)
-        if ask.effort is not None and (thinking or not options):
-            if template.takes_effort(ask.effort):
-                options["reasoning_effort"] = ask.effort
+        if chat_request.effort is not None and (thinking or not options):
+            if template.takes_effort(chat_request.effort):
+                options["reasoning_effort"] = chat_request.effort
             else:
-                message = f"The chat template has no use for the reasoning_effort {ask.effort!r}, which is left out."
+                message = (
+                    f"The chat template has no use for the reasoning_effort {chat_request.effort!r}, which is left out."
+                )
                 warn_once("reasoning_effort", message)
-        return options | dict(ask.options)
+        return options | dict(chat_request.options)
 
     def _shared(self, stored: Stored | None) -> Stored | None:
         """With what the last stored conversation has too held only once."""
@@ -190,7 +194,7 @@ class Session:
                 base, shared = (turn, count) if count > shared else (base, shared)
         return base, max(min(shared, base.routed, prompt.length - 1), 0) if base else 0
 
-    def _query(self, ask: Ask, prompt: Prompt, parent: Turn | None, routes_from: int) -> Query:
+    def _query(self, chat_request: ChatRequest, prompt: Prompt, parent: Turn | None, routes_from: int) -> Query:
         settings = self._settings
         if not prompt.length:
             raise ApiError(400, "The prompt comes to no token at all.", param="messages")
@@ -199,30 +203,41 @@ class Session:
             limit = min(limit, parent.first_start + settings.response_length)
         if prompt.length >= limit:
             raise context_full(limit, prompt.length)
-        room = min(filter(None, (limit - prompt.length, settings.response_length, ask.max_tokens)))
+        room = min(filter(None, (limit - prompt.length, settings.response_length, chat_request.max_tokens)))
         ids = list(chain.from_iterable(prompt.pieces))
-        sampling = replace(settings.sampling, **ask.sampling)
-        query = Query(ids, room, sampling, ask.seed, ask.stop, self.template.stop_ids, routes_from, ask.top)
+        sampling = replace(settings.sampling, **chat_request.sampling)
+        query = Query(
+            ids,
+            room,
+            sampling,
+            chat_request.seed,
+            chat_request.stop,
+            self.template.stop_ids,
+            routes_from,
+            chat_request.top,
+        )
         vision = self.template.vision
         if not vision:
             return query
         return replace(query, images=prompt.images, image_id=vision.token_id)
 
-    async def _sample(self, ask: Ask, query: Query, tools: Tools, opening: str) -> list[tuple[Reply, Sample]]:
+    async def _sample(
+        self, chat_request: ChatRequest, query: Query, tools: Tools, opening: str
+    ) -> list[tuple[Reply, Sample]]:
         async def choice(index: int) -> tuple[Reply, Sample]:
             if index and query.seed is not None:
                 own = replace(query, seed=query.seed + index)
             else:
                 own = query
             draw = Draw(self._engine, own, self.template)
-            if ask.raw is None:
-                return await Steering(draw, self.template, ask.demand, tools, opening).run()
+            if chat_request.raw is None:
+                return await Steering(draw, self.template, chat_request.constraint, tools, opening).run()
             await draw.more()
-            return read_text(self.template, draw.sample.ids, ask.stop), draw.sample
+            return read_text(self.template, draw.sample.ids, chat_request.stop), draw.sample
 
         # Each task costs a turn of the event loop at either end, so a single choice gets none.
-        if ask.n > 1:
-            tasks = [asyncio.create_task(choice(index)) for index in range(ask.n)]
+        if chat_request.n > 1:
+            tasks = [asyncio.create_task(choice(index)) for index in range(chat_request.n)]
         else:
             tasks = []
         try:

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 from pydantic_core import from_json
 
-from tim_plugin.proxy.ask import Demand
 from tim_plugin.proxy.chat.codec import common_start, shared_items
 from tim_plugin.proxy.chat.reply import Reply, read_reply, whole_tokens
 from tim_plugin.proxy.chat.schemas import fits
@@ -19,6 +18,7 @@ from tim_plugin.proxy.chat.template import Template
 from tim_plugin.proxy.chat.tool_format import Section
 from tim_plugin.proxy.chat.tool_style import ARGUMENTS
 from tim_plugin.proxy.chat.tools import Tools
+from tim_plugin.proxy.chat_request import OutputConstraint
 from tim_plugin.proxy.errors import unsupported
 from tim_plugin.proxy.limits import MAX_TOP
 from tim_plugin.proxy.sampling import Draw, Sample
@@ -33,28 +33,32 @@ _WINDOW = 8
 class Steering:
     """`opening` is how the prompt ended."""
 
-    def __init__(self, draw: Draw, template: Template, demand: Demand, tools: Tools, opening: str) -> None:
+    def __init__(
+        self, draw: Draw, template: Template, constraint: OutputConstraint, tools: Tools, opening: str
+    ) -> None:
         self._draw = draw
         self._template = template
-        self._demand = demand
+        self._constraint = constraint
         self._tools = tools
         self._opening = opening
         self._given = 0  # how many characters are settled, so that a stop string in them counts no longer
 
     async def run(self) -> tuple[Reply, Sample]:
         draw = self._draw
-        demand = self._demand
+        constraint = self._constraint
         template = self._template
-        if demand.schema is not None:
+        if constraint.schema is not None:
             await self._matcher("")  # so that a schema is refused whatever the model happens to say
-        if demand.prefill:
+        if constraint.prefill:
             close = template.think.close * template.think.is_open(self._opening)
-            draw.force(template.encode(close + self._space(close) + template.lead + template.escape(demand.prefill)))
+            draw.force(
+                template.encode(close + self._space(close) + template.lead + template.escape(constraint.prefill))
+            )
             self._given = len(template.decode(draw.sample.ids))
-        elif demand.callable and not template.reasons:
+        elif constraint.callable and not template.reasons:
             self._start_call()
-        elif demand.budget is not None and template.reasons:
-            await draw.more(demand.budget)
+        elif constraint.budget is not None and template.reasons:
+            await draw.more(constraint.budget)
             if draw.sample.finish == "length":
                 self._end_reasoning(self._read()[0])
         if draw.sample.finish == "length":
@@ -63,7 +67,7 @@ class Steering:
         if not self._is_met(reply) and (draw.room or not self._is_reasoning(reply)):
             await self._repair(reply)
             reply, sections = self._read()
-        if demand.single and len(reply.calls) > 1:
+        if constraint.single and len(reply.calls) > 1:
             self._keep_text(reply, reply.answer_start + sections[0].first_end, sections[0].closing)
             draw.force(template.ends[1])
             reply, _ = self._read()
@@ -74,13 +78,13 @@ class Steering:
         return read_reply(self._template, draw.sample.ids, self._opening, draw.query.stop, self._tools, self._given)
 
     def _is_met(self, reply: Reply) -> bool:
-        demand = self._demand
-        if demand.callable:
-            return bool(reply.calls) and all(c.name in demand.callable and self._tools.fit(c) for c in reply.calls)
-        if demand.schema is None or reply.calls:
+        constraint = self._constraint
+        if constraint.callable:
+            return bool(reply.calls) and all(c.name in constraint.callable and self._tools.fit(c) for c in reply.calls)
+        if constraint.schema is None or reply.calls:
             return True
         try:
-            return fits(from_json(reply.content, allow_inf_nan=False), demand.schema, demand.schema_param)
+            return fits(from_json(reply.content, allow_inf_nan=False), constraint.schema, constraint.schema_param)
         except ValueError:
             return False
 
@@ -102,7 +106,7 @@ class Steering:
     def _call_start(self) -> str:
         """How a call of any allowed tool starts, up to the id or the arguments, which the model writes itself."""
         template = self._template
-        names = sorted(self._demand.callable)
+        names = sorted(self._constraint.callable)
         assert template.tool_style
         writer = template.tool_style.writer
         first, last, other = (template.trials.spell(writer, [(name, ARGUMENTS)]) for name in (names[0], names[-1], "?"))
@@ -117,7 +121,7 @@ class Steering:
 
     def _space(self, text: str) -> str:
         """What the template puts between `text` and the demanded answer, unless the model has put something there."""
-        style = self._template.tool_style if self._demand.callable else None
+        style = self._template.tool_style if self._constraint.callable else None
         if (self._opening + text)[-1:].isspace() or not (style or self._template.lead):
             return ""
         return self._template.trials.space_before(style.writer if style else None)
@@ -129,7 +133,7 @@ class Steering:
             self._end_reasoning(reply)
             reply, _ = self._read()
         answer = reply.text[reply.answer_start :]
-        if self._demand.callable and template.reasons and not answer.startswith(self._call_start()):
+        if self._constraint.callable and template.reasons and not answer.startswith(self._call_start()):
             self._keep_text(reply, reply.answer_start)
             self._start_call()
             await draw.more()
@@ -142,19 +146,19 @@ class Steering:
         await self._follow(await self._matcher(before), at)
 
     async def _matcher(self, before: str) -> "Matcher":
-        demand = self._demand
+        constraint = self._constraint
         template = self._template
-        param = "tool_choice" if demand.callable else demand.schema_param
+        param = "tool_choice" if constraint.callable else constraint.schema_param
         if not find_spec("llguidance"):
             raise unsupported(param, "It needs llguidance. In a clone of tim-plugin, run `pip install '.[proxy]'`")
 
         def build() -> "Matcher":
             from tim_plugin.proxy import grammar
 
-            if demand.callable:
-                schemas = {name: self._tools.schemas[name] for name in demand.callable}
+            if constraint.callable:
+                schemas = {name: self._tools.schemas[name] for name in constraint.callable}
                 return grammar.Matcher(template, grammar.call_grammar(template, schemas, before), param)
-            text = grammar.json_grammar(demand.schema or {}, before + template.lead, template.trail)
+            text = grammar.json_grammar(constraint.schema or {}, before + template.lead, template.trail)
             return grammar.Matcher(template, text, param)
 
         return await asyncio.to_thread(build)
@@ -181,4 +185,4 @@ class Steering:
                 draw.cut(at)
                 window = _WINDOW
                 if has_top or matcher.is_complete:  # or else it is sampled once more, to learn the likeliest tokens
-                    draw.force(matcher.choose(likeliest) or self._template.ends[bool(self._demand.callable)])
+                    draw.force(matcher.choose(likeliest) or self._template.ends[bool(self._constraint.callable)])

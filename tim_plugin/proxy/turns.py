@@ -14,11 +14,11 @@ from tim_plugin.data.image_check import RowImages
 from tim_plugin.data.routes import pad_routes
 from tim_plugin.data.trajectory import Trajectory
 from tim_plugin.engine.sampler import Sampling
-from tim_plugin.proxy.ask import Stored
 from tim_plugin.proxy.chat.codec import shared_items
-from tim_plugin.proxy.chat.echoes import Ids, Source
+from tim_plugin.proxy.chat.echoes import EchoSource, Ids
 from tim_plugin.proxy.chat.reply import Reply
-from tim_plugin.proxy.chat.vision import Picture
+from tim_plugin.proxy.chat.vision import PromptImage
+from tim_plugin.proxy.chat_request import Stored
 from tim_plugin.proxy.sampling import COLUMNS, Sample
 
 
@@ -33,7 +33,7 @@ class Turn:
     images: the prompt's, in order. Turns share them.
     """
 
-    source: Source
+    source: EchoSource
     pieces: list[Ids]
     sample: Sample
     sampling: Sampling
@@ -42,7 +42,7 @@ class Turn:
     routes_from: int = 0
     is_raw: bool = False
     stored: Stored | None = None
-    images: tuple[Picture, ...] = ()
+    images: tuple[PromptImage, ...] = ()
 
     def __post_init__(self) -> None:
         self.length = sum(map(len, self.pieces))

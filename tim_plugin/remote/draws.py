@@ -41,7 +41,7 @@ class Recording(NamedTuple):
         return max(self.top, sampling.top_k + spare if self.derives_sets(sampling) else 0)
 
 
-class Draws(NamedTuple):
+class SamplerOutput(NamedTuple):
     """The sampled tokens, their log-probs, and what else is known of each draw."""
 
     tokens: Tensor
@@ -53,18 +53,18 @@ class Draws(NamedTuple):
     def top(self, count: int) -> TopLogProbs:
         return TopLogProbs.from_dense(self.ids[:, :count], self.values[:, :count])
 
-    def over_possible(self, is_exact: bool = False) -> "Draws":
+    def over_possible(self, is_exact: bool = False) -> "SamplerOutput":
         """For log-probs from after top-k and top-p, as vLLM's: the set is the tokens that still have one."""
         draws = self._over(self.values > FLOOR)
         return self._replace(sets=draws.sets) if is_exact else draws
 
-    def over_nucleus(self, sampling: Sampling) -> "Draws":
+    def over_nucleus(self, sampling: Sampling) -> "SamplerOutput":
         """For log-probs from before them, as SGLang's, whose top-p counts probabilities that top-k has not rescaled."""
         probs = self.values.exp()
         within = torch.arange(probs.shape[1]) < sampling.top_k
         return self._over(within & (probs.cumsum(-1) - probs <= sampling.top_p))
 
-    def over_given(self, kept: Sequence[Sequence[int]], log_probs: Tensor) -> "Draws":
+    def over_given(self, kept: Sequence[Sequence[int]], log_probs: Tensor) -> "SamplerOutput":
         """With the engine's own sets, and its log-probs over them."""
         if len(kept) != len(self.tokens):
             raise TimError(f"the engine returned {len(kept)} sampling sets for {len(self.tokens)} tokens")
@@ -72,9 +72,9 @@ class Draws(NamedTuple):
         rows = torch.arange(len(kept)) << 32
         inside = torch.isin(rows[:, None] + self.ids, rows.repeat_interleave(sets.sizes) + sets.ids)
         values = (self.values + (log_probs - self.log_probs)[:, None]).where(inside, -torch.inf)
-        return Draws(self.tokens, log_probs, self.ids, values, sets)
+        return SamplerOutput(self.tokens, log_probs, self.ids, values, sets)
 
-    def _over(self, kept: Tensor) -> "Draws":
+    def _over(self, kept: Tensor) -> "SamplerOutput":
         """A tie at the edge may put the sampled token outside `kept`. It joins the set, as in SGLang's own record."""
         is_sampled = self.ids == self.tokens[:, None]
         kept = torch.cat([kept | is_sampled, ~is_sampled.any(-1, keepdim=True)], 1)
@@ -82,4 +82,4 @@ class Draws(NamedTuple):
         values = torch.cat([self.values, self.log_probs[:, None]], 1).where(kept, -torch.inf)
         total = values.logsumexp(-1, keepdim=True)
         sets = SamplingSets(ids[kept].int(), kept.sum(-1, dtype=torch.int32))
-        return Draws(self.tokens, self.log_probs - total[:, 0], self.ids, (values - total)[:, :-1], sets)
+        return SamplerOutput(self.tokens, self.log_probs - total[:, 0], self.ids, (values - total)[:, :-1], sets)

@@ -7,7 +7,7 @@ import torch
 from tim_plugin.data.batch import FLOOR
 from tim_plugin.data.sampling_sets import truncate
 from tim_plugin.engine.sampler import Sampling
-from tim_plugin.remote.draws import Draws
+from tim_plugin.remote.draws import SamplerOutput
 from tim_plugin.remote.protocol import Answer, KeptSets
 
 # Under this, only the likeliest token and its ties are possible. Log-probs from after top-k show that.
@@ -41,7 +41,7 @@ def derive_sets(answer: Answer, sampling: Sampling, mode: LogProbMode) -> KeptSe
         best = values[:, :1]
         log_probs = (log_probs - best[:, 0]) / sampling.temperature
         values = truncate((values - best) / sampling.temperature, sampling.top_p, sampling.top_k)
-    draws = Draws(tokens, log_probs, ids, values)
+    draws = SamplerOutput(tokens, log_probs, ids, values)
     if mode is LogProbMode.TEMPERED:
         draws = draws.over_nucleus(sampling)
     else:

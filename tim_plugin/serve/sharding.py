@@ -36,7 +36,7 @@ class Group(Protocol):
     def all_reduce(self, input_: Tensor) -> Tensor: ...
 
 
-class Cut(NamedTuple):
+class ShardSpec(NamedTuple):
     """Piece `piece` of `pieces` along `dim`, from each of `segments` equal parts. A short last piece is padded."""
 
     dim: int
@@ -68,7 +68,7 @@ class Sharding:
     """
 
     def __init__(self, model: Model, group: Group | None, expert_parallel: bool = False) -> None:
-        self.cuts: dict[nn.Parameter, Cut] = {}
+        self.cuts: dict[nn.Parameter, ShardSpec] = {}
         self.local: set[nn.Module] = set()
         self._local_blocks: set[nn.Module] = set()
         self.size = group.world_size if group else 1
@@ -105,27 +105,27 @@ class Sharding:
             return attended
         return self._gather(attended.flatten(1)).unflatten(1, (-1, attended.shape[2]))
 
-    def _head_cut(self, heads: int, dim: int = 0) -> Cut:
+    def _head_cut(self, heads: int, dim: int = 0) -> ShardSpec:
         """Ranks share a head where there are fewer heads than ranks."""
         if heads % self.size and self.size % heads:
             raise TimError(f"{heads} attention heads cannot be split over {self.size} ranks. Choose another number")
         pieces = min(heads, self.size)
-        return Cut(dim, self._rank * pieces // self.size, pieces)
+        return ShardSpec(dim, self._rank * pieces // self.size, pieces)
 
     def _gather(self, x: Tensor) -> Tensor:
         return self._group.all_gather(x.contiguous(), -1)
 
-    def _cut_rows(self, layer: nn.Module, cut: Cut) -> None:
+    def _cut_rows(self, layer: nn.Module, cut: ShardSpec) -> None:
         self.cuts |= dict.fromkeys(layer.parameters(), cut)
 
     def _split_linear(self, layer: nn.Linear, may_pad: bool) -> None:
         width = layer.out_features
         if may_pad or width % self.size == 0:
-            self._cut_rows(layer, Cut(0, self._rank, self.size))
+            self._cut_rows(layer, ShardSpec(0, self._rank, self.size))
             layer.register_forward_hook(lambda _, __, output: self._gather(output)[..., :width].contiguous())
 
     def _split_embedding(self, embedding: nn.Embedding) -> None:
-        cut = Cut(0, self._rank, self.size)
+        cut = ShardSpec(0, self._rank, self.size)
         rows = cut.size(embedding.num_embeddings)
         self.cuts[embedding.weight] = cut  # type: ignore[index]
         embedding.padding_idx = None  # it only stops a gradient
@@ -155,7 +155,7 @@ class Sharding:
 
     def _split_delta_net(self, layer: Any) -> None:
         for parameter, lengths in split_heads(layer, self.size).items():
-            self.cuts[parameter] = Cut(0, self._rank, self.size, lengths=lengths)
+            self.cuts[parameter] = ShardSpec(0, self._rank, self.size, lengths=lengths)
         self._join_at(layer, layer.out_proj)
 
     def _join_at(self, block: nn.Module, joining: nn.Module) -> None:
@@ -163,9 +163,9 @@ class Sharding:
         joining.register_forward_pre_hook(lambda _, inputs: self._gather(inputs[0]))
         self.local |= set(block.modules()) - {joining, block}
 
-    def _local_cut(self, block: Any, projection: str) -> Cut:
+    def _local_cut(self, block: Any, projection: str) -> ShardSpec:
         if projection in _BLOCKS["down_proj"]:
-            return Cut(0, self._rank, self.size)
+            return ShardSpec(0, self._rank, self.size)
         heads = self._config.num_attention_heads
         if projection != "q_proj":
             heads //= getattr(block, "num_key_value_groups", 1)
@@ -186,10 +186,10 @@ class Sharding:
         count = len(weights["down_proj"])
         for name, weight in weights.items():
             if expert_parallel:
-                cut = Cut(0, self._rank, self.size)
+                cut = ShardSpec(0, self._rank, self.size)
             else:
                 segments = 2 if are_halves and name.startswith("gate_up") else 1
-                cut = Cut(output_dim if weight.dim() == 3 else 1, self._rank, self.size, segments)
+                cut = ShardSpec(output_dim if weight.dim() == 3 else 1, self._rank, self.size, segments)
             # Gate and up come in pairs, also where they are interleaved.
             unit = 2 if name.startswith("gate_up") and not expert_parallel else 1
             if weight.shape[cut.dim] % (unit * self.size):

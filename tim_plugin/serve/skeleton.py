@@ -8,7 +8,7 @@ from torch import nn
 
 from tim_plugin.errors import TimError
 from tim_plugin.hf.types import Model, ModelConfig
-from tim_plugin.serve.sharding import Cut
+from tim_plugin.serve.sharding import ShardSpec
 
 
 def stock_config(path: str, overrides: Mapping[str, Any]) -> ModelConfig:
@@ -52,8 +52,8 @@ def _on_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
 
 
 def allocate(
-    model: Model, cuts: Mapping[nn.Parameter, Cut], dtype: torch.dtype, device: torch.device
-) -> dict[str, Cut]:
+    model: Model, cuts: Mapping[nn.Parameter, ShardSpec], dtype: torch.dtype, device: torch.device
+) -> dict[str, ShardSpec]:
     """Gives each parameter zeroed memory for this rank's share. Returns the cuts under all of the parameters' names."""
     allocated: dict[nn.Parameter, nn.Parameter] = {}  # tied parameters stay tied
     named_cuts = {}

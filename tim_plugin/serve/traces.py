@@ -14,7 +14,7 @@ from tim_plugin.hf import structure
 
 
 @dataclass
-class Trace:
+class FingerprintTrace:
     """A fingerprint of each row that each module returned, in the order in which the modules first returned.
 
     Rows are compared as sets, so it does not matter how either side laid its tokens out.
@@ -23,12 +23,12 @@ class Trace:
     rows: dict[str, set[int]] = field(default_factory=dict)
     classes: dict[str, str] = field(default_factory=dict)
 
-    def add(self, other: "Trace") -> None:
+    def add(self, other: "FingerprintTrace") -> None:
         for name, rows in other.rows.items():
             self.rows.setdefault(name, set()).update(rows)
         self.classes |= other.classes
 
-    def require_within(self, other: "Trace", sides: str) -> None:
+    def require_within(self, other: "FingerprintTrace", sides: str) -> None:
         for name, rows in self.rows.items():
             if missing := rows - other.rows.get(name, rows):
                 raise TimError(
@@ -44,15 +44,15 @@ def plain_name(name: str) -> str:
 
 
 @contextmanager
-def tracing(model: nn.Module) -> Iterator[Trace]:
-    trace = Trace()
+def tracing(model: nn.Module) -> Iterator[FingerprintTrace]:
+    trace = FingerprintTrace()
     with tracing_into(model, lambda: trace):
         yield trace
 
 
 @contextmanager
 def tracing_into(
-    model: nn.Module, current: Callable[[], Trace | None], skipped: Collection[nn.Module] = ()
+    model: nn.Module, current: Callable[[], FingerprintTrace | None], skipped: Collection[nn.Module] = ()
 ) -> Iterator[None]:
     """Each output goes to the trace that `current` gives at that time, if any."""
 

@@ -7,19 +7,19 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tim_plugin.errors import TimError
-from tim_plugin.serve.sharding import Cut
+from tim_plugin.serve.sharding import ShardSpec
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 # What PEFT adds to a name.
 _PEFT = re.compile(r"^base_model\.model\.|\.base_layer|(?<=\.lora_[AB])\.default")
 
 
-class Place(NamedTuple):
+class WeightTarget(NamedTuple):
     """Where a sent tensor goes: `part` of the model's tensor `whole`, or nowhere if another rank has it."""
 
     whole: Tensor
     part: Tensor | None
-    cut: Cut | None = None
+    cut: ShardSpec | None = None
     is_one_expert: bool = False
 
     def write(self, name: str, values: Tensor) -> int:
@@ -34,12 +34,14 @@ class Place(NamedTuple):
         return own.numel()
 
 
-def find_place(state: Mapping[str, Tensor], name: str, cuts: Mapping[str, Cut] | None = None) -> Place | None:
+def find_place(
+    state: Mapping[str, Tensor], name: str, cuts: Mapping[str, ShardSpec] | None = None
+) -> WeightTarget | None:
     """None if the model has no such tensor. Syncs send experts one by one, and transformers packs them."""
     cuts = cuts or {}
     name = _PEFT.sub("", name)
     if name in state:
-        return Place(state[name], state[name], cuts.get(name))
+        return WeightTarget(state[name], state[name], cuts.get(name))
     if not (expert := _EXPERT.fullmatch(name)):
         return None
     prefix, number, kind = expert.groups()
@@ -51,15 +53,15 @@ def find_place(state: Mapping[str, Tensor], name: str, cuts: Mapping[str, Cut] |
     if cut and cut.dim == 0:
         piece, index = divmod(index, len(whole))
         if piece != cut.piece:
-            return Place(whole, None)
+            return WeightTarget(whole, None)
         cut = None
     elif cut:
         cut = cut._replace(dim=cut.dim - 1, segments=1)
     part = whole[index] if kind == "down" else whole[index].chunk(2)[kind == "up"]
-    return Place(whole, part, cut, is_one_expert=True)
+    return WeightTarget(whole, part, cut, is_one_expert=True)
 
 
-def require_place(state: Mapping[str, Tensor], name: str, cuts: Mapping[str, Cut] | None = None) -> Place:
+def require_place(state: Mapping[str, Tensor], name: str, cuts: Mapping[str, ShardSpec] | None = None) -> WeightTarget:
     if (place := find_place(state, name, cuts)) is None:
         raise TimError(f"the sync sent {name}, which the engine's model does not have")
     return place

@@ -13,7 +13,7 @@ from tim_plugin.align.shadow import shadowed
 from tim_plugin.errors import describe
 from tim_plugin.serve.model import ServedModel
 from tim_plugin.serve.step import Step
-from tim_plugin.serve.traces import Trace, tracing_into
+from tim_plugin.serve.traces import FingerprintTrace, tracing_into
 
 # The self-test's own steps are fewer and smaller than this. Others may be running beside them.
 _MOST_STEPS = 64
@@ -25,13 +25,13 @@ END = json.dumps({})
 class TracedStep(NamedTuple):
     positions: list[int]
     ids: list[int]
-    trace: Trace
+    trace: FingerprintTrace
 
 
 class _Witness:
     def __init__(self, model: ServedModel) -> None:
         self.steps: list[TracedStep] = []
-        self._current: Trace | None = None
+        self._current: FingerprintTrace | None = None
         self._hidden_states = model.hidden_states
         self._logits = model.logits
         self.hooks = ExitStack()
@@ -42,7 +42,7 @@ class _Witness:
     def _begin_step(self, step: Step, ids: Tensor, positions: Tensor) -> Tensor:
         self._current = None
         if len(self.steps) < _MOST_STEPS and len(ids) <= _MOST_TOKENS:
-            self._current = Trace()
+            self._current = FingerprintTrace()
             self.steps.append(TracedStep(positions.tolist(), ids.tolist(), self._current))
         return self._hidden_states(step, ids, positions)
 
@@ -92,12 +92,12 @@ def _result(model: ServedModel, request: dict[str, str], on_new_buffers: Callabl
     ]
 
 
-def trace_of(ranks: Iterable[Any], sequences: Iterable[Sequence[int]]) -> Trace:
+def trace_of(ranks: Iterable[Any], sequences: Iterable[Sequence[int]]) -> FingerprintTrace:
     """From each rank's result for `END`: the steps that held nothing but tokens of `sequences`."""
     tokens = {token for sequence in sequences for token in enumerate(sequence)}
-    whole = Trace()
+    whole = FingerprintTrace()
     for steps in ranks:
         for positions, ids, rows, classes in steps:
             if tokens.issuperset(zip(positions, ids, strict=True)):
-                whole.add(Trace(rows, classes))
+                whole.add(FingerprintTrace(rows, classes))
     return whole

@@ -8,7 +8,7 @@ from tim_adapters.verl.settings import Launch
 from tim_plugin.data.sampling_sets import SamplingSets
 from tim_plugin.data.set_codec import encode_sets, encode_top
 from tim_plugin.engine.sampler import Sampling
-from tim_plugin.remote.draws import Draws, Recording
+from tim_plugin.remote.draws import Recording, SamplerOutput
 
 # The top-k of a launch that has only top-p. Neither engine records a set with no bound.
 SET_LIMIT = 256
@@ -39,7 +39,7 @@ def derive(launch: Launch, speculates: bool) -> None:
         launch.set("rollout.top_k", SET_LIMIT)
 
 
-def as_fields(draws: Draws, recording: Recording, sampling: Sampling) -> dict[str, str]:
+def as_fields(draws: SamplerOutput, recording: Recording, sampling: Sampling) -> dict[str, str]:
     fields = {}
     if recording.top:
         fields[TOP_FIELD] = encode_top(draws.top(recording.top))

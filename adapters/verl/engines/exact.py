@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tim_adapters.verl import workers
 from tim_adapters.verl.engines import requests
-from tim_adapters.verl.engines.live import Ask
+from tim_adapters.verl.engines.live import AskServer
 from tim_adapters.verl.settings import ROOT, Launch
 from tim_plugin import TimError
 from tim_plugin.data.trajectory import Trajectory
@@ -95,7 +95,7 @@ def refuse_options(launch: Launch, options: str, harmless: Mapping[str, tuple[ob
 
 def sample_evidence(
     server: ActorHandle,
-    ask: Ask,
+    ask: AskServer,
     abort: requests.Abort,
     prompts: list[list[int]],
     temperature: float,

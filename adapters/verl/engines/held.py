@@ -8,10 +8,10 @@ from typing import Any
 from tim_adapters.verl import workers
 from tim_plugin.guard.weights.fingerprints import Fingerprint
 
-Ask = Callable[[Any], Awaitable[list[str]]]
+ReadServer = Callable[[Any], Awaitable[list[str]]]
 
 
-def read_servers(servers: Sequence[Any], ask: Ask) -> list[list[Fingerprint]]:
+def read_servers(servers: Sequence[Any], ask: ReadServer) -> list[list[Fingerprint]]:
     """Each server's ranks. Servers that hold the same share one list."""
     digests = workers.call_each(servers, _read, ask, seconds=workers.STEP_SECONDS)
     distinct = dict(zip(digests, servers, strict=True))
@@ -20,7 +20,7 @@ def read_servers(servers: Sequence[Any], ask: Ask) -> list[list[Fingerprint]]:
     return [ranks[digest] for digest in digests]
 
 
-def _read(server: Any, ask: Ask) -> bytes:
+def _read(server: Any, ask: ReadServer) -> bytes:
     server.tim_held = workers.in_server_loop(server, ask)
     return hashlib.sha256(" ".join(server.tim_held).encode()).digest()
 

@@ -13,11 +13,11 @@ from tim_adapters.verl import workers
 from tim_adapters.verl.engines import requests
 from tim_plugin import TimError
 from tim_plugin.doctor.live import in_engine
-from tim_plugin.doctor.live.sides import Answer, TraceRequest
+from tim_plugin.doctor.live.sides import EngineAnswer, TraceRequest
 from tim_plugin.hf.settings import Settings
 
 # Given a server and a request for `in_engine.answer`: each rank's reply.
-Ask = Callable[[Any, str], Awaitable[list[str]]]
+AskServer = Callable[[Any, str], Awaitable[list[str]]]
 
 
 class Access(NamedTuple):
@@ -35,7 +35,7 @@ class ServerSide:
     access: Access
     temperature: float
     abort: requests.Abort
-    ask: Ask | None
+    ask: AskServer | None
 
     def __post_init__(self) -> None:
         self.is_idle = self.access.is_idle
@@ -46,26 +46,26 @@ class ServerSide:
     def settings(self) -> Settings:
         return {key: value for rank in self._ask("settings") for key, value in rank.items()}
 
-    def prefill(self, watch: TraceRequest, seconds: float) -> Answer:
+    def prefill(self, watch: TraceRequest, seconds: float) -> EngineAnswer:
         if self.ask is None:
             in_engine.require_short(watch)
         output, answer = self._generate(watch, seconds, max_tokens=1, prompt_logprobs=0)
         answer.log_probs = [0.0, *(scores[0] for scores in requests.prompt_log_probs(output, watch.ids))]
         return answer
 
-    def decode(self, watch: TraceRequest, tokens: int, seconds: float) -> Answer:
+    def decode(self, watch: TraceRequest, tokens: int, seconds: float) -> EngineAnswer:
         output, answer = self._generate(watch, seconds, max_tokens=tokens, logprobs=True, ignore_eos=True)
         answer.ids = watch.ids + list(output.token_ids)
         answer.log_probs = [0.0] * len(watch.ids) + output.log_probs
         return answer
 
-    def _generate(self, watch: TraceRequest, seconds: float, **params: object) -> tuple[Any, Answer]:
+    def _generate(self, watch: TraceRequest, seconds: float, **params: object) -> tuple[Any, EngineAnswer]:
         greedy = {"temperature": 0.0, **params}
         request = partial(requests.generate, [self.access.server], self.abort, watch.ids, greedy, seconds)
         [output], trace = in_engine.traced(self._ask, watch, request)
         if not output.token_ids:
             raise TimError("it aborted the request")
-        return output, Answer(watch.ids, [], trace, output.extra_fields.get("global_steps"))
+        return output, EngineAnswer(watch.ids, [], trace, output.extra_fields.get("global_steps"))
 
     def _ask(self, request: object) -> list[Any]:
         if self.ask is None:

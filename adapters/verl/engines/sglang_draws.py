@@ -9,7 +9,7 @@ import torch
 from tim_adapters.patch import Original, patch
 from tim_adapters.verl.engines.draws import as_fields, sampling_of
 from tim_plugin.engine.sampler import Sampling
-from tim_plugin.remote.draws import Draws, Recording
+from tim_plugin.remote.draws import Recording, SamplerOutput
 
 # For the answer that this task is about to give.
 _fields: ContextVar[dict[str, str] | None] = ContextVar("tim_fields", default=None)
@@ -44,7 +44,9 @@ def _read(meta: dict[str, Any], recording: Recording, sampling: Sampling) -> dic
     top = meta.get("output_top_logprobs") or [[]] * len(steps)
     ids = torch.tensor([[entry[1] for entry in step] for step in top], dtype=torch.long)
     values = torch.tensor([[entry[0] for entry in step] for step in top])
-    draws = Draws(torch.tensor([step[1] for step in steps]), torch.tensor([step[0] for step in steps]), ids, values)
+    draws = SamplerOutput(
+        torch.tensor([step[1] for step in steps]), torch.tensor([step[0] for step in steps]), ids, values
+    )
     if recording.derives_sets(sampling) and recording.exact and sampling.top_k > 1:  # SGLang takes 1 for greedy
         draws = draws.over_possible(is_exact=True)
     elif recording.derives_sets(sampling):

@@ -9,7 +9,7 @@ from tim_adapters.patch import Original, patch
 from tim_adapters.verl.engines.draws import as_fields, sampling_of
 from tim_plugin import TimError
 from tim_plugin.engine.sampler import Sampling
-from tim_plugin.remote.draws import Draws, Recording
+from tim_plugin.remote.draws import Recording, SamplerOutput
 
 _SERVER = "verl.workers.rollout.vllm_rollout.vllm_async_server"
 # Of the request that this task is serving, if it is recorded.
@@ -53,7 +53,7 @@ def _read(
     # The sampled token comes first at each position.
     ids = torch.tensor(completion.logprobs.token_ids).view(count, -1)
     values = torch.tensor(completion.logprobs.logprobs).view(count, -1)
-    draws = Draws(ids[:, 0], values[:, 0], ids[:, 1:], values[:, 1:])
+    draws = SamplerOutput(ids[:, 0], values[:, 0], ids[:, 1:], values[:, 1:])
     if recording.derives_sets(sampling):
         draws = draws.over_possible(recording.exact)
     elif recording.native and sampling.truncates:

@@ -55,7 +55,7 @@ class WorkerExtension(vLLMColocateWorkerExtension):
     def tim_live(self, request: str) -> str:
         runner = self.model_runner
         group = get_tp_group()
-        place = in_engine.Place(group.first_rank, group.rank_in_group)
+        place = in_engine.RankInGroup(group.first_rank, group.rank_in_group)
         blocks = nullcontext if prompt_scores.scores_in_blocks(runner) else None
         return in_engine.answer(runner.get_model(), request, place, blocks)
 

@@ -8,7 +8,7 @@ import torch
 
 from tim_plugin.data.findings import Finding, Side
 from tim_plugin.data.run_info import RunInfo
-from tim_plugin.doctor.cause import Cause, History, Residual
+from tim_plugin.doctor.cause import Cause, Residual, RunHistory
 from tim_plugin.doctor.live.comparisons import Comparisons
 from tim_plugin.doctor.rescore.changes import Change, Description, Pass
 from tim_plugin.doctor.rescore.fit import Fit
@@ -45,7 +45,7 @@ def declared(info: RunInfo, k3: float, excess: str) -> Finding | None:
     return Finding(NAME, "engine", 1, evidence, FIX, setting=info.unmatched_quantization)
 
 
-def from_history(history: History) -> Finding | None:
+def from_history(history: RunHistory) -> Finding | None:
     """A checkpoint that was saved in 16 bits loses nothing to rounding until it has been updated."""
     if not history.rise or history.rise.step > _SECOND_STEP or not history.is_verified:
         return None

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from tim_plugin.data.findings import Finding, Side
-from tim_plugin.doctor.cause import Cause, Cost, History
+from tim_plugin.doctor.cause import Cause, Cost, RunHistory
 from tim_plugin.doctor.rescore.changes import Change, Description, Pass, Stage
 from tim_plugin.doctor.rescore.edits import (
     edited_weights,
@@ -34,7 +34,7 @@ _LAYER_RUNS = 12
 _PART_OF_WHOLE = 2
 
 
-def from_history(history: History) -> Finding | None:
+def from_history(history: RunHistory) -> Finding | None:
     if found := _from_versions(history.least_lag, history.info.max_lag):
         return found
     if not history.rise or history.is_verified:

@@ -22,7 +22,7 @@ _ENDS = ("start", "end", "middle")
 
 
 @dataclass(frozen=True)
-class Cut(Change):
+class CutPrompt(Change):
     """Prompts lose tokens at their start, end or middle: `count` of them, or if it `keeps`, all but those."""
 
     end: str
@@ -50,9 +50,9 @@ def trials(fit: Fit) -> Iterator[Change]:
     powers = [1 << power for power in range(3, length.bit_length())][-3:]
     even = np.linspace(1, max(length - 2, 1), _STARTS).round().astype(int).tolist()
     for end in _ENDS:
-        for kept in fit.climb(functools.partial(Cut, end, True), {*powers, *even}, (1, length - 1)):
-            yield Cut(end, True, kept)
-            yield Cut(end, False, length - kept)
+        for kept in fit.climb(functools.partial(CutPrompt, end, True), {*powers, *even}, (1, length - 1)):
+            yield CutPrompt(end, True, kept)
+            yield CutPrompt(end, False, length - kept)
 
 
 CAUSE = Cause(NAME, trials=trials, order=9)

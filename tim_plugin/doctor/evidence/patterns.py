@@ -19,7 +19,7 @@ _MOST_TOKENS = 1 << 18  # enough for any pattern, and quick to search
 _BULK = 0.9
 
 
-class Match(NamedTuple):
+class PatternMatch(NamedTuple):
     pattern: Pattern
     finding: Finding
 
@@ -28,7 +28,7 @@ class Match(NamedTuple):
 class Patterns:
     """`matches` has the most particular first. `large_gap` describes the gap, if it is beyond rounding."""
 
-    matches: list[Match] = field(default_factory=list)
+    matches: list[PatternMatch] = field(default_factory=list)
     large_gap: str | None = None
 
 
@@ -79,15 +79,15 @@ def find_patterns(stats: CaptureStats, rises: Sequence[Rise], is_wanted: Callabl
     return Patterns(matches, _describe(table) if is_large else None)
 
 
-def match_all(table: Table) -> list[Match]:
+def match_all(table: Table) -> list[PatternMatch]:
     return list(_matches(table, lambda _: True))
 
 
-def _matches(table: Table, is_sought: Callable[[Pattern], bool]) -> Iterator[Match]:
+def _matches(table: Table, is_sought: Callable[[Pattern], bool]) -> Iterator[PatternMatch]:
     patterns = (pattern for cause in all_causes().values() for pattern in cause.patterns)
     for pattern in sorted(filter(is_sought, patterns), key=lambda pattern: pattern.rank):
         if len(table) and (finding := pattern.find(table)):
-            yield Match(pattern, finding)
+            yield PatternMatch(pattern, finding)
 
 
 def _describe(table: Table) -> str:

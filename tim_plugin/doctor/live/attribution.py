@@ -40,7 +40,7 @@ def attribute_side(compared: Comparisons) -> tuple[Side, str]:
     if len(lines[0].ids) > _EAGER_TOKENS:
         return "unknown", "The rows are too long to check the trainer's attention kernel."
     scores = experiments.score(lines, changes={"_attn_implementation": "eager"}, hidden_ids=())
-    if not scores.obstacle:
+    if not scores.unsupported_reason:
         plain = experiments.column(scores.log_probs)
         engine = compared.columns["prefill"][: len(plain)]
         own = compared.columns["alone"][: len(plain)]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tim_plugin.data.diagnoses import Location, Phase
-from tim_plugin.doctor.live.sides import Answer, EngineSide, Job, Line, Scores, TraceRequest, TrainerSide
+from tim_plugin.doctor.live.sides import EngineAnswer, EngineSide, Job, Line, Scores, TraceRequest, TrainerSide
 from tim_plugin.doctor.locate.compare import Errors, judge, rounding
 from tim_plugin.doctor.locate.sites import FINAL
 from tim_plugin.doctor.locate.traces import Trace
@@ -78,8 +78,8 @@ class Experiments:
         self.location: Location | None = None
         self.decoded: tuple[Array, Array] | None = None  # new tokens' log-probs: as decoded, and by prefill
         self._has_failed = False
-        self._answers: list[Answer] = []
-        self._decoding: Answer | None = None
+        self._answers: list[EngineAnswer] = []
+        self._decoding: EngineAnswer | None = None
         self._size = rounding(case.dtypes)
         self.table = _examined(case)
         self.lines = [self._line(index) for index in range(len(self.table.rows))]

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from tim_plugin.align.shadow import shadowed
 from tim_plugin.doctor.live.sides import ROUTER_BIAS, SCORED_BLOCK, TraceRequest
-from tim_plugin.doctor.locate.hooks import Hooks, Spot, flat_layout
+from tim_plugin.doctor.locate.hooks import SiteHooks, Spot, flat_layout
 from tim_plugin.doctor.locate.sites import boundaries, decoder_of
 from tim_plugin.doctor.locate.traces import Trace
 from tim_plugin.errors import BrokenJobError, TimError, describe
@@ -29,17 +29,17 @@ _STOP_ATTEMPTS = 3
 # A context in which the engine scores a prompt `SCORED_BLOCK` tokens at a time.
 Blocks = Callable[[], AbstractContextManager[object]]
 # Sends a request for `answer` to each of an engine's ranks, and returns their results.
-Ask = Callable[[object], list[Any]]
+AskRanks = Callable[[object], list[Any]]
 
 
-class Place(NamedTuple):
+class RankInGroup(NamedTuple):
     """A rank's tensor-parallel group, by any number that its members share, and its rank in that."""
 
     group: int = 0
     rank: int = 0
 
 
-_ALONE = Place()
+_ALONE = RankInGroup()
 
 
 def held_settings(model: nn.Module) -> Settings:
@@ -50,7 +50,7 @@ def held_settings(model: nn.Module) -> Settings:
     return {ROUTER_BIAS: "bfloat16" if all(in_bfloat16(bias).equal(bias) for bias in biases) else "float32"}
 
 
-def answer(model: nn.Module, request: str, place: Place = _ALONE, blocks: Blocks | None = nullcontext) -> str:
+def answer(model: nn.Module, request: str, place: RankInGroup = _ALONE, blocks: Blocks | None = nullcontext) -> str:
     """Carry out a request in JSON. The ranks exchange nothing, so that a failure on one cannot keep another waiting.
 
     Nothing is raised, since that would end the engine: the reply has a `result`, a `refusal` or an `error`.
@@ -63,7 +63,7 @@ def answer(model: nn.Module, request: str, place: Place = _ALONE, blocks: Blocks
         return json.dumps({"error": describe(error)})
 
 
-def _result(model: Any, request: Any, place: Place, blocks: Blocks | None) -> object:
+def _result(model: Any, request: Any, place: RankInGroup, blocks: Blocks | None) -> object:
     if request == "settings":
         return read_settings(model.config) | held_settings(model)
     state = vars(model)
@@ -77,7 +77,7 @@ def _result(model: Any, request: Any, place: Place, blocks: Blocks | None) -> ob
     watch = TraceRequest(**request["watch"])
     if blocks is None:
         require_short(watch)
-    state[_RECORDER] = Recorder(model, watch, blocks or nullcontext)
+    state[_RECORDER] = TraceRecorder(model, watch, blocks or nullcontext)
     return None
 
 
@@ -101,7 +101,7 @@ def _encoded(trace: Trace | None, keys: list[str] | None) -> str | None:
     return part.encode() if kept else None
 
 
-class Recorder:
+class TraceRecorder:
     """Traces one request among those that the engine runs, from now until `stop`."""
 
     def __init__(self, model: nn.Module, watch: TraceRequest, blocks: Blocks = nullcontext) -> None:
@@ -113,7 +113,7 @@ class Recorder:
         backbone = plain_modules(model)[decoder_of(model)[0]]
         with ExitStack() as stack:
             stack.enter_context(blocks())
-            stack.enter_context(Hooks(boundaries([model]), self._record, whole=False).attached())
+            stack.enter_context(SiteHooks(boundaries([model]), self._record, whole=False).attached())
             stack.enter_context(shadowed(backbone, "forward", partial(self._forward, backbone.forward)))
             for module in model.modules():
                 if getattr(module, "do_not_compile", None) is False:  # vLLM's compiled code would skip the hooks
@@ -170,7 +170,7 @@ def read_answers(replies: list[str]) -> list[Any]:
     return [reply["result"] for reply in parsed]
 
 
-def traced(ask: Ask, watch: TraceRequest, run: Callable[[], Any]) -> tuple[Any, Trace | None]:
+def traced(ask: AskRanks, watch: TraceRequest, run: Callable[[], Any]) -> tuple[Any, Trace | None]:
     """What `run` returns, and the trace of the request that it makes. The hooks come off whatever happens."""
     try:
         ask({"watch": asdict(watch)})
@@ -180,7 +180,7 @@ def traced(ask: Ask, watch: TraceRequest, run: Callable[[], Any]) -> tuple[Any, 
     return result, _take(ask, ranks)
 
 
-def _stop(ask: Ask) -> list[Any]:
+def _stop(ask: AskRanks) -> list[Any]:
     for _ in range(_STOP_ATTEMPTS):
         try:
             return ask("stop")
@@ -189,7 +189,7 @@ def _stop(ask: Ask) -> list[Any]:
     raise BrokenJobError(f"the engine has died, or its hooks cannot be taken off: {reason}")
 
 
-def _take(ask: Ask, ranks: list[Any]) -> Trace | None:
+def _take(ask: AskRanks, ranks: list[Any]) -> Trace | None:
     """Where a group's ranks hold the same, that is the tensor. Where not, each holds a part of its sum."""
     groups: dict[int, list[int]] = defaultdict(list)
     for index, rank in enumerate(ranks):

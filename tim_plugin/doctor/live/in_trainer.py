@@ -12,7 +12,7 @@ from tim_plugin.doctor.live.in_engine import held_settings
 from tim_plugin.doctor.live.inputs import plain_inputs
 from tim_plugin.doctor.live.sides import DROPOUT, FOREIGN_CODE, RESTORED, ROUTER_BIAS, SPECIAL_IDS, Job, Line, Scores
 from tim_plugin.doctor.locate.compare import ActivationPatcher, NoiseInjector
-from tim_plugin.doctor.locate.hooks import Hooks, Spot, flat_layout
+from tim_plugin.doctor.locate.hooks import SiteHooks, Spot, flat_layout
 from tim_plugin.doctor.locate.sites import FINAL, Site, boundaries, router_of
 from tim_plugin.doctor.locate.traces import Trace
 from tim_plugin.doctor.rescore.edits import replaced
@@ -69,7 +69,7 @@ class RankScorer:
             try:
                 stack.enter_context(self._changed(dict(job.changes)))
             except TimError as error:
-                return Scores(obstacle=str(error))
+                return Scores(unsupported_reason=str(error))
             for module in [layer for chunk in self._chunks for layer in random_modules(chunk)] * job.with_dropout:
                 stack.callback(setattr, module, "training", module.training)
                 module.training = True
@@ -79,7 +79,7 @@ class RankScorer:
             sites = self._sites()
             errors: list[Exception] = []
             for line in job.lines:
-                self._run_alone(line, job, sites, scores, partial(Hooks, whole=False, errors=errors))
+                self._run_alone(line, job, sites, scores, partial(SiteHooks, whole=False, errors=errors))
             if errors:
                 raise errors[0]
             return scores
@@ -90,7 +90,9 @@ class RankScorer:
         except TimError:  # a stage of a pipeline may hold no layer
             return []
 
-    def _run_alone(self, line: Line, job: Job, sites: list[Site], scores: Scores, hooks: Callable[..., Hooks]) -> None:
+    def _run_alone(
+        self, line: Line, job: Job, sites: list[Site], scores: Scores, hooks: Callable[..., SiteHooks]
+    ) -> None:
         kept = Trace(line.kept)
         visit: Callable[[Spot, Tensor], Tensor | None] = NoiseInjector(job.size) if job.tap == "shake" else _leave
         patcher = ActivationPatcher(line.trace or Trace(line.kept), self._layout)

@@ -13,7 +13,7 @@ from tim_plugin.align.head import fp32_linear
 from tim_plugin.align.routing import replay_routes
 from tim_plugin.doctor.live import in_engine
 from tim_plugin.doctor.live.in_trainer import RankScorer
-from tim_plugin.doctor.live.sides import SCORED_BLOCK, Answer, Job, Line, Scores, TraceRequest
+from tim_plugin.doctor.live.sides import SCORED_BLOCK, EngineAnswer, Job, Line, Scores, TraceRequest
 from tim_plugin.doctor.rescore.scorer import token_log_probs
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.engine.scheduler import Request, Scheduler
@@ -61,7 +61,7 @@ class ModelEngine:
         return self._ask("settings")[0]
 
     @torch.no_grad()
-    def prefill(self, watch: TraceRequest, seconds: float = 0) -> Answer:
+    def prefill(self, watch: TraceRequest, seconds: float = 0) -> EngineAnswer:
         ids = torch.tensor(watch.ids, device=self.model.device)
         positions = torch.arange(len(ids), device=ids.device)[None]
 
@@ -70,13 +70,13 @@ class ModelEngine:
                 return self.model(input_ids=ids[None], position_ids=positions, use_cache=False).logits[0]
 
         logits, trace = in_engine.traced(self._ask, watch, forward)
-        return Answer(watch.ids, _token_log_probs(logits, ids, 1.0).tolist(), trace)
+        return EngineAnswer(watch.ids, _token_log_probs(logits, ids, 1.0).tolist(), trace)
 
-    def decode(self, watch: TraceRequest, tokens: int, seconds: float = 0) -> Answer:
+    def decode(self, watch: TraceRequest, tokens: int, seconds: float = 0) -> EngineAnswer:
         request = Request(watch.ids, tokens, Sampling(), seed=0)
         _, trace = in_engine.traced(self._ask, watch, lambda: Scheduler(self.model).run([request]))
         row = request.trajectory()
-        return Answer(list(row.token_ids), list(row.rollout_log_probs), trace)
+        return EngineAnswer(list(row.token_ids), list(row.rollout_log_probs), trace)
 
     def _ask(self, request: object) -> list[Any]:
         return in_engine.read_answers([in_engine.answer(self.model, json.dumps(request))])

@@ -80,7 +80,7 @@ def _find_setting(experiments: Experiments, is_far: bool, noise: float) -> Diffe
             scores = experiments.score(lines, changes=suspect.changes)
         else:
             scores = None
-        if scores is None or scores.obstacle:
+        if scores is None or scores.unsupported_reason:
             untestable += [suspect] * (suspect.is_seen and is_far)
             continue
         values = experiments.column(scores.log_probs)

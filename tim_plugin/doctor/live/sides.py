@@ -41,7 +41,7 @@ class TraceRequest:
 
 
 @dataclass
-class Answer:
+class EngineAnswer:
     """`log_probs` line up with `ids`, prompt included. `version` is that of the engine's weights, if it says."""
 
     ids: list[int]
@@ -60,9 +60,9 @@ class EngineSide(Protocol):
 
     def settings(self) -> Settings: ...
 
-    def prefill(self, watch: TraceRequest, seconds: float) -> Answer: ...
+    def prefill(self, watch: TraceRequest, seconds: float) -> EngineAnswer: ...
 
-    def decode(self, watch: TraceRequest, tokens: int, seconds: float) -> Answer:
+    def decode(self, watch: TraceRequest, tokens: int, seconds: float) -> EngineAnswer:
         """Greedily, or from a seed of its own, so that the engine's random state stays as it is."""
 
 
@@ -100,7 +100,7 @@ class Job:
 
 @dataclass
 class Scores:
-    """For each line, as far as a rank has them. `obstacle` says why the job could not be run.
+    """For each line, as far as a rank has them. `unsupported_reason` says why the job could not be run.
 
     For a job with `hidden_ids`, `inputs` are those that the framework got wrong, or None if they could not be seen.
     """
@@ -108,14 +108,16 @@ class Scores:
     log_probs: list[Tensor] = field(default_factory=list)
     hidden: list[Trace] = field(default_factory=list)
     errors: list[Errors] = field(default_factory=list)
-    obstacle: str | None = None
+    unsupported_reason: str | None = None
     inputs: set[FedInput] | None = None
 
     @classmethod
     def joined(cls, ranks: Sequence["Scores"]) -> "Scores":
         """Of the ranks of one copy of the model."""
         whole = cls(next((scores.log_probs for scores in ranks if scores.log_probs), []), ranks[0].hidden)
-        whole.obstacle = next((scores.obstacle for scores in ranks if scores.obstacle), None)
+        whole.unsupported_reason = next(
+            (scores.unsupported_reason for scores in ranks if scores.unsupported_reason), None
+        )
         whole.inputs = ranks[0].inputs
         seen = set()
         for rank in ranks:

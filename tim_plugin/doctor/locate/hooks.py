@@ -48,7 +48,7 @@ def with_rows(values: Tensor, dim: int, rows: Tensor) -> Tensor:
     return result
 
 
-class Hooks:
+class SiteHooks:
     """A failing visitor changes nothing, so that the ranks of a model stay in step. Its error is raised afterwards.
 
     With `whole`, every tensor that goes in or out is shown. Without, only the hidden states are.

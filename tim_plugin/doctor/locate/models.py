@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tim_plugin.data.diagnoses import Location, Phase
 from tim_plugin.data.trajectory import Trajectory
 from tim_plugin.doctor.locate.compare import ActivationPatcher, Errors, judge, rounding
-from tim_plugin.doctor.locate.hooks import Hooks, Spot, Visitor
+from tim_plugin.doctor.locate.hooks import SiteHooks, Spot, Visitor
 from tim_plugin.doctor.locate.sites import TOWER, every_module
 from tim_plugin.doctor.locate.tower import TowerTrace, patch_layout
 from tim_plugin.doctor.locate.traces import Trace
@@ -141,7 +141,7 @@ def _tapped(model: Model, visit: Visitor) -> Iterator[Callable[..., Any]]:
         visit(Spot("logits", head, head.rpartition(".")[2]), output.logits)
         return output
 
-    with Hooks(every_module(model), visit, whole=True).attached(), fast_matmul(model):
+    with SiteHooks(every_module(model), visit, whole=True).attached(), fast_matmul(model):
         yield run
 
 

@@ -8,7 +8,7 @@ from tim_plugin.data.findings import Incident
 from tim_plugin.doctor.checkpoints import Checkpoints
 from tim_plugin.doctor.curves import Curve, Curves
 from tim_plugin.doctor.logs import console, events, file_logger, files, launches, metrics, names, wandb_csv
-from tim_plugin.doctor.logs.files import Format
+from tim_plugin.doctor.logs.files import LogFormat
 from tim_plugin.doctor.logs.log_file import MAX_BYTES, LogFile
 from tim_plugin.errors import TimError
 
@@ -56,11 +56,11 @@ def read_log(path: Path, run: str | None = None) -> RunLog:
     every = [log for logs in by_format.values() for log in logs]
     for log in every:
         log.drop_superseded()
-    usable = {kind: [log for log in by_format[kind] if names.CURVES & log.columns.keys()] for kind in Format}
+    usable = {kind: [log for log in by_format[kind] if names.CURVES & log.columns.keys()] for kind in LogFormat}
     if not any(usable.values()):
         raise _why_unusable(path, every, notes)
     joins = {
-        kind: launches.join(launches.in_order(logs), has_all_metrics=kind is not Format.CSV)
+        kind: launches.join(launches.in_order(logs), has_all_metrics=kind is not LogFormat.CSV)
         for kind, logs in usable.items()
         if logs
     }
@@ -69,7 +69,7 @@ def read_log(path: Path, run: str | None = None) -> RunLog:
     # A chart's export may hold only the guard's metrics or the times of saving.
     logs = launches.in_order([log for log in by_format[kind] if log.steps])
     if len(logs) > len(usable[kind]):
-        joined = launches.join(logs, has_all_metrics=kind is not Format.CSV)
+        joined = launches.join(logs, has_all_metrics=kind is not LogFormat.CSV)
     _require_one_run(path, logs, joined)
     notes += [note for log in by_format[kind] for note in log.notes]
     if others := [other.value for other in joins if other is not kind]:
@@ -87,8 +87,8 @@ def read_log(path: Path, run: str | None = None) -> RunLog:
     )
 
 
-def _read_files(path: Path, run: str | None, notes: list[str]) -> dict[Format, list[LogFile]]:
-    by_format: dict[Format, list[LogFile]] = defaultdict(list)
+def _read_files(path: Path, run: str | None, notes: list[str]) -> dict[LogFormat, list[LogFile]]:
+    by_format: dict[LogFormat, list[LogFile]] = defaultdict(list)
     is_folder = path.is_dir()
     for file in files.walk(path) if is_folder else [path]:
         try:
@@ -101,12 +101,16 @@ def _read_files(path: Path, run: str | None, notes: list[str]) -> dict[Format, l
     return by_format
 
 
-def _read_file(path: Path, kind: Format, run: str | None) -> list[LogFile]:
+def _read_file(path: Path, kind: LogFormat, run: str | None) -> list[LogFile]:
     if path.stat().st_size > MAX_BYTES:
         raise TimError(f"{path} is larger than {MAX_BYTES >> 30} GiB, the most that is read as a log. Pass a part")
-    if kind is Format.CSV:
+    if kind is LogFormat.CSV:
         return wandb_csv.read(path, run)
-    readers = {Format.FILE_LOGGER: file_logger.read, Format.TENSORBOARD: events.read, Format.CONSOLE: console.read}
+    readers = {
+        LogFormat.FILE_LOGGER: file_logger.read,
+        LogFormat.TENSORBOARD: events.read,
+        LogFormat.CONSOLE: console.read,
+    }
     return [readers[kind](path)]
 
 

@@ -21,7 +21,7 @@ _CAPTURE_KEY = re.compile(r'"(token_ids|input)"\s*:')
 _CONSOLE_NAME = re.compile(r".*\.(log|out|err|txt|stdout|o[0-9]+)(\.[0-9]+)?(\.gz)?", re.IGNORECASE | re.DOTALL)
 
 
-class Format(Enum):
+class LogFormat(Enum):
     """Of equally complete logs of one run, the earlier format is read."""
 
     FILE_LOGGER = "the file logger's JSON Lines"
@@ -30,13 +30,13 @@ class Format(Enum):
     CONSOLE = "console log"
 
 
-def identify(path: Path, is_named: bool) -> Format | None:
+def identify(path: Path, is_named: bool) -> LogFormat | None:
     """None is a capture, a dump or the like. Any other text may be a console log, if it `is_named` by the user."""
     if path.suffix == SUFFIX or not path.is_file():  # a pipe can be read only once
         return None
     with path.open("rb") as file:
         if events.is_event_file(file.peek(64)):
-            return Format.TENSORBOARD
+            return LogFormat.TENSORBOARD
         if pickles.is_pickle(file):
             return None
         head = _head(file)
@@ -45,11 +45,11 @@ def identify(path: Path, is_named: bool) -> Format | None:
     if starts_as_json and _CAPTURE_KEY.search(head) and not console.STEP.search(head):
         return None
     if any(map(file_logger.is_entry, lines[:5])):
-        return Format.FILE_LOGGER
+        return LogFormat.FILE_LOGGER
     if wandb_csv.find_header(lines):
-        return Format.CSV
+        return LogFormat.CSV
     if is_named or _CONSOLE_NAME.fullmatch(path.name) or (console.STEP.search(head) and not starts_as_json):
-        return Format.CONSOLE
+        return LogFormat.CONSOLE
     return None
 
 

@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
-from tim_plugin.doctor.thresholds import KL_SCALE, PROBABILITY_SCALE, Scale
+from tim_plugin.doctor.thresholds import KL_SCALE, PROBABILITY_SCALE, MetricScale
 
 
 class MismatchNames(NamedTuple):
     """Names for one quantity, so each may fill the steps that the others lack."""
 
     names: tuple[str, ...]
-    scale: Scale
+    scale: MetricScale
 
 
 REWARD = ("critic/score/mean", "critic/rewards/mean")

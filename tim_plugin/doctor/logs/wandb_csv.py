@@ -19,7 +19,7 @@ _RUNS_SHOWN = 10
 
 
 @dataclass(frozen=True)
-class Header:
+class CsvHeader:
     line: int
     delimiter: str
     cells: list[str]
@@ -32,7 +32,7 @@ class _Column:
     name: str
 
 
-def find_header(lines: Iterable[str]) -> Header | None:
+def find_header(lines: Iterable[str]) -> CsvHeader | None:
     """The first line that has a known metric, or else a step, as one of several cells."""
     for number, line in enumerate(itertools.islice(lines, _HEADER_LINES), 1):
         for delimiter in _DELIMITERS:
@@ -43,7 +43,7 @@ def find_header(lines: Iterable[str]) -> Header | None:
             cells = [cell.strip() for cell in cells]
             has_step = any(cell.lower() in _STEP_COLUMNS for cell in cells)
             if len(cells) > 1 and (_columns(cells) or (has_step and number == 1)):
-                return Header(number, delimiter, cells)
+                return CsvHeader(number, delimiter, cells)
     return None
 
 
@@ -96,7 +96,7 @@ def _columns(cells: list[str]) -> list[_Column]:
     return [column for column in columns if column.name in names.ALL]
 
 
-def _step_index(header: Header, path: Path) -> int:
+def _step_index(header: CsvHeader, path: Path) -> int:
     cells = [cell.lower() for cell in header.cells]
     for name in _STEP_COLUMNS:
         if name in cells:
@@ -129,7 +129,7 @@ def _by_launch(columns: list[_Column]) -> list[list[_Column]]:
     return list(launches.values())
 
 
-def _number(cells: list[str], index: int, header: Header, path: Path, line: int) -> float:
+def _number(cells: list[str], index: int, header: CsvHeader, path: Path, line: int) -> float:
     try:
         return float(cells[index])
     except ValueError:

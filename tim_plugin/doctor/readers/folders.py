@@ -42,7 +42,7 @@ class _Doubtful(Exception):
 
 
 @dataclass
-class Source:
+class CaptureSource:
     """One file, or the files that the ranks of slime or Miles wrote for one step."""
 
     files: list[Path]
@@ -53,8 +53,8 @@ class Source:
 class Listing:
     """`anomalies` are the guard's files, and `sources` all others that hold rows."""
 
-    sources: list[Source] = field(default_factory=list)
-    anomalies: list[Source] = field(default_factory=list)
+    sources: list[CaptureSource] = field(default_factory=list)
+    anomalies: list[CaptureSource] = field(default_factory=list)
     passed_over: int = 0
     has_text_rollouts: bool = False
 
@@ -71,7 +71,7 @@ class Listing:
 def list_folder(folder: Path, notes: list[str]) -> Listing:
     listing = Listing()
     doubts: list[str] = []
-    steps: dict[tuple[Path, str, object], Source] = {}
+    steps: dict[tuple[Path, str, object], CaptureSource] = {}
     for path in sorted(_candidates(folder, doubts)):
         try:
             kind, step = _identify(path)
@@ -83,12 +83,12 @@ def list_folder(folder: Path, notes: list[str]) -> Listing:
         else:
             sources = listing.sources
         if kind is _Kind.ROWS:
-            sources.append(Source([path]))
+            sources.append(CaptureSource([path]))
         elif kind is _Kind.ONE_RANK:
             # Two runs are told apart by their folders, or by the words in their files' names.
             key = path.parent, re.sub(r"\d+", "", path.name), step
             if key not in steps:
-                steps[key] = Source([], is_by_rank=True)
+                steps[key] = CaptureSource([], is_by_rank=True)
                 sources.append(steps[key])
             steps[key].files.append(path)
         else:

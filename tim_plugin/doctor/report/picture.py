@@ -29,7 +29,7 @@ _MOST_DECADES = 8
 
 
 @dataclass(frozen=True)
-class Mark:
+class ChartMark:
     x: float
     label: str = ""
     kind: str = ""
@@ -47,7 +47,7 @@ class Panel:
     path: str
     highest: str
     lowest: str
-    move: Mark | None
+    move: ChartMark | None
     non_finite: list[float]
     limit: tuple[float, str] | None
 
@@ -55,11 +55,11 @@ class Panel:
 @dataclass(frozen=True)
 class Picture:
     panels: list[Panel]
-    ticks: list[Mark]
-    incidents: list[Mark]
-    checkpoints: list[Mark]
-    restarts: list[Mark]
-    turn: Mark | None
+    ticks: list[ChartMark]
+    incidents: list[ChartMark]
+    checkpoints: list[ChartMark]
+    restarts: list[ChartMark]
+    turn: ChartMark | None
     left: int = _LEFT
     right: int = _RIGHT
     top: int = _TOP
@@ -77,12 +77,12 @@ class _Axis:
     def x(self, step: float) -> float:
         return float(self.places(np.array(step)))
 
-    def ticks(self) -> list[Mark]:
+    def ticks(self) -> list[ChartMark]:
         rough = max((self.last - self.first) / _TICKS, 1)
         power = 10 ** math.floor(math.log10(rough))
         distance = next(power * digit for digit in (1, 2, 5, 10) if power * digit >= rough)
         first = math.ceil(self.first / distance) * distance
-        return [Mark(self.x(step), str(step)) for step in range(first, self.last + 1, distance)]
+        return [ChartMark(self.x(step), str(step)) for step in range(first, self.last + 1, distance)]
 
 
 def lay_out(
@@ -100,35 +100,35 @@ def lay_out(
     panels = [_panel(name, curves, timeline, axis, index) for index, name in enumerate(curves.by_name)]
     turn = None
     if timeline.turned_at is not None:
-        turn = Mark(axis.x(timeline.turned_at), f"turned at step {timeline.turned_at}")
-    restarts = [Mark(axis.x(step), f"launched again at step {step}") for step in curves.restarts]
+        turn = ChartMark(axis.x(timeline.turned_at), f"turned at step {timeline.turned_at}")
+    restarts = [ChartMark(axis.x(step), f"launched again at step {step}") for step in curves.restarts]
     saved = _checkpoint_marks(checkpoints, timeline, axis)
     return Picture(
         panels, axis.ticks(), _distinct(_bands(incidents, axis)), _distinct(saved), _distinct(restarts), turn
     )
 
 
-def _distinct(marks: Iterable[Mark]) -> list[Mark]:
+def _distinct(marks: Iterable[ChartMark]) -> list[ChartMark]:
     """One for each place and kind, however long the run is."""
     return list({(round(mark.x), round(mark.width), mark.kind): mark for mark in marks}.values())
 
 
-def _bands(incidents: Sequence[Incident], axis: _Axis) -> Iterator[Mark]:
+def _bands(incidents: Sequence[Incident], axis: _Axis) -> Iterator[ChartMark]:
     for incident in incidents:
         finding = incident.finding
         kind = "repaired" if incident.state == "repaired" else finding.severity
         start = axis.x(incident.first_step - 0.5)
         width = max(axis.x(incident.last_step + 0.5) - start, _LEAST_BAND)
         cause = f"{finding.cause}, " if finding.is_named else ""
-        yield Mark(start, f"{incident.steps}: {cause}{kind}", kind, round(width, 1))
+        yield ChartMark(start, f"{incident.steps}: {cause}{kind}", kind, round(width, 1))
 
 
-def _checkpoint_marks(checkpoints: Checkpoints, timeline: Timeline, axis: _Axis) -> Iterator[Mark]:
+def _checkpoint_marks(checkpoints: Checkpoints, timeline: Timeline, axis: _Axis) -> Iterator[ChartMark]:
     for step in checkpoints.steps:
         if step == timeline.resume_from:
-            yield Mark(axis.x(step), f"resume from global_step_{step}", "resume")
+            yield ChartMark(axis.x(step), f"resume from global_step_{step}", "resume")
         elif axis.first <= step <= axis.last:
-            yield Mark(axis.x(step), f"global_step_{step}")
+            yield ChartMark(axis.x(step), f"global_step_{step}")
 
 
 def _panel(name: str, curves: Curves, timeline: Timeline, axis: _Axis, index: int) -> Panel:
@@ -155,7 +155,7 @@ def _panel(name: str, curves: Curves, timeline: Timeline, axis: _Axis, index: in
     move = None
     if name in timeline.moves:
         first = "first to move, " if name == timeline.first_mover else ""
-        move = Mark(axis.x(timeline.moves[name]), f"{first}step {timeline.moves[name]}")
+        move = ChartMark(axis.x(timeline.moves[name]), f"{first}step {timeline.moves[name]}")
     return Panel(
         name,
         f"{title} (log scale)" if is_logarithmic else title,

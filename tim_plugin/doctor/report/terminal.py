@@ -147,7 +147,8 @@ def candidates(calibration: Calibration) -> str:
         clips.append([*cells.split(), "<- proposed" * (clip == calibration.clip)])
     rejections = [["threshold", "sequences dropped", "tokens dropped", "ESS", "length bias", ""]]
     for rejection in calibration.rejections:
-        cells = f"{rejection.threshold:g} {rejection.sequences:.2%} {rejection.tokens:.2%} {rejection.ess:.3f} {rejection.length_bias:+.1%}"
+        dropped = f"{rejection.sequences:.2%} {rejection.tokens:.2%}"
+        cells = f"{rejection.threshold:g} {dropped} {rejection.ess:.3f} {rejection.length_bias:+.1%}"
         rejections.append([*cells.split(), "<- proposed" * (rejection == calibration.rejection)])
     return "\n\n".join(
         [

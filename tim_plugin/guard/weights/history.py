@@ -30,12 +30,12 @@ class _State(NamedTuple):
     sample: NDArray[np.float32]
 
 
-class History:
+class WeightHistory:
     def __init__(self) -> None:
         self._states: dict[object, dict[int, _State]] = defaultdict(dict)
 
-    def copy(self) -> "History":
-        other = History()
+    def copy(self) -> "WeightHistory":
+        other = WeightHistory()
         other._states.update((key, dict(states)) for key, states in self._states.items())
         return other
 

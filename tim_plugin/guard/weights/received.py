@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tim_plugin.guard.weights.entries import FP8, restored_key
 from tim_plugin.guard.weights.faults import Fault, Kind, Reason
-from tim_plugin.guard.weights.history import History, Stale
+from tim_plugin.guard.weights.history import Stale, WeightHistory
 from tim_plugin.guard.weights.layouts import Outcome
 from tim_plugin.guard.weights.names import TOWER, across_layers, is_adapter, is_scale
 from tim_plugin.guard.weights.scales import codes_and_scales
@@ -25,7 +25,7 @@ class ReceivedCheck:
 
     def __init__(self, quantized: bool) -> None:
         self._quantized = quantized
-        self._history = History()
+        self._history = WeightHistory()
         # The tensors that a sync has found equal, and so has shown the layout of.
         self.proved: set[str] = set()
         # The forms of FP8 tensor that the engine has been seen to hold as the sync's quantiser makes them.

@@ -29,7 +29,7 @@ _OTHER_WORDS = {
 _SYNONYMS = {"w": "weight", "weights": "weight", "b": "bias", "biases": "bias"}
 
 
-class Match(NamedTuple):
+class SourceMatch(NamedTuple):
     sources: Sources
     # Whether it has their values in order, one below the other. Otherwise it has them in some other order.
     is_exact: bool
@@ -66,7 +66,7 @@ class Parameters:
         """A parameter that two modules share is checked under the first of its names."""
         return tuple((name in self.entries and self.entries[name].same_as) or name for name in sources)
 
-    def find(self, name: str, entry: Entry, likely: Sources = ()) -> Match | None:
+    def find(self, name: str, entry: Entry, likely: Sources = ()) -> SourceMatch | None:
         """The parameters whose values `entry` holds. `likely` are tried first."""
         others: Iterable[tuple[str, ...]] = ()
         if not entry.is_uniform:
@@ -126,13 +126,13 @@ class Parameters:
         neighbours = self._neighbours(name)[:_MOST_NEIGHBOURS]
         yield from ((source,) for source in neighbours if entry.size / 2 <= self.entries[source].size < entry.size)
 
-    def _in_order(self, sources: Sources, entry: Entry) -> Match:
+    def _in_order(self, sources: Sources, entry: Entry) -> SourceMatch:
         if all(len(self.entries[source].sample) == len(entry.sample) for source in sources):
             for order in itertools.permutations(sources) if len(sources) <= _MOST_SOURCES else [sources]:
                 parts = [_matrix(self.entries[source]) for source in order]
                 if compare(parts, [_matrix(entry)], LayoutRules()).outcome == Outcome.EQUAL:
-                    return Match(order, True)
-        return Match(sources, False)
+                    return SourceMatch(order, True)
+        return SourceMatch(sources, False)
 
 
 def _matrix(entry: Entry) -> Matrix:

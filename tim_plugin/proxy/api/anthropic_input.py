@@ -58,7 +58,7 @@ class InputMessage(BaseModel):
         return content
 
 
-class Conversation:
+class AnthropicConversation:
     """`tools` are the request's definitions and then the blocks that changed them, as a thread stores them."""
 
     def __init__(self, messages: list[Message], tools: Sequence[Json]) -> None:

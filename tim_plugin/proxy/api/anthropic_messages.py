@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, PrivateAttr
 from pydantic_core import to_json
 
-from tim_plugin.proxy.api.anthropic_input import Conversation, InputMessage, Output
+from tim_plugin.proxy.api.anthropic_input import AnthropicConversation, InputMessage, Output
 from tim_plugin.proxy.api.request import (
     ApiRequest,
     Count,
@@ -17,9 +17,9 @@ from tim_plugin.proxy.api.request import (
     new_id,
     output_schema,
 )
-from tim_plugin.proxy.ask import Ask, Demand, Stored
 from tim_plugin.proxy.chat.messages import Message, join_text
 from tim_plugin.proxy.chat.template import Template
+from tim_plugin.proxy.chat_request import ChatRequest, OutputConstraint, Stored
 from tim_plugin.proxy.errors import ApiError, unsupported
 from tim_plugin.proxy.limits import MAX_MESSAGES
 from tim_plugin.proxy.session import Session
@@ -70,7 +70,7 @@ class MessagesRequest(ApiRequest):
     _id: str = PrivateAttr(default_factory=lambda: new_id("msg_"))
     _prefill: str = PrivateAttr("")
 
-    def ask(self, session: Session) -> Ask:
+    def to_chat_request(self, session: Session) -> ChatRequest:
         conversation = self._start(session)
         conversation.extend(self.messages)
         messages = conversation.messages
@@ -89,29 +89,29 @@ class MessagesRequest(ApiRequest):
         thinking = self.thinking.type != "disabled" if self.thinking else None
         single = bool(choice.disable_parallel_tool_use)
         budget = self.thinking.budget_tokens if self.thinking else None
-        return Ask(
+        return ChatRequest(
             messages,
             tools=chosen.tools,
             added_tools=chosen.added_tools,
             thinking=thinking,
             effort=None if thinking is False else conversation.effort or self.output_config.effort,
-            demand=Demand(chosen.callable, single, schema, "output_config.format", self._prefill, budget),
+            constraint=OutputConstraint(chosen.callable, single, schema, "output_config.format", self._prefill, budget),
             max_tokens=self.max_tokens,
             stop=self.stop_sequences,
             stored=Stored(self._id, messages, conversation.tools) if self.thread else None,
         )
 
-    def _start(self, session: Session) -> Conversation:
+    def _start(self, session: Session) -> AnthropicConversation:
         """The messages before the request's own, and the tools. A thread that goes on sends neither again."""
         if self.thread and self.thread.type == "continue":
             if not (stored := session.stored(self.thread.previous_message_id)):
                 raise ApiError(404, "This session has no thread with that previous_message_id.", _NO_THREAD)
-            return Conversation(stored.messages, stored.tools)
+            return AnthropicConversation(stored.messages, stored.tools)
         if isinstance(self.system, str):
             system = self.system
         else:
             system = join_text(self.system, "system")
-        return Conversation([Message(role="system", content=system)] * bool(system), self.tools)
+        return AnthropicConversation([Message(role="system", content=system)] * bool(system), self.tools)
 
     def answer(self, model: str, turns: Sequence[Turn], template: Template) -> Json:
         (turn,) = turns

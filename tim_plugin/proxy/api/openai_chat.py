@@ -23,10 +23,10 @@ from tim_plugin.proxy.api.request import (
     token_log_probs,
 )
 from tim_plugin.proxy.api.toolbox import ToolKey
-from tim_plugin.proxy.ask import Ask, Demand
 from tim_plugin.proxy.chat.messages import Message
 from tim_plugin.proxy.chat.reply import Reply
 from tim_plugin.proxy.chat.template import Template
+from tim_plugin.proxy.chat_request import ChatRequest, OutputConstraint
 from tim_plugin.proxy.errors import ApiError
 from tim_plugin.proxy.limits import MAX_MESSAGES
 from tim_plugin.proxy.session import Session
@@ -36,7 +36,7 @@ from tim_plugin.proxy.turns import Turn
 _UNNAMED = ("shell", "local_shell", "apply_patch", "tool_search")
 
 
-class ChatRequest(ApiRequest):
+class ChatCompletionRequest(ApiRequest):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: ToolList = []
     tool_choice: str | Json = "auto"
@@ -61,7 +61,7 @@ class ChatRequest(ApiRequest):
             return _with_function_calls(messages)
         return messages
 
-    def ask(self, session: Session) -> Ask:
+    def to_chat_request(self, session: Session) -> ChatRequest:
         if self.functions and self.tools:
             raise ApiError(400, "A request has either tools or functions.", param="functions")
         given = self.tool_choice
@@ -72,11 +72,11 @@ class ChatRequest(ApiRequest):
         self._restore_custom_calls(session)
         schema = output_schema(self.response_format, "response_format")
         is_single = bool(self.functions) or not self.parallel_tool_calls
-        return Ask(
+        return ChatRequest(
             self.messages,
             tools=tools,
             effort=self.reasoning_effort,
-            demand=Demand(demanded, is_single, schema, budget=self.thinking_token_budget),
+            constraint=OutputConstraint(demanded, is_single, schema, budget=self.thinking_token_budget),
             n=self.n,
             max_tokens=min(filter(None, (self.max_tokens, self.max_completion_tokens)), default=None),
             stop=self.stop,

@@ -7,8 +7,8 @@ from pydantic import NonNegativeInt, field_validator
 
 from tim_plugin.proxy.api.openai_chat import chunks, completion
 from tim_plugin.proxy.api.request import ApiRequest, Choices, Count, Json, Stops, Top, token_log_probs
-from tim_plugin.proxy.ask import Ask
 from tim_plugin.proxy.chat.template import Template
+from tim_plugin.proxy.chat_request import ChatRequest
 from tim_plugin.proxy.errors import unsupported
 from tim_plugin.proxy.session import Session
 from tim_plugin.proxy.turns import Turn
@@ -32,10 +32,12 @@ class CompletionRequest(ApiRequest):
             raise unsupported("prompt", "A session is one episode, so send each prompt to its own")
         return prompt[0]
 
-    def ask(self, session: Session) -> Ask:
+    def to_chat_request(self, session: Session) -> ChatRequest:
         if self.response_format.get("type", "text") != "text":
             raise unsupported("response_format", "It is served for messages, and not for a plain prompt")
-        return Ask(raw=self.prompt, n=self.n, max_tokens=self.max_tokens, stop=self.stop, top=self.logprobs or 0)
+        return ChatRequest(
+            raw=self.prompt, n=self.n, max_tokens=self.max_tokens, stop=self.stop, top=self.logprobs or 0
+        )
 
     def answer(self, model: str, turns: Sequence[Turn], template: Template) -> Json:
         choices = [

@@ -18,13 +18,13 @@ from tim_plugin.proxy.api.request import (
     output_schema,
     token_log_probs,
 )
-from tim_plugin.proxy.api.responses_input import Conversation, Item, Reasoning, Text
+from tim_plugin.proxy.api.responses_input import Item, Reasoning, ResponsesConversation, Text
 from tim_plugin.proxy.api.responses_output import RESPONSE_PREFIX, call_item, item_events, item_id
 from tim_plugin.proxy.api.toolbox import Toolbox
-from tim_plugin.proxy.ask import Ask, Demand, Stored
 from tim_plugin.proxy.chat.messages import Message
 from tim_plugin.proxy.chat.reply import whole_tokens
 from tim_plugin.proxy.chat.template import Template
+from tim_plugin.proxy.chat_request import ChatRequest, OutputConstraint, Stored
 from tim_plugin.proxy.errors import ApiError
 from tim_plugin.proxy.limits import MAX_MESSAGES
 from tim_plugin.proxy.session import Session
@@ -56,8 +56,8 @@ class ResponsesRequest(ApiRequest):
             return [{"role": "user", "content": given}]
         return given
 
-    def ask(self, session: Session) -> Ask:
-        conversation = Conversation(session, self.tools)
+    def to_chat_request(self, session: Session) -> ChatRequest:
+        conversation = ResponsesConversation(session, self.tools)
         if self.previous_response_id is not None:
             conversation.resume(self.previous_response_id)
         for item in self.input:
@@ -72,12 +72,12 @@ class ResponsesRequest(ApiRequest):
         mode, keys = tool_choice(self.tool_choice)
         chosen = self._toolbox.choose(mode, None if keys is None else self._toolbox.names_of(keys))
         schema = output_schema(conversation.format or self.text.format or {}, "text.format")
-        return Ask(
+        return ChatRequest(
             messages,
             tools=chosen.tools,
             added_tools=chosen.added_tools,
             effort=conversation.effort or self.reasoning.effort,
-            demand=Demand(chosen.callable, not self.parallel_tool_calls, schema, "text.format"),
+            constraint=OutputConstraint(chosen.callable, not self.parallel_tool_calls, schema, "text.format"),
             max_tokens=self.max_output_tokens,
             stop=self.stop,
             top=self.top_logprobs,

@@ -9,8 +9,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic_core import to_json
 
 from tim_plugin.proxy.api.fields import check_other
-from tim_plugin.proxy.ask import Ask
 from tim_plugin.proxy.chat.template import Template
+from tim_plugin.proxy.chat_request import ChatRequest
 from tim_plugin.proxy.errors import ApiError, unsupported
 from tim_plugin.proxy.limits import MAX_CHOICES, MAX_STOPS, MAX_TOOLS, MAX_TOP
 from tim_plugin.proxy.session import Session
@@ -34,7 +34,7 @@ _NO_LOG_PROB = -9999.0
 
 
 class ApiRequest(BaseModel):
-    """A protocol translates its request into an `Ask`, and the turns into its reply and that reply's events."""
+    """A protocol translates its request into a `ChatRequest`, and the turns into its reply and that reply's events."""
 
     model_config = ConfigDict(allow_inf_nan=False, strict=True)
 
@@ -59,10 +59,10 @@ class ApiRequest(BaseModel):
         return given
 
     @classmethod
-    def read(cls, body: bytes, session: Session) -> "tuple[ApiRequest, Ask]":
+    def read(cls, body: bytes, session: Session) -> "tuple[ApiRequest, ChatRequest]":
         try:
             request = cls.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
-            ask = request.ask(session)
+            chat_request = request.to_chat_request(session)
         except ValidationError as error:
             problem = max(error.errors(include_input=False)[:4], key=lambda found: len(found["loc"]))
             param = ".".join(map(str, problem["loc"]))[:200] or None
@@ -72,13 +72,13 @@ class ApiRequest(BaseModel):
             "top_p": request.top_p,
             "top_k": request.top_k and max(request.top_k, 0),
         }
-        ask.sampling = {key: value for key, value in given.items() if value is not None}
-        ask.seed = request.seed
-        ask.options = request.chat_template_kwargs
-        ask.images = session.read_images(ask.messages)
-        return request, ask
+        chat_request.sampling = {key: value for key, value in given.items() if value is not None}
+        chat_request.seed = request.seed
+        chat_request.options = request.chat_template_kwargs
+        chat_request.images = session.read_images(chat_request.messages)
+        return request, chat_request
 
-    def ask(self, session: Session) -> Ask:
+    def to_chat_request(self, session: Session) -> ChatRequest:
         """Less the fields of this class."""
         raise NotImplementedError
 

@@ -77,7 +77,7 @@ class _ToolUpdate(BaseModel):
     replace: list[_Entry] | None = None
 
 
-class Conversation:
+class ResponsesConversation:
     """Attributes:
     changes: the items that changed the tools or the settings, for a later request to apply again.
     effort, format: those that an item has set.

@@ -38,12 +38,12 @@ class Said(NamedTuple):
 class Echo(NamedTuple):
     """An assistant message traced to a reply. `part` holds its tokens if the agent cut the reply down."""
 
-    source: "Source"
+    source: "EchoSource"
     part: Ids | None = None
 
 
 @dataclass(eq=False)
-class Source:
+class EchoSource:
     """A reply, the digest of the messages before it, and what each of those was traced to."""
 
     reply: Reply
@@ -54,8 +54,8 @@ class Source:
 class Echoes:
     def __init__(self, template: Template) -> None:
         self._template = template
-        self._sources: list[Source] = []
-        self._by_key: dict[tuple[str, _Calls], list[Source]] = {}
+        self._sources: list[EchoSource] = []
+        self._by_key: dict[tuple[str, _Calls], list[EchoSource]] = {}
         self._calls: dict[str, Call] = {}
 
     def name_calls(self, reply: Reply) -> None:
@@ -69,7 +69,7 @@ class Echoes:
             reply.call_ids.append(identity)
             self._calls[identity] = call
 
-    def add(self, source: Source) -> None:
+    def add(self, source: EchoSource) -> None:
         reply = source.reply
         self._sources.append(source)
         self._by_key.setdefault((reply.content.strip(), _comparable(reply.calls)), []).append(source)
@@ -114,7 +114,7 @@ class Echoes:
     def _find(self, said: Said, digest: str) -> Echo | None:
         call_ids = [call.id for call in said.message.tool_calls or ()]
 
-        def likeness(source: Source) -> tuple[bool, ...]:
+        def likeness(source: EchoSource) -> tuple[bool, ...]:
             return source.reply.call_ids == call_ids, source.digest == digest, said.has_reasoning_of(source.reply)
 
         if sources := self._by_key.get(said.key):

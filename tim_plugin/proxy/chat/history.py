@@ -19,7 +19,7 @@ from tim_plugin.proxy.chat.prompt import Prompt
 from tim_plugin.proxy.chat.reply import Reply, cut
 from tim_plugin.proxy.chat.template import Template
 from tim_plugin.proxy.chat.tool_style import ARGUMENTS, NAME, PLAIN
-from tim_plugin.proxy.chat.vision import Picture
+from tim_plugin.proxy.chat.vision import PromptImage
 from tim_plugin.proxy.errors import ApiError, context_full
 
 _MARK = f"@{secrets.token_hex(8)}"
@@ -29,7 +29,7 @@ _MARKED = re.compile(rf"{_MARK}([rac])(\d+)@")
 _LEAD = 1024
 
 
-class History:
+class ChatHistory:
     """One session's replies. With `keep_reasoning` a reply stays whole, whatever the agent or the template drops."""
 
     def __init__(self, template: Template, keep_reasoning: bool) -> None:
@@ -46,7 +46,7 @@ class History:
         tools: Sequence[Mapping[str, object]],
         options: Mapping[str, Any],
         limit: int,
-        images: Mapping[str, Picture] | None = None,
+        images: Mapping[str, PromptImage] | None = None,
     ) -> Prompt:
         """Changes nothing, so that a request which fails leaves no trace. Gives up early on one far over `limit`."""
         template = self._template

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from tim_plugin.proxy.chat.echoes import Echo, Ids
 from tim_plugin.proxy.chat.reply import Reply
-from tim_plugin.proxy.chat.vision import Picture
+from tim_plugin.proxy.chat.vision import PromptImage
 
 
 @dataclass
@@ -25,7 +25,7 @@ class Prompt:
     opening: str = ""
     encoded: dict[tuple[object, ...], Ids] = field(default_factory=dict)
     length: int = 0
-    images: tuple[Picture, ...] = ()
+    images: tuple[PromptImage, ...] = ()
 
     def append(self, piece: Ids) -> None:
         self.pieces.append(piece)

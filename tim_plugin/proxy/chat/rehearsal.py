@@ -8,8 +8,8 @@ from typing import Any
 from tim_plugin.errors import TimError
 from tim_plugin.hf.types import Tokenizer
 from tim_plugin.proxy.chat.codec import BREAK, Codec, shared_items
-from tim_plugin.proxy.chat.echoes import Source
-from tim_plugin.proxy.chat.history import History
+from tim_plugin.proxy.chat.echoes import EchoSource
+from tim_plugin.proxy.chat.history import ChatHistory
 from tim_plugin.proxy.chat.messages import Message
 from tim_plugin.proxy.chat.prompt import Prompt
 from tim_plugin.proxy.chat.reply import Reply, read_reply
@@ -86,7 +86,7 @@ class _Rehearsal:
         self._template = template
         self._tools = tools
         self._thought = thought
-        self._history = History(template, keep_reasoning=False)
+        self._history = ChatHistory(template, keep_reasoning=False)
         # As an agent sends them, and as the template gets them with no proxy between.
         self._sent: list[Message] = []
         self._own: list[Mapping[str, object]] = []
@@ -148,7 +148,7 @@ class _Rehearsal:
         if read != (content, _THOUGHT * (_THOUGHT in text), calls):
             raise TimError(f"what it has the model write cannot be read back: {text[:200]!r}")
         self._history.echoes.name_calls(reply)
-        self._history.echoes.add(Source(reply, prompt.digest, prompt.echoes))
+        self._history.echoes.add(EchoSource(reply, prompt.digest, prompt.echoes))
         self._sent.append(Message.model_validate(reply.message()))
         return reply, thinking if reply.reasoning else own
 

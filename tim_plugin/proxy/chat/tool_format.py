@@ -34,12 +34,12 @@ class Section(NamedTuple):
     closing: str
 
 
-class Reader(Protocol):
+class CallReader(Protocol):
     def sections(self, text: str, schemas: Mapping[str, Any]) -> Iterator[Section]:
         """Raises ValueError at a malformed call."""
 
 
-def read_sections(reader: Reader, text: str, schemas: Mapping[str, Any]) -> list[Section]:
+def read_sections(reader: CallReader, text: str, schemas: Mapping[str, Any]) -> list[Section]:
     """There are none if any call is malformed."""
     try:
         sections = list(reader.sections(text, schemas))

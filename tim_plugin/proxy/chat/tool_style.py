@@ -10,7 +10,7 @@ from tim_plugin.proxy.chat.arguments import JSON, Arguments, BracketArguments, J
 from tim_plugin.proxy.chat.codec import common_start
 from tim_plugin.proxy.chat.literals import Literals
 from tim_plugin.proxy.chat.reasoning import Think
-from tim_plugin.proxy.chat.tool_format import NamedReader, ObjectReader, Reader
+from tim_plugin.proxy.chat.tool_format import CallReader, NamedReader, ObjectReader
 
 NAME = "trial_tool"
 ID = "a1b2c3d4e"
@@ -104,7 +104,7 @@ class ToolStyle:
     """
 
     writer: Writer
-    reader: Reader
+    reader: CallReader
     lead: re.Pattern[str]
     trail: re.Pattern[str]
     text_frame: tuple[str, str] | None
@@ -127,7 +127,7 @@ def derive_style(writer: Writer, specimens: Specimens, think: Think) -> ToolStyl
         elif head.endswith(longer) and NAME in longer:
             head = think.skip_opening(longer)
             bridge = longer.removesuffix(head).strip()
-    reader: Reader
+    reader: CallReader
     if isinstance(arguments, JsonArguments) and "{" in head.partition(NAME)[0]:
         tag = _TAG.match(head)
         opens = min(at for sign in "{[" if (at := head.find(sign, tag.end() if tag else 0)) >= 0)

@@ -21,7 +21,7 @@ _ORIENTATION = 0x0112  # EXIF's tag
 
 
 @dataclass(frozen=True, eq=False)
-class Picture(ImageFile):
+class PromptImage(ImageFile):
     """`placeholder` is the text that the processor writes for it, which takes so many `tokens`."""
 
     placeholder: str
@@ -38,7 +38,7 @@ class Vision:
         self._token = str(getattr(processor, "image_token", None))
         self.token_id: int = processor.tokenizer.convert_tokens_to_ids(self._token)
         # By the hash of the text that they came as, for as long as any session holds them.
-        self._read: WeakValueDictionary[bytes, Picture] = WeakValueDictionary()
+        self._read: WeakValueDictionary[bytes, PromptImage] = WeakValueDictionary()
         try:
             text = render([{"role": "user", "content": _as_parts([_BEFORE, _AFTER])}])
         except ApiError as error:
@@ -47,11 +47,11 @@ class Vision:
         if self._in_text.count(self._token) != 1:
             raise TimError("the chat template does not write the processor's token for an image")
 
-    def read(self, messages: Sequence[Message], held: Mapping[str, Picture], limit: int) -> dict[str, Picture]:
+    def read(self, messages: Sequence[Message], held: Mapping[str, PromptImage], limit: int) -> dict[str, PromptImage]:
         """The messages' images, by the digests that take their files' places there. A session has `held` some."""
         if (count := sum(message.content.count(MARK) for message in messages) // 2) > MAX_IMAGES:
             raise ApiError(400, f"The request has {count} images, and the limit is {MAX_IMAGES}.", param="messages")
-        found: dict[str, Picture] = {}
+        found: dict[str, PromptImage] = {}
         number = tokens = pixels = 0
         for message in messages:
             texts, marks = split_marks(message.content)
@@ -89,7 +89,7 @@ class Vision:
             written.append(message)
         return written, digests
 
-    def expand(self, text: str, pictures: Sequence[Picture]) -> str:
+    def expand(self, text: str, pictures: Sequence[PromptImage]) -> str:
         """The template's text, with each image's placeholder as the processor writes it."""
         *texts, last = text.split(self._token)
         if len(texts) != len(pictures):
@@ -97,7 +97,7 @@ class Vision:
             raise ApiError(400, problem, param="messages")
         return "".join(before + picture.placeholder for before, picture in zip(texts, pictures, strict=True)) + last
 
-    def _picture(self, text: str, held: Mapping[str, Picture], number: int) -> tuple[Picture, int]:
+    def _picture(self, text: str, held: Mapping[str, PromptImage], number: int) -> tuple[PromptImage, int]:
         """Also returns how many pixels had to be decoded."""
         if len(text) * 3 // 4 > MAX_IMAGE_BYTES:
             raise _refusal(number, f"it has {len(text) * 3 // 4} bytes, and the limit is {MAX_IMAGE_BYTES}")
@@ -111,7 +111,9 @@ class Vision:
             digest = identify(image).digest
             # An engine has its own ways with any other file.
             is_plain = image is given and given.format in ("PNG", "JPEG")
-            picture = held.get(digest) or Picture(digest, file if is_plain else as_png(image), *self._process(image))
+            picture = held.get(digest) or PromptImage(
+                digest, file if is_plain else as_png(image), *self._process(image)
+            )
         except Exception as error:  # Pillow and each processor have their own
             raise _refusal(number, str(error)[:300]) from None
         self._read[key] = picture

@@ -5,7 +5,7 @@ from typing import Any
 
 from tim_adapters.verl import workers
 from tim_adapters.verl.engines.live import Access
-from tim_plugin.doctor.live.sides import Answer, TraceRequest
+from tim_plugin.doctor.live.sides import EngineAnswer, TraceRequest
 from tim_plugin.hf.settings import Settings
 
 
@@ -24,12 +24,12 @@ class BuiltInSide:
     def settings(self) -> Settings:
         return self._call(workers.STEP_SECONDS, "settings")[0]
 
-    def prefill(self, watch: TraceRequest, seconds: float) -> Answer:
+    def prefill(self, watch: TraceRequest, seconds: float) -> EngineAnswer:
         answer, version = self._call(seconds, "prefill", watch)
         answer.version = version
         return answer
 
-    def decode(self, watch: TraceRequest, tokens: int, seconds: float) -> Answer:
+    def decode(self, watch: TraceRequest, tokens: int, seconds: float) -> EngineAnswer:
         return self._call(seconds, "decode", watch, tokens)[0]
 
     def _call(self, seconds: float, *call: object) -> Any:

@@ -28,7 +28,7 @@ _BY_REASON = {
 REFUSED_FAMILIES = {family: reason for reason, families in _BY_REASON.items() for family in families.split()}
 
 
-def obstacle(model: nn.Module) -> str | None:
+def unsupported_reason(model: nn.Module) -> str | None:
     whole = whole_models(model)
     config = whole[0].config.get_text_config()
     other_layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tim_plugin.proxy.chat.messages import Message
-from tim_plugin.proxy.chat.vision import Picture
+from tim_plugin.proxy.chat.vision import PromptImage
 
 
 @dataclass(frozen=True)
-class Demand:
+class OutputConstraint:
     """What a reply has to be like.
 
     Attributes:
@@ -40,7 +40,7 @@ class Stored(NamedTuple):
 
 
 @dataclass
-class Ask:
+class ChatRequest:
     """Attributes:
     raw: a prompt to go on from, as text or ids, in place of `messages`.
     added_tools: those that a message has told the model of, and that the template does not list.
@@ -58,7 +58,7 @@ class Ask:
     options: Mapping[str, object] = field(default_factory=dict)
     thinking: bool | None = None
     effort: str | None = None
-    demand: Demand = Demand()
+    constraint: OutputConstraint = OutputConstraint()
     sampling: Mapping[str, Any] = field(default_factory=dict)
     seed: int | None = None
     n: int = 1
@@ -66,4 +66,4 @@ class Ask:
     stop: Sequence[str] = ()
     top: int = 0
     stored: Stored | None = None
-    images: Mapping[str, Picture] = field(default_factory=dict)
+    images: Mapping[str, PromptImage] = field(default_factory=dict)
