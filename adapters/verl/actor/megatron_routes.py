@@ -77,14 +77,12 @@ class Replay:
         assign_non_tensor(data, enable_routing_replay=False)
         self._forward_only = forward_only
         with ExitStack() as undo:
-            set_until_undone(self._backend, "enable_routing_replay", False, undo)
             # With these on, each layer waits for a count of its tokens, in case a route names an expert twice.
             for config, name in itertools.product(self._configs.values(), _REPLAY_FLAGS):
                 if hasattr(config, name):
                     set_until_undone(config, name, False, undo)
             for router in itertools.chain(*self._routers.values()):
-                undo.callback(router.replay.clear_indices)
-                undo.callback(router.replay.clear_router_replay_action)
+                undo.callback(router.end_pass)
             return original(data, loss_function, forward_only=forward_only)
 
     @patch(f"{MEGATRON_BACKEND}.forward_step", expects=("batch_iter", "model"))
@@ -110,7 +108,10 @@ class Replay:
 
 
 class _Router:
-    """Wraps veRL's `RouterReplay` for one MoE layer."""
+    """Wraps veRL's `RouterReplay` for one MoE layer.
+
+    That has its action only while it chooses, since veRL's own step feeds every router that has one.
+    """
 
     def __init__(self, layer: int, layout: RouteLayout, replay: Any, features: Features) -> None:
         self.replay = replay
@@ -118,6 +119,7 @@ class _Router:
         self._layer = layer
         self._dtype = torch.promote_types(layout.dtype, torch.int8)
         self._features = features
+        self._action: RouterReplayAction | None = None
         self._has_replayed = self._may_be_recomputed = False
         self._rerouted: Tensor | int = 0
         self._replayed: Tensor | int = 0
@@ -130,15 +132,20 @@ class _Router:
         """From [sites, MoE layers, top-k]. A site with no route routes by itself."""
         own = routes[:, self._column].to(self._dtype, copy=True)
         self.replay.set_target_indices(own, replay_mask=own[:, 0] >= 0)
-        self.replay.set_router_replay_action(RouterReplayAction.REPLAY_FORWARD)
+        self._action = RouterReplayAction.REPLAY_FORWARD
 
     def finish_forward(self, has_backward: bool) -> None:
         if not self._has_replayed:
             self._fail("replayed nothing in a forward pass. A fused router skips veRL's replay")
-        self.replay.set_router_replay_action(RouterReplayAction.REPLAY_BACKWARD)
+        self._action = RouterReplayAction.REPLAY_BACKWARD
         if not (has_backward and self._may_be_recomputed):  # veRL would keep every micro-batch's routes
             self.replay.clear_indices()
         self._has_replayed = False
+
+    def end_pass(self) -> None:
+        """However it ended."""
+        self.replay.clear_indices()
+        self._action = None
 
     def _fail(self, problem: str) -> None:
         message = f"routing_replay is on, but the router of layer {self._layer} {problem}. Switch that or replay off"
@@ -157,8 +164,8 @@ class _Router:
         """`routing_replay`: counts the sites that replay changes."""
         replay = self.replay
         own = default_compute_topk(scores, topk, num_groups=num_groups, group_topk=group_topk)
-        is_recompute = replay.router_replay_action == RouterReplayAction.REPLAY_BACKWARD
-        is_forward = replay.router_replay_action == RouterReplayAction.REPLAY_FORWARD
+        is_recompute = self._action == RouterReplayAction.REPLAY_BACKWARD
+        is_forward = self._action == RouterReplayAction.REPLAY_FORWARD
         given = next(iter(replay.replay_backward_list), None) if is_recompute else replay.target_topk_idx
         if is_forward:  # Megatron's checkpoints first run without gradients
             self._may_be_recomputed = not torch.is_grad_enabled()
@@ -169,7 +176,9 @@ class _Router:
             if is_recompute:
                 del replay.replay_backward_list[0], replay.replay_backward_mask_list[0]
             return own
-        weights, experts = original(scores, topk, num_groups, group_topk, lambda *_, **__: own)
+        with ExitStack() as undo:
+            set_until_undone(replay, "router_replay_action", self._action, undo)
+            weights, experts = original(scores, topk, num_groups, group_topk, lambda *_, **__: own)
         if is_forward and given is not None:
             self._has_replayed = True
             self._replayed += replay.target_replay_mask.sum()
