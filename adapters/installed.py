@@ -23,8 +23,9 @@ def require_supported(engine: str) -> None:
     allow = f"TIM_ALLOW_UNTESTED_{engine.upper()}"
     if installed_before(engine, _OLDEST[engine]) and os.environ.get(allow) != "1":
         raise TimError(
-            f"{engine} {_installed(engine)} is installed, and no supported veRL runs on one before {_OLDEST[engine]}. "
-            f"Run `pip install {engine}=={_PINNED[engine]}`, or set {allow}=1 on every node to try it anyway."
+            f"{engine} {_installed(engine)} is installed, and no supported veRL runs on a version before "
+            f"{_OLDEST[engine]}. Run `pip install {engine}=={_PINNED[engine]}`, or set {allow}=1 on every node to try "
+            "it anyway."
         )
 
 

@@ -14,9 +14,9 @@ import torch
 from tabulate import tabulate
 
 import tim_plugin as tim
-from benchmarks.gpu.models import build
-from benchmarks.gpu.shapes import Shape
 from benchmarks.hardware import describe
+from tests.fixtures.models import build
+from tests.fixtures.shapes import Shape
 
 _SHAPE = Shape(8192, 256, intermediate=128, layers=2, heads=4, kv_heads=2, head_width=64, experts=8, top_k=2)
 _TIS = tim.TimConfig.model_validate({"corrections": {"tis": {}}})

@@ -18,8 +18,9 @@ def prepare(engine_config: Any, layers: list[Any]) -> None:
     own = [layer.layer_idx for layer in layers]
     if (pooled := getattr(engine_config.get_text_config(), "linear_layer_ids", [])) != own:
         raise TimError(
-            f"the model's recurrent layers are {own}, and SGLang would keep states for {pooled}. It needs a model_type "
-            "that it knows, and full_attention_interval in config.json. Else run exact mode with rollout.name=vllm"
+            f"the model's recurrent layers are {own}, and SGLang would keep states for {pooled}. It needs a "
+            "model_type that it knows, and full_attention_interval in config.json. Otherwise run exact mode with "
+            "rollout.name=vllm"
         )
     arguments = _server_arguments()
     for name, allowed in SGLANG_SETTINGS.items():

@@ -67,7 +67,7 @@ def _record_start(runner: Any) -> None:
     try:
         record_start(runner.model, _has_graphs(runner))
     except Exception as error:  # it would end the server
-        logger.warning("The guard will not compare this engine with its start: %r", error)
+        logger.warning("The guard will not compare this engine with its state at start-up: %r", error)
 
 
 def _has_graphs(runner: Any) -> bool:

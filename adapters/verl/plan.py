@@ -127,7 +127,7 @@ def _builds_logits(launch: Launch) -> bool:
 def _head_memory(launch: Launch, tokens: int, vocabulary: int) -> str:
     if spared := spared_logit_bytes(launch, vocabulary):
         logits = f"the logits of up to {tokens:,} tokens x {vocabulary:,}"
-        return f"fp32_lm_head spares {logits}: {_size(spared)} for each copy, and veRL holds more than one"
+        return f"fp32_lm_head saves {logits}: {_size(spared)} for each copy, and veRL holds more than one"
     if _asked_for_fused_kernel(launch) and not _builds_logits(launch):
         return "fp32_lm_head: about the same as veRL's fused kernel, which builds no whole logits either"
     is_megatron = launch.get("actor.strategy") == "megatron"

@@ -68,7 +68,7 @@ def on_all_or_none(
         return
     for rank, error in retried(ranks, undo).items():
         if not isinstance(error, TimeoutError):  # a late call still comes before veRL's next one
-            raise BrokenJobError(f"training rank {rank} cannot be put back as it was: {describe(error)}")
+            raise BrokenJobError(f"training rank {rank} cannot be restored to its earlier state: {describe(error)}")
     raise next(iter(errors.values()))
 
 

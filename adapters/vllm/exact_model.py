@@ -102,7 +102,7 @@ class _Impl(AttentionImpl):
         self.num_kv_heads = num_kv_heads
 
     def forward(self, *_: object, **__: object) -> Tensor:
-        raise NotImplementedError("exact mode's model attends by itself")
+        raise NotImplementedError("exact mode's model computes attention itself")
 
 
 class Backend(AttentionBackend):

@@ -135,7 +135,7 @@ def test_float32_routers_multiply_the_same_operands_without_rounding():
         ("gpt_oss", functools.partial(match_quantization, scheme=FP8), "transposed or interleaved"),
         ("qwen3", functools.partial(match_quantization, scheme=Scheme(FP8.format, str.isdigit)), "covers no layer"),
         ("qwen3", lambda _: built_in_scheme("int4_groups", torch.bfloat16), "Did you mean"),
-        ("qwen3", use_fp32_router, "finds no routers to work on: no layer picks experts"),
+        ("qwen3", use_fp32_router, "finds no routers to work on: it is a dense model"),
     ],
 )
 def test_what_cannot_take_effect_is_refused(family, switch_on, words):

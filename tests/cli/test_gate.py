@@ -88,7 +88,7 @@ def test_what_cannot_be_compared_is_refused(probe, tmp_path):
     for options, model, message in [
         (["--baseline", saved], "other", "saved for other weights"),
         (["--baseline", saved, "--top-k", 5], "model", "Leave out --top-k"),
-        (["--baseline", tmp_path / "prompts"], "model", "is no file of `tim probe --save`"),
+        (["--baseline", tmp_path / "prompts"], "model", "is not a file of `tim probe --save`"),
         (["--baseline", tmp_path / "later"], "model", "version: Input should be 1"),
         (["--save", saved, "--sequences", 3], "model", "from 16 to 4096"),
     ]:

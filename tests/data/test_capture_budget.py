@@ -104,7 +104,7 @@ def test_a_full_folder_loses_routes_and_then_steps_and_nothing_is_deleted(tmp_pa
     steps = torch.tensor([records(path)[0]["step"] for path in paths]).diff()
     assert steps.equal(steps.sort().values) and steps[0] == 1 and steps[-1] >= 32
     log = capsys.readouterr().err
-    assert "From step 5, they are without routes" in log and "one capture in 2 is written" in log
+    assert "From step 5, captures are written without routes" in log and "one capture in 2 is written" in log
     assert len(log.splitlines()) < 12
 
 

@@ -124,7 +124,7 @@ def test_work_that_lasts_shows_its_progress_on_stderr(capsys, monkeypatch):
     ("k3", "is_moe", "words"),
     [
         ({"none": 1e-2, "FP32 head": 1e-3}, False, "on FP32 head: k3 falls from 1.0e-02 to 1.0e-03"),
-        ({"none": 1e-3, "FP32 head": 9e-4}, False, "on FP32 head: k3 is 9.0e-04, so no gain"),
+        ({"none": 1e-3, "FP32 head": 9e-4}, False, "on FP32 head: k3 is 9.0e-04, which is no gain"),
         ({"none": 1e-3, "FP32 head, trainer only": 9e-4}, True, "also turns on routing replay"),
         (
             {"none": 3e-3, "routing replay": 4e-4, "FP32 head": 3e-3, "routing replay + FP32 head": 5e-4},

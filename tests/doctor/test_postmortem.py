@@ -53,7 +53,7 @@ def test_the_summary_of_a_collapse(tmp_path, capsys):
     assert main(["doctor", str(log)]) == 1
     output = capsys.readouterr().out
     assert output.startswith("The reward turned at step 40. The mismatch led")
-    assert "no proof" in output
+    assert "not proof" in output
     assert "+tim@tim=auto" in output
     assert "\x1b" not in output
 

@@ -36,7 +36,7 @@ def test_a_turn_is_rescored_at_its_own_temperature_and_the_others_are_called_unt
     assert found(examine(records, dense)), "read as one row, it would be blamed"
     diagnosis = examine([part for record in records for part, _, _ in by_settings((record, "", {}))], dense)
     assert not diagnosis.findings
-    assert any("other sampling settings" in note for note in diagnosis.notes)
+    assert any("the same sampling settings" in note for note in diagnosis.notes)
 
 
 @pytest.mark.parametrize("turns", [7, [{"start": 0, "end": 9}], [{"start": 0, "end": 1, "top_k": []}]])

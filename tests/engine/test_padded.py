@@ -38,7 +38,7 @@ def test_a_model_that_takes_its_cache_under_another_name_is_given_it():
 
 
 def test_a_model_that_ignores_its_cache_is_refused():
-    with pytest.raises(TimError, match="does not go on from the cache"):
+    with pytest.raises(TimError, match="does not continue from the cache"):
         generate(IgnoresCache(tiny("olmo2").config), [[5, 6, 7]], 5)
 
 

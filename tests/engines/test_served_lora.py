@@ -44,5 +44,5 @@ def test_both_sides_follow_the_adapter(engine, tmp_path):
 def test_the_guard_finds_the_experts_that_vllm_skips_when_verl_sends_it_the_base(tmp_path):
     """Beside an adapter, vLLM 0.24 expects `base_layer` in each expert's name, and passes over one without it."""
     run = served("vllm", tmp_path, "dummy")
-    assert "version 0, engine 0 holds other values than were sent in model.layers.0.mlp.experts.0." in run.log
+    assert "version 0, engine 0 holds values that differ from those sent in model.layers.0.mlp.experts.0." in run.log
     assert run.metric("tim/k3")[0] > SMALL_K3

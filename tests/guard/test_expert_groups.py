@@ -73,7 +73,7 @@ def test_experts_of_one_group_that_trade_places_are_found(layout):
     ranks = engine(layout)
     for rank in ranks:
         rank.w2_weight[[0, 1]] = rank.w2_weight[[1, 0]]
-    assert "were sent in layers.0.mlp.experts.0.w2_weight on " in judged(ranks)[1]
+    assert "those sent in layers.0.mlp.experts.0.w2_weight on " in judged(ranks)[1]
 
 
 @pytest.mark.parametrize("is_turned", [False, True])
@@ -105,7 +105,7 @@ def test_quantised_experts_that_stand_still_are_found():
     check, [module] = SyncCheck(quantized=True), engine((1, 1, 1))
     module.w2_weight.round_(), module.w13_weight.round_()
     assert judged([module], check) == (0, "")
-    assert "still holds what it made of version 0" in judged([module], check, 1)[1]
+    assert re.search(r"transformed copy of .* since version 0", judged([module], check, 1)[1])
 
 
 def test_replicas_are_compared_once_until_they_part_and_then_each_keeps_its_history(monkeypatch):
@@ -124,4 +124,4 @@ def test_replicas_are_compared_once_until_they_part_and_then_each_keeps_its_hist
 
     assert follow(0, a=0, b=0, c=0) == follow(1, a=1, b=1, c=1) == (1, {})
     assert follow(2, a=2, b=1) == (2, {"b": "b still holds version 1"})
-    assert follow(3, a=2, b=3, c=2) == (3, {"a": "a still holds version 2", "c": "c holds other values th"})
+    assert follow(3, a=2, b=3, c=2) == (3, {"a": "a still holds version 2", "c": "c holds values that dif"})

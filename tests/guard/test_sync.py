@@ -188,7 +188,7 @@ def test_rows_that_trade_places_are_never_proved_and_are_a_fault_once_the_layout
     first, second, third, *_ = follow(engine)
     assert not first.findings and first.verified < second.verified == 1
     assert [(each.name, each.share) for each in first.unchecked] == [(name, pytest.approx(1 - first.verified))]
-    assert "the right values in other places" in evidence(third, "wrong_weights")
+    assert "the right values, but in a different order" in evidence(third, "wrong_weights")
 
 
 @pytest.mark.parametrize("version", [0, 2])
@@ -223,7 +223,8 @@ def test_frozen_layers_of_a_quantised_engine_are_named(kind, frozen):
     assert first.verified + sum(each.share for each in first.unchecked) == pytest.approx(1)
     for result in later:
         if frozen:
-            assert f"made of version 0 of model.layers.{24 - frozen}." in evidence(result, "stale_weights")
+            assert f"copy of model.layers.{24 - frozen}." in evidence(result, "stale_weights")
+            assert "since version 0" in evidence(result, "stale_weights")
         else:
             assert not result.findings
 

@@ -134,7 +134,7 @@ def test_start_up_tells_of_each_way_in_which_prompts_would_differ():
         return load_template(*stand_in(TEMPLATES["hermes"].replace(old, new)))
 
     assert loaded("'<|im_start|>assistant\n'", "'<|im_start|>assistant\n<think></think>'")[1] == [KEPT_OPENING]
-    assert "cannot be read back" in loaded("{{ f | tojson }}", "{{ f | tojson | replace('3.10', '3.1') }}")[0].no_tools
+    assert "cannot be parsed" in loaded("{{ f | tojson }}", "{{ f | tojson | replace('3.10', '3.1') }}")[0].no_tools
     with pytest.raises(TimError, match="where the model would have seen"):
         loaded(
             "{% else %}{{ m.content }}", "{% else %}{{ m.content }}{{ m.content | length if m.role == 'assistant' }}"

@@ -61,10 +61,10 @@ def sglang(ids, finish, version, experts=None):
 @pytest.mark.parametrize(
     "reply, message",
     [
-        (vllm(echo=[10, 99]), "other prompt ids than it was sent, first at index 1"),
+        (vllm(echo=[10, 99]), "prompt ids that differ from those sent, first at index 1"),
         (vllm(echo=[99]), "first at index 0"),
         (vllm([1, 2, 3, 4, 5], [-1.0] * 4), "5 token ids with 4 log-probs"),
-        (vllm(["a"]), "a token id is not one"),
+        (vllm(["a"]), "a token id is invalid"),
         (vllm(finish="error"), "ended the completion with 'error'"),
         (vllm([], []), "without sampling a token"),
         ({"choices": [{"text": "ab"}]}, "lacks token ids"),

@@ -44,7 +44,7 @@ def test_the_steps_before_the_break_are_verified_and_quiet(run):
 
 
 def test_the_guard_says_so_at_the_sync_and_stops_before_the_next_update(run):
-    assert re.search(r"the repair did not take.*sync of version 3, engine 0 still holds version 2 of", run.log)
+    assert re.search(r"the repair failed.*sync of version 3, engine 0 still holds version 2 of", run.log)
     assert "has stopped the run. Step 4: the guard found an anomaly. Likely cause: stale_weights." in run.log
     assert [update["step"] for update in run.updates] == [1, 2, 3]
     assert run.metric("tim/guard/status") == [0, 0, 0, 2]

@@ -68,5 +68,5 @@ def test_vllm_and_fsdp(tmp_path, verl):
 
 def test_the_guard_finds_the_packed_experts_that_verl_0_8_sends_and_vllm_skips(tmp_path):
     run = engine_run(tmp_path, VERL["0.8.0"], VLLM, guard="warn")
-    assert "version 0, engine 0 holds other values than were sent in model.layers.0.mlp.experts.0." in run.log
+    assert "version 0, engine 0 holds values that differ from those sent in model.layers.0.mlp.experts.0." in run.log
     assert run.metric("tim/k3")[0] > 10 * SMALL_K3

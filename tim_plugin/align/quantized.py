@@ -70,8 +70,8 @@ def match_quantization(model: nn.Module, scheme: Scheme, *, weights: bool = True
         is_odd = getattr(module, "is_transposed", False) or not getattr(module, "is_concatenated", True)
         if is_odd and (scheme.format.rows, scheme.format.columns) != (1, 0):
             raise TimError(
-                f"{path[:-1]} keeps its experts transposed or interleaved, so the blocks of an engine's quantiser "
-                "are not known. Switch match_quantization off"
+                f"{path[:-1]} keeps its experts transposed or interleaved, so the plugin cannot tell which blocks the "
+                "engine quantises. Switch match_quantization off"
             )
         matched[path[:-1]] = _Rounded(module, vars(module).get("forward"), scheme, names if weights else [])
     if not matched:

@@ -20,8 +20,8 @@ from tim_plugin.hf.structure import find_head, inside_fsdp, whole_models
 # Logits that show what a model does after its head: one small enough to be linear, two between, and one past any cap.
 _PROBE = (1e-3, 1.001, -20.01, 1e6)
 NEEDS_WHOLE_LOGITS = (
-    "the head has an adapter, or the model changes its output in an unknown way, so the float32 logits would have to "
-    "exist whole, in more memory than veRL's"
+    "the head has an adapter, or the model changes its output in an unknown way, so the full float32 logits would be "
+    "built, which takes more memory than veRL uses"
 )
 
 

@@ -15,8 +15,8 @@ from tim_plugin.version import __version__
 _COMMANDS = {
     "demo": "Train with the real veRL on this machine's CPU, and plot reward and mismatch.",
     "probe": "Measure a model's mismatch, and what each fix removes, before training.",
-    "proxy": "Serve OpenAI's chat API in front of an engine, and record the very tokens that it samples.",
-    "doctor": "Name the cause of a mismatch from a run's captures, or say from its log when and how it turned.",
+    "proxy": "Serve OpenAI's chat API in front of an engine, and record the exact token ids that it samples.",
+    "doctor": "Name the cause of a mismatch from a run's captures, or say from its log when and how it collapsed.",
     "locate": "Name the first module whose output differs between two models.",
     "calibrate": "Propose a TIS bound and a rejection threshold from a capture, as overrides to paste.",
     "recipes": "List the recipes and what each sets.",

@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
     bugs = list(filter(is_bug, findings))
     notes += [f"The capture shows {found.cause}. {found.evidence} Fix: {found.fix}" for found in findings]
     if calibration.rows < _FEW_ROWS:
-        notes.append(f"{calibration.rows} trajectories are few, so other batches may drop more or less than this.")
+        notes.append(f"This is based on only {calibration.rows} trajectories, so other batches may drop more or less.")
     step, lost = calibrator.hardest_hit(calibration.rejection.threshold) or (None, 0.0)
     if lost > args.budget + _UNEVEN:
         notes.append(

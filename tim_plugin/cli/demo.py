@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="a Hugging Face name or folder (default: a tiny random MoE, no download)")
     parser.add_argument("--recipe", help="as in +tim@tim=RECIPE (default: auto, with one sync lost on purpose)")
     parser.add_argument("--steps", type=int, help="training steps (default: 30, or 12 with --model)")
-    parser.add_argument("--quantization", choices=FORMATS, help="of the rollout's weights, for a large mismatch")
+    parser.add_argument("--quantization", choices=FORMATS, help="quantise the rollout's weights, for a large mismatch")
     parser.add_argument("--out", type=Path, help="a new or empty folder for the results (default: tim-demo/TIME)")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="further veRL or tim overrides")
 

@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--checkpoints", metavar="FOLDER", type=Path, help="where the run's global_step_N are, if not with its log")
     add("--run", metavar="NAME", help="the run to read from a W&B chart that has several")
     add_shared_arguments(parser, f"{_CAPTURES}; or veRL's console log, JSON Lines, TensorBoard events or W&B CSV")
-    add("other", metavar="OTHER", type=Path, nargs="?", help="a second run, to set beside the first")
+    add("other", metavar="OTHER", type=Path, nargs="?", help="a second run, to compare with the first")
     parser.set_defaults(device="auto" if torch.cuda.device_count() > 1 else parser.get_default("device"))
 
 
@@ -101,7 +101,7 @@ def _read_capture_instead(path: Path, step: int | None, no_log: NoLogError) -> R
     try:
         output = read_output(path, step)
     except TimError as no_capture:
-        raise TimError(f"{no_log}. Nor is it a capture: {no_capture}") from None
+        raise TimError(f"{no_log}. It is not a capture either: {no_capture}") from None
     if not output.stats.rows:
         raise TimError(" ".join([f"{no_log}, and holds no trajectory with a sampled token.", *output.notes]))
     return output

@@ -24,7 +24,9 @@ def earlier_baseline(args: argparse.Namespace) -> Baseline | None:
     """Also refuses what would make the comparison meaningless, before anything is sampled."""
     require_output_file("--save", args.save)
     if args.capture:
-        raise TimError("--capture writes the rollout of the table of fixes. Leave it out beside --save and --baseline")
+        raise TimError(
+            "--capture writes the rollout of the table of fixes. Leave it out when you pass --save or --baseline"
+        )
     if not args.baseline:
         if not LEAST_SEQUENCES <= (args.sequences or SEQUENCES) <= MOST_SEQUENCES:
             raise TimError(f"--save needs from {LEAST_SEQUENCES} to {MOST_SEQUENCES} --sequences")
@@ -46,7 +48,7 @@ def run_gate(
     max_new_tokens = args.max_new_tokens
     digest = _digest(model)
     if earlier and earlier.digest != digest:
-        raise TimError(f"{args.baseline} was saved for other weights, those of {earlier.model}. Probe those")
+        raise TimError(f"{args.baseline} was saved for other weights, those of {earlier.model}. Probe that model")
     if server:
         rollout, _ = sample_server(model, server, prompts, max_new_tokens, args.seed, None)
     else:

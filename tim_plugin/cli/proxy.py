@@ -34,18 +34,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", required=True, help="a Hugging Face model: its name or folder")
     add("--url", help=f"a vLLM or SGLang server that serves it, with any key in {ENGINE_KEY} (default: built-in)")
-    add("--host", default="127.0.0.1", help=f"any but loopback needs a key in {KEY} (default: %(default)s)")
+    add(
+        "--host",
+        default="127.0.0.1",
+        help=f"any address other than loopback needs a key in {KEY} (default: %(default)s)",
+    )
     add("--port", type=int, default=8100, help="0 picks a free one (default: %(default)s)")
     keep = parser.add_mutually_exclusive_group().add_argument
     keep("--capture", metavar="FOLDER", type=Path, help=f"write each turn there (default: {_DEFAULT_CAPTURE})")
     keep("--no-capture", action="store_true", help="write nothing: a session is lost when it goes idle, or at exit")
-    add("--routing-replay", action="store_true", help="insist on routes (default: record them if they come)")
+    add(
+        "--routing-replay", action="store_true", help="require routes (default: record them if the engine returns them)"
+    )
     add("--keep-reasoning", action="store_true", help="keep reasoning in context, even if agent or template drops it")
     add("--chat-template", metavar="FILE", type=Path, help="a Jinja template to use instead of the model's")
     add("--timeout", type=_positive, default=TIMEOUT_SECONDS, help="seconds for one completion (default: %(default)g)")
     add("--idle-timeout", type=_positive, default=Limits.idle_seconds, help="seconds (default: %(default)g)")
-    add("--max-sessions", type=_count, default=Limits.sessions, help="open at once (default: %(default)s)")
-    add("--max-body-bytes", type=_count, help="of a request (default: 16 MiB, or 64 where images are served)")
+    add(
+        "--max-sessions",
+        type=_count,
+        default=Limits.sessions,
+        help="the most sessions that may be open at once (default: %(default)s)",
+    )
+    add(
+        "--max-body-bytes",
+        type=_count,
+        help="the largest size of a request (default: 16 MiB, or 64 where images are served)",
+    )
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="of the built-in engine")
     add("--trust-remote-code", action="store_true", help="run the code in the model's repository")
 
@@ -140,7 +155,7 @@ async def _serve(
     sessions = Sessions(lambda: Session(template, engine, settings), limits, store)
     kept = f"in memory only, and lost after {args.idle_timeout:g} s idle or at exit"
     if store:
-        kept = f"each turn is written to {store.folder}; {sessions.recover()} left open there can go on"
+        kept = f"each turn is written to {store.folder}; {sessions.recover()} left open there can be resumed"
     routes = "recorded" if layout else "none"
     if layout and args.url and not args.routing_replay:
         routes += " if they come"

@@ -34,14 +34,14 @@ class Baseline(BaseModel):
 def read_baseline(path: Path) -> Baseline:
     try:
         if path.stat().st_size > MOST_BYTES:
-            raise TimError(f"{path} is over {MOST_BYTES >> 20} MiB, which no baseline is")
+            raise TimError(f"{path} is over {MOST_BYTES >> 20} MiB, too large for a baseline")
         return Baseline.model_validate_json(path.read_text("utf-8-sig"))
     except (OSError, UnicodeError) as error:
         raise TimError(f"cannot read --baseline: {error}") from error
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"])) or "the file"
-        raise TimError(f"{path} is no file of `tim probe --save`, version 1: {where}: {first['msg']}") from None
+        raise TimError(f"{path} is not a file of `tim probe --save`, version 1: {where}: {first['msg']}") from None
 
 
 def write_baseline(path: Path, baseline: Baseline) -> None:

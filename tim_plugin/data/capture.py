@@ -224,7 +224,11 @@ class CaptureWriter:
                 every,
                 f"{self.directory} holds {_size(self._held)} of captures, and tim.capture.total_bytes is "
                 f"{_size(self._total_bytes)}. From step {step}, "
-                + (f"one capture in {every} is written, with no routes" if every > 1 else "they are without routes")
+                + (
+                    f"one capture in {every} is written, with no routes"
+                    if every > 1
+                    else "captures are written without routes"
+                )
                 + ". Nothing is deleted: move some away, or raise the budget.",
             )
         self._passed_over = self._passed_over + 1 if self._passed_over + 1 < every else 0
@@ -237,7 +241,8 @@ class CaptureWriter:
             self._say_once(
                 "rows" if lacks_rows else "routes",
                 f"The capture of step {step} has {len(share.rows)} of {len(rows)} rows{routes}, to fit "
-                f"tim.capture.step_bytes, which is {_size(self._step_bytes)}. Later ones are thinned out likewise.",
+                f"tim.capture.step_bytes, which is {_size(self._step_bytes)}. Later captures are reduced in the same "
+                "way.",
             )
         return share
 

@@ -91,7 +91,7 @@ class LiveDiagnosis:
 
     @property
     def dated_findings(self) -> list[Finding]:
-        asked = f"Asked in the live run at step {self.step}."
+        asked = f"Measured in the live run at step {self.step}."
         return [replace(finding, evidence=f"{asked} {finding.evidence}") for finding in self.findings]
 
     @property

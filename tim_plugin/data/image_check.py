@@ -187,7 +187,10 @@ def _compare_prompts(call: EngineImages, trainer: TrainerImages) -> ImageDiffere
         return None
     runs = [end - start for start, end in placeholder_runs(sent, trainer.image_id)]
     if runs == prompt.runs:
-        what = f"the engine encoded the text around the images again, to {prompt.length} other ids for {len(sent)}"
+        what = (
+            f"the engine encoded the text around the images again, and got {prompt.length} different ids in place of "
+            f"{len(sent)}"
+        )
         return ImageDifference("image_tokens", "engine", what)
     what = f"the engine ran on {sum(prompt.runs)} placeholder tokens, where it was sent {sum(runs)}"
     if len(runs) == len(prompt.runs) == len(call.images):
@@ -219,7 +222,7 @@ def _compare_positions(prompt: EnginePrompt | None, trainer: TrainerImages) -> I
     if prompt and is_reported and prompt.positions != checksum(expected[:, : prompt.length]):
         if prompt.positions == checksum(trainer.positions[:, : prompt.length]):
             return None
-        what = "the engine's positions are not the trainer's, nor those that follow from the grids"
+        what = "the engine's positions match neither the trainer's nor the image grids"
         return ImageDifference("image_positions", "engine", what)
     differs = (trainer.positions != expected).any(0)
     if not differs.any():

@@ -20,15 +20,15 @@ def advise(k3: Mapping[str, float], is_moe: bool) -> list[str]:
     if left * _WORTH < none:
         effect = f"k3 falls from {none:.1e} to {left:.1e}"
     else:
-        effect = f"k3 is {left:.1e}, so no gain on {none:.1e} shows here"
+        effect = f"k3 is {left:.1e}, which is no gain over {none:.1e}"
     lines = [f"auto turns on {' and '.join(sorted(fixes))}: {effect}. TIS corrects what is left."]
     if is_moe and "routing replay" not in fixes:
         lines.append("It also turns on routing replay wherever that can run.")
     if any(name.endswith("trainer only") for name in k3):
-        lines.append("The server's head is not float32, so what that gains on both sides is not measured.")
+        lines.append("The server's head is not float32, so the gain from a float32 head on both sides is not measured.")
     if left > NEEDS_NO_FIX_K3 and k3.get(_FLOAT16, left) * _WORTH < left:
         lines.append(f"float16 on both sides gives {k3[_FLOAT16]:.1e}, if the model trains in it.")
     if left > ANY_MODEL_K3:
-        lines.append(f"{left:.1e} is more than rounding gives. Write a --capture, and run `tim doctor` on it.")
+        lines.append(f"{left:.1e} is more than rounding explains. Write a --capture, and run `tim doctor` on it.")
     lines.append("A launch may rule a feature out, which ++tim.dry_run=true shows.")
     return [*lines, "Advised recipe: +tim@tim=auto"]

@@ -50,6 +50,6 @@ def verdict(runs: Sequence[Diagnosis]) -> str:
                 times = "above the other's 0"
             sentence = f"The k3 of {name} is {times}."
     if not all(level.tokens for level in levels):
-        sentence = "One has no tokens from the trainer's own weights, so the gaps are not compared."
+        sentence = "One run has no tokens from the trainer's own weights, so the gaps are not compared."
     names = differing(runs)
     return f"{sentence} " + (f"They differ in: {', '.join(names)}." if names else "No recorded setting differs.")

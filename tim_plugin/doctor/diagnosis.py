@@ -118,7 +118,7 @@ def diagnose(output: RunOutput, reference: Reference | None = None) -> Diagnosis
     if not stats.rows and not record.steps and not record.incidents:
         raise TimError(" ".join(["the capture holds no trajectory with a sampled token, where mask is 1.", *notes]))
     if reference and len({row.info for row in stats.sample}) > 1:
-        notes.append("Only rows that were sampled alike are rescored, so those with other sampling settings are not.")
+        notes.append("Only rows with the same sampling settings are rescored. The other rows are not.")
     unscored = lacking_images(stats, reference) if reference else None
     live = _telling(stats.diagnoses)
     incidents = merge_incidents(record.incidents, stats.incidents, stats)
@@ -133,7 +133,7 @@ def diagnose(output: RunOutput, reference: Reference | None = None) -> Diagnosis
     rises = list(Trend(sorted(levels.items())).rises)
     steps = suspect_steps(stats, rises)
     if (searched := len(examined(stats, steps, lambda _: True))) < stats.rows:
-        notes.append(f"Patterns were sought in {searched} of the {stats.rows} rows, and in the worst.")
+        notes.append(f"Patterns were searched for in {searched} of the {stats.rows} rows, and in the worst rows.")
     if reference and stats.is_compared:
         rescoring = rescore(stats, reference, steps)
     else:

@@ -247,8 +247,8 @@ def _hidden_by_lag(evidence: Evidence) -> list[Finding]:
     if k3 <= evidence.limit.k3 or stats.by_step.means().keys() & steps[len(steps) // 2 :]:
         return []
     words = (
-        f"k3 is {k3:.2g}, above {evidence.limit}. Lag may explain it, but cannot be told from a fault: in the later "
-        "half of the capture, every token is declared to come from older weights."
+        f"k3 is {k3:.2g}, above {evidence.limit}. Lag may explain it, but cannot be distinguished from a fault: in "
+        "the later half of the capture, every token is declared to come from older weights."
     )
     fix = "Capture a few steps of a synchronous run with the same engine, or measure the engine with `tim probe --url`."
     return [Finding(UNKNOWN, "unknown", 1, words, fix, severity="gap")]

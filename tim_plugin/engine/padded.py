@@ -60,8 +60,8 @@ class PaddedRunner:
         is_another = self._cache is not None and cache is not self._cache
         if cache is None or (is_another and cache.get_seq_length() != self._mask.shape[1]):
             raise TimError(
-                f"{type(self.model).__name__} does not go on from the cache that it is given as {self._cache_name}=, "
-                "so the built-in engine cannot decode with it. Sample with vLLM or SGLang"
+                f"{type(self.model).__name__} does not continue from the cache that it is given as "
+                f"{self._cache_name}=, so the built-in engine cannot decode with it. Sample with vLLM or SGLang"
             )
         return cache
 

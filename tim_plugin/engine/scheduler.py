@@ -64,7 +64,9 @@ class Scheduler:
             room = self.blocks.capacity * BLOCK
             self.context_length = min(self.context_length or room, room)
         elif len(stages) > 1 or cache_tokens:
-            raise TimError(f"{model.config.model_type} runs on its own KV cache, so without stages or cache_tokens")
+            raise TimError(
+                f"{model.config.model_type} runs on its own KV cache, so it supports neither stages nor cache_tokens"
+            )
         else:
             self.runner = PaddedRunner(model, routing_replay)
 

@@ -68,8 +68,8 @@ def check_trainer(model: Model, evidence: Evidence, device: Device = None, mask:
             if scores.tolist() != list(trajectory.rollout_log_probs):
                 raise TimError(
                     f"exact mode's self-test failed: the log-probs differ between {sides}, though all "
-                    f"{len(evidence.trace.rows)} traced modules agree. That leaves the log-softmax, and any step that "
-                    "was not traced, as one that replays a CUDA graph is not. Try rollout.enforce_eager=true; else "
+                    f"{len(evidence.trace.rows)} traced modules agree. The difference is in the log-softmax, or in a "
+                    "step that was not traced, such as a CUDA graph replay. Try rollout.enforce_eager=true, or "
                     "switch exact mode off"
                 )
 

@@ -122,7 +122,9 @@ def _layer_forward(recurrent: bool, forward: Callable[..., object], /, *args: ob
 def gated_delta_net(layer: Any, hidden_states: Tensor, attention_mask: object = None, **keywords: Any) -> Tensor:
     layout = attention_mask
     if not isinstance(layout, _Layout):
-        raise TimError("an exact Gated DeltaNet layer runs only inside its model, which tells it of the sequences")
+        raise TimError(
+            "an exact Gated DeltaNet layer runs only inside its model, which passes it the sequence boundaries"
+        )
     states = layout.states_of(layer)
     cache = keywords.get("cache_params", keywords.get("cache"))
     if cache is not None:

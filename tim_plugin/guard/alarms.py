@@ -182,7 +182,7 @@ class Guard:
             return
         evidence = (
             f"{name} discards {dropped / offered:.0%} of the batch's rows, which biases training and can hide a bug. "
-            "The tim/ mismatch metrics are from before it."
+            "The tim/ mismatch metrics are measured before those rows are dropped."
         )
         fix = "Find the cause with `tim doctor`, and then choose a threshold with `tim calibrate`."
         incident = self.incidents.note(self.step, Finding(UNKNOWN, "unknown", 1, evidence, fix), "filter")

@@ -68,5 +68,5 @@ def _incidents(record: Record) -> str:
 def _checkpoints(record: Record) -> str:
     sound = [step for step, is_sound in record.checkpoints.items() if is_sound]
     if not sound:
-        return "each of this launch's was trained on a batch with a fault"
+        return "every checkpoint of this launch was trained on a batch with a fault"
     return f"global_step_{max(sound)} is the latest that was trained on no batch with a known fault"

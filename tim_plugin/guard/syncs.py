@@ -78,7 +78,7 @@ class SyncGuard:
             return
         self.findings = findings
         if self._throttle.is_due("sync"):
-            outcome = ", and the repair did not take" if was_tried else ""
+            outcome = ", and the repair failed" if was_tried else ""
             logger.warning("A weight sync did not land%s. %s", outcome, in_words(findings))
 
     def _next_step(self, version: int | None) -> int:

@@ -66,7 +66,7 @@ def find_routers(model: nn.Module) -> Routers:
         for method in _topk_methods(type(module)):  # type: ignore[arg-type]
             routers.append(Router(name, module, method, indices.setdefault(_PEFT_COPY.sub("", name), len(indices))))
     if not routers:
-        raise TimError(f"{refusal}: no layer picks experts with topk, so it is dense or fused. {SWITCH_OFF}")
+        raise TimError(f"{refusal}: it is a dense model, or its router is a fused kernel. {SWITCH_OFF}")
 
     sizes = {(_size(_EXPERTS, router.module, config), _size(_TOP_K, router.module, config)) for router in routers}
     experts, top_k = sizes.pop()

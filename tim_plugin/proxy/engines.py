@@ -126,7 +126,7 @@ class HttpEngine:
             answer.kept = derive_sets(answer, sampling, await self._log_prob_mode(query, width))
         if answer.token_ids and not answer.kept:
             _warn_no_sets(
-                f"a server tells them only under a top_k of 1 to {MAX_KEPT_TOP_K}, and vLLM only up to its "
+                f"a server reports them only with a top_k of 1 to {MAX_KEPT_TOP_K}, and vLLM only up to its "
                 f"--max-logprobs, which is {MAX_TOP} by default"
             )
         answer.top = [step[: query.top] for step in answer.top] if query.top else []

@@ -146,7 +146,7 @@ class Matcher:
         allowed = [token for token in self._vocabulary.closers if bits[token]] or np.flatnonzero(bits).tolist()
         allowed.sort(key=lambda token: not self._vocabulary.tokens[token].strip())
         if (token := next(filter(self._allows, allowed), None)) is None:
-            raise unsupported(self._param, "The model has no tokens that spell what its schema demands")
+            raise unsupported(self._param, "The model has no tokens that can produce the text that its schema requires")
         return [token]
 
     def _allows(self, token: int) -> bool:

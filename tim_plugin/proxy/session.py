@@ -161,7 +161,7 @@ class Session:
                 options["reasoning_effort"] = chat_request.effort
             else:
                 message = (
-                    f"The chat template has no use for the reasoning_effort {chat_request.effort!r}, which is left out."
+                    f"The chat template does not use the reasoning_effort {chat_request.effort!r}, so it is ignored."
                 )
                 warn_once("reasoning_effort", message)
         return options | dict(chat_request.options)
@@ -197,7 +197,7 @@ class Session:
     def _query(self, chat_request: ChatRequest, prompt: Prompt, parent: Turn | None, routes_from: int) -> Query:
         settings = self._settings
         if not prompt.length:
-            raise ApiError(400, "The prompt comes to no token at all.", param="messages")
+            raise ApiError(400, "The prompt has no tokens.", param="messages")
         limit = settings.context_length
         if settings.response_length and parent:
             limit = min(limit, parent.first_start + settings.response_length)

@@ -135,7 +135,7 @@ class Protocol:
         try:
             answer = (_read_vllm if self.engine == "vllm" else _read_sglang)(reply, query, layout)
             if not all(type(token) is int and 0 <= token < 2**31 for token in answer.token_ids):
-                raise ValueError("a token id is not one")
+                raise ValueError("a token id is invalid")
             answer.log_probs = [math.nan if value is None else float(value) for value in answer.log_probs]
         except TimError:
             raise
@@ -160,7 +160,7 @@ def _read_vllm(reply: Any, query: Query, layout: RouteLayout | None) -> Answer:
     if (echo := choice.get("prompt_token_ids") or prompt) != prompt:
         pairs = enumerate(zip(echo, prompt, strict=False))
         index = next((index for index, (got, sent) in pairs if got != sent), min(len(echo), len(prompt)))
-        raise TimError(f"vllm ran on other prompt ids than it was sent, first at index {index}")
+        raise TimError(f"vllm ran on prompt ids that differ from those sent, first at index {index}")
     finish = _finish(choice.get("finish_reason"))
     if finish == "abort" and not choice.get("token_ids"):
         return Answer([], [], finish)
@@ -192,7 +192,7 @@ def _read_sglang(reply: Any, query: Query, layout: RouteLayout | None) -> Answer
     ids = [step[1] for step in steps]
     answer = Answer(reply.get("output_ids", ids), [step[0] for step in steps], finish)
     if answer.token_ids != ids:
-        raise TimError("sglang returned the log-probs of other tokens than it sampled")
+        raise TimError("sglang returned the log-probs of tokens that it did not sample")
     answer.weight_version = int(version) if version.isdecimal() else None
     if query.top:
         answer.top = [

@@ -78,7 +78,10 @@ def _read_rendered(reply: Any) -> _Rendered:
     except (LookupError, TypeError, ValueError) as error:
         raise TimError(f"vllm's reply at {_RENDER} has no processed image ({error!r}): upgrade it") from None
     if len(tokens) > 1:
-        raise TimError("this model has other tokens among an image's, which vllm's server cannot be told by token id")
+        raise TimError(
+            "this model puts other tokens between an image's placeholders, and vllm's server cannot take such a "
+            "prompt as token ids"
+        )
     return rendered
 
 

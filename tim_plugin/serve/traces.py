@@ -34,7 +34,7 @@ class FingerprintTrace:
                 raise TimError(
                     f"exact mode's self-test failed: {name} ({self.classes[name]}) is the first module whose output "
                     f"differs between {sides}, in {len(missing)} of {len(rows)} rows. Check that both have the same "
-                    "weights and types, no dropout, and no other library's kernel there; else switch exact mode off"
+                    "weights and types, no dropout, and no other library's kernel there, or switch exact mode off"
                 )
 
 

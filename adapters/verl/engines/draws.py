@@ -32,9 +32,15 @@ def derive(launch: Launch, speculates: bool) -> None:
     else:
         switches = ("score_centering",)
     if speculates:
-        launch.refuse(switches, "speculative decoding, on which a record of each draw has never run", "Turn that off")
+        launch.refuse(
+            switches,
+            "speculative decoding, with which recording kept sets or top log-probs is untested",
+            "Turn that off",
+        )
     if launch.get("rollout.disaggregation.enabled"):
-        launch.refuse(switches, "disaggregation, on which a record of each draw has never run", "Turn that off")
+        launch.refuse(
+            switches, "disaggregation, with which recording kept sets or top log-probs is untested", "Turn that off"
+        )
     if keeps_sets and launch.truncates and launch.get("rollout.top_k") <= 0:
         launch.set("rollout.top_k", SET_LIMIT)
 

@@ -40,8 +40,8 @@ def in_sglang(server: Any) -> None:
     is_emptied = repairs and not installed_before("sglang", "0.5.11")
     if installed_before("sglang", "1.0") and not is_emptied and os.environ.get(_CACHE_SIZE) != "0":
         logger.warning(
-            "SGLang keeps an image's embedding across weight syncs, so one that comes again is seen by an older vision "
-            "tower. Unless that is frozen, add +ray_kwargs.ray_init.runtime_env.env_vars.%s='\"0\"'",
+            "SGLang keeps an image's embedding across weight syncs, so a repeated image is encoded by an older "
+            "vision tower. Unless the tower is frozen, add +ray_kwargs.ray_init.runtime_env.env_vars.%s='\"0\"'",
             _CACHE_SIZE,
         )
 

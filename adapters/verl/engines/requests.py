@@ -41,7 +41,7 @@ def generate_all(
     deadline = time.monotonic() + workers.STEP_SECONDS
     while late:
         if time.monotonic() > deadline:
-            raise BrokenJobError(f"the engine has not given up a request {workers.STEP_SECONDS} s after its abort")
+            raise BrokenJobError(f"the engine is still running a request {workers.STEP_SECONDS} s after its abort")
         for server, request_id in map(calls.__getitem__, late):
             with suppress(Exception):  # the request may still end by itself
                 workers.call_each([server], workers.in_server_loop, abort, request_id, seconds=workers.STEP_SECONDS)

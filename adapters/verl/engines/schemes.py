@@ -39,7 +39,7 @@ def _refusal(what: str, fix: str) -> TimError:
 def _refuse_own_options(launch: Launch, engine: str, *keys: str) -> None:
     for key in keys:
         if value := launch.get(f"rollout.engine_kwargs.{engine}.{key}"):
-            what = f"engine_kwargs.{engine}.{key}={value}, of which veRL's weight sync knows nothing"
+            what = f"engine_kwargs.{engine}.{key}={value}, which veRL's weight sync does not handle"
             raise _refusal(what, f"Quantise through {ROOT}.rollout.quantization")
 
 
@@ -68,5 +68,5 @@ def _torchao(launch: Launch) -> Format:
 
 def _is_dense_projection(name: str) -> bool:
     if ".experts." in name:
-        raise _refusal("torchao on a model with experts, of which vLLM may quantise the routers", "Use fp8")
+        raise _refusal("torchao on a model with experts, where vLLM may quantise the routers", "Use fp8")
     return is_projection(name)

@@ -97,7 +97,7 @@ class Vllm(Engine):
         else:
             on_head = launch.get(f"{_OPTIONS}.enable_embedding_modules")
         if on_head and not installed_before("vllm", "0.25"):
-            return "newer vLLM scores no prompt while its head takes an adapter"
+            return "newer vLLM cannot score a prompt while its head has an adapter"
         return None
 
     def follow_images(self, servers: Servers) -> None:
@@ -109,7 +109,7 @@ class Vllm(Engine):
 
     def sync_obstacle(self, launch: Launch) -> str | None:
         if launch.get(f"{_OPTIONS}.worker_extension_cls") not in (None, _EXTENSION):
-            return "engine_kwargs.vllm.worker_extension_cls takes the place of its own extension"
+            return "engine_kwargs.vllm.worker_extension_cls replaces the plugin's own extension"
         return None
 
     def enable_reading(self, launch: Launch) -> None:

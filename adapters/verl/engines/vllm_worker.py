@@ -31,7 +31,7 @@ class WorkerExtension(vLLMColocateWorkerExtension):
         try:
             record_start(self.model_runner.get_model(), *_graphs(self))
         except Exception as error:
-            logger.warning("The guard will not compare this engine with its start: %s", describe(error))
+            logger.warning("The guard will not compare this engine with its state at start-up: %s", describe(error))
 
     def update_weights_from_ipc(self, *args: object, **kwargs: object) -> None:
         """Exact mode's model takes an adapter's factors as ordinary weights."""

@@ -17,7 +17,7 @@ LOOP = "tim_agent"
 def load_agent(reference: str | None) -> Callable[..., Any]:
     function = load_function(reference, "tim.agent.function", ("client", "sample"))
     if not inspect.iscoroutinefunction(function):
-        raise TimError(f"tim.agent.function: {reference} is no `async def` function")
+        raise TimError(f"tim.agent.function: {reference} is not an `async def` function")
     return function
 
 

@@ -30,7 +30,7 @@ _RECORDS = "which replays the trainer's own routes in place of the engine's"
 _MEGATRON_CONFLICTS = (
     _Conflict(_ROUTES, "actor.megatron.router_replay.mode", ("disabled", "R3"), _RECORDS),
     _Conflict(_ROUTES, "actor.megatron.pad_to_length", (False,), "under which veRL replays no routes"),
-    _Conflict(_ROUTES + _HEAD, "actor.megatron.dynamic_context_parallel", (False,), "on which it has never run"),
+    _Conflict(_ROUTES + _HEAD, "actor.megatron.dynamic_context_parallel", (False,), "on which it is untested"),
 )
 _VEOMNI_REPLAY = "actor.veomni.router_replay.mode"
 
@@ -80,9 +80,7 @@ def _derive_megatron(launch: Launch, scorers: tuple[str, ...]) -> None:
     if not compat.has_megatron_seams():
         what = f"the Megatron trainer of veRL {compat.version()}, which has no place to attach it"
         launch.refuse((*_ROUTES, *_HEAD, *scorers), what, "Use veRL 0.9 or FSDP")
-    _refuse(
-        launch, _Conflict(scorers, "actor.megatron.dynamic_context_parallel", (False,), "on which it has never run")
-    )
+    _refuse(launch, _Conflict(scorers, "actor.megatron.dynamic_context_parallel", (False,), "on which it is untested"))
     for conflict in _MEGATRON_CONFLICTS:
         _refuse(launch, conflict)
     for switch in SWITCHES:

@@ -39,7 +39,7 @@ def choose(
     unfit = _unfit_for_model(launch) if reads_model else {}
     unfit |= device.unproved(launch) | _costs_memory(launch) | _unfit_for_launch(launch, given)
     if _sets_cost_memory(launch, given, unfit):
-        unfit.setdefault(_SETS, "it would take the fused kernel away, and so need more memory than veRL")
+        unfit.setdefault(_SETS, "it would disable the fused kernel, and so need more memory than veRL")
     corrections = given.get("corrections") or {}
     features: dict[str, tuple[Block, str]] = {
         _SETS: (
@@ -82,7 +82,7 @@ def _unfit_for_launch(launch: Launch, given: Mapping[str, object]) -> dict[str, 
     if not read_run_info(launch).quantization:
         unfit[_MATCH] = "the rollout is not quantised"
     if given.get("exact"):
-        unfit |= dict.fromkeys((_HEAD, _ROUTES), "exact mode leaves it nothing to remove")
+        unfit |= dict.fromkeys((_HEAD, _ROUTES), "exact mode already removes this mismatch")
     if own := conflicts.launch_correction(launch.config):
         unfit["tis"] = f"the launch brings its own correction, {own}"
     elif given.get("bypass"):

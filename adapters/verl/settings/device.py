@@ -12,7 +12,7 @@ def refuse_unsupported(launch: Launch) -> None:
     if compat.on_cpu():  # which widens its factors
         return
     if compat.on_npu(launch.config):
-        what = "an NPU, which has no product of 16-bit factors into float32"
+        what = "an NPU, which has no 16-bit matmul with float32 output"
         launch.refuse(_MIXED_PRODUCTS, what, "Train on a GPU")
     if "dtype" not in torch.ops.aten.mm.overloads():
         what = f"torch {torch.__version__}, which has no mm(out_dtype=)"
@@ -27,5 +27,5 @@ def unproved(launch: Launch) -> dict[str, str]:
         reason = "it relies on the engine's CUDA kernels, which an NPU replaces"
         return dict.fromkeys(("routing_replay", "match_quantization"), reason)
     if torch.version.hip:
-        return {"fp32_lm_head": "some ROCm builds refuse mm(out_dtype=). Name it to have the workers try"}
+        return {"fp32_lm_head": "some ROCm builds refuse mm(out_dtype=). Turn it on explicitly to try it"}
     return {}

@@ -33,7 +33,7 @@ def derive(launch: Launch) -> None:
     for key, harmless in _CONFLICTS.items():
         if get(key) not in (None, harmless):
             refuse(f"{key}={get(key)}", f"Set {ROOT}.{key}={'null' if harmless is None else harmless}")
-    launch.refuse(("fp32_router", "score_centering"), "exact mode, which leaves it nothing to do", "Choose one of them")
+    launch.refuse(("fp32_router", "score_centering"), "exact mode, which makes it unnecessary", "Choose one of them")
     if launch.distills:
         refuse("distillation", "Set distillation.enabled=false")
     if launch.truncates and not launch.tim.sampling_replay:

@@ -62,7 +62,7 @@ def derive_match(launch: Launch, scheme: Scheme | None) -> None:
     if scheme is None:
         launch.refuse(_MATCH, "a rollout whose settings quantise no weights", f"Set {ROOT}.rollout.quantization")
     elif (dtype := compat.trainer_dtype(launch.config)) not in (torch.float32, scheme.dtype):
-        what = f"a trainer in {dtype}, which would quantise other values than an engine in {scheme.dtype}"
+        what = f"a trainer in {dtype}, whose quantised weights would differ from those of an engine in {scheme.dtype}"
         launch.refuse(_MATCH, what, "Give both the same type")
     if is_megatron:  # it would write the gradient straight to a buffer of the parameter, which a rounded copy lacks
         launch.set(f"{_TRANSFORMER}.gradient_accumulation_fusion", False)
@@ -74,12 +74,12 @@ def check_layers(launch: Launch, skeleton: Model) -> None:
     like = name if launch.get("rollout.name") == BUILT_IN and name else "fp8_block"
     paths = match_quantization(skeleton, built_in_scheme(like, torch.bfloat16))
     if name == "torchao" and any(".experts" in path for path in paths):
-        raise TimError("it has no match for torchao on a model with experts")
+        raise TimError("it cannot match torchao on a model with experts")
     if launch.get("actor.strategy") == "megatron":
         for path in (path for path in paths if not _ON_MEGATRON.search(path)):
-            raise TimError(f"on Megatron it has no match for {path}")
+            raise TimError(f"on Megatron it cannot match {path}")
         if not any(path.endswith(("gate_proj", "experts")) for path in paths):
-            raise TimError("on Megatron it has no match for an MLP with no gate")
+            raise TimError("on Megatron it cannot match an MLP with no gate")
 
 
 def _require_trainer(launch: Launch, switch: tuple[str]) -> None:

@@ -157,7 +157,7 @@ def test_an_exception_ends_the_run_or_is_left_to_verl(config, agents):
     [
         ("++tim.agent.function=null", "Name your function"),
         ("++tim.agent.function=missing.py:talk", "failed to load"),
-        ("++tim.agent.function=mine.py:plain", "mine.py:plain is no `async def` function"),
+        ("++tim.agent.function=mine.py:plain", "mine.py:plain is not an `async def` function"),
         ("actor_rollout_ref.rollout.agent.default_agent_loop=tool_agent", "both choose the agent loop"),
     ],
 )

@@ -79,7 +79,7 @@ def test_for_a_moe_it_is_the_moe_recipe(start, overrides):
         (f"{THEIRS}.rollout_is=token", {"tis"}, "its own correction"),
         (f"{THEIRS}.rollout_is=token {THEIRS}.bypass_mode=true", {"tis"}, "its own correction"),
         ("++tim.corrections.tis=null ++tim.fp32_lm_head=false", {"tis", "fp32_lm_head"}, "as you set it"),
-        ("++tim.exact=true", {"fp32_lm_head", "routing_replay"}, "nothing to remove"),
+        ("++tim.exact=true", {"fp32_lm_head", "routing_replay"}, "already removes this mismatch"),
     ],
 )
 def test_only_what_cannot_work_is_left_out_and_the_reason_is_printed(start, overrides, off, reason):

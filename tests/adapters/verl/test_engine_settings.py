@@ -96,7 +96,7 @@ def test_a_guard_that_must_stop_is_refused_where_sglang_loads_no_plugins(start):
 
 @pytest.mark.parametrize("engine", ["vllm-0.8.4", "sglang-0.5.7"])
 def test_an_engine_that_no_supported_verl_allows_is_refused(start, engine):
-    with pytest.raises(TimError, match="no supported veRL runs on one before"):
+    with pytest.raises(TimError, match="no supported veRL runs on a version before"):
         start(engine, "tim.guard=warn")
 
 

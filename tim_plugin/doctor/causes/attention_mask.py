@@ -163,7 +163,7 @@ def in_recompute(compared: Comparisons) -> Finding | None:
         left = float(np.abs(experiments.column(scores.log_probs) - fit.target).mean())
         if left < REPRODUCED_SHARE * fit.distance:
             evidence = (
-                f"The trainer gives the step's log-probs again when tokens of id {token} are masked out of attention, "
+                f"The trainer reproduces the step's log-probs when tokens of id {token} are masked out of attention, "
                 f"as padding is: mean |d| falls from {fit.distance:.2g} to {left:.2g}."
             )
             return Finding(NAME, "trainer", 1 - left / fit.distance, evidence, _FIX, setting=f"pad_token_id={token}")

@@ -47,8 +47,8 @@ def pattern(table: Table) -> Finding | None:
     evidence = (
         f"The engine's log-probs are those after a mask, as under a grammar (constrained decoding): at {masked.sum()} "
         f"of {len(table)} tokens it kept {np.exp(np.median(table.d[masked])):.2g} of the mass (median), and "
-        f"{(masked & (table.rollout == 0)).sum()} were forced. The commonest ids there: "
-        f"{', '.join(str(token) for token, _ in ids.most_common(_SHOWN))}. In {table.rows[row].where}: tokens "
+        f"{(masked & (table.rollout == 0)).sum()} were forced. The most common ids there: "
+        f"{', '.join((str(token) for token, _ in ids.most_common(_SHOWN)))}. In {table.rows[row].where}: tokens "
         f"{', '.join(map(str, positions[:_SHOWN]))}{', ...' * (len(positions) > _SHOWN)}."
     )
     return Finding(NAME, "engine", 1 - 2 * above, evidence, _FIX)

@@ -71,9 +71,9 @@ def pattern(table: Table) -> Finding | None:
     if trainer <= _CONTRAST * engine or trainer <= _SHARE * max(table.gap[right].mean(), table.gap.mean()):
         return None
     evidence = (
-        f"The trainer does not repeat itself. On {len(left)} pairs of tokens with the same context, its log-probs "
-        f"differ by {trainer:.2g} on average, and the engine's by {engine:.2g}. Dropout is the commonest reason; rows "
-        "that see their neighbours in a pack look alike."
+        f"The trainer is not deterministic. On {len(left)} pairs of tokens with the same context, its log-probs "
+        f"differ by {trainer:.2g} on average, and the engine's by {engine:.2g}. Dropout is the most common cause. "
+        "Attention that leaks between packed rows has the same symptom."
     )
     return Finding(NAME, "trainer", 1 - engine / trainer, evidence, fix_for([]))
 
@@ -133,7 +133,8 @@ def from_residual(residual: Residual) -> Finding | None:
             named = ", ".join(f"{key}={rate:g}" for key, rate in guess.items())
             evidence = (
                 f"The engine matches the model, and the trainer scatters around it (mean |d| {fit.distance:.2g}) as "
-                f"the model does in training mode with dropout ({named}). Dropout in another place looks alike."
+                f"the model does in training mode with dropout ({named}). Dropout elsewhere in the model has the same "
+                "symptom."
             )
             fix = fix_for([key for key in guess if key != _AFTER_MLP])
             return Finding(NAME, "trainer", residual.share, evidence, fix, setting=named)
@@ -153,7 +154,7 @@ def in_trainer(compared: Comparisons) -> Finding | None:
     fix = fix_for(compared.experiments.settings.get("trainer", {}).get(DROPOUT, []))
     if size := compared.unrepeatable:
         evidence = (
-            f"The trainer does not repeat itself: two passes over the same batch differ by a mean |d| of {size:.2g}, "
+            f"The trainer is not deterministic: two passes over the same batch differ by a mean |d| of {size:.2g}, "
             f"where rounding gives {compared.rounding:.2g}. Dropout or other noise is active when it scores."
         )
         return Finding(NAME, "trainer", max(compared.share(size), 0.01), evidence, fix)

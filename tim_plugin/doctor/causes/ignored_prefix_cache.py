@@ -15,8 +15,8 @@ from tim_plugin.doctor.rows import Array
 
 NAME = "ignored_prefix_cache"
 _FIX = (
-    "The engine's prefill has to read the cached keys, and number its tokens on from them. Try another attention "
-    "backend, or turn the cache off: actor_rollout_ref.rollout.enable_prefix_caching=false."
+    "The engine's prefill has to read the cached keys, and continue its position ids after them. Try another "
+    "attention backend, or turn the cache off: actor_rollout_ref.rollout.enable_prefix_caching=false."
 )
 _BLOCKS = (16, 32, 64, 128, 256)
 

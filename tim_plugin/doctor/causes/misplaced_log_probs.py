@@ -55,7 +55,7 @@ def pattern(table: Table) -> Finding | None:
     is_matched = _matched(sought.trainer, sought.rollout, sought.row, table.rollout[:_POOL_TOKENS])
     if sought.share(is_matched) < _MOST:
         return None
-    evidence = f"{is_matched.sum()} of {len(sought)} of the trainer's log-probs are the engine's of other places."
+    evidence = f"{is_matched.sum()} of {len(sought)} of the trainer's log-probs match the engine's at other positions."
     return Finding(NAME, "unknown", sought.share(is_matched), evidence, _FIX)
 
 

@@ -85,7 +85,8 @@ def in_trainer(compared: Comparisons) -> Finding | None:
         return None
     evidence = (
         f"A sequence's log-probs depend on the rest of its batch: by a mean |d| of {size:.2g}, where rounding gives "
-        f"{compared.noise:.2g}. Rows attend to their neighbours or to padding, or are numbered on from them."
+        f"{compared.noise:.2g}. Rows attend to their neighbours or to padding, or their position ids continue from "
+        "the previous row."
     )
     return Finding(NAME, "trainer", compared.share(size), evidence, FIX)
 

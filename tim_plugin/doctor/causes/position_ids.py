@@ -36,7 +36,7 @@ _RULES = {
     "response": "the response's positions are off by {}",
     "restart": "positions restart at 0 with the response",
     "padded": "positions count the prompt's left padding",
-    "packed": "positions run on from the rows packed before",
+    "packed": "positions continue from the rows packed before",
     "constant": "every position is 0",
     "frozen": "the response's positions do not advance",
     "padded response": "the response's positions count the prompt's padding",
@@ -211,7 +211,7 @@ def trials(fit: Fit) -> Iterator[Change]:
 
 
 def in_prefill(compared: Comparisons) -> Finding | None:
-    return compared.from_inputs("positions", NAME, "other positions than 0, 1, 2 and so on", _FIX)
+    return compared.from_inputs("positions", NAME, "position ids other than 0, 1, 2 and so on", _FIX)
 
 
 CAUSE = Cause(

@@ -21,8 +21,8 @@ from tim_plugin.hf.quantization import FOREIGN_FORMATS, FORMATS, unscaled
 
 NAME = "precision"
 FIX = (
-    "If the quantisation is not meant, turn it off: actor_rollout_ref.rollout.quantization=null, and the engine's "
-    "kv_cache_dtype=auto. If it is meant, the gap still biases the gradient: turn on a correction, such as "
+    "If the quantisation is not intended, turn it off: actor_rollout_ref.rollout.quantization=null, and the engine's "
+    "kv_cache_dtype=auto. If it is intended, the gap still biases the gradient: turn on a correction, such as "
     "+tim@tim=tis, with the thresholds that `tim calibrate` proposes."
 )
 FIX_ROUNDING = (
@@ -50,8 +50,8 @@ def from_history(history: RunHistory) -> Finding | None:
     if not history.rise or history.rise.step > _SECOND_STEP or not history.is_verified:
         return None
     evidence = (
-        "The gap opens with the first update, and the guard verified the engine's weights. So it goes when the "
-        "trainer computes in float32, and small updates are lost in the engine's rounding."
+        "The gap opens with the first update, and the guard verified the engine's weights. That is expected when the "
+        "trainer computes in float32: small updates are lost in the engine's rounding."
     )
     return Finding(NAME, "unknown", 1, evidence, FIX_ROUNDING)
 

@@ -51,8 +51,8 @@ def in_trainer(compared: Comparisons) -> Finding | None:
     if compared.share(size) < _MOST:
         return None
     evidence = (
-        f"With its own routes the trainer matches the engine. With the recorded ones it is off by a mean |d| of "
-        f"{size:.2g}, so those are not the routes of these tokens."
+        "With its own routes the trainer matches the engine. With the recorded ones it is off by a mean |d| of "
+        f"{size:.2g}, so the recorded routes do not belong to these tokens."
     )
     return Finding(NAME, "trainer", compared.share(size), evidence, FIX_RECORD)
 

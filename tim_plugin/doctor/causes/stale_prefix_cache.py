@@ -51,8 +51,8 @@ def pattern(table: Table) -> Finding | None:
         return None
     evidence = (
         f"In {hit.sum()} of {present.sum()} rows the gap is largest right after the prompt (median |d| {early:.2g}) "
-        f"and then fades ({late:.2g}), so the two sides see different prompts. A stale cache is the commonest reason; "
-        "packed neighbours, wrong positions and a prompt that is encoded differently look alike."
+        f"and then fades ({late:.2g}), so the two sides see different prompts. A stale cache is the most common "
+        "cause. Leaks between packed rows, wrong positions and a differently encoded prompt have the same symptom."
     )
     return Finding(NAME, "engine", table.share(tokens), evidence, _FIX)
 

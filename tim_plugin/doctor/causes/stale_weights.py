@@ -39,7 +39,7 @@ def from_history(history: RunHistory) -> Finding | None:
         return found
     if not history.rise or history.is_verified:
         return None
-    evidence = "The two sides agreed at first and then parted, as they do when the engine stops getting updates."
+    evidence = "The two sides agreed at first and then diverged, as they do when the engine stops getting updates."
     return Finding(NAME, "unknown", 1, evidence, FIX)
 
 

@@ -22,7 +22,9 @@ _FIX = (
 _READINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "the likeliest token's": lambda logits, _: token_log_probs(logits, logits.argmax(-1)),
     "the raw logit": lambda logits, tokens: logits.gather(1, tokens[:, None])[:, 0],
-    "the logit less the largest": lambda logits, tokens: logits.gather(1, tokens[:, None])[:, 0] - logits.amax(-1),
+    "the logit minus the largest logit": lambda logits, tokens: (
+        logits.gather(1, tokens[:, None])[:, 0] - logits.amax(-1)
+    ),
     "from a softmax that is taken twice": lambda logits, tokens: token_log_probs(logits.softmax(-1), tokens),
     "a logarithm to base 2": lambda logits, tokens: token_log_probs(logits, tokens) / math.log(2),
     "a logarithm to base 10": lambda logits, tokens: token_log_probs(logits, tokens) / math.log(10),

@@ -24,7 +24,7 @@ from tim_plugin.log import progress
 
 NAME = "wrong_weights"
 FIX = (
-    "Check how that side's loader maps, splits and fuses these weights, and what becomes of them when it wakes from "
+    "Check how that side's loader maps, splits and fuses these weights, and what happens to them when it wakes from "
     "sleep. The guard compares the engine's weights with the trainer's after each sync."
 )
 _FUSED = {"gate_up_proj": 2, "qkv_proj": 3, "query_key_value": 3, "c_attn": 3}

@@ -107,7 +107,7 @@ class LiveEvidence:
             if precision.may_lose_updates(compared):
                 side = "unknown"
                 reason = "No module is far off."
-                words = "The trainer computes in more bits than the engine, whose rounding loses small updates."
+                words = "The trainer computes in higher precision than the engine, whose rounding loses small updates."
                 suspects.append(Finding(precision.NAME, "engine", 1, words, precision.FIX_ROUNDING))
             evidence = f"{compared.prefill_evidence}{where} {reason}"
             departure = Departure(side, share, evidence, NEXT_STEPS[side], suspects=suspects, module=module)
@@ -128,13 +128,16 @@ class LiveEvidence:
             self.experiment.shown.append(found)
             return
         side: Side = "unknown"
-        evidence = f"The step's rollout is a mean |d| of {fit.distance:.2g} from the trainer. The engine was not asked."
+        evidence = (
+            f"The step's rollout is a mean |d| of {fit.distance:.2g} from the trainer. The engine was not run again."
+        )
         suspects = []
         if "prefill" in compared.columns:
             side = "engine"
             evidence = (
-                "Asked again, the engine matches the trainer, by prefill and by decoding. The step's rollout is a "
-                f"mean |d| of {fit.distance:.2g} from both, so it had other weights, another prompt or another cache."
+                "When run again, the engine matches the trainer, by prefill and by decoding. The step's rollout is a "
+                f"mean |d| of {fit.distance:.2g} from both, so it was sampled with different weights, a different "
+                "prompt or a different cache."
             )
             if not self._table.rows[0].is_verified:
                 suspects.append(Finding(stale_weights.NAME, side, 1, "The sync was not verified.", stale_weights.FIX))
@@ -153,7 +156,7 @@ class LiveEvidence:
             self.experiment.shown.append(replace(found, share=found.share * share))
             return
         evidence = (
-            f"Asked again, the trainer is a mean |d| of {fit.distance:.2g} from the log-probs that it gave in the "
+            f"When run again, the trainer is a mean |d| of {fit.distance:.2g} from the log-probs that it gave in the "
             "step. Its inputs or its batch layout differed, or the log-probs were modified afterwards."
         )
         table = replace(self._table, rollout=fit.scores)

@@ -32,7 +32,7 @@ _OPENINGS = {
     "led": "The mismatch led",
     "followed": "The mismatch followed",
     "unrelated": "The mismatch did not move with the turn",
-    "unknown": "Whether the mismatch led cannot be told",
+    "unknown": "It is unclear whether the mismatch came first",
 }
 # Step n samples from the update of step n - 1. These spoil only their own step's update, and the others show that
 # the update before was already bad.
@@ -72,7 +72,7 @@ class Timeline:
         if self.mismatch == "unknown":
             caveat = ""
         else:
-            caveat = " Order in time is evidence, and no proof."
+            caveat = " The order in time is evidence, not proof."
         return f"{_OPENINGS[self.mismatch]}: {_REASONS[self.reason][1]}.{caveat}"
 
     @property

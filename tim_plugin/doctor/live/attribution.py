@@ -15,8 +15,10 @@ NEXT_STEPS = {
     "another attention or MoE backend, without its custom kernels, or in another release.",
     "trainer": "Check the code that builds the trainer's inputs, and try another attention kernel: "
     "++actor_rollout_ref.model.override_config.attn_implementation=eager is the slow one that is known to be right.",
-    "unknown": "Compare that module on both sides: its weights and buffers, and the code that runs it. Another backend "
-    "on one side changes only that side's code, and so shows which it is. `tim doctor --model` is a third opinion.",
+    "unknown": (
+        "Compare that module on both sides: its weights and buffers, and the code that runs it. Switching the backend "
+        "on one side shows whether that side is at fault. `tim doctor --model` is a third opinion."
+    ),
 }
 
 
@@ -25,10 +27,10 @@ def attribute_side(compared: Comparisons) -> tuple[Side, str]:
     experiments = compared.experiments
     trainer = experiments.settings["trainer"]
     if FOREIGN_CODE not in trainer:
-        return "unknown", "The trainer is no Hugging Face model, so there is no reference to hold it against."
+        return "unknown", "The trainer is not a Hugging Face model, so there is no reference to compare it with."
     inputs = compared.plain.inputs
     if inputs is None:
-        return "unknown", "What the trainer's model is fed could not be checked."
+        return "unknown", "The inputs of the trainer's model could not be checked."
     if "ids" in inputs:
         return "trainer", "The trainer's model is given other token ids than the row's."
     if foreign := trainer[FOREIGN_CODE]:
@@ -45,7 +47,7 @@ def attribute_side(compared: Comparisons) -> tuple[Side, str]:
         engine = compared.columns["prefill"][: len(plain)]
         own = compared.columns["alone"][: len(plain)]
         if distance(plain, own) < _NEAR * distance(engine, own):
-            return "engine", "The trainer gives what transformers' plain code does with the checkpoint's config."
+            return "engine", "The trainer matches transformers' reference code with the checkpoint's config."
         if distance(plain, engine) < _NEAR * distance(engine, own):
             return "trainer", "With eager attention and plain inputs in place of its own, it matches the engine."
-    return "unknown", "Neither side gives what transformers' plain code does."
+    return "unknown", "Neither side matches transformers' reference code."

@@ -125,7 +125,7 @@ class Experiments:
 
     def _require_time(self) -> None:
         if time.monotonic() >= self._deadline:
-            raise TimError("the time that tim.diagnose.seconds allows was up")
+            raise TimError("tim.diagnose.seconds ran out")
         if self._has_failed:
             raise TimError("the diagnosis stops at its first error")
 

@@ -186,7 +186,7 @@ def _stop(ask: AskRanks) -> list[Any]:
             return ask("stop")
         except Exception as error:
             reason = describe(error)
-    raise BrokenJobError(f"the engine has died, or its hooks cannot be taken off: {reason}")
+    raise BrokenJobError(f"the engine has died, or its hooks cannot be removed: {reason}")
 
 
 def _take(ask: AskRanks, ranks: list[Any]) -> Trace | None:

@@ -34,7 +34,7 @@ def project(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def plain_head(model: Model) -> nn.Linear:
     head = inside_fsdp(find_head(model))
     if not isinstance(head, nn.Linear):
-        raise TimError(f"the head is a {type(head).__name__}, and no plain matrix")
+        raise TimError(f"the head is a {type(head).__name__}, not a plain matrix")
     return head
 
 

@@ -73,7 +73,7 @@ def read_log(path: Path, run: str | None = None) -> RunLog:
     _require_one_run(path, logs, joined)
     notes += [note for log in by_format[kind] for note in log.notes]
     if others := [other.value for other in joins if other is not kind]:
-        notes.append(f"Logs that hold no more were passed over: {', '.join(others)}.")
+        notes.append(f"Logs with no further data were skipped: {', '.join(others)}.")
     curves = metrics.pick_curves(joined.curves, sorted(joined.restarts), any(log.is_bypass for log in every))
     return RunLog(
         list(dict.fromkeys(log.path for log in logs)),

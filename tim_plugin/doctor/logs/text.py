@@ -40,7 +40,7 @@ def _blocks(log: LogFile) -> Iterator[str]:
                     continue
                 read.append(text.readline(MAX_LINE))
                 if len(read[-1]) == MAX_LINE:
-                    raise TimError(f"{log.path} has a line of more than {MAX_LINE >> 20} MiB, which no log has")
+                    raise TimError(f"{log.path} has a line of more than {MAX_LINE >> 20} MiB, too long for a log")
                 block = "".join(read)
                 read = []
                 size += len(block)

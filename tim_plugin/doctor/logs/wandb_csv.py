@@ -75,7 +75,7 @@ def read(path: Path, run: str | None) -> list[LogFile]:
                 continue
             step = _number(cells, step_index, header, path, line)
             if not is_step(step):
-                raise TimError(f"{path}, line {line}: the step is {step:g}; expected a whole number from 0 on")
+                raise TimError(f"{path}, line {line}: the step is {step:g}; expected a whole number, at least 0")
             for log, columns in zip(logs, launches, strict=True):
                 filled = [column for column in columns if cells[column.index].strip()]
                 if filled:

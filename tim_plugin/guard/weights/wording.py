@@ -18,7 +18,7 @@ _FIX_STALE = (
     "actor_rollout_ref.model.lora.merge=true."
 )
 _FIX_WRONG = (
-    "The engine's loader put other values there than it was sent. Check how it maps these names, the order of "
+    "The engine's loader stored values that differ from those sent. Check how it maps these names, the order of "
     "shards and experts, the dtype in transit, and what it does to weights after loading or on waking from sleep."
 )
 _FIX_BUFFER = (
@@ -27,7 +27,8 @@ _FIX_BUFFER = (
 )
 _FIX_FROZEN = (
     "Check that the sync reaches these tensors, and that the engine quantises or transforms them again afterwards. "
-    "If it does, its rounding swallows every update, as where a checkpoint starts on the quantiser's levels."
+    "If it does, quantisation rounds every update away, which happens when a checkpoint's weights start exactly on "
+    "the quantiser's levels."
 )
 _FIX_UNSENT = "Have the trainer export these tensors, under names that the engine's loader knows."
 _FIX_COPY = (
@@ -48,11 +49,15 @@ _WORDS = {
     Kind.NO_ADAPTER: (_STALE, "holds no LoRA adapter, so it samples from the base model", _FIX_STALE),
     Kind.NO_MATCH: (_STALE, "holds no tensor under a name that was sent, so nothing is checked", _FIX_UNSENT),
     Kind.STALE: (_STALE, "still holds version {version} of {names}", _FIX_STALE),
-    Kind.FROZEN: (_STALE, "still holds what it made of version {version} of {names}", _FIX_FROZEN),
+    Kind.FROZEN: (
+        _STALE,
+        "has not changed its quantised or transformed copy of {names} since version {version}",
+        _FIX_FROZEN,
+    ),
     Kind.UNSENT: (_STALE, "was sent nothing for {names}", _FIX_UNSENT),
     Kind.STALE_COPY: (_STALE, "has not updated its derived copy {names}", _FIX_COPY),
     Kind.MOVED: (_STALE, "has moved {names} to a new address since it captured its CUDA graphs", _FIX_MOVED),
-    Kind.WRONG: (_WRONG, "holds other values than were sent in {names}", _FIX_WRONG),
+    Kind.WRONG: (_WRONG, "holds values that differ from those sent in {names}", _FIX_WRONG),
     Kind.INVALID_SCALE: (_WRONG, "has quantisation scales that are zero, negative or NaN in {names}", _FIX_SCALE),
     Kind.LOST_CONSTANT: (_WRONG, "has lost the values of the buffer {names}", _FIX_BUFFER),
 }
@@ -108,7 +113,7 @@ def _what_instead(param: ShardedParam, sent: Mapping[str, Entry]) -> str:
     place = min(param.wrong_places, default=0)
     dtype = param.first.dtype
     if param.outcome == Outcome.REORDERED:
-        return f" {name} has the right values in other places than before."
+        return f" {name} has the right values, but in a different order than before."
     for rounding in ("bfloat16", "float16"):
         if (rounded := param.compare(rounding)) and rounded.outcome == Outcome.EQUAL:
             return f" {name} is {dtype}, and has passed through {rounding} on its way."

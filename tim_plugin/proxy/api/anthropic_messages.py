@@ -85,7 +85,9 @@ class MessagesRequest(ApiRequest):
         chosen = conversation.toolbox.choose(_MODES.get(choice.type, choice.type), names)
         schema = output_schema(self.output_config.format or self.output_format, "output_config.format")
         if self._prefill and (chosen.callable or schema):
-            raise unsupported("messages", "A reply cannot both go on from a given start and be forced into a form")
+            raise unsupported(
+                "messages", "A prefilled reply cannot be combined with a forced tool call or output format"
+            )
         thinking = self.thinking.type != "disabled" if self.thinking else None
         single = bool(choice.disable_parallel_tool_use)
         budget = self.thinking.budget_tokens if self.thinking else None

@@ -2,11 +2,11 @@
 
 from tim_plugin.proxy.errors import unsupported, warn_once
 
-_BIASED = "It would make the engine sample from another distribution than the trainer scores"
+_BIASED = "It would make the engine sample from a distribution that differs from the one the trainer scores"
 _GRAMMAR = "Use response_format or tool_choice, whose forced tokens are marked"
 _PROMPT = "The prompt is the chat template's, with the tokens that were sampled"
 _TEXT = "A reply's text is its tokens, up to the stop"
-_HOSTED = "The proxy has the model, and nothing that its maker's service runs around it"
+_HOSTED = "The proxy serves only the model, without the provider's hosted features"
 # For each reason, the fields and the values at which each does nothing. They are OpenAI's, Anthropic's, and the
 # sampling options of vLLM and SGLang.
 _NEUTRAL: dict[str, dict[str, tuple[object, ...]]] = {

@@ -29,7 +29,7 @@ class CompletionRequest(ApiRequest):
         if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)):
             return prompt
         if len(prompt) > 1:
-            raise unsupported("prompt", "A session is one episode, so send each prompt to its own")
+            raise unsupported("prompt", "A session is one episode, so send each prompt to its own session")
         return prompt[0]
 
     def to_chat_request(self, session: Session) -> ChatRequest:

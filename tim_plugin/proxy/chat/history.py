@@ -193,5 +193,5 @@ class ChatHistory:
 
 
 def _unexpected(text: str) -> ApiError:
-    message = f"The chat template writes a tool call otherwise than it did at start-up: {text!r}."
+    message = f"The chat template renders a tool call differently than it did at start-up: {text!r}."
     return ApiError(400, message, param="messages")

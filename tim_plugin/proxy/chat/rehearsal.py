@@ -146,7 +146,7 @@ class _Rehearsal:
         reply, _ = read_reply(template, template.encode(text), prompt.opening, (), Tools(self._tools, template))
         read = (reply.content.strip(), reply.reasoning or "", [call[:2] for call in reply.calls])
         if read != (content, _THOUGHT * (_THOUGHT in text), calls):
-            raise TimError(f"what it has the model write cannot be read back: {text[:200]!r}")
+            raise TimError(f"a reply in its format cannot be parsed: {text[:200]!r}")
         self._history.echoes.name_calls(reply)
         self._history.echoes.add(EchoSource(reply, prompt.digest, prompt.echoes))
         self._sent.append(Message.model_validate(reply.message()))

@@ -188,7 +188,7 @@ def _find_arguments(text: str, odd: str) -> tuple[int, int, Arguments | _Tags]:
 
 def _named_reader(head: str, between: str, closing: str, arguments: Arguments | _Tags) -> NamedReader:
     if NAME not in head:
-        raise ValueError("no name stands before the arguments")
+        raise ValueError("the arguments have no name before them")
     first = _HARMONY if _HARMONY.search(head) else re.compile(_pattern(head))
     further = re.compile(_pattern(between)) if NAME in between else None
     ending = re.compile(_pattern(closing, groups=False))
