@@ -80,8 +80,13 @@ def test_colocated_async_under_bypass_with_interrupted_rollouts(tmp_path, tiny_m
         # veRL also counts a version under which a request was aborted before its first token.
         assert 1 <= metrics["tim/partial_span_max"] <= metrics["training/off_policy/trajectory_spans/max"] - 1
         assert metrics["tim/passthrough_checked_ratio"] == 1
-    assert min(metrics["tim/on_policy_token_ratio"] for metrics in run.steps.values()) < 1
-    assert all(record["trainer_log_probs"][-1] < 0 for record in captures(tmp_path / "captures"))
+    records = captures(tmp_path / "captures")
+    assert all(record["trainer_log_probs"][-1] < 0 for record in records)
+    # Bypass measures and captures only the first mini-batch, which has an interrupted row in most runs but not all.
+    for step, metrics in run.steps.items():
+        own = (record["weight_versions"] for record in records if record["step"] == step)
+        versions = [version for row in own for version in row if version is not None]
+        assert metrics["tim/on_policy_token_ratio"] == pytest.approx(versions.count(step - 1) / len(versions))
 
 
 def test_separate_async_pools_the_updates_of_a_step(tmp_path, tiny_moe):
