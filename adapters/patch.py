@@ -48,7 +48,7 @@ class Patch:
         return self.target.replace(":", ".").rpartition(".")[2]
 
     def check(self) -> Any:
-        """The target's module or class, if the target is as expected."""
+        """Returns the target's module or class, if the target is as expected."""
         try:
             owner = pkgutil.resolve_name(self.target.removesuffix(self._name).rstrip("."))
             owner = getattr(owner, "__ray_actor_class__", owner)
@@ -101,7 +101,7 @@ class Patch:
             slot.state = None
 
     def install_on_import(self, *state: object, optional: bool = False) -> None:
-        """Once the target's module is imported. An `optional` patch that does not fit is left out."""
+        """Installs it once the target's module is imported. An `optional` patch that does not fit is left out."""
         import wrapt
 
         def install(_: object) -> None:
@@ -116,7 +116,7 @@ class Patch:
 
     @contextmanager
     def applied(self, *state: object, on: object = None) -> Iterator[None]:
-        """Installed for the duration of a block."""
+        """The patch is installed for the duration of a block."""
         owner = self.check() if on is None else on
         before = vars(owner).get(self._name)
         self.install(*state, on=on)
@@ -171,5 +171,5 @@ def _declared_in(state: object) -> list[Patch]:
 
 
 def installed() -> list[Patch]:
-    """The patches that this process has installed so far."""
+    """Returns the patches that this process has installed so far."""
     return list(_installed)

@@ -18,7 +18,7 @@ _PROBE = (2, 3072)
 
 
 def read_format(path: str) -> Format:
-    """From a file that holds torchao's `config_to_dict`, as vLLM reads it."""
+    """Reads a file that holds torchao's `config_to_dict`, as vLLM reads it."""
     try:
         from torchao.core.config import config_from_dict
 

@@ -11,7 +11,7 @@ from tim_plugin.releases import is_before
 
 
 def is_release(version: str, release: str) -> bool:
-    """Whether `version` is `release`, or a later build or patch of it."""
+    """Returns whether `version` is `release`, or a later build or patch of it."""
     try:
         return Version(version) in SpecifierSet(f">={release},=={release}.*", prereleases=True)
     except InvalidVersion:

@@ -25,7 +25,7 @@ class TimWarning(UserWarning):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name: the nearest known one, and all of them."""
+    """Returns the end of a message about an unknown name: the nearest known one, and all of them."""
     names = sorted(known)
     nearest = difflib.get_close_matches(name, names, n=1)
     hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
@@ -33,7 +33,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """An error's type and message on one line. Ray's wrapper, which holds a whole traceback, is taken off."""
+    """Returns an error's type and message on one line. Ray's wrapper, which holds a whole traceback, is taken off."""
     error = getattr(error, "cause", None) or error
     message = " ".join(str(error).split()).rstrip(".")
     return f"{type(error).__name__}: {message[:_MESSAGE_LENGTH]}".removesuffix(": ")

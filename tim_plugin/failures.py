@@ -28,7 +28,7 @@ class Failures:
                 logger.warning("%s failed, so %s: %s. Training goes on.", self._subject, consequence, describe(error))
 
     def take_count(self) -> int:
-        """The errors since the last call."""
+        """Returns the errors since the last call."""
         count = self.count
         self.count = 0
         return count

@@ -31,7 +31,7 @@ logger.propagate = False
 
 
 def progress(items: Iterable[_Item], what: str, unit: str) -> Iterable[_Item]:
-    """`items`, with a bar on stderr once they have taken a few seconds."""
+    """Returns `items`, with a bar on stderr once they have taken a few seconds."""
     from tqdm import tqdm
 
     return tqdm(items, what, unit=f" {unit}", delay=_QUIET_SECONDS, mininterval=1, leave=False)

@@ -88,7 +88,7 @@ class ProbeReport:
         return "\n".join([self.table, "", *dropped, *self.notes, *advise(sizes, self.recipe == "moe")])
 
     def capture_records(self) -> list[dict[str, object]]:
-        """The measurement with no fix, as the lines of a capture file."""
+        """Returns the measurement with no fix, as the lines of a capture file."""
         pairs = zip(self.rollout.trajectories, self.rows["none"].trainer_log_probs, strict=True)
         return [capture_record(one, scores.tolist(), **asdict(self.rollout.sampling)) for one, scores in pairs]
 
@@ -106,7 +106,10 @@ class _ShownScheduler(Scheduler):
 def probe(
     load: Loader, prompts: Sequence[Sequence[int]], max_new_tokens: int, sampling: Sampling, seed: int = 0
 ) -> ProbeReport:
-    """The built-in engine against one teacher-forced pass. `load(dtype)` gives a fresh model, which is changed."""
+    """Returns the built-in engine against one teacher-forced pass.
+
+    `load(dtype)` gives a fresh model, which is changed.
+    """
     model = load(torch.bfloat16)
     layout, notes = _layout(model)
     routed = layout is not None
@@ -148,7 +151,7 @@ def probe(
 def probe_server(
     load: Loader, server: RemoteSampler, prompts: Sequence[Sequence[int]], max_new_tokens: int, seed: int = 0
 ) -> ProbeReport:
-    """A running server, as it is configured, against a local trainer in bf16 with each of its fixes."""
+    """Returns a running server, as it is configured, against a local trainer in bf16 with each of its fixes."""
     model = load(torch.bfloat16)
     layout, notes = _layout(model)
     rollout, top_two = sample_server(model, server, prompts, max_new_tokens, seed, layout)
@@ -180,7 +183,7 @@ def sample_server(
     seed: int,
     layout: RouteLayout | None,
 ) -> tuple[Rollout, Tensor]:
-    """Also the server's two highest log-probs at each position, [positions, 2]."""
+    """Also returns the server's two highest log-probs at each position, [positions, 2]."""
     completions = server.sample(prompts, max_new_tokens, seed, layout)
     trajectories = [trajectory for trajectory, _ in completions]
     argmax_ids = [[step[0][1] for step in top] for _, top in completions]

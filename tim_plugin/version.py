@@ -28,7 +28,7 @@ def _find_version(root: Path) -> str:
 
 
 def _checked_out_commit(root: Path) -> str | None:
-    """Asked at each import, since an editable install's own metadata is stale after a `git pull`."""
+    """This is asked at each import, since an editable install's own metadata is stale after a `git pull`."""
     if not (root / ".git").exists():
         return None
     # Given the folder, git also answers in a checkout that another user owns, as one in a container often is.

@@ -55,7 +55,7 @@ class _Head(LogitsProcessor):
 
 
 def pools_of(batch: Any) -> tuple[Any, Any]:
-    """The pool of each request's cache rows, and the cache."""
+    """Returns the pool of each request's cache rows, and the cache."""
     if hasattr(batch, "token_to_kv_pool"):  # before 0.5.14
         return batch.req_to_token_pool, batch.token_to_kv_pool
     from sglang.srt.model_executor import forward_context

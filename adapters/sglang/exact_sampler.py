@@ -9,7 +9,7 @@ from tim_plugin.serve.log_probs import log_softmax, within_nucleus
 
 
 def install(keeps_sets: bool) -> None:
-    """In a scheduler that holds exact mode's model."""
+    """This runs in a scheduler that holds exact mode's model."""
     _sample.install_on_import(keeps_sets)
 
 

@@ -14,7 +14,7 @@ from tim_plugin.serve.recurrent import SGLANG_SETTINGS
 
 
 def prepare(engine_config: Any, layers: list[Any]) -> None:
-    """While the model is built, which is before SGLang allocates its pool."""
+    """This runs while the model is built, which is before SGLang allocates its pool."""
     own = [layer.layer_idx for layer in layers]
     if (pooled := getattr(engine_config.get_text_config(), "linear_layer_ids", [])) != own:
         raise TimError(

@@ -15,7 +15,7 @@ class Memory:
         self._released: set[str] = set()
 
     def dispatch(self, request: Any) -> object:
-        """Any request of the scheduler's."""
+        """Handles any request of the scheduler's."""
         kind = type(request).__name__
         if kind not in (_RELEASE, _RESUME):
             return self._dispatch(request)

@@ -27,7 +27,7 @@ def install() -> None:
 
 
 def ranks_in(message: str) -> list[str]:
-    """Each rank's part of the answer to either action."""
+    """Returns each rank's part of the answer to either action."""
     return [part for part in message.split(_SEPARATOR) if part]
 
 

@@ -31,8 +31,9 @@ def _start_vllm(original: Original, *args: object, **kwargs: object) -> object:
 
 
 def use_fp32_head(model: Model) -> None:
-    """For a model that has TRL's fused head. TRL's own `cast_lm_head_to_fp32` multiplies in float32, which tensor
-    cores do not, and by a float32 master weight, of which vLLM has only a rounded copy."""
+    """This is for a model that has TRL's fused head. TRL's own `cast_lm_head_to_fp32` multiplies in float32, which
+    tensor cores do not, and by a float32 master weight, of which vLLM has only a rounded copy.
+    """
     model = model.get_base_model() if hasattr(model, "get_base_model") else model
     if type(find_head(model)).forward is not torch.nn.Linear.forward:
         raise TimError("fp32_lm_head needs a plain output head in TRL. Leave it unquantised and without LoRA")

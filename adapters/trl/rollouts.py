@@ -13,7 +13,7 @@ from tim_plugin.data.rollouts import Rollouts
 
 
 def local_rows(batch: Mapping[str, Tensor], calls: Sequence[EngineCall]) -> list[dict[str, Any]]:
-    """This rank's rows, on the CPU, each checked against the engine calls that began with its prompt."""
+    """Returns this rank's rows, on the CPU, each checked against the engine calls that began with its prompt."""
     data = {name: values.cpu() for name, values in batch.items() if isinstance(values, Tensor) and values.dim()}
     mask = data["completion_mask"] * data.get("tool_mask", 1)
     rows = []

@@ -66,7 +66,7 @@ def version() -> str:
 
 
 def _ships(path: str) -> bool:
-    """Answered without importing veRL."""
+    """This is answered without importing veRL."""
     spec = importlib.util.find_spec("verl")
     return spec is not None and any(Path(folder, path).exists() for folder in spec.submodule_search_locations or ())
 
@@ -76,24 +76,27 @@ def has_platforms() -> bool:
 
 
 def syncs_in_bf16() -> bool:
-    """Whether FSDP rounds every weight to bfloat16 on its way to the engine."""
+    """Returns whether FSDP rounds every weight to bfloat16 on its way to the engine."""
     return is_before(version(), "0.9")
 
 
 def sglang_fp8_rule() -> "Callable[[str], bool]":
-    """Whether veRL's sync quantises a weight for SGLang. From 0.9 it reads more exceptions from the environment."""
+    """Returns whether veRL's sync quantises a weight for SGLang.
+
+    From 0.9 it reads more exceptions from the environment.
+    """
     from verl.utils.sglang.sglang_fp8_utils import SGLangFP8QuantizerHelper
 
     return SGLangFP8QuantizerHelper({}).should_quantize_param
 
 
 def needs_external_module() -> bool:
-    """Whether veRL is from before 0.9, and so reads no entry points."""
+    """Returns whether veRL is from before 0.9, and so reads no entry points."""
     return _ships("trainer") and not has_platforms()
 
 
 def with_plugin(modules: str | None) -> str:
-    """A value for `EXTERNAL_MODULES`."""
+    """Returns a value for `EXTERNAL_MODULES`."""
     return ",".join(dict.fromkeys([PLUGIN, *filter(None, (modules or "").split(","))]))
 
 
@@ -103,7 +106,7 @@ def has_megatron_seams() -> bool:
 
 
 def keep_devices_variables() -> list[str]:
-    """The environment variables that keep Ray from choosing an actor's devices."""
+    """Returns the environment variables that keep Ray from choosing an actor's devices."""
     if not has_platforms():
         return ["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"]
     from verl.plugin.platform import get_platform
@@ -122,7 +125,7 @@ def on_npu(config: "DictConfig") -> bool:
 
 
 def distills_top_k(config: "DictConfig") -> bool:
-    """Whether the distillation loss reads the student's logits."""
+    """Returns whether the distillation loss reads the student's logits."""
     from verl.trainer.distillation.losses import get_distillation_loss_settings
 
     return get_distillation_loss_settings(config.distillation.distillation_loss.loss_mode).use_topk
@@ -140,14 +143,16 @@ def rollout_servers(trainer: Any) -> list[Any]:
 
 
 def serving_manager(trainer: Any) -> tuple[Any, bool]:
-    """The `SYNC_MANAGER` of the engines that sample throughout, and whether those share the trainer's devices."""
+    """Returns the `SYNC_MANAGER` of the engines that sample throughout, and whether those share the trainer's
+    devices.
+    """
     if manager := getattr(trainer, "standalone_checkpoint_manager", None):
         return manager, False
     return trainer.checkpoint_manager, trainer.config.actor_rollout_ref.get("hybrid_engine", True)
 
 
 def trainer_dtype(config: "DictConfig") -> "torch.dtype":
-    """The type that the actor's forward pass computes in."""
+    """Returns the type that the actor's forward pass computes in."""
     from omegaconf import OmegaConf
     from verl.utils.torch_dtypes import PrecisionType
 
@@ -159,7 +164,7 @@ def trainer_dtype(config: "DictConfig") -> "torch.dtype":
 
 
 def text_positions(rows: list["Tensor"], config: object) -> "Tensor":
-    """Nested position ids for text. A model with multimodal RoPE takes four copies of each row."""
+    """Returns nested position ids for text. A model with multimodal RoPE takes four copies of each row."""
     import torch
     from verl.utils.tensordict_utils import nested_tensor_from_tensor_list
 
@@ -174,19 +179,22 @@ def rollout_seed(rollout: Any) -> int:
 
 
 def sync_senders(manager: Any) -> list[Any]:
-    """The training workers of a `SYNC_MANAGER`."""
+    """Returns the training workers of a `SYNC_MANAGER`."""
     return (manager.actor_wg if hasattr(manager, "actor_wg") else manager.trainer).workers
 
 
 def checkpoint_counter(trainer: Any) -> str:
-    """The trainer's attribute that gives a checkpoint its number."""
+    """Returns the trainer's attribute that gives a checkpoint its number."""
     if hasattr(trainer, "current_param_version"):
         return "current_param_version"
     return "global_steps"
 
 
 def packed_padding(output_args: dict[str, Any]) -> int | None:
-    """How many tokens the FSDP backend has added to a packed micro-batch. None if its rows are padded instead."""
+    """Returns how many tokens the FSDP backend has added to a packed micro-batch.
+
+    None if its rows are padded instead.
+    """
     if "temperature_rmpad" in output_args:
         return output_args.get("pad_size", 0)
     return None
@@ -195,7 +203,7 @@ def packed_padding(output_args: dict[str, Any]) -> int | None:
 def as_fused_output(
     scores: dict[str, "Tensor"], lengths: "Tensor", output_args: dict[str, Any]
 ) -> tuple[SimpleNamespace, dict[str, Any]]:
-    """Scores as packed fused kernels give them, and their `output_args`. veRL 0.8 cannot read padded ones."""
+    """Returns scores as packed fused kernels give them, and their `output_args`. veRL 0.8 cannot read padded ones."""
     import torch
 
     if packed_padding(output_args) is None:
@@ -206,18 +214,18 @@ def as_fused_output(
 
 
 def actor_worker(process: Any) -> Any:
-    """In a training worker's process, which may hold a critic and a reference policy too."""
+    """This runs in a training worker's process, which may hold a critic and a reference policy too."""
     return next(worker for worker in process.worker_dict.values() if getattr(worker, "actor", None) is not None)
 
 
 def backends(process: Any, role: str) -> list[Any]:
-    """Those of the role `actor` or `ref` in a training worker's process."""
+    """Returns the backends of the role `actor` or `ref` in a training worker's process."""
     found = (getattr(getattr(worker, role, None), "engine", None) for worker in process.worker_dict.values())
     return [backend for backend in found if backend is not None]
 
 
 def checkpoint_config(config: "DictConfig") -> "ModelConfig":
-    """The model's config as it was saved, without the launch's overrides."""
+    """Returns the model's config as it was saved, without the launch's overrides."""
     from verl.utils.fs import copy_to_local
 
     from tim_plugin.hf.loading import load_pretrained
@@ -229,7 +237,7 @@ def checkpoint_config(config: "DictConfig") -> "ModelConfig":
 
 
 def bridge_settings(config: "DictConfig") -> dict[str, Any]:
-    """What Megatron-Bridge makes of the model's config, with veRL's own changes and without the launch's."""
+    """Returns what Megatron-Bridge makes of the model's config, with veRL's own changes and without the launch's."""
     from verl.utils.fs import copy_to_local
 
     if config.actor_rollout_ref.actor.megatron.vanilla_mbridge:
@@ -242,7 +250,7 @@ def bridge_settings(config: "DictConfig") -> dict[str, Any]:
 
 
 def model_skeleton(config: "DictConfig") -> "Model":
-    """The model as veRL will build it, so that one which will not do is refused before any worker starts."""
+    """Returns the model as veRL will build it, so that one which will not do is refused before any worker starts."""
     from verl.utils.config import omega_conf_to_dataclass
     from verl.utils.model import get_hf_auto_model_class
 

@@ -33,7 +33,7 @@ _KEEPS_BIAS = (
 
 
 def launch(config: DictConfig, on_cpu: bool) -> None:
-    """In the launching process, before Ray starts. A second call changes nothing more."""
+    """This runs in the launching process, before Ray starts. A second call changes nothing more."""
     if config.get("tim") is not None and not _is_launched(config):
         if _takes_dry_run(config):
             _dry_run(config)
@@ -178,7 +178,10 @@ def _keep_idle_corrections_off(config: DictConfig) -> None:
 
 
 def settle(config: DictConfig, quiet: bool = False) -> TimConfig:
-    """In a process that is about to start workers. A program that starts Ray by itself has passed no `launch`."""
+    """This runs in a process that is about to start workers.
+
+    A program that starts Ray by itself has passed no `launch`.
+    """
     is_launched = _is_launched(config)
     if not is_launched:
         _check_verl()
@@ -190,7 +193,7 @@ def settle(config: DictConfig, quiet: bool = False) -> TimConfig:
 
 
 def attach(trainer: object, config: DictConfig, hooks: str) -> None:
-    """In the driver, as a trainer is built. `hooks` names the module in `trainer` that fits it."""
+    """This runs in the driver, as a trainer is built. `hooks` names the module in `trainer` that fits it."""
     from tim_adapters.verl.trainer.driver import Driver
 
     before = plan.flat_settings(config)
@@ -214,7 +217,7 @@ def refuse_unknown_trainer(block: object) -> None:
 
 
 def _undemanding_recipe(block: Mapping[Any, Any]) -> str | None:
-    """`auto` or `monitor`, if the block holds no more than that. Any other key asks for something."""
+    """Returns `auto` or `monitor`, if the block holds no more than that. Any other key asks for something."""
     keys = {key for key in block if key not in ("plugins", "repair") or block[key]}
     if keys == {"auto"} and block["auto"] is True:
         return "auto"

@@ -23,7 +23,7 @@ _SEQUENCE_SPLITS = (
 
 
 def flat_settings(config: DictConfig) -> dict[str, Any]:
-    """As they were written, by dotted key. Most of veRL's interpolations follow a few of them."""
+    """Returns the settings as they were written, by dotted key. Most of veRL's interpolations follow a few of them."""
     return dict(_leaves("", OmegaConf.to_container(config, resolve=False)))
 
 
@@ -48,7 +48,7 @@ def plan(launch: Launch, before: Mapping[str, Any]) -> list[str]:
 
 
 def changes(config: DictConfig, before: Mapping[str, Any]) -> list[str]:
-    """The part of the plan that needs no model."""
+    """Returns the part of the plan that needs no model."""
     return [line("sets", text) for text in _changed_keys(before, flat_settings(config))]
 
 
@@ -85,7 +85,7 @@ def _loss(launch: Launch) -> Iterator[str]:
 
 
 def _memory(launch: Launch) -> Iterator[str]:
-    """For the largest micro-batch of the update, on one GPU."""
+    """The figures are for the largest micro-batch of the update, on one GPU."""
     tim = launch.tim
     if not (tim.fp32_lm_head or tim.routing_replay):
         yield "no change to the logits, and no routes"
@@ -105,7 +105,7 @@ def _memory(launch: Launch) -> Iterator[str]:
 
 
 def spared_logit_bytes(launch: Launch, vocabulary: int) -> int:
-    """One copy of an update's logits, on one GPU, if the float32 head does without them and veRL does not."""
+    """Returns one copy of an update's logits, on one GPU, if the float32 head does without them and veRL does not."""
     if _asked_for_fused_kernel(launch) or _builds_logits(launch):
         return 0
     logits = _micro_batch_tokens(launch) * vocabulary

@@ -17,7 +17,10 @@ _RUNTIME_ENV = "ray_kwargs.ray_init.runtime_env"
 
 
 def expect_plugin(config: DictConfig) -> None:
-    """In the launcher. Under `py_executable`, as in veRL's examples, the workers may have another environment."""
+    """This runs in the launcher.
+
+    Under `py_executable`, as in veRL's examples, the workers may have another environment.
+    """
     if command := OmegaConf.select(config, f"{_RUNTIME_ENV}.py_executable"):
         _init.install(command)
 
@@ -40,7 +43,10 @@ def _init(command: str, original: Original, *args: object, **kwargs: object) -> 
 
 
 def pass_on_variables(config: DictConfig) -> None:
-    """In a driver. Where Ray was started without the plugin's variables, the actors made from here get them."""
+    """This runs in a driver.
+
+    Where Ray was started without the plugin's variables, the actors made from here get them.
+    """
     wanted = OmegaConf.select(config, f"{_RUNTIME_ENV}.env_vars") or {}
     missing = {name: value for name, value in wanted.items() if name.startswith("TIM_") and name not in os.environ}
     if missing and ray.is_initialized():

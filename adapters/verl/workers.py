@@ -27,7 +27,10 @@ _CALL_THREAD = ThreadPoolExecutor(1, "tim-call")
 
 
 def wait(calls: list[Any], seconds: float | None = None) -> list[Any]:
-    """The answers. Ray runs the calls to an actor in order, so one that is given up cannot overlap with a later one."""
+    """Returns the answers.
+
+    Ray runs the calls to an actor in order, so one that is given up cannot overlap with a later one.
+    """
     seconds = seconds or START_SECONDS
     try:
         return ray.get(calls, timeout=seconds)
@@ -38,14 +41,17 @@ def wait(calls: list[Any], seconds: float | None = None) -> list[Any]:
 def call_each(
     actors: Sequence[ActorHandle], function: Callable[..., Answer], *args: object, seconds: float | None = None
 ) -> list[Answer]:
-    """`function(actor instance, *args)` in each actor's process."""
+    """Returns `function(actor instance, *args)` in each actor's process."""
     return wait([actor.__ray_call__.remote(on_own_device, function, *args) for actor in actors], seconds)
 
 
 def errors_of(
     actors: Mapping[int, ActorHandle], function: Callable[..., object], *args: object
 ) -> dict[int, Exception]:
-    """`call_each`, for a caller that has to know on which ranks it failed. A late one has a `TimeoutError`."""
+    """Does what `call_each` does, for a caller that has to know on which ranks it failed.
+
+    A late one has a `TimeoutError`.
+    """
     calls = {rank: actor.__ray_call__.remote(on_own_device, function, *args) for rank, actor in actors.items()}
     ray.wait(list(calls.values()), num_returns=len(calls), timeout=START_SECONDS)
     errors: dict[int, Exception] = {}
@@ -62,7 +68,7 @@ def errors_of(
 def on_all_or_none(
     actors: Sequence[ActorHandle], change: Callable[[Any], object], undo: Callable[[Any], object]
 ) -> None:
-    """For a change without which a rank would wait in another collective than the rest. A failure is raised."""
+    """This is for a change without which a rank would wait in another collective than the rest. A failure is raised."""
     ranks = dict(enumerate(actors))
     if not (errors := errors_of(ranks, change)):
         return
@@ -73,7 +79,7 @@ def on_all_or_none(
 
 
 def retried(actors: Mapping[int, ActorHandle], function: Callable[[Any], object]) -> dict[int, Exception]:
-    """The errors of the ranks on which a call fails several times over."""
+    """Returns the errors of the ranks on which a call fails several times over."""
     for _ in range(_TRIES):
         errors = errors_of(actors, function)
         actors = {rank: actors[rank] for rank in errors}
@@ -83,7 +89,10 @@ def retried(actors: Mapping[int, ActorHandle], function: Callable[[Any], object]
 
 
 def run_to_end(call: Callable[[], object], seconds: float | None = None) -> None:
-    """One of veRL's own calls, which wait without end. It may be a coroutine, and an event loop may be running here."""
+    """Runs one of veRL's own calls, which wait without end.
+
+    It may be a coroutine, and an event loop may be running here.
+    """
     outcome: Future[object] = Future()
 
     def run() -> None:
@@ -105,7 +114,7 @@ def _late(seconds: float) -> TimeoutError:
 
 
 def on_own_device(process: object, function: Callable[..., Answer], *args: object) -> Answer:
-    """`function(process, *args)`, on a thread with a whole stack and on the worker's device.
+    """Returns `function(process, *args)`, on a thread with a whole stack and on the worker's device.
 
     In an actor with async methods, Ray makes this call on a fiber whose stack is 256 KB, with no guard page. A forward
     pass or a compiler can overrun that, which damages the heap and kills the worker.
@@ -127,14 +136,14 @@ def _call_on_device(process: object, function: Callable[..., Answer], *args: obj
 
 
 def in_server_loop(server: Any, ask: Callable[..., Any], *args: object) -> Any:
-    """`await ask(server, *args)`. Ray runs this outside the event loop that the engine's client belongs to."""
+    """Returns `await ask(server, *args)`. Ray runs this outside the event loop that the engine's client belongs to."""
     loop = server._server_task.get_loop()
     # A late call is not cancelled: the engine's reply has to be read, or it would be taken for that of the next call.
     return asyncio.run_coroutine_threadsafe(ask(server, *args), loop).result(STEP_SECONDS)
 
 
 def versions_of(actors: Sequence[ActorHandle]) -> list[tuple[str, str | None]]:
-    """Each actor's host, and the plugin's version there, or None if it cannot be imported."""
+    """Returns each actor's host, and the plugin's version there, or None if it cannot be imported."""
 
     def look(_: object) -> tuple[str, str | None]:  # local, so that Ray sends its code and not its name
         try:

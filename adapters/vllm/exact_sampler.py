@@ -13,7 +13,7 @@ _V1 = "vllm.v1.sample.sampler:Sampler"
 
 
 def install() -> None:
-    """In a worker that holds exact mode's model, for whichever of vLLM's model runners it imports."""
+    """This runs in a worker that holds exact mode's model, for whichever of vLLM's model runners it imports."""
     for change in (_raw, _processed, _on_gpu, _on_cpu, _temperature):
         change.install_on_import()
 

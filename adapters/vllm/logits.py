@@ -73,7 +73,7 @@ def _logits(original: Original, caller: Any, lm_head: Any, *args: object, **kwar
 
 
 def _in_float32(given: Any, is_optional: bool) -> Any:
-    """A stand-in that multiplies by the head's current weight, so that it follows every update."""
+    """Returns a stand-in that multiplies by the head's current weight, so that it follows every update."""
     lm_head = getattr(given, "base_layer", given)  # vLLM adds an adapter's share to the logits afterwards
     method = type(getattr(lm_head, "quant_method", None)).__name__
     if not method.startswith("Unquantized"):

@@ -40,7 +40,7 @@ def use_fp32_lm_head(model: nn.Module) -> None:
 
 
 def _projections(head: Any, model: nn.Module) -> list[nn.Linear]:
-    """The linear layers under PEFT's wrappers. LoRA adds its update to their output, in their output's type."""
+    """Returns the linear layers under PEFT's wrappers. LoRA adds its update to their output, in their output's type."""
     for inner in ("_fsdp_wrapped_module", "base_layer"):
         if inner in head._modules:
             return _projections(head._modules[inner], model)
@@ -63,7 +63,7 @@ def _forward(layer: nn.Linear, hidden_states: Tensor) -> Tensor:
 
 
 def fp32_linear(hidden_states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` without the rounding of its result."""
+    """Returns `F.linear` without the rounding of its result."""
     if torch.overrides.has_torch_function((hidden_states, weight)):  # so that exact mode can take the call
         return torch.overrides.handle_torch_function(fp32_linear, (hidden_states, weight), hidden_states, weight, bias)
     hidden_states, weight, bias = operands(hidden_states, weight, bias)
@@ -75,8 +75,9 @@ def fp32_linear(hidden_states: Tensor, weight: Tensor, bias: Tensor | None = Non
 
 
 def operands(hidden_states: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The values that a stock head multiplies. Under autocast, a float32 master weight is rounded: the engine
-    holds only that rounded copy, and using more of its bits would be a new mismatch."""
+    """Returns the values that a stock head multiplies. Under autocast, a float32 master weight is rounded: the engine
+    holds only that rounded copy, and using more of its bits would be a new mismatch.
+    """
     device = weight.device.type
     autocasts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     dtype = torch.get_autocast_dtype(device) if autocasts else weight.dtype

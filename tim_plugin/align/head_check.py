@@ -39,7 +39,7 @@ def watch_lm_head(model: nn.Module) -> Iterator[HeadWatch]:
 
 
 def logits_are_float32(logits: Tensor) -> bool:
-    """False for 16-bit logits, also after a cast: they leave the last 13 bits of a float32 empty."""
+    """Returns False for 16-bit logits, also after a cast: they leave the last 13 bits of a float32 empty."""
     if logits.element_size() < 4:
         return False
     sample = logits.detach()[..., :256].float().contiguous()
@@ -47,7 +47,7 @@ def logits_are_float32(logits: Tensor) -> bool:
 
 
 def log_probs_are_float32(top_two: Tensor, temperature: float = 1.0) -> bool | None:
-    """Whether an engine's head is float32, from its two highest log-probs at each position, [positions, 2].
+    """Returns whether an engine's head is float32, from its two highest log-probs at each position, [positions, 2].
 
     Their gap is the gap of two logits, which a 16-bit head puts on a coarse grid. `temperature` is the one that
     the log-probs include. None with too few positions. An engine that scales or soft-caps 16-bit logits

@@ -56,7 +56,7 @@ def head_log_probs(
     entropy: bool = True,
     shard: VocabularyShard | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The log-probs of `tokens` and the entropy, each float32, shaped like `tokens` and differentiable.
+    """Returns the log-probs of `tokens` and the entropy, each float32, shaped like `tokens` and differentiable.
 
     The logits are softcap(scale · (hidden_states @ weightᵀ + bias)) / temperature, which is a number or one for
     each token. `sets`, one for each token in flattened order, restrict the log-probs but not the entropy.
@@ -135,7 +135,7 @@ class _Kept:
         self._values[members] = values[self._positions[members], self._ids[members] - block.start]
 
     def totals(self, factor: Tensor) -> Tensor:
-        """The log of Σ exp(logit) over each set, once every block has been read."""
+        """Returns the log of Σ exp(logit) over each set, once every block has been read."""
         logits = self._logits(factor)
         peaks = torch.full_like(factor[:, 0], torch.finfo(torch.float32).min)
         peaks.scatter_reduce_(0, self._positions, logits, "amax")
@@ -143,7 +143,7 @@ class _Kept:
         return (peaks + masses.log())[:, None]
 
     def gradient(self, factor: Tensor, totals: Tensor, by_total: Tensor) -> Tensor:
-        """For each member, its probability within its set times its position's `by_total`."""
+        """Returns, for each member, its probability within its set times its position's `by_total`."""
         return (self._logits(factor) - totals[self._positions, 0]).exp() * by_total[self._positions, 0]
 
     def add(self, block: slice, grad: Tensor, terms: Tensor) -> None:
@@ -170,7 +170,7 @@ class _Head:
     shard: VocabularyShard | None
 
     def project(self, states: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Each block, its rows of the weight as a factor, and its values."""
+        """Yields each block, its rows of the weight as a factor, and its values."""
         for block in self.blocks:
             rows = as_factor(weight[block], weight)
             values = matmul32(states, rows.T)
@@ -182,7 +182,10 @@ class _Head:
 def _over_ranks(
     shard: VocabularyShard, chosen: Tensor, total: Tensor, kept_total: Tensor, entropy: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """From each rank's own, in one collective. With w a rank's share of the mass, H = Σ w · (its H - log w)."""
+    """Combines each rank's own values in one collective.
+
+    With w a rank's share of the mass, H = Σ w · (its H - log w).
+    """
     gathered = shard.gather(torch.cat([chosen, total, kept_total, entropy], 1))
     chosen, totals, kept_totals, entropies = gathered.split([chosen.shape[1], 1, 1, 1], 1)
     log_shares = totals.log_softmax(-1)
@@ -259,7 +262,10 @@ class _LogProbs(torch.autograd.Function):
         passes = passes_for(hidden_states)
 
         def gradient(block: slice, values: Tensor) -> Tensor:
-            """By a block's projection. It stays in float32 until nothing more is added to it."""
+            """Returns the gradient with respect to a block's projection.
+
+            It stays in float32 until nothing more is added to it.
+            """
             if not (head.kept or has_others or head.inner is not None or grad_bias is not None):
                 return passes.gradient(values, block.start, *factors, factor_dtype(weight))
             flattening = None if head.inner is None else 1 - values.square()

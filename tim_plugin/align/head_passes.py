@@ -45,7 +45,7 @@ def gradient(
     by_token: Tensor,
     dtype: torch.dtype,
 ) -> Tensor:
-    """p · (slope + curve · log p), plus `by_token` in the column of `token`. log p is a logit less `total`."""
+    """Returns p · (slope + curve · log p), plus `by_token` in the column of `token`. log p is a logit less `total`."""
     log_probs = torch.addcmul(-total, values, factor, out=values)
     if curve is None:
         grad = log_probs.exp_().mul_(slope)
@@ -63,14 +63,14 @@ def add_at(grad: Tensor, start: int, ids: Tensor, terms: Tensor) -> None:
 
 
 def _locate(values: Tensor, start: int, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """For each id: a column of the block, and whether it is that id's."""
+    """Returns, for each id, a column of the block and whether it is that id's."""
     column = ids - start
     clamped = column.clamp(0, values.shape[1] - 1)
     return clamped, clamped == column
 
 
 def passes_for(states: Tensor) -> ModuleType:
-    """The module whose `add_sums` and `gradient` serve the device of `states`."""
+    """Returns the module whose `add_sums` and `gradient` serve the device of `states`."""
     if fused.can_be_fused(states):
         return checked_kernels(states.device)
     return sys.modules[__name__]
@@ -78,7 +78,7 @@ def passes_for(states: Tensor) -> ModuleType:
 
 @functools.cache
 def checked_kernels(device: torch.device) -> ModuleType:
-    """Triton's, once they have agreed with torch on this device."""
+    """Returns Triton's kernels, once they have agreed with torch on this device."""
     in_torch = sys.modules[__name__]
 
     def agree() -> bool:

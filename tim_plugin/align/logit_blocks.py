@@ -19,7 +19,10 @@ def in_blocks(
     temperature: Tensor,
     sets: SamplingSets | None,
 ) -> list[Tensor]:
-    """`function(logits, tokens, temperature, sets)` on blocks of rows, joined. `temperature` has a value for each."""
+    """Returns `function(logits, tokens, temperature, sets)` on blocks of rows, joined.
+
+    `temperature` has a value for each.
+    """
     shape = temperature.shape
     logits, tokens, temperature = (column.flatten(0, len(shape) - 1) for column in (logits, tokens, temperature))
 
@@ -63,7 +66,9 @@ class _InBlocks(torch.autograd.Function):
 def whole_scores(
     logits: Tensor, tokens: Tensor, temperature: Tensor, sets: SamplingSets | None, entropy: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """The log-probs of `tokens`, [rows, n] with the sampled one first, and the entropy, or NaN without `entropy`."""
+    """Returns the log-probs of `tokens`, [rows, n] with the sampled one first, and the entropy, or NaN without
+    `entropy`.
+    """
     logits = logits.float() / temperature[:, None]
     if sets:
         log_probs = restricted(logits, tokens[:, 0], sets)
@@ -84,7 +89,7 @@ def shard_scores(
     add_up: Callable[[Tensor], Tensor],
     entropy: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """`whole_scores`, where each rank has a slice of the vocabulary, and `tokens` are [..., n].
+    """Returns `whole_scores`, where each rank has a slice of the vocabulary, and `tokens` are [..., n].
 
     `add_up` sums a tensor over the ranks, and passes its gradient through.
     """

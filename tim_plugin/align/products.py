@@ -19,7 +19,7 @@ _BLOCK_ELEMENTS = 2**21
 
 @functools.cache
 def has_mixed_mm(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether torch's products can give float32 from `dtype` factors here."""
+    """Returns whether torch's products can give float32 from `dtype` factors here."""
     if device.type == "cpu" or dtype not in LOW_PRECISION:
         return False
     probe = torch.ones(8, 8, device=device, dtype=dtype)
@@ -34,7 +34,7 @@ def has_mixed_mm(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def require_tensor_cores(weight: Tensor) -> None:
-    """For training, where products in float32 would take an accelerator over ten times as long."""
+    """Training needs them, since products in float32 would take an accelerator over ten times as long."""
     is_accelerator = weight.is_cuda or weight.device.type == "npu"
     if is_accelerator and weight.dtype in LOW_PRECISION and not has_mixed_mm(weight.device, weight.dtype):
         raise TimError(
@@ -50,8 +50,9 @@ def without_autocast(device: torch.device) -> AbstractContextManager[object]:
 
 
 def factor_dtype(weight: Tensor) -> torch.dtype:
-    """The type in which values meet `weight`. Tensor cores need a float32 gradient rounded to the weight's type;
-    a stock head's backward pass rounds it too."""
+    """Returns the type in which values meet `weight`. Tensor cores need a float32 gradient rounded to the weight's
+    type; a stock head's backward pass rounds it too.
+    """
     if has_mixed_mm(weight.device, weight.dtype):
         return weight.dtype
     return torch.float32
@@ -62,14 +63,14 @@ def as_factor(values: Tensor, weight: Tensor) -> Tensor:
 
 
 def matmul32(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` in float32, each from `as_factor`."""
+    """Returns `left @ right` in float32, each from `as_factor`."""
     if left.dtype == torch.float32:
         return left @ right
     return torch.mm(left, right, out_dtype=torch.float32)
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total += matmul32(left, right)`, with no temporary."""
+    """Computes `total += matmul32(left, right)`, with no temporary."""
     if left.dtype == torch.float32:
         total.addmm_(left, right)
     else:
@@ -77,7 +78,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def vocabulary_blocks(weight: Tensor, rows: int | None = None) -> Iterator[slice]:
-    """Slices of at most `rows` rows of `weight`, and small enough to widen where that is needed."""
+    """Returns slices of at most `rows` rows of `weight`, and small enough to widen where that is needed."""
     rows = rows or len(weight)
     if not has_mixed_mm(weight.device, weight.dtype):
         rows = min(rows, max(1, _BLOCK_ELEMENTS // weight.shape[1]))

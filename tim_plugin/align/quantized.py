@@ -36,12 +36,12 @@ class _StraightThrough(torch.autograd.Function):
 
 
 def straight_through(function: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
-    """`function(values)`, with the gradient of the identity."""
+    """Returns `function(values)`, with the gradient of the identity."""
     return _StraightThrough.apply(values, function)
 
 
 def rounding_again(forward: Callable[..., object], *args: object) -> object:
-    """`forward(*args)`, keeping only `args` for the backward pass, which makes the rounded copies anew.
+    """Returns `forward(*args)`, keeping only `args` for the backward pass, which makes the rounded copies anew.
 
     Kept, they would take two more bytes a weight for each micro-batch in flight.
     """
@@ -51,7 +51,9 @@ def rounding_again(forward: Callable[..., object], *args: object) -> object:
 
 
 def round_fused(scheme: Scheme, pattern: list[int], weight: Tensor) -> Tensor:
-    """A matrix whose rows come from several projections in turn, `pattern` from each, and again until they end."""
+    """Returns a matrix whose rows come from several projections in turn, `pattern` from each, and again until they
+    end.
+    """
     if scheme.format.rows == 1 or len(pattern) == 1:
         return scheme.round(weight)
     parts = weight.unflatten(0, (-1, sum(pattern))).split(pattern, 1)
@@ -83,7 +85,10 @@ def match_quantization(model: nn.Module, scheme: Scheme, *, weights: bool = True
 
 
 def _holds(module: nn.Module, name: str) -> bool:
-    """Itself, and not through a wrapper's attribute. FSDP1 keeps a plain tensor in a parameter's place."""
+    """Returns whether the module holds it directly, and not through a wrapper's attribute.
+
+    FSDP1 keeps a plain tensor in a parameter's place.
+    """
     return isinstance(module._parameters.get(name, vars(module).get(name)), Tensor)
 
 
@@ -129,7 +134,9 @@ class _Rounded:
         return straight_through(self.scheme.round_input, values)
 
     def _experts(self, hidden_states: Tensor, *args: object, **kwargs: object) -> Tensor:
-        """Always grouped: the other implementations have no place for the input of the second projection."""
+        """The experts are always grouped: the other implementations have no place for the input of the second
+        projection.
+        """
         from transformers.integrations.moe import grouped_mm_experts_forward
 
         return grouped_mm_experts_forward(_RoundedExperts(self), self.round_input(hidden_states), *args, **kwargs)

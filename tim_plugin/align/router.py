@@ -20,7 +20,7 @@ _UNFIT = ("aria_text", "dbrx", "llama4", "llama4_text")
 
 
 def use_fp32_router(model: nn.Module) -> None:
-    """For a Hugging Face model, in place. No parameter is copied, cast or renamed."""
+    """Changes a Hugging Face model in place. No parameter is copied, cast or renamed."""
     try:
         routers = find_routers(model)
     except TimError as error:
@@ -68,7 +68,7 @@ class _Projections(TorchFunctionMode):
 
 
 def use_fp32_gates(model: nn.Module, linear: type, engine: str) -> None:
-    """For vLLM's and SGLang's models, whose routers are a `linear` layer that returns its output and a bias."""
+    """This is for vLLM's and SGLang's models, whose routers are a `linear` layer that returns its output and a bias."""
     gates: dict[str, Any] = {
         name: module for name, module in model.named_modules() if name.rpartition(".")[2] in _GATES
     }
@@ -85,7 +85,7 @@ def use_fp32_gates(model: nn.Module, linear: type, engine: str) -> None:
 
 
 def _gate(gate: Any, hidden_states: Tensor) -> Tensor | tuple[Tensor, None]:
-    """Widened operands, which an engine's compiler can trace. A router's weight is small."""
+    """Returns widened operands, which an engine's compiler can trace. A router's weight is small."""
     bias = None if gate.bias is None else gate.bias.float()
     logits = nn.functional.linear(hidden_states.float(), gate.weight.float(), bias)
     return (logits, None) if getattr(gate, "return_bias", True) else logits

@@ -15,13 +15,13 @@ from tim_plugin.hf.routers import SWITCH_OFF, Router, Routers
 
 class Listener(Protocol):
     def override(self, index: int, live: Tensor) -> Tensor | None:
-        """The experts to use in place of the router's own, [rows, top-k], or None to have no say."""
+        """Returns the experts to use in place of the router's own, [rows, top-k], or None to have no say."""
 
     def observe(self, index: int, experts: Tensor) -> None:
-        """Told the experts that the layer will use."""
+        """Receives the experts that the layer will use."""
 
     def fail(self, error: TimError) -> None:
-        """Told that a router cannot be followed. The forward pass goes on unless this raises."""
+        """Is called when a router cannot be followed. The forward pass goes on unless this raises."""
 
 
 class Tap(TorchFunctionMode):

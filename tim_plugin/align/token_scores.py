@@ -69,7 +69,7 @@ def find_logit_scaling(model: nn.Module, forward: Callable[[], Any]) -> LogitSca
 
 
 def skeleton_logit_scaling(model: nn.Module) -> LogitScaling | None:
-    """The same for a model on the meta device, whose decoder layers cannot run and are left out."""
+    """Returns the same for a model on the meta device, whose decoder layers cannot run and are left out."""
     whole, *_, decoder = whole_models(model)
     ids = torch.zeros(1, 1, dtype=torch.long)
     embedded = whole.get_input_embeddings()(ids.to("meta"))
@@ -105,7 +105,10 @@ def token_scores(
     scores: list[Tensor] = []
 
     def from_hidden_states(hidden_states: Tensor) -> tuple[Tensor, ...]:
-        """Apart, or a gradient of one would bring zeros for the other. Not views, which can lose FSDP's hooks."""
+        """The outputs are computed separately, or a gradient of one would bring zeros for the other.
+
+        Not views, which can lose FSDP's hooks.
+        """
         assert layer is not None and scaling is not None
         options = {"bias": layer.bias, "sets": sets, "others": more, "entropy": entropy, **scaling._asdict()}
         return tuple(map(torch.clone, head_log_probs(hidden_states, layer.weight, tokens, temperature, **options)))
@@ -125,7 +128,7 @@ def token_scores(
         return found if others is None else found | {"others": log_probs[..., 1:]}
 
     def finish(_: nn.Module, args: object, output: Any) -> dict[str, Tensor]:
-        """Not views, of which FSDP2 warns."""
+        """The results are not views, since FSDP2 warns about those."""
         return {name: values.clone() for name, values in named_scores(output).items()}
 
     with ExitStack() as stack:

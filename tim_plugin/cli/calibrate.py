@@ -37,7 +37,7 @@ def share(text: str) -> float:
 
 
 def run(args: argparse.Namespace) -> int:
-    """0 with a proposal, and 1 if the run shows a bug, which no threshold should hide."""
+    """Returns 0 with a proposal, and 1 if the run shows a bug, which no threshold should hide."""
     if args.step is not None and not args.model:
         raise TimError("--step needs --model")
     calibrator = Calibrator()

@@ -84,7 +84,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def verl_settings(folder: Path, steps: int, pretrained: bool = False) -> dict[str, object]:
-    """GRPO on the model and data in `folder`."""
+    """Returns GRPO on the model and data in `folder`."""
     actor = "actor_rollout_ref.actor"
     settings = {
         "algorithm.adv_estimator": "grpo",
@@ -121,7 +121,7 @@ def verl_command(*overrides: str) -> list[str]:
 
 
 def launch_script(command: list[str]) -> str:
-    """`command` for a shell, one override a line. The script's own arguments are further overrides."""
+    """Returns `command` for a shell, one override a line. The script's own arguments are further overrides."""
     lines = [f"VERL_PLATFORM=cpu {shlex.join(command[:3])}", *map(shlex.quote, command[3:]), '"$@"']
     return " \\\n    ".join(lines) + "\n"
 

@@ -31,7 +31,7 @@ def progress(metrics: Metrics, steps: int) -> str:
 
 
 def summary(history: Sequence[Metrics]) -> str:
-    """Means over up to eight spans of steps, with the reward as a bar."""
+    """Returns means over up to eight spans of steps, with the reward as a bar."""
     size = -(-len(history) // _TABLE_ROWS)
     spans = [history[start : start + size] for start in range(0, len(history), size)]
     rows = []
@@ -47,7 +47,7 @@ def summary(history: Sequence[Metrics]) -> str:
 
 
 def lost_sync_outcome(history: Sequence[Metrics], version: int) -> str:
-    """From the metrics of the step that sampled after it."""
+    """Reads the outcome from the metrics of the step that sampled after it."""
     opening = f"The weight sync after step {version} was to be lost on purpose."
     if not (metrics := _after_sync(history, version)):
         return f"{opening} The run ended before it was sampled from."

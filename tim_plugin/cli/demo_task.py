@@ -17,7 +17,7 @@ _TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
 
 def compute_score(solution_str: str, ground_truth: str, **_: object) -> float:
-    """veRL's reward function."""
+    """This is veRL's reward function."""
     return min(1.0, solution_str.split().count(ground_truth) / RESPONSE_TOKENS)
 
 
@@ -45,7 +45,7 @@ def write_dataset(path: Path, rows: int, filler: int = 0) -> None:
 
 
 def write_tiny_moe(folder: Path) -> None:
-    """A random two-layer Qwen3-MoE with a word-level tokenizer."""
+    """Writes a random two-layer Qwen3-MoE with a word-level tokenizer."""
     import torch
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3MoeConfig
@@ -88,7 +88,7 @@ def probe_model(folder: Path, count: int, filler: int) -> ProbeReport:
 
 
 def write_pretrained(name: str, folder: Path) -> None:
-    """A local copy of a pretrained model, so that the run itself needs no network."""
+    """Writes a local copy of a pretrained model, so that the run itself needs no network."""
     model = load_model(name, "auto")
     tokenizer = load_pretrained("AutoTokenizer", name)
     # Dropout would be a mismatch of its own: the update has it, and neither the rollout nor the recompute does.

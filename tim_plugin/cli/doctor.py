@@ -23,7 +23,7 @@ _CAPTURES = "a run's folder, a capture, or a dump of slime, NeMo-RL or veRL"
 
 
 def add_shared_arguments(parser: argparse.ArgumentParser, inputs: str = _CAPTURES) -> None:
-    """Those that `tim calibrate` has too."""
+    """Adds the arguments that `tim calibrate` has too."""
     add = parser.add_argument
     add("capture", metavar="CAPTURE", type=Path, help=inputs)
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu", help="default: %(default)s")
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """0 when nothing is found, and 1 otherwise. Unusable input raises `TimError`."""
+    """Returns 0 when nothing is found, and 1 otherwise. Unusable input raises `TimError`."""
     if args.earlier and not args.model:
         raise TimError("--earlier needs --model, the checkpoint that the trainer held")
     for path in filter(None, (args.capture, args.other)):

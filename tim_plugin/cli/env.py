@@ -29,7 +29,7 @@ def installed(package: str) -> str | None:
 
 
 def verl_problem() -> str | None:
-    """Why `+tim@tim=RECIPE` would not work here."""
+    """Returns why `+tim@tim=RECIPE` would not work here."""
     version = installed("verl")
     allowed = os.environ.get("VERL_USE_EXTERNAL_PLUGINS", "auto").strip().lower()
     if version is None or SUPPORT.refusal(version):

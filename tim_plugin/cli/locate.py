@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """0 when only rounding differs, and 1 with a module. Unusable input raises `TimError`."""
+    """Returns 0 when only rounding differs, and 1 with a module. Unusable input raises `TimError`."""
     if min(args.sequences, args.max_new_tokens) < 1:
         raise TimError("--sequences and --max-new-tokens must be at least 1")
     if args.capture:
@@ -79,7 +79,7 @@ def _noise_image() -> str:
 
 
 def _after_image(model: Model, row: Trajectory, pixels: Mapping[str, torch.Tensor]) -> Trajectory:
-    """The row with an image's placeholders before it, and without those of any image that a capture lacks."""
+    """Returns the row with an image's placeholders before it, and without those of any image that a capture lacks."""
     image_id = image_token_id(model.config) or 0
     count = count_placeholders(model, pixels)
     kept = [index for index, token in enumerate(row.token_ids) if token != image_id]

@@ -121,5 +121,5 @@ def load_prompts(model: str, path: Path | None, count: int, trust_remote_code: b
 
 
 def _token_ids(prompt: Prompt) -> list[int]:
-    """Empty for text and for messages."""
+    """The result is empty for text and for messages."""
     return [token for token in prompt if isinstance(token, int)]

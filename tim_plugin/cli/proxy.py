@@ -95,7 +95,7 @@ def run(args: argparse.Namespace) -> int:
 async def _serve(
     args: argparse.Namespace, listener: socket.socket, key: str | None, source: str | None, stack: AsyncExitStack
 ) -> int | None:
-    """The signal that ended it."""
+    """Returns the signal that ended it."""
     from tim_plugin.proxy import server
     from tim_plugin.proxy.app import create_app
     from tim_plugin.proxy.chat.rehearsal import load_template

@@ -12,7 +12,7 @@ from tim_plugin.errors import TimError, suggest
 
 
 def recipe_texts() -> dict[str, str]:
-    """Each built-in recipe's YAML, whose first line is a comment that describes it."""
+    """Returns each built-in recipe's YAML, whose first line is a comment that describes it."""
     return {name: path.read_text("utf-8") for name, path in built_in_recipes().items()}
 
 

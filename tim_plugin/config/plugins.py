@@ -27,7 +27,7 @@ def load_plugins(plugins: Iterable[str] = ()) -> None:
 
 
 def import_plugin(plugin: str, key: str) -> ModuleType:
-    """A module or a .py file, named in the config under `key`."""
+    """Returns a module or a .py file, named in the config under `key`."""
     with _loading(f"{key} {plugin!r}"):
         if plugin.endswith(".py"):
             return _import_file(Path(plugin).expanduser().resolve())
@@ -35,7 +35,7 @@ def import_plugin(plugin: str, key: str) -> ModuleType:
 
 
 def load_function(reference: str | None, key: str, parameters: Sequence[str]) -> Callable[..., Any]:
-    """The function that `reference` names as FILE.py:NAME or MODULE:NAME, if it can take these `parameters`."""
+    """Returns the function that `reference` names as FILE.py:NAME or MODULE:NAME, if it can take these `parameters`."""
     module, _, name = (reference or "").rpartition(":")
     if not module:
         raise TimError(f"{key} is {reference!r}. Name your function: ++{key}=FILE.py:NAME")

@@ -37,7 +37,7 @@ def built_in_recipes() -> dict[str, Path]:
 
 
 def load_recipes(recipes: Recipe | Sequence[Recipe]) -> TimConfig:
-    """Each is a built-in name, a YAML file or the settings themselves. Later ones win."""
+    """Each recipe is a built-in name, a YAML file or the settings themselves. Later ones win."""
     listed = [recipes] if isinstance(recipes, str | Path | Mapping) else recipes
     layers = [layer for recipe in listed for layer in _layers(recipe, None, 0)]
     block: dict[str, Any] = {}
@@ -75,7 +75,7 @@ def _methods(settings: Mapping[str, Any]) -> dict[tuple[str, str], object]:
 
 
 def _layers(recipe: object, folder: Path | None, depth: int) -> Iterator[Layer]:
-    """A recipe and those that it extends, in the order in which they apply."""
+    """Yields a recipe and those that it extends, in the order in which they apply."""
     source = "the tim settings"
     if not isinstance(recipe, Mapping):
         path = _find(str(recipe), folder)

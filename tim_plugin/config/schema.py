@@ -63,7 +63,7 @@ class CaptureConfig(_Block):
     @field_validator("step_bytes", "total_bytes", mode="before")
     @classmethod
     def _read_size(cls, given: object) -> object:
-        """A number of bytes, or text such as 64MB or 1GiB."""
+        """Returns a number of bytes, or text such as 64MB or 1GiB."""
         if given is None:
             return None
         try:
@@ -200,13 +200,13 @@ class TimConfig(_Block):
 
     @property
     def features(self) -> list[str]:
-        """The switches, corrections and losses that are on."""
+        """Returns the switches, corrections and losses that are on."""
         switches = (*_LOSS_SWITCHES, *_ROLLOUT_SWITCHES, *_PRECISION_SWITCHES)
         return [*(switch for switch in switches if getattr(self, switch)), *self.corrections, *self.losses]
 
     @property
     def rewrites_loss(self) -> bool:
-        """Whether the user has named a feature that computes the loss from the engine's log-probs.
+        """Returns whether the user has named a feature that computes the loss from the engine's log-probs.
 
         Only then are unusable tokens dropped. Otherwise they reach the framework's loss as they would without us.
         """
@@ -215,21 +215,23 @@ class TimConfig(_Block):
 
     @property
     def needs_sound_rollouts(self) -> bool:
-        """Whether a rollout that fails a check ends the run: under `stop`, or where a named feature relies on it."""
+        """Returns whether a rollout that fails a check ends the run: under `stop`, or where a named feature relies on
+        it.
+        """
         named = (feature for feature in self.features if feature not in self.implied)
         return self.guard == "stop" or any(feature not in _PRECISION_SWITCHES for feature in named)
 
     @property
     def weighs_loss(self) -> bool:
-        """Whether the loss takes the plugin's weights."""
+        """Returns whether the loss takes the plugin's weights."""
         return bool(self.corrections) or self.rewrites_loss
 
     def falls_back(self, feature: str) -> bool:
-        """Whether a failure of this switch or correction only turns it off. Otherwise it ends the run."""
+        """Returns whether a failure of this switch or correction only turns it off. Otherwise it ends the run."""
         return feature in self.implied and self.guard != "stop"
 
     def active_corrections(self, needs_policy: bool) -> list[tuple[Method, Options]]:
-        """The corrections that run in each forward pass, or those that run once before the update.
+        """Returns the corrections that run in each forward pass, or those that run once before the update.
 
         Under score centering `tis` is in neither, since that loss applies it.
         """

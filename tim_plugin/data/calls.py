@@ -69,7 +69,7 @@ class EngineCall:
         self._route_parts = (*parts, routes[sum(map(len, parts)) : tokens - 1].clone())
 
     def routes(self) -> Tensor | None:
-        """A row for each token but the last, which was never fed back."""
+        """Returns a row for each token but the last, which was never fed back."""
         return torch.cat(self._route_parts) if self._route_parts else None
 
 
@@ -83,7 +83,9 @@ def _head(parts: Sequence[Tensor], rows: int) -> list[Tensor]:
 
 
 def _extended(parts: list[Tensor], other: list[Tensor], routes: Tensor) -> list[Tensor]:
-    """`parts`, and after their end the rows of `other` for as long as they are the same as those of `routes`."""
+    """Returns `parts`, and after their end the rows of `other` for as long as they are the same as those of
+    `routes`.
+    """
     done = sum(map(len, parts))
     start = 0
     parts = list(parts)

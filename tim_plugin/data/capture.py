@@ -37,7 +37,7 @@ _CLOSE_SECONDS = 30.0
 def capture_record(
     trajectory: Trajectory, trainer_log_probs: Sequence[float] | None = None, **facts: object
 ) -> dict[str, object]:
-    """One line of a capture file. Facts that are None are left out."""
+    """Returns one line of a capture file. Facts that are None are left out."""
 
     def sampled(values: Sequence[float]) -> list[float | None]:
         # JSON has no NaN, so null under the mask stands for a value that is not finite.
@@ -162,7 +162,7 @@ class CaptureWriter:
         in_batch_order: bool = False,
         **facts: object,
     ) -> None:
-        """Some rows of a batch, with the `trainer`'s log-probs. `extras` has further keys for single rows.
+        """Writes some rows of a batch, with the `trainer`'s log-probs. `extras` has further keys for single rows.
 
         The last of `rows` are the first to be left out.
         """
@@ -201,7 +201,7 @@ class CaptureWriter:
         self.write(step, records())
 
     def wait(self, seconds: float = _CLOSE_SECONDS) -> bool:
-        """Whether the last capture was finished within `seconds`."""
+        """Returns whether the last capture was finished within `seconds`."""
         if self._thread:
             self._thread.join(seconds)
         return not (self._thread and self._thread.is_alive())
@@ -252,7 +252,7 @@ class CaptureWriter:
             logger.warning("%s", message)
 
     def _measure_folder(self) -> None:
-        """Afresh, since other runs may add captures and the user may move some away."""
+        """Measures it again each time, since other runs may add captures and the user may move some away."""
         if self._total_bytes is not None:
             with suppress(OSError):
                 self._held = sum(held_bytes(self.directory))

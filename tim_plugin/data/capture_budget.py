@@ -47,7 +47,7 @@ def held_bytes(folder: Path) -> Held:
 
 
 def row_bytes(rollouts: Rollouts, row: int) -> int:
-    """The most that a row takes without its routes."""
+    """Returns the most that a row takes without its routes."""
     prompt = rollouts.prompt_lengths[row]
     if rollouts.load_kept_sizes:
         sizes = _SIZE_BYTES * len(rollouts.token_ids[row])
@@ -59,7 +59,7 @@ def row_bytes(rollouts: Rollouts, row: int) -> int:
 
 
 def fit(rollouts: Rollouts, rows: Sequence[int], budget: int | None, with_routes: bool = True) -> Share:
-    """As many of the first `rows` as fit, but at least one, and routes for as many of the first as then fit.
+    """Returns as many of the first `rows` as fit, but at least one, and routes for as many of the first as then fit.
 
     No row is passed over for a shorter one, which would bias a sample.
     """
@@ -79,7 +79,7 @@ def base64_bytes(size: int) -> int:
 
 
 def thinning(held: int, budget: int | None) -> tuple[bool, int]:
-    """For a folder that holds so many bytes: whether captures still have routes, and one in how many is written."""
+    """Returns whether captures still have routes, and one in how many is written, for a folder of that many bytes."""
     if budget is None or held < budget:
         return budget is None or held < _ROUTES_SHARE * budget, 1
     return False, 2 ** min(1 + int((held / budget - 1) / _DOUBLING_SHARE), _MOST_DOUBLINGS)

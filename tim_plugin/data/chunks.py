@@ -22,7 +22,7 @@ def in_order(rows: int, width: int) -> list[Chunk]:
 
 
 def by_length(lengths: Sequence[int]) -> list[Chunk]:
-    """Longest first, so that each chunk's rows are padded to little more than their own length."""
+    """Sorts longest first, so that each chunk's rows are padded to little more than their own length."""
     if len(lengths) * max(lengths) <= CHUNK_TOKENS:
         return [Chunk(range(len(lengths)), max(*lengths, 1))]
     order = np.argsort(np.negative(lengths), kind="stable").tolist()

@@ -45,7 +45,7 @@ class Location:
         )
 
     def bars(self) -> dict[str, float]:
-        """Each layer's bar, as a share of the longest. They grow with the root, so that 1 and 25 both fit."""
+        """Returns each layer's bar, as a share of the longest. They grow with the root, so that 1 and 25 both fit."""
         return {name: min(max(ratio, 0) ** 0.5 * _BAR_AT_ONE / _BAR, 1.0) for name, ratio in self.layers.items()}
 
     def __str__(self) -> str:
@@ -59,7 +59,7 @@ class Location:
 
 @dataclass(frozen=True)
 class Part:
-    """So much of the batch's k3 has this source. With `fix`, a k3 of `expected` is left."""
+    """A share of the batch's k3, and its source. With `fix`, a k3 of `expected` is left."""
 
     source: str
     k3: float
@@ -86,7 +86,7 @@ class LiveDiagnosis:
 
     @property
     def causes(self) -> list[Finding]:
-        """The findings that have a name and account for some of the gap."""
+        """Returns the findings that have a name and account for some of the gap."""
         return [finding for finding in self.findings if finding.share and finding.is_named]
 
     @property
@@ -96,7 +96,7 @@ class LiveDiagnosis:
 
     @property
     def parts(self) -> list[Part]:
-        """Those of the split that are worth a line."""
+        """Returns the parts of the split that are worth a line."""
         return [part for part in self.split if self.share(part) >= _LEAST_SHARE] or self.split[:1]
 
     def share(self, part: Part) -> float:

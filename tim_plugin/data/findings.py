@@ -105,10 +105,10 @@ def in_words(findings: Iterable[Finding]) -> str:
 
 
 def strength(finding: Finding) -> int:
-    """Of its evidence: higher is stronger."""
+    """Returns the strength of its evidence: higher is stronger."""
     return -get_args(Basis).index(finding.basis)
 
 
 def ranked(findings: Iterable[Finding]) -> list[Finding]:
-    """Proofs first, then an infinite gap, and then the rest by share."""
+    """Sorts proofs first, then an infinite gap, and then the rest by share."""
     return sorted(findings, key=lambda found: (found.basis != "proof", found.cause != "non_finite", -found.share))

@@ -62,7 +62,7 @@ class EnginePrompt(NamedTuple):
 
 
 class EngineImages(NamedTuple):
-    """Of one call: the length of the prompt that was sent, its images, and what the engine reports."""
+    """What is known of one call: the length of the prompt that was sent, its images, and what the engine reports."""
 
     prompt_length: int
     images: Images
@@ -88,7 +88,10 @@ class TrainerImages:
 
 
 def compare_images(calls: Sequence[EngineImages], trainer: TrainerImages, given: Images = ()) -> ImageDifference | None:
-    """The first difference. `calls` sampled the row's tokens, in order, and `given` are the data set's images."""
+    """Returns the first difference.
+
+    `calls` sampled the row's tokens, in order, and `given` are the data set's images.
+    """
     for call in calls:
         if difference := _compare_lists(call, trainer, given) or _compare_prompts(call, trainer):
             return difference
@@ -104,7 +107,7 @@ def compare_images(calls: Sequence[EngineImages], trainer: TrainerImages, given:
 
 
 def unsent_image(ids: NDArray[np.integer], image_id: int, sent: Images, given: Images) -> ImageDifference | None:
-    """For a request that has no answer: whether it lacks one of the data set's images, and has its placeholder."""
+    """Returns whether a request that has no answer lacks one of the data set's images, and has its placeholder."""
     if len(sent) >= len(given) or len(sent) >= len(placeholder_runs(ids, image_id)):
         return None
     what = (
@@ -118,20 +121,23 @@ def checksum(values: ArrayLike) -> int:
 
 
 def placeholder_runs(ids: NDArray[np.integer], image_id: int) -> list[tuple[int, int]]:
-    """The start and the end of each."""
+    """Returns the start and the end of each."""
     edges = np.flatnonzero(np.diff(ids == image_id, prepend=False, append=False)).tolist()
     return list(zip(edges[::2], edges[1::2], strict=True))
 
 
 def one_placeholder_each(ids: Sequence[int], image_id: int, images: int) -> list[int]:
-    """As SGLang has to be given a prompt to keep its ids. One with another number of runs than `images` stays whole."""
+    """Returns the prompt in the form that SGLang needs to keep its ids.
+
+    One with another number of runs than `images` stays whole.
+    """
     if len(placeholder_runs(np.asarray(ids), image_id)) != images:
         return list(ids)
     return [token for index, token in enumerate(ids) if token != image_id or not index or ids[index - 1] != image_id]
 
 
 def mrope_positions(ids: NDArray[np.integer], image_id: int, grids: Sequence[Grid], merge: int) -> NDArray | None:
-    """Multimodal RoPE's positions, [3, tokens], or None if the grids do not fit the placeholders.
+    """Returns multimodal RoPE's positions, [3, tokens], or None if the grids do not fit the placeholders.
 
     Text counts on along all three axes. An image that starts at p has (p, p + row, p + column), and the text after it
     starts one past the highest of those (Qwen2-VL, arXiv:2409.12191).

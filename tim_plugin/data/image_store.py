@@ -29,7 +29,7 @@ class ImageStore:
                 self._room += pixels
 
     def files(self, digests: Iterable[str], budget: float) -> dict[str, bytes]:
-        """As PNG, those of the first that it has, until they pass `budget` bytes."""
+        """Encodes the first images that it has as PNG, until they pass `budget` bytes."""
         files = {}
         for digest in digests:
             with self._lock:

@@ -40,7 +40,7 @@ class ImageFile:
 
 
 def is_image(value: object) -> bool:
-    """Whether it is decoded. An engine also takes paths, addresses and tensors."""
+    """Returns whether it is decoded. An engine also takes paths, addresses and tensors."""
     return hasattr(value, "getbands")
 
 
@@ -71,7 +71,7 @@ def from_base64(text: str) -> bytes:
 
 
 def open_image(file: bytes) -> Image:
-    """The first frame. Its size is checked before a pixel is decoded."""
+    """Returns the first frame. Its size is checked before a pixel is decoded."""
     try:
         from PIL import Image as pillow
     except ImportError:

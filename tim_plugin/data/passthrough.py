@@ -41,27 +41,27 @@ class Audit:
     images: RowImages | None = None
 
     def without_pixels(self) -> "Audit":
-        """For a row that has reached the trainer with no processed image."""
+        """This is for a row that has reached the trainer with no processed image."""
         if not self.images or not self.images.digests or self.images.difference:
             return self
         lost = ImageDifference("missing_image", "trainer", "the batch has lost the images that the agent loop gave it")
         return replace(self, images=replace(self.images, difference=lost))
 
     def routes(self) -> Tensor | None:
-        """The routes with which the tokens up to the last sampled one were generated."""
+        """Returns the routes with which the tokens up to the last sampled one were generated."""
         _, end, call = self.sources[-1]
         routes = call.routes()
         return None if routes is None else routes[: end - 1]
 
     def sampling_sets(self, length: int) -> SamplingSets:
-        """The kept ids for each token; none where it was not sampled, or everything was kept."""
+        """Returns the kept ids for each token; none where it was not sampled, or everything was kept."""
         return SamplingSets.cat(self._column("sets", SamplingSets.whole, length, "sampling sets"))
 
     def top_log_probs(self, length: int) -> TopLogProbs:
         return TopLogProbs.cat(self._column("top", TopLogProbs.none, length, "top log-probs"))
 
     def _column(self, name: str, empty: Callable[[int], Any], length: int, what: str) -> list[Any]:
-        """The parts of what the calls recorded, and nothing between them."""
+        """Returns the parts of what the calls recorded, and nothing between them."""
         parts = []
         done = 0
         for start, end, call in sorted(self.sources, key=lambda source: source[0]):
@@ -103,11 +103,11 @@ def audit(token_ids: list[int], mask: Sequence[int], calls: Sequence[EngineCall]
 
 
 def reencoding_differs(tokenizer: Any, token_ids: list[int]) -> bool:
-    """Whether a trainer that was handed these tokens as text would get other ids."""
+    """Returns whether a trainer that was handed these tokens as text would get other ids."""
     text = tokenizer.decode(token_ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
     return tokenizer.encode(text, add_special_tokens=False, verbose=False) != token_ids
 
 
 def turn_starts(mask: Sequence[int]) -> list[int]:
-    """The index at which each run of sampled tokens starts."""
+    """Returns the index at which each run of sampled tokens starts."""
     return [index for index, sampled in enumerate(mask) if sampled and (index == 0 or not mask[index - 1])]

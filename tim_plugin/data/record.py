@@ -47,7 +47,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Step:
+class StepValues:
     """Some of a step's numbers. They come in several entries, as they become known."""
 
     __pydantic_config__ = _FINITE
@@ -99,7 +99,7 @@ class _Header(BaseModel):
     format: int = FORMAT
 
 
-Entry = Settings | Step | Sync | IncidentState | Checkpoint
+Entry = Settings | StepValues | Sync | IncidentState | Checkpoint
 _ENTRY: TypeAdapter[Entry] = TypeAdapter(Annotated[Entry, Field(discriminator="type")])
 
 
@@ -124,7 +124,7 @@ class RecordWriter:
             elif value is not None:
                 stored[f"{name}_non_finite"] = 1.0
         if stored:
-            self.add(Step(step, stored))
+            self.add(StepValues(step, stored))
 
     def add(self, entry: Entry) -> None:
         if self.path:
@@ -186,7 +186,7 @@ class Record:
 
 
 def record_files(path: Path) -> list[Path]:
-    """Those of a run's folder, or of a folder in it."""
+    """Returns the record files of a run's folder, or of a folder in it."""
     if not path.is_dir():
         return [path] if path.suffix == SUFFIX else []
     patterns = (f"*{SUFFIX}", f"{FOLDER}/*{SUFFIX}", f"*/{FOLDER}/*{SUFFIX}")
@@ -225,7 +225,7 @@ def _entries(path: Path, notes: list[str]) -> list[Entry]:
 
 def _add_launch(record: Record, entries: list[Entry]) -> None:
     record.launches += bool(entries)
-    if steps := [entry.step for entry in entries if isinstance(entry, Step)]:
+    if steps := [entry.step for entry in entries if isinstance(entry, StepValues)]:
         record.forget_from(min(steps))
         for incident in record.incidents:  # this launch has its own, if they go on
             if incident.state == "open":
@@ -234,7 +234,7 @@ def _add_launch(record: Record, entries: list[Entry]) -> None:
     for entry in entries:
         if isinstance(entry, Settings):
             record.settings = entry
-        elif isinstance(entry, Step):
+        elif isinstance(entry, StepValues):
             record.steps.setdefault(entry.step, {}).update(entry.values)
         elif isinstance(entry, Sync):
             record.syncs[entry.step] = entry

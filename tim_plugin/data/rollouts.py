@@ -49,7 +49,7 @@ class Rollouts:
 
     @cached_property
     def real_rows(self) -> list[int]:
-        """The rows that are not padding."""
+        """Returns the rows that are not padding."""
         return [row for row, mask in enumerate(self.mask) if mask.numpy().any()]
 
     @cached_property
@@ -61,7 +61,7 @@ class Rollouts:
         return audit.images if audit else None
 
     def image_differences(self) -> list[tuple[str, ImageDifference]]:
-        """Each with the name of its row."""
+        """Each comes with the name of its row."""
         found = [(f"trajectory {name}, which veRL has dropped", difference) for name, difference in self.lost_rows]
         for row in self.real_rows:
             if (images := self.images(row)) and images.difference:
@@ -69,7 +69,7 @@ class Rollouts:
         return found
 
     def on_policy(self, row: int) -> NDArray[np.bool_]:
-        """The tokens known to have been sampled with the trainer's version of the weights."""
+        """Returns the tokens known to have been sampled with the trainer's version of the weights."""
         current = np.zeros(self.lengths[row], bool)
         audit = self.audits[row]
         offset = self.prompt_lengths[row]
@@ -78,7 +78,7 @@ class Rollouts:
         return current
 
     def compared(self, row: int, trainer: Rows) -> tuple[NDArray[np.bool_], NDArray[np.floating]]:
-        """A row's sampled tokens that have a real log-prob on both sides, and d, which is 0 at the others."""
+        """Returns a row's sampled tokens that have a real log-prob on both sides, and d, which is 0 at the others."""
         rollout = as_array(self.rollout_log_probs[row])
         old = as_array(trainer[row])
         usable = self.mask[row].numpy().astype(bool) & (np.minimum(rollout, old) > FLOOR)
@@ -86,7 +86,7 @@ class Rollouts:
         return usable, np.subtract(old, rollout, where=usable, out=np.zeros_like(old))
 
     def mean_advantages(self, rows: list[int]) -> list[float]:
-        """Over each row's sampled tokens. `advantages` may be a function that fetches some rows of them."""
+        """The mean is over each row's sampled tokens. `advantages` may be a function that fetches some rows of them."""
         if callable(self.advantages):
             found = self.advantages(rows)
         else:
@@ -94,7 +94,10 @@ class Rollouts:
         return [float(values[self.mask[row].bool()].float().mean()) for row, values in zip(rows, found, strict=True)]
 
     def copy_of(self, rows: Sequence[int], trainer: Rows) -> "Rollouts":
-        """Some rows that hold on to none of the batch's memory. They have no routes, and their advantages are NaN."""
+        """Returns some rows that hold on to none of the batch's memory.
+
+        They have no routes, and their advantages are NaN.
+        """
 
         def copied(column: Rows) -> list[Tensor]:
             return [column[row].clone() for row in rows]
@@ -113,7 +116,7 @@ class Rollouts:
         )
 
     def spread(self, row: int, values: Tensor) -> list[float]:
-        """One row of a response tensor, lined up with `token_ids`; 0 where nothing was sampled."""
+        """Returns one row of a response tensor, lined up with `token_ids`; 0 where nothing was sampled."""
         prompt = self.prompt_lengths[row]
         response = values.masked_fill(self.mask[row] == 0, 0)[: len(self.token_ids[row]) - prompt]
         return [0] * prompt + response.tolist()
@@ -134,7 +137,7 @@ class Rollouts:
 
 
 def padded(rows: Sequence[Tensor], width: int) -> Tensor:
-    """[rows, width] on the CPU, with 0 after each row's end."""
+    """Returns [rows, width] on the CPU, with 0 after each row's end."""
     values = rows[0].new_zeros(len(rows), width)
     for place, row in zip(values, rows, strict=True):
         place[: row.shape[0]] = row[:width]

@@ -12,7 +12,7 @@ from tim_plugin.errors import TimError
 
 
 def encode_routes(routes: Tensor) -> str:
-    """[tokens, MoE layers, top-k] as a base64 .npy file, for a capture."""
+    """Returns [tokens, MoE layers, top-k] as a base64 .npy file, for a capture."""
     if routes.is_floating_point():
         raise TimError(f"routes are {routes.dtype}; expected integer expert ids")
     np.save(file := io.BytesIO(), routes.cpu().contiguous().numpy(), allow_pickle=False)
@@ -20,7 +20,7 @@ def encode_routes(routes: Tensor) -> str:
 
 
 def decode_routes(text: str) -> Tensor:
-    """A base64 .npy file, as vLLM and captures hold it. Pass the result through `validate_routes`."""
+    """Returns a base64 .npy file, as vLLM and captures hold it. Pass the result through `validate_routes`."""
     file = io.BytesIO(_from_base64(text))
     try:
         routes = np.lib.format.read_array(file, allow_pickle=False)
@@ -32,7 +32,7 @@ def decode_routes(text: str) -> Tensor:
 
 
 def decode_sglang_routes(text: str, layout: RouteLayout, rows: int) -> Tensor:
-    """SGLang's bare int32 values as [rows, layers, top-k]. Pass the result through `validate_routes`.
+    """Returns SGLang's bare int32 values as [rows, layers, top-k]. Pass the result through `validate_routes`.
 
     `rows` is the number of tokens less one, less any `routed_experts_start_len`. The values carry no shape, so
     a wrong count is the only sign of a wrong layout.

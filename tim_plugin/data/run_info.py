@@ -32,7 +32,7 @@ class RunInfo:
 
     @property
     def effective_temperature(self) -> float:
-        """What the logits are divided by. Greedy decoding reports the plain log-probs."""
+        """Returns what the logits are divided by. Greedy decoding reports the plain log-probs."""
         return self.temperature or 1.0
 
     @property
@@ -41,7 +41,7 @@ class RunInfo:
 
     @property
     def unmatched_quantization(self) -> str | None:
-        """What the engine rounds and the trainer does not."""
+        """Returns what the engine rounds and the trainer does not."""
         if self.quantization and not self.matched_quantization:
             return self.quantization
         return self.kv_cache_dtype and f"{self.kv_cache_dtype} KV cache"

@@ -28,13 +28,13 @@ class SamplingSets:
 
     @classmethod
     def from_mask(cls, kept: Tensor) -> "SamplingSets":
-        """From bool [positions, vocabulary]."""
+        """The mask is bool [positions, vocabulary]."""
         kept = kept & ~kept.all(-1, keepdim=True)
         return cls(kept.nonzero()[:, 1].int(), kept.sum(-1, dtype=torch.int32))
 
     @classmethod
     def whole(cls, positions: int) -> "SamplingSets":
-        """No truncation, as for a prompt."""
+        """Returns sets with no truncation, as for a prompt."""
         return cls(torch.empty(0, dtype=torch.int32), torch.zeros(positions, dtype=torch.int32))
 
     @classmethod
@@ -49,12 +49,12 @@ class SamplingSets:
         return isinstance(other, SamplingSets) and self.sizes.equal(other.sizes) and self.ids.equal(other.ids)
 
     def __getitem__(self, positions: slice | Tensor) -> "SamplingSets":
-        """The sets at a slice or a tensor of positions."""
+        """Returns the sets at a slice or a tensor of positions."""
         places, sizes = self.places(positions)
         return SamplingSets(self.ids[places], sizes)
 
     def places(self, positions: slice | Tensor) -> tuple[Tensor, Tensor]:
-        """Where in `ids` the sets at these positions are, and their sizes."""
+        """Returns where in `ids` the sets at these positions are, and their sizes."""
         if isinstance(positions, Tensor):
             positions = positions.to(self.sizes.device)
         sizes = self.sizes[positions]
@@ -63,7 +63,7 @@ class SamplingSets:
         return offsets + torch.arange(len(offsets), device=offsets.device), sizes
 
     def members(self, tokens: Tensor, vocabulary: int) -> tuple[Tensor, Tensor, Tensor]:
-        """On the device of the sampled `tokens`: each id's position, the ids, and which positions keep everything."""
+        """Returns each id's position, the ids, and which positions keep everything, on the device of `tokens`."""
         if tokens.shape != (len(self),):
             raise TimError(f"there are {len(self)} sampling sets for tokens shaped {list(tokens.shape)}")
         ids = self.ids.to(tokens.device).long()
@@ -83,7 +83,7 @@ class SamplingSets:
 
 
 def truncate(logits: Tensor, top_p: float, top_k: int) -> Tensor:
-    """`logits`, already divided by the temperature, with -inf outside top-k and top-p.
+    """Returns `logits`, already divided by the temperature, with -inf outside top-k and top-p.
 
     top-p counts the probabilities that top-k left, renormalised.
     """
@@ -98,12 +98,14 @@ def truncate(logits: Tensor, top_p: float, top_k: int) -> Tensor:
 
 
 def log_probs_over_sets(logits: Tensor, tokens: Tensor, sets: SamplingSets, temperature: float = 1.0) -> Tensor:
-    """float32 [positions]: each token's log-prob with `logits`, [positions, vocabulary], normalised over its set."""
+    """Returns, as float32 [positions]: each token's log-prob with `logits`, [positions, vocabulary], normalised over
+    its set.
+    """
     return restricted(logits, tokens, sets, temperature).gather(-1, tokens[:, None])[:, 0]
 
 
 def restricted(logits: Tensor, tokens: Tensor, sets: SamplingSets, temperature: float = 1.0) -> Tensor:
-    """`log_probs_over_sets` for the whole vocabulary, with -inf outside each set."""
+    """Returns `log_probs_over_sets` for the whole vocabulary, with -inf outside each set."""
     positions, ids, whole = sets.members(tokens, logits.shape[-1])
     outside = (~whole)[:, None].repeat(1, logits.shape[-1])
     outside[positions, ids] = False

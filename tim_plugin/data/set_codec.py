@@ -30,7 +30,7 @@ def decode_sets(text: str) -> SamplingSets:
 
 
 def decode_sizes(text: str | None) -> Tensor | None:
-    """Of the sets in a row that has any."""
+    """Returns the sizes of the sets in a row that has any."""
     return decode_sets(text).sizes if text else None
 
 
@@ -60,7 +60,7 @@ def _narrow(values: Tensor) -> np.ndarray:
 
 
 def _widen(data: memoryview, count: int, width: int) -> tuple[Tensor, memoryview]:
-    """`count` integers, and the bytes after them."""
+    """Returns `count` integers, and the bytes after them."""
     wide = np.zeros((count, 4), np.uint8)
     wide[:, :width] = np.frombuffer(data[: count * width], np.uint8).reshape(count, width)
     return torch.from_numpy(wide.view("<i4")[:, 0].astype(np.int32)), data[count * width :]

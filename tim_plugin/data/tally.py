@@ -29,7 +29,7 @@ class Tally:
         self._append(name, values if values.shape[1:] == (1,) else reduce(values, -1, keepdim=True))
 
     def add_product(self, name: str, left: Tensor, right: Tensor, scale: float = 1.0) -> None:
-        """`add` of `scale * left * right`."""
+        """Adds `scale * left * right`."""
         if left.is_cpu and left.numel() <= _DOT_TOKENS and (left.shape, left.dtype) == (right.shape, right.dtype):
             totals = left.flatten().dot(right.flatten()).view(1, 1)  # a third of the work
         else:
@@ -37,7 +37,7 @@ class Tally:
         self._append(name, totals if scale == 1 else totals * scale)
 
     def read(self) -> Sums:
-        """All totals, in one transfer from the device. Rows are combined in float64."""
+        """Returns all totals, in one transfer from the device. Rows are combined in float64."""
         if not self._parts:
             return {}
         totals = torch.stack([self._total(name) for name in self._parts])
@@ -54,7 +54,7 @@ class Tally:
 
 
 def merge(parts: Iterable[Mapping[str, float]]) -> Sums:
-    """The totals of several ranks, micro-batches or updates, as if they had been one batch."""
+    """Returns the totals of several ranks, micro-batches or updates, as if they had been one batch."""
     merged: Sums = {}
     for part in parts:
         for name, value in part.items():

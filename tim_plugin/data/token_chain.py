@@ -25,7 +25,7 @@ class TokenChain:
         return self._start + len(self._own)
 
     def whole(self) -> Ids:
-        """Not to be written to."""
+        """The result must not be written to."""
         if self._parent is None:
             return self._own
         ids = np.empty(len(self), np.int32)
@@ -39,7 +39,7 @@ class TokenChain:
         return ids
 
     def common_length(self, ids: Ids) -> int:
-        """How far `ids` agree with these."""
+        """Returns how far `ids` agree with these."""
         length = min(len(self), len(ids))
         differs = self.whole()[:length] != ids[:length]
         return int(differs.argmax()) if differs.any() else length

@@ -24,7 +24,7 @@ class TopLogProbs:
 
     @classmethod
     def from_dense(cls, ids: Tensor, log_probs: Tensor) -> "TopLogProbs":
-        """From [positions, k]. Tokens that cannot be sampled are left out."""
+        """The input is shaped [positions, k]. Tokens that cannot be sampled are left out."""
         used = log_probs > FLOOR
         return cls(SamplingSets(ids[used].int(), used.sum(-1, dtype=torch.int32)), log_probs[used].float())
 
@@ -48,7 +48,7 @@ class TopLogProbs:
         return TopLogProbs(SamplingSets(self.tokens.ids[places], sizes), self.log_probs[places])
 
     def dense(self, device: torch.device | None = None) -> tuple[Tensor, Tensor]:
-        """The ids and the log-probs as [positions, k]. An unused slot has id 0 and log-prob -inf."""
+        """Returns the ids and the log-probs as [positions, k]. An unused slot has id 0 and log-prob -inf."""
         sizes = self.tokens.sizes
         used = torch.arange(int(sizes.max()) if len(sizes) else 0) < sizes[:, None]
         ids = torch.zeros_like(used, dtype=torch.long)

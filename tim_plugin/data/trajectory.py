@@ -51,12 +51,12 @@ class Trajectory:
         return [getattr(self, field.name) for field in fields(self)]
 
     def truncated(self, length: int) -> "Trajectory":
-        """The first `length` tokens, with all that belongs to them."""
+        """Returns the first `length` tokens, with all that belongs to them."""
         columns: list[Any] = [None if values is None else values[:length] for values in self._columns()]
         return Trajectory(*columns)
 
     def continued(self, later: "Trajectory") -> "Trajectory":
-        """This rollout joined with `later`, whose prompt starts with it: a resumption, or a further turn.
+        """Returns this rollout joined with `later`, whose prompt starts with it: a resumption, or a further turn.
 
         Each part keeps the log-probs, routes, sets and weight versions with which it was generated.
         """

@@ -45,7 +45,10 @@ class Checkpoints:
         return cls(sorted(steps), folder.absolute(), are_here=True) if names else None
 
     def latest_sound(self, last_step: int) -> int | None:
-        """Up to that step. One that is recorded as sound goes before one of which nothing is recorded."""
+        """Only checkpoints up to that step count.
+
+        One that is recorded as sound goes before one of which nothing is recorded.
+        """
         usable = [step for step in self.steps if step <= last_step and self.soundness.get(step, True)]
         return max(usable, key=lambda step: (step in self.soundness, step), default=None)
 

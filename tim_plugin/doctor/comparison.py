@@ -39,7 +39,7 @@ def differing(runs: Sequence[Diagnosis]) -> list[str]:
 
 
 def verdict(runs: Sequence[Diagnosis]) -> str:
-    """Of the tokens from current weights, without each step's worst."""
+    """Compares the tokens from current weights, without each step's worst."""
     levels = [KLStats.pooled(level.kl for level in run.levels.values()) for run in runs]
     sentence = "Neither gap is clearly larger than the other."
     for (name, level), other in zip(zip("AB", levels, strict=True), reversed(levels), strict=True):

@@ -66,14 +66,14 @@ class Mismatch:
 
     @property
     def digits(self) -> float:
-        """How many units of its last digit a typical value has."""
+        """Returns how many units of its last digit a typical value has."""
         if not self.resolution:
             return math.inf
         return round(float(np.median(self.curve.values)) / self.resolution, 1)
 
     @property
     def is_resolved(self) -> bool:
-        """Whether a doubling of its typical value would show."""
+        """Returns whether a doubling of its typical value would show."""
         return self.digits >= 2
 
 
@@ -106,7 +106,7 @@ class Curves:
 
     @property
     def by_name(self) -> dict[str, Curve]:
-        """Those that have a step, in the order of `TITLES`."""
+        """Returns the curves that have a step, in the order of `TITLES`."""
         curves = {
             "reward": self.reward,
             "mismatch": self.mismatch.curve if self.mismatch else Curve(),
@@ -118,7 +118,7 @@ class Curves:
 
     @property
     def span(self) -> tuple[int, int]:
-        """The first and the last step of any."""
+        """Returns the first and the last step of any."""
         first = min((int(curve.steps[0]) for curve in self.by_name.values()), default=0)
         last = max((int(curve.steps[-1]) for curve in self.by_name.values()), default=0)
         return first, last

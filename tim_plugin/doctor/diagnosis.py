@@ -194,7 +194,7 @@ def _next_steps(
 
 
 def _with_stand_in(stats: CaptureStats, reference: Reference | None, notes: list[str], has_more: bool) -> CaptureStats:
-    """For a capture with no `trainer_log_probs`. It `has_more` if the run left other evidence."""
+    """This is for a capture with no `trainer_log_probs`. It `has_more` if the run left other evidence."""
     defects = find_defects(stats)
     if reference is None and not defects and not has_more:
         raise TimError(
@@ -239,7 +239,7 @@ def _record_notes(output: RunOutput, has_model: bool) -> Iterable[str]:
 def _untested(
     evidence: Evidence, reference: Reference | None, rescoring: Rescoring, record: Record, steps: int
 ) -> Iterable[str]:
-    """What this output and these models could not show, and why."""
+    """Yields what this output and these models could not show, and why."""
     stats = evidence.stats
     tokens = int(stats.sums.get("sampled", 0))
     if evidence.live:

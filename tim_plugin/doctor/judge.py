@@ -64,7 +64,7 @@ class Evidence:
 
 
 def judge(evidence: Evidence) -> list[Finding]:
-    """The likeliest cause first. None means that no gap was found in what was tested."""
+    """The likeliest cause comes first. None means that no gap was found in what was tested."""
     spoilers = [incident for incident in evidence.incidents if incident.state != "repaired"]
     evidence = replace(evidence, incidents=spoilers)
     from_history = _from_history(evidence)
@@ -86,7 +86,10 @@ def judge(evidence: Evidence) -> list[Finding]:
 
 
 def is_bug(finding: Finding) -> bool:
-    """Whether a correction would hide it, and not remedy it. A later release may have recorded a cause that is new."""
+    """Returns whether a correction would hide it, and not remedy it.
+
+    A later release may have recorded a cause that is new.
+    """
     cause = all_causes().get(finding.cause)
     return finding.is_named and (cause is None or cause.is_bug)
 
@@ -193,7 +196,7 @@ def _from_patterns(evidence: Evidence, suspects: Sequence[Finding]) -> list[Find
 
 
 def _is_cleared(evidence: Evidence) -> bool:
-    """Whether an experiment found nothing in a step whose gap is much like the worst."""
+    """Returns whether an experiment found nothing in a step whose gap is much like the worst."""
     live = evidence.live
     if live and live.split and not live.untested and live.step in suspect_steps(evidence.stats, evidence.rises):
         return True
@@ -202,7 +205,7 @@ def _is_cleared(evidence: Evidence) -> bool:
 
 
 def _remaining_gap(evidence: Evidence, suspects: Sequence[Finding]) -> list[Finding]:
-    """None only if the gap is small at every step, and never rises."""
+    """Returns None only if the gap is small at every step, and never rises."""
     excess, k3 = _excess(evidence)
     rises = evidence.rises
     if not rises and not excess:
@@ -221,7 +224,7 @@ def _remaining_gap(evidence: Evidence, suspects: Sequence[Finding]) -> list[Find
 
 
 def _excess(evidence: Evidence) -> tuple[str | None, float]:
-    """Where k3 is beyond the limit, in words, and that k3."""
+    """Returns where k3 is beyond the limit, in words, and that k3."""
     limit = evidence.limit
     if limit is None:
         return None, 0.0
@@ -288,7 +291,7 @@ def _is_superseded(incident: Incident, findings: Sequence[Finding], evidence: Ev
 
 
 def _strongest(findings: Iterable[Finding]) -> list[Finding]:
-    """One for each cause and side. A side that is not known adds nothing to one that is."""
+    """Returns one finding for each cause and side. A side that is not known adds nothing to one that is."""
     kept: list[Finding] = []
     for finding in sorted(findings, key=lambda finding: (-strength(finding), finding.side == "unknown")):
         same = (known for known in kept if known.cause == finding.cause and finding.side in (known.side, "unknown"))

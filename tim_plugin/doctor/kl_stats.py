@@ -36,7 +36,7 @@ class KLStats:
 
     @property
     def variance(self) -> float:
-        """Of one token's k3. Few tokens understate it, so it is at least that of a normal d."""
+        """Returns the variance of one token's k3. Few tokens understate it, so it is at least that of a normal d."""
         return max(self.squares / max(self.tokens, 1) - self.k3**2, 2 * self.k3**2)
 
     def times(self, factor: float) -> "KLStats":

@@ -55,7 +55,7 @@ def turn_on(timeline: Timeline, is_suspect: bool, has_plugin: bool, corrects: bo
 
 
 def probe(timeline: Timeline, checkpoints: Checkpoints) -> NextStep:
-    """On a checkpoint from each side of the turn, or else on the first and the last."""
+    """The probe runs on a checkpoint from each side of the turn, or else on the first and the last."""
     steps = sorted(checkpoints.steps)
     earlier = steps[:1] if timeline.resume_from is None else [timeline.resume_from]
     later = [step for step in steps if timeline.turned_at is not None and step >= timeline.turned_at][:1] or steps[-1:]

@@ -20,7 +20,7 @@ RowFilter = Callable[[Iterable[Row]], Iterable[Row]]
 
 
 def read_output(path: Path, step: int | None = None, watch: RowFilter = iter) -> RunOutput:
-    """Of one `step`, or of all. The rows pass through `watch` on their way."""
+    """Reads one `step`, or all. The rows pass through `watch` on their way."""
     if not path.exists():
         raise TimError(f"cannot read {path}: No such file or directory")
     notes: list[str] = []

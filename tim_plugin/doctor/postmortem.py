@@ -81,7 +81,7 @@ class PostMortem:
 
     @property
     def healthy(self) -> bool | None:
-        """None where nothing is wrong in a log that lacks the reward or the mismatch."""
+        """Returns None where nothing is wrong in a log that lacks the reward or the mismatch."""
         if self.has_trouble:
             return False
         return True if self._has_reward and self._has_mismatch else None
@@ -159,7 +159,7 @@ class PostMortem:
 
     @property
     def _has_mismatch(self) -> bool:
-        """At most of the run's steps, and with the digits to show a rise."""
+        """Returns whether it is logged at most of the run's steps, and with the digits to show a rise."""
         mismatch = self.curves.mismatch
         if mismatch is None or not mismatch.is_resolved or self.size is None:
             return False

@@ -88,7 +88,7 @@ def _resampled_means(
 
 
 def _chance_of_so_many(count: int, rows: int, other_count: int, other_rows: int) -> float:
-    """Fisher's exact test: that `count` or more of all marked sequences fall among `rows` by chance."""
+    """Returns Fisher's exact test: that `count` or more of all marked sequences fall among `rows` by chance."""
     marked = count + other_count
     ways = sum(math.comb(rows, own) * math.comb(other_rows, marked - own) for own in range(count, marked + 1))
     return ways / math.comb(rows + other_rows, marked)

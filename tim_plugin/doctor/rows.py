@@ -81,12 +81,12 @@ class Row:
 
     @property
     def is_replayed(self) -> bool:
-        """Whether the trainer took the engine's routes, which a capture may have had no room for."""
+        """Returns whether the trainer took the engine's routes, which a capture may have had no room for."""
         return bool(self.routes) or self.routes_omitted
 
     @property
     def is_verified(self) -> bool:
-        """Whether the guard read the engine's weights after the last sync, and found them right."""
+        """Returns whether the guard read the engine's weights after the last sync, and found them right."""
         return self.sync_fault is None and (self.sync_verified or 0) >= _VERIFIED
 
     @property
@@ -95,7 +95,7 @@ class Row:
 
     @property
     def step_key(self) -> int:
-        """Its step, or -1 if it names none."""
+        """Returns its step, or -1 if it names none."""
         return -1 if self.step is None else self.step
 
 
@@ -211,7 +211,7 @@ def _stored(kind: type[_Stored], key: str, given: object) -> _Stored:
 
 
 def _numbers(record: Mapping[str, object], key: str, length: int | None) -> Array:
-    """float64, with NaN for null."""
+    """Returns float64, with NaN for null."""
     given = record.get(key)
     if given is None:
         raise _BadField(key, " is missing")

@@ -94,11 +94,11 @@ class Table:
         return replace(self, **{field.name: getattr(self, field.name)[keep] for field in fields(self)[1:]})
 
     def spread(self, values: Sequence[float] | Array) -> Array:
-        """A value for each row, as a value for each token."""
+        """Returns a value for each row, as a value for each token."""
         return np.asarray(values)[self.row]
 
     def row_sums(self, values: Array | None = None) -> Array:
-        """Without `values`, each row's count of tokens."""
+        """Without `values`, it returns each row's count of tokens."""
         return np.bincount(self.row, values, len(self.rows))
 
     def row_means(self, values: Array) -> Array:
@@ -114,7 +114,7 @@ class Table:
 
     @cached_property
     def gap(self) -> Array:
-        """|d|. Shares of "the gap" are shares of its sum, which a few wild tokens sway less than they do k3."""
+        """Returns |d|. Shares of "the gap" are shares of its sum, which a few wild tokens sway less than they do k3."""
         return np.abs(self.d)
 
     @cached_property
@@ -123,17 +123,19 @@ class Table:
 
     @cached_property
     def uncertain(self) -> Array:
-        """Tokens that can show a fault. Where both sides are sure of a token, they agree whatever is wrong."""
+        """Returns tokens that can show a fault. Where both sides are sure of a token, they agree whatever is wrong."""
         return np.minimum(self.rollout, self.trainer) < _SURE
 
     @property
     def uncertainty(self) -> Array:
-        """1 - p, by the trainer or the engine, whichever is surer of the token."""
+        """Returns 1 - p, by the trainer or the engine, whichever is surer of the token."""
         return -np.expm1(np.maximum(self.rollout, self.trainer).clip(max=0))
 
     @property
     def is_large(self) -> bool:
-        """Whether the gap is beyond rounding, leaving out the few tokens that one flipped expert can throw far."""
+        """Returns whether the gap is beyond rounding, leaving out the few tokens that one flipped expert can throw
+        far.
+        """
         kept = len(self) - wild_tokens(len(self))
         return kept > 0 and bool(np.partition(self.k3, kept - 1)[:kept].mean() > alarm_k3(self.info))
 
@@ -143,17 +145,22 @@ class Table:
         return (self.row_means(self.gap.clip(max=_TOKEN_CAP * limit)) > limit) & (self.row_sums() >= _BROKEN_ROW_TOKENS)
 
     def odd_rows(self, usual: float) -> Array:
-        """Rows whose uncertain tokens are far further apart than `usual`, a median gap, and than rounding puts any."""
+        """Returns rows whose uncertain tokens are far further apart than `usual`, a median gap, and than rounding puts
+        any.
+        """
         gaps = self.where(self.uncertain)
         is_far = gaps.gap > max(_ODD_FACTOR * usual, _ODD_GAP)
         return (gaps.row_means(is_far) > _ODD_SHARE) & (gaps.row_sums() >= _BROKEN_ROW_TOKENS)
 
     def share(self, tokens: Array) -> float:
-        """The share of the gap that lies on `tokens`."""
+        """Returns the share of the gap that lies on `tokens`."""
         return float(self.gap[tokens].sum() / max(self.gap.sum(), TINY))
 
     def level(self, tokens: Array) -> float:
-        """The median gap of the uncertain ones among `tokens`. NaN, which fails any comparison, if there are few."""
+        """Returns the median gap of the uncertain ones among `tokens`.
+
+        NaN, which fails any comparison, if there are few.
+        """
         gaps = self.gap[tokens & self.uncertain]
         if len(gaps) >= _LEVEL_TOKENS:
             return float(np.median(gaps)) + _LEAST_LEVEL
@@ -161,7 +168,7 @@ class Table:
 
 
 def wild_tokens(tokens: int, at_most_one_in: int = _WILD_AT_MOST) -> int:
-    """How many of so many tokens one flipped expert can throw far."""
+    """Returns how many of so many tokens one flipped expert can throw far."""
     return min(tokens // at_most_one_in, max(_WILD_TOKENS, tokens // _WILD_ONE_IN))
 
 

@@ -54,7 +54,7 @@ REPRODUCED_SHARE = 1 / 3
 
 @dataclass(frozen=True)
 class MetricScale:
-    """How to read a logged measure of the mismatch, where nothing is known of the model or the sampling.
+    """Describes how to read a logged measure of the mismatch, where nothing is known of the model or the sampling.
 
     Attributes:
         factor: a rise is this many times the level before it, and ends above `ordinary`.

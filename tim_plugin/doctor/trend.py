@@ -53,7 +53,7 @@ class StepKL:
         }
 
     def exceeds(self, usual: "StepKL", factor: float) -> bool:
-        """By more than chance, a few wild tokens or a policy that has become less certain explain."""
+        """The excess has to be more than chance, a few wild tokens or a less certain policy can explain."""
         if not usual.uncertainty > 0:  # a policy that is sure of every token shows nothing of its rounding
             return False
         expected = usual.kl.times(max(self.uncertainty / usual.uncertainty, 1))

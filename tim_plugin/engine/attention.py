@@ -94,7 +94,7 @@ class _Group(NamedTuple):
 
 
 def _alike(lengths: list[int]) -> list[list[int]]:
-    """Places in `lengths`, longest first. There are at most as many groups as powers of `_PADDING_FACTOR`."""
+    """Returns places in `lengths`, longest first. There are at most as many groups as powers of `_PADDING_FACTOR`."""
     groups: list[list[int]] = []
     longest = padding = 0
     for place in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):

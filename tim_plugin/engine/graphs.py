@@ -37,7 +37,7 @@ class Graphs:
         self._is_fatal = False
 
     def clear(self) -> None:
-        """When the cache that the graphs point to has moved."""
+        """Call this when the cache that the graphs point to has moved."""
         self._buckets = {}
         self._pool = None
 

@@ -51,7 +51,7 @@ def generate(
 def complete(
     scheduler: Scheduler, prompts: Sequence[Sequence[int]], max_new_tokens: int, sampling: Sampling, seed: int
 ) -> list[Request]:
-    """One finished request for each prompt."""
+    """Returns one finished request for each prompt."""
     if any(isinstance(prompt, str | int) for prompt in prompts):
         raise TimError("prompts must be a list of lists of token ids")
     model = scheduler.model
@@ -72,7 +72,7 @@ def score(
     routing_replay: bool | None = None,
     sampling_replay: bool | None = None,
 ) -> list[Tensor]:
-    """The trainer's view: one teacher-forced pass, as a float32 tensor lined up with each `rollout_log_probs`.
+    """Returns the trainer's view: one teacher-forced pass, as a float32 tensor lined up with each `rollout_log_probs`.
 
     Tokens that were not sampled get 0. Gradients flow unless the caller turns them off. Routes and sampling sets
     are replayed if the trajectories carry them; True insists on them, and False ignores them.
@@ -92,7 +92,7 @@ def score(
 
 
 def replay_of(model: Model, trajectories: Sequence[Trajectory]) -> RouteReplay:
-    """The replay of the trajectories' routes, padded as `teacher_force` pads their tokens."""
+    """Returns the replay of the trajectories' routes, padded as `teacher_force` pads their tokens."""
     layout = route_layout(model)
     width = max(map(len, trajectories))
     rows = [
@@ -103,7 +103,7 @@ def replay_of(model: Model, trajectories: Sequence[Trajectory]) -> RouteReplay:
 
 
 def teacher_force(model: Model, trajectories: Sequence[Trajectory], replay: RouteReplay | None = None) -> Tensor:
-    """The logits of the trajectories, padded on the right."""
+    """Returns the logits of the trajectories, padded on the right."""
     with without_dropout(model), nullcontext() if is_exact(model) else fast_matmul(model), replay or nullcontext():
         return model(**padded_inputs(trajectories, model.device), use_cache=False).logits
 
@@ -114,7 +114,7 @@ def padded_inputs(trajectories: Sequence[Trajectory], device: Device) -> dict[st
 
 
 def score_logits(trajectory: Trajectory, logits: Tensor, temperature: float, sampling_replay: bool) -> Tensor:
-    """One trajectory's log-probs from its row of `teacher_force`."""
+    """Returns one trajectory's log-probs from its row of `teacher_force`."""
     ids = torch.as_tensor(trajectory.token_ids, device=logits.device)
     sampled = torch.as_tensor(trajectory.mask, device=logits.device).nonzero()[:, 0]
     if not sampling_replay:

@@ -28,7 +28,7 @@ class PaddedRunner:
         self._cache_name = "cache" if "cache" in parameters else "past_key_values"
 
     def run(self, requests: list[Request]) -> Tensor:
-        """The logits after each request's last token. The first call of a batch runs the whole prompts."""
+        """Returns the logits after each request's last token. The first call of a batch runs the whole prompts."""
         if self._requests:
             self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
             ids = self._tensor([request.token_ids[-1:] for request in requests])

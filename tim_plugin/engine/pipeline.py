@@ -37,7 +37,7 @@ class Pipeline:
         self._hooks = ExitStack()
 
     def micro_batches(self, items: list[_Item]) -> list[list[_Item]]:
-        """In order, since a request may read a prefix that an earlier one computes in the same step."""
+        """The batches are in order, since a request may read a prefix that an earlier one computes in the same step."""
         size = -(-len(items) // len(self.devices))
         return [items[first : first + size] for first in range(0, len(items), size)]
 

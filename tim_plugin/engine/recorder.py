@@ -44,7 +44,7 @@ class StepRouteRecorder:
         return forward(hidden_states, top_k_index, *args)
 
     def take(self, device: torch.device) -> Tensor:
-        """[tokens, MoE layers, top-k] of the last step."""
+        """Returns the routes of the last step, as [tokens, MoE layers, top-k]."""
         if self._general:
             routes = self._general.routes[0]
         else:

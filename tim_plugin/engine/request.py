@@ -40,25 +40,28 @@ class Request:
         return len(self.prompt_ids) + len(self.token_ids)
 
     def ids(self, start: int, end: int) -> list[int]:
-        """A range of the prompt followed by the sampled tokens."""
+        """Returns a range of the prompt followed by the sampled tokens."""
         prompt = len(self.prompt_ids)
         return self.prompt_ids[start:end] + self.token_ids[max(start - prompt, 0) : max(end - prompt, 0)]
 
     @property
     def routed(self) -> int:
-        """How many tokens have routes. A resumed request keeps those with which it was generated."""
+        """Returns how many tokens have routes. A resumed request keeps those with which it was generated."""
         return sum(map(len, self.route_parts))
 
     @property
     def routes(self) -> Tensor | None:
-        """[prompt + sampled tokens, MoE layers, top-k], once it has ended. The last token has no route."""
+        """Returns the routes as [prompt + sampled tokens, MoE layers, top-k], once the request has ended.
+
+        The last token has no route.
+        """
         if not self.route_parts:
             return None
         return pad_routes(torch.cat(self.route_parts), self.length)
 
     @property
     def sampling_sets(self) -> SamplingSets | None:
-        """One for each token, prompt included, if recorded."""
+        """Returns one for each token, prompt included, if recorded."""
         if not self.kept_ids:
             return None
         sizes = [0] * len(self.prompt_ids) + [len(ids) for ids in self.kept_ids]
@@ -66,7 +69,7 @@ class Request:
 
     @property
     def top_log_probs(self) -> TopLogProbs | None:
-        """For each token, prompt included, if recorded."""
+        """Returns them for each token, prompt included, if recorded."""
         if not self.top:
             return None
         ids, log_probs = map(torch.stack, zip(*self.top, strict=True))

@@ -44,7 +44,7 @@ def can_page(model: Model) -> bool:
 
 
 def affordable_tokens(model: Model, stages: Sequence[str | torch.device] = (), share: float = 0.5) -> int:
-    """How many tokens' keys and values fit in `share` of each GPU's free memory, or in 4 GiB on a CPU."""
+    """Returns how many tokens' keys and values fit in `share` of each GPU's free memory, or in 4 GiB on a CPU."""
     config = model.config.get_text_config()
     heads = _widest(config, "num_key_value_heads") or config.num_attention_heads
     width = _widest(config, "qk_head_dim") or _widest(config, "head_dim")
@@ -80,7 +80,7 @@ class Runner:
         self._recorder = StepRouteRecorder(model) if routing_replay else None
 
     def run(self, chunks: list[RequestChunk]) -> tuple[list[Request], Tensor]:
-        """The requests whose last token is among these, and their logits."""
+        """Returns the requests whose last token is among these, and their logits."""
         if (self.blocks.highest + 1) * BLOCK > self.cache.slots:
             self.cache.grow((min(2 * self.blocks.highest, self.blocks.capacity) + 1) * BLOCK)
             if self.graphs:
@@ -121,7 +121,7 @@ class Runner:
         return self._forward(sizes.count(1), *tensors(ids, positions, first_blocks, blocks, last))
 
     def decode(self, ids: Tensor, positions: Tensor, tables: Tensor) -> Tensor:
-        """One token for each sequence. On an exact model, the shapes alone decide which operations run."""
+        """Returns one token for each sequence. On an exact model, the shapes alone decide which operations run."""
         rows = torch.arange(len(ids), device=ids.device)
         return self._forward(len(ids), ids, positions, rows * tables.shape[1], tables.flatten(), rows)
 
@@ -150,7 +150,7 @@ class Runner:
             self.blocks.release(request)
 
     def free_memory(self) -> None:
-        """Between rollouts, when no request is running."""
+        """Call this between rollouts, when no request is running."""
         self.cache.tensors.clear()
         self.cache.recurrent.free_memory()
         if self.graphs:

@@ -30,7 +30,10 @@ class Sampling:
             raise TimError(f"top_p is {self.top_p}; expected a number above 0, at most 1")
 
     def log_probs(self, logits: Tensor) -> Tensor:
-        """After temperature, top-k and top-p, like vLLM's `processed_logprobs`. Greedy reports the plain ones."""
+        """Returns the log-probs after temperature, top-k and top-p, like vLLM's `processed_logprobs`.
+
+        Greedy reports the plain ones.
+        """
         if self.temperature == 0:
             return logits.float().log_softmax(-1)
         scaled = tempered(logits, max(self.temperature, _TINY))
@@ -41,11 +44,13 @@ class Sampling:
         return self.temperature > 0 and (self.top_p < 1 or self.top_k > 0)
 
     def draw(self, logits: Tensor, uniforms: list[float]) -> tuple[list[int], list[float]]:
-        """A token and its log-prob for each row of `logits`, by inverting the CDF at that row's uniform number."""
+        """Returns a token and its log-prob for each row of `logits`, by inverting the CDF at that row's uniform
+        number.
+        """
         return self.draw_from(self.log_probs(logits), uniforms)
 
     def draw_from(self, log_probs: Tensor, uniforms: list[float]) -> tuple[list[int], list[float]]:
-        """`draw`, given the result of `log_probs`."""
+        """Does what `draw` does, given the result of `log_probs`."""
         # A NaN or an infinite logit makes its whole row NaN.
         if log_probs[:, 0].isnan().any():
             raise TimError("the model's logits are NaN or infinite: its weights have diverged or overflow this dtype")
@@ -57,7 +62,9 @@ class Sampling:
 
 
 def _invert(log_probs: Tensor, uniforms: list[float]) -> Tensor:
-    """First the block of the vocabulary, then the token in it: a whole float64 CDF costs a fifth of a decode step."""
+    """Finds first the block of the vocabulary, then the token in it: a whole float64 CDF costs a fifth of a decode
+    step.
+    """
     blocks = torch.nn.functional.pad(log_probs, (0, -log_probs.shape[1] % _BLOCK), value=-math.inf)
     blocks = blocks.exp_().unflatten(1, (-1, _BLOCK))
     cdf = torch.nn.functional.pad(blocks.sum(-1).cumsum(-1, dtype=torch.float64), (1, 0))

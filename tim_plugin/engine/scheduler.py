@@ -132,7 +132,10 @@ class Scheduler:
         return finished
 
     def _schedule(self) -> list[RequestChunk]:
-        """Oldest first. Blocks are taken only as tokens need them, and the youngest request gives way."""
+        """The oldest request goes first.
+
+        Blocks are taken only as tokens need them, and the youngest request gives way.
+        """
         chunks: list[RequestChunk] = []
         budget = self.max_step_tokens
         preemptions = self.preemptions

@@ -27,7 +27,10 @@ class ServingLoop:
         return bool(self._open)
 
     async def complete(self, request: Request, is_enough: Callable[[], bool] = lambda: False) -> bool:
-        """False if it was aborted. It ends one token after `is_enough`, so that the tokens until then have routes."""
+        """Returns False if it was aborted.
+
+        It ends one token after `is_enough`, so that the tokens until then have routes.
+        """
         self._open[request] = (result := asyncio.get_running_loop().create_future()), is_enough
         self._arrivals.append(request)
         if self._task is None or self._task.done():

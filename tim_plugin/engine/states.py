@@ -45,6 +45,6 @@ class StatePool:
         self._free += [self._rows.pop(request) for request in requests if request in self._rows]
 
     def free_memory(self) -> None:
-        """When no request is running."""
+        """Call this when no request is running."""
         self._tensors.clear()
         self._free.clear()

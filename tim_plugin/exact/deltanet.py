@@ -33,7 +33,7 @@ def delta_nets(model: nn.Module) -> list[Any]:
 
 
 def is_hybrid(config: Any) -> bool:
-    """Whether a model of this config has these layers."""
+    """Returns whether a model of this config has these layers."""
     text = config.get_text_config()
     return text.model_type in _FAMILIES and "linear_attention" in text.layer_types
 
@@ -58,14 +58,16 @@ def engine_states(states_of: StatesOf) -> Iterator[None]:
 
 @dataclass
 class _Layout:
-    """Where the sequences are. It reaches a layer in place of its mask, so a checkpoint's recompute has it too."""
+    """Says where the sequences are. It reaches a layer in place of its mask, so a checkpoint's recompute has it too."""
 
     states_of: StatesOf
     real: Tensor | None = None  # the rows that are not padding, if there is a mask
 
 
 def adapted_forwards(model: nn.Module) -> dict[nn.Module, Callable[..., object]]:
-    """For a hybrid's decoder and each of its layers: a forward that passes the sequences on to the recurrence."""
+    """Returns a forward that passes the sequences on to the recurrence, for a hybrid's decoder and each of its
+    layers.
+    """
     forwards: dict[nn.Module, Callable[..., object]] = {}
     for decoder in model.modules():
         if "layers" not in decoder._modules or not delta_nets(decoder):
@@ -144,7 +146,7 @@ def gated_delta_net(layer: Any, hidden_states: Tensor, attention_mask: object = 
 
 
 def _project(layer: Any, x: Tensor) -> tuple[Tensor, ...]:
-    """The queries, keys and values together, the output's gate, and the inputs of the decay and of β."""
+    """Returns the queries, keys and values together, the output's gate, and the inputs of the decay and of β."""
     if hasattr(layer, "in_proj_qkv"):
         return layer.in_proj_qkv(x), layer.in_proj_z(x), layer.in_proj_a(x), layer.in_proj_b(x)
     q, k, v, z, b, a = layer.fix_query_key_value_ordering(layer.in_proj_qkvz(x), layer.in_proj_ba(x))
@@ -152,7 +154,10 @@ def _project(layer: Any, x: Tensor) -> tuple[Tensor, ...]:
 
 
 def _cached(cache: Any, layer: Any, segments: Segments, tokens: int) -> States:
-    """For `model.generate`. transformers would round the states to the model's type, so ours lie beside its own."""
+    """This serves `model.generate`.
+
+    transformers would round the states to the model's type, so ours lie beside its own.
+    """
     rows = torch.arange(len(segments.starts), device=segments.starts.device)
     kept = vars(cache).setdefault("tim_states", {})
     if layer.layer_idx not in kept:

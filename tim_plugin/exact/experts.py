@@ -15,13 +15,18 @@ class ExpertShare(Protocol):
     first: int  # the place of this rank's first expert among all
 
     def gather_hidden(self, hidden: Tensor) -> Tensor:
-        """The whole input rows of the down projection, from this rank's columns. Rows of absent experts are unset."""
+        """Returns the whole input rows of the down projection, from this rank's columns.
+
+        Rows of absent experts are unset.
+        """
 
     def merge_terms(self, terms: Tensor) -> Tensor:
-        """All experts' outputs, [top_k, tokens, width], from this rank's, which are 0 for the absent experts."""
+        """Returns all experts' outputs, [top_k, tokens, width], from this rank's, which are 0 for the absent
+        experts.
+        """
 
     def gather_output(self, x: Tensor) -> Tensor:
-        """The layer's whole output, from this rank's columns."""
+        """Returns the layer's whole output, from this rank's columns."""
 
 
 def mix(
@@ -36,7 +41,9 @@ def mix(
     down_bias: Tensor | None = None,
     share: ExpertShare | None = None,
 ) -> Tensor:
-    """Σ weights[t, j] · expert chosen[t, j] of x[t], added in the router's order, where a scatter would have none."""
+    """Returns Σ weights[t, j] · expert chosen[t, j] of x[t], added in the router's order, where a scatter would have
+    none.
+    """
     tokens, top_k = chosen.shape
     first = share.first if share else 0
     experts, order = chosen.flatten().sort(stable=True)
@@ -56,7 +63,7 @@ def mix(
 
 
 def packed_experts(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """The forward of transformers' standard experts module."""
+    """Replaces the forward of transformers' standard experts module."""
     name = "gate_up_proj" if module.has_gate else "up_proj"
     activate = module._apply_gate if module.has_gate else module.act_fn
     up = getattr(module, name)

@@ -45,7 +45,7 @@ def backend(device_type: str) -> ModuleType:
 
 
 def backend_operands(first: Tensor, *others: Tensor | None) -> list[Any]:
-    """The backend, and the tensors as it takes them: contiguous, on one device, and of one type that it has."""
+    """Returns the backend, and the tensors as it takes them: contiguous, on one device, and of one type that it has."""
     kernels = backend(first.device.type)
     device = first.device
     if first.dtype not in DTYPES:
@@ -103,7 +103,7 @@ def linear(
     offsets: Tensor | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """x @ weightᵀ + bias, summed in float32 and rounded once to `dtype`.
+    """Returns x @ weightᵀ + bias, summed in float32 and rounded once to `dtype`.
 
     With `offsets`, `weight` is [groups, out, in], and rows offsets[g]:offsets[g + 1] of x meet `weight[g]` and
     `bias[g]`. The result's other rows are left unset.
@@ -169,7 +169,7 @@ class _Linear(torch.autograd.Function):
 
 
 def _outer(left: Tensor, right: Tensor, offsets: Tensor | None) -> Tensor:
-    """leftᵀ @ right, or with `offsets` that of each group of rows."""
+    """Returns leftᵀ @ right, or with `offsets` that of each group of rows."""
     if offsets is None:
         return left.T @ right
     kernels, left, right = backend_operands(left, right)
@@ -208,7 +208,7 @@ def attention(
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, spans: Spans, scale: float, cap: float
 ) -> tuple[Tensor, Tensor]:
-    """The output, and the log of each softmax's denominator."""
+    """Returns the output, and the log of each softmax's denominator."""
     kernels, *operands = backend_operands(q, k, v)
     out = operands[0].new_empty((*q.shape[:2], v.shape[2]))
     log_mass = q.new_empty(q.shape[:2], dtype=torch.float32)
@@ -249,7 +249,7 @@ class _Attention(torch.autograd.Function):
 
 
 def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centred: bool) -> Tensor:
-    """LayerNorm over the last dimension if `centred`, else RMSNorm."""
+    """Returns layerNorm over the last dimension if `centred`, else RMSNorm."""
     width = x.shape[-1]
     if any(tensor is not None and tensor.shape != (width,) for tensor in (weight, bias)):
         raise TimError(f"exact mode normalises the last dimension, but the weights do not fit {list(x.shape)}")
@@ -283,7 +283,7 @@ class _Norm(torch.autograd.Function):
 
 
 def pointwise(x: Tensor, name: str) -> Tensor:
-    """One of `POINTWISE`. torch's CPU kernels treat the tail of a tensor differently from its body."""
+    """Applies one of `POINTWISE`. torch's CPU kernels treat the tail of a tensor differently from its body."""
 
     def kernel(x: Tensor) -> Tensor:
         kernels, values = backend_operands(x)
@@ -295,7 +295,7 @@ def pointwise(x: Tensor, name: str) -> Tensor:
 
 
 def row_sum(x: Tensor) -> Tensor:
-    """The float32 sum over the last dimension."""
+    """Returns the float32 sum over the last dimension."""
     return _RowSum.apply(x)
 
 
@@ -316,7 +316,10 @@ class _RowSum(torch.autograd.Function):
 
 
 def running_sum(x: Tensor) -> Tensor:
-    """`cumsum` over the last dimension, by doubling. torch's CUDA scan picks its order by the number of rows."""
+    """Returns `cumsum` over the last dimension, by doubling.
+
+    torch's CUDA scan picks its order by the number of rows.
+    """
     total = x.to(torch.promote_types(x.dtype, torch.float32))
     for shift in (1 << step for step in range((x.shape[-1] - 1).bit_length())):
         total = total + functional.pad(total[..., :-shift], (shift, 0))
@@ -324,7 +327,7 @@ def running_sum(x: Tensor) -> Tensor:
 
 
 def softmax(x: Tensor, log: bool = False) -> Tensor:
-    """The float32 softmax or log-softmax over the last dimension."""
+    """Returns the float32 softmax or log-softmax over the last dimension."""
 
     def kernel(x: Tensor) -> Tensor:
         kernels, x = backend_operands(x.float())

@@ -34,7 +34,7 @@ _LOSS = re.compile(r"_loss|cross_entropy|kl_div")
 
 @contextmanager
 def exact_kernels() -> Iterator[None]:
-    """On this thread, and without autocast: a trainer runs under it and an engine does not."""
+    """This applies on this thread, and without autocast: a trainer runs under it and an engine does not."""
     if getattr(_state, "active", False):
         yield
         return
@@ -53,7 +53,7 @@ def exact_kernels() -> Iterator[None]:
 
 @contextmanager
 def stock_kernels() -> Iterator[None]:
-    """Inside `exact_kernels`, for work on which no log-prob depends."""
+    """Use this inside `exact_kernels`, for work on which no log-prob depends."""
     before = getattr(_state, "suspended", False)
     _state.suspended = True
     try:

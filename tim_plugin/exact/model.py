@@ -74,7 +74,7 @@ def is_exact(model: nn.Module) -> bool:
 
 
 def kernels_of(model: nn.Module) -> AbstractContextManager[None]:
-    """A context for turning `model`'s logits into log-probs: exact if the model is."""
+    """Returns a context for turning `model`'s logits into log-probs: exact if the model is."""
     return exact_kernels() if is_exact(model) else nullcontext()
 
 
@@ -158,12 +158,14 @@ def _gelu_tanh(_: nn.Module, input: Tensor) -> Tensor:
 
 
 def token_rows(states: Tensor) -> Tensor:
-    """transformers' [batch, heads, tokens, width] as [batch · tokens, heads, width]."""
+    """Returns transformers' [batch, heads, tokens, width] as [batch · tokens, heads, width]."""
     return states.transpose(1, 2).flatten(0, 1)
 
 
 def attention_options(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """The keyword arguments of `kernels.attention`, from those that transformers gives an attention function."""
+    """Returns the keyword arguments of `kernels.attention`, from those that transformers gives an attention
+    function.
+    """
     return {"cap": keywords.get("softcap"), "sinks": keywords.get("s_aux")}
 
 

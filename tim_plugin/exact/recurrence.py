@@ -33,13 +33,14 @@ class Segments(NamedTuple):
 
     @classmethod
     def whole(cls, offsets: Tensor) -> "Segments":
-        """Whole sequences, each from `offsets[i]` to `offsets[i + 1]`."""
+        """Describes whole sequences, each from `offsets[i]` to `offsets[i + 1]`."""
         none = torch.full_like(offsets[1:], -1)
         return cls(offsets[:-1], offsets[1:], none, none)
 
     @classmethod
     def of_step(cls, offsets: Tensor, rows: Tensor, positions: Tensor) -> "Segments":
-        """An engine's step: sequence i has the tokens from `offsets[i]` to `offsets[i + 1]`, and the state `rows[i]`.
+        """Describes an engine's step: sequence i has the tokens from `offsets[i]` to `offsets[i + 1]`, and the state
+        `rows[i]`.
 
         Padding has a negative row or no tokens. Shapes are static, and nothing waits for the device.
         """
@@ -74,7 +75,7 @@ def _checked(state: Tensor | None, shape: tuple[int, ...], x: Tensor) -> Tensor:
 
 
 def _segments(states: States, x: Tensor) -> Segments:
-    """As the backends take them."""
+    """Returns them as the backends take them."""
     return Segments(*(part.to(x.device, torch.long).contiguous() for part in states.segments))
 
 
@@ -85,7 +86,9 @@ def _whole_sequences(states: States, x: Tensor) -> Segments:
 
 
 def convolve(x: Tensor, weight: Tensor, states: States) -> Tensor:
-    """silu(Σⱼ weight[:, j] · x[t - taps + 1 + j]), for x of [tokens, channels] and weight of [channels, taps]."""
+    """Returns silu(Σⱼ weight[:, j] · x[t - taps + 1 + j]), for x of [tokens, channels] and weight of [channels,
+    taps].
+    """
     if x.dim() != 2 or weight.dim() != 2 or len(weight) != x.shape[1]:
         raise TimError(f"cannot convolve inputs shaped {list(x.shape)} with weights shaped {list(weight.shape)}")
     channels, taps = weight.shape
@@ -125,14 +128,14 @@ class Heads(NamedTuple):
         return 2 * self.keys * self.key_width + self.values * self.value_width
 
     def state_shapes(self, taps: int) -> tuple[tuple[int, ...], ...]:
-        """Those of one sequence's convolution state and recurrent state."""
+        """Returns the shapes of one sequence's convolution state and recurrent state."""
         return (taps - 1, self.channels), self[1:]
 
 
 def delta_rule(
     heads: Heads, states: States, qkv: Tensor, a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor
 ) -> Tensor:
-    """The gated delta rule (Yang et al., arXiv 2412.06464), as [tokens, value heads, value width].
+    """Returns the gated delta rule (Yang et al., arXiv 2412.06464), as [tokens, value heads, value width].
 
     With q and k scaled to length 1, λ = exp(-exp(a_log) · softplus(a + dt_bias)) and β = sigmoid(b), each token sets
     S ← λ S, then S ← S + β k (v - Sᵀ k)ᵀ, and gives Sᵀ q / √key_width. `a` and `b` are [tokens, value heads].
@@ -156,7 +159,7 @@ def _delta_rule(heads: Heads, states: States, *inputs: Tensor) -> Tensor:
 
 
 def delta_factors(heads: Heads, qkv: Tensor, a: Tensor, b: Tensor, a_log: Tensor, dt_bias: Tensor) -> list[Tensor]:
-    """q, k, v, log λ and β of each value head, in float32 and in torch's own operations."""
+    """Returns q, k, v, log λ and β of each value head, in float32 and in torch's own operations."""
     split = 2 * heads.keys * heads.key_width
     both = qkv[:, :split].float().unflatten(1, (-1, heads.key_width))
     both = both * (both.square().sum(-1, keepdim=True) + _EPSILON).rsqrt()
@@ -188,7 +191,7 @@ class _DeltaRule(torch.autograd.Function):
 def _differentiate(
     segments: Segments, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
 ) -> list[Tensor]:
-    """The gradients of `delta_factors`, from three sweeps that hold one state each.
+    """Returns the gradients of `delta_factors`, from three sweeps that hold one state each.
 
     Let P = λ S be the state before a token's update, r = v - Pᵀ k, u = β r, and S and D the state after it and its
     gradient. Then du = Dᵀ k, dv = β du, dβ = du · r, dq = S grad, and dk = D u - P dv. The first sweep, backward,

@@ -40,7 +40,10 @@ def exact_scores(
     entropy: bool = True,
     mask: LogitMask | None = None,
 ) -> list[Tensor]:
-    """The log-probs of `tokens` and the entropy, float32 and shaped like them. Without `entropy`, that is NaN."""
+    """Returns the log-probs of `tokens` and the entropy, float32 and shaped like them.
+
+    Without `entropy`, that is NaN.
+    """
     return in_blocks(functools.partial(_score, entropy=entropy, mask=mask), logits, tokens, temperature, sets)
 
 

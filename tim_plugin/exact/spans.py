@@ -54,19 +54,19 @@ class Spans:
 
     @functools.cached_property
     def envelope(self) -> tuple[Tensor, Tensor]:
-        """For each query: the lowest start from it on, and the highest stop up to it. Both only rise."""
+        """Returns, for each query, the lowest start from it on and the highest stop up to it. Both only rise."""
         return self.start.flip(0).cummin(0).values.flip(0), self.stop.cummax(0).values
 
     @functools.cached_property
     def readers(self) -> tuple[Tensor, Tensor]:
-        """For each of `slots`: the start and the stop of a range of queries that holds all that see it."""
+        """Returns, for each of `slots`, the start and the stop of a range of queries that holds all that see it."""
         lowest, highest = self.envelope
         places = torch.arange(len(self.slots), device=self.slots.device)
         return torch.searchsorted(highest, places, right=True), torch.searchsorted(lowest, places, right=True)
 
     @functools.cached_property
     def pieces(self) -> list[Piece]:
-        """The queries, divided for stock attention kernels. Waits for the device."""
+        """Returns the queries, divided for stock attention kernels. Waits for the device."""
         start = self.start.tolist()
         stop = self.stop.tolist()
         pieces: list[Piece] = []
@@ -86,7 +86,7 @@ class Spans:
 
     @staticmethod
     def _runs(start: list[int], stop: list[int]) -> Iterator[tuple[int, int]]:
-        """The ranges of queries that continue one another, without padding."""
+        """Yields the ranges of queries that continue one another, without padding."""
         first = 0
         for t in range(1, len(start) + 1):
             if t == len(start) or stop[t] != stop[t - 1] + 1 or not start[t - 1] <= start[t] < stop[t - 1]:
@@ -95,7 +95,7 @@ class Spans:
                 first = t
 
     def attend(self, piece: Piece, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-        """Stock attention for one piece, given its own queries, keys and values, each [tokens, heads, width]."""
+        """Runs stock attention for one piece, given its own queries, keys and values, each [tokens, heads, width]."""
         mask = None
         if not piece.causal:
             keys = torch.arange(piece.keys.start, piece.keys.stop, device=q.device)
@@ -117,7 +117,10 @@ def packed_by(position_ids: Tensor | None) -> Iterator[None]:
 
 
 def sequence_starts(position_ids: Tensor) -> Tensor:
-    """Whether each token, [batch, tokens], begins a sequence. Of several axes of positions, the first is the text's."""
+    """Returns whether each token, [batch, tokens], begins a sequence.
+
+    Of several axes of positions, the first is the text's.
+    """
     positions = position_ids[0] if position_ids.dim() == 3 else position_ids
     return positions.diff(prepend=positions[:, :1]) != 1
 
@@ -134,7 +137,7 @@ def spans_from_mask(
     use_vmap: bool = False,
     **_: object,
 ) -> Spans:
-    """A mask builder for transformers. `mask_function` holds the model's causality, window and packing."""
+    """This is a mask builder for transformers. `mask_function` holds the model's causality, window and packing."""
     rows = torch.arange(batch_size, device=device)[:, None]
     own = (torch.arange(q_length, device=device) + q_offset - kv_offset).expand(batch_size, -1)
 

@@ -74,12 +74,14 @@ class Guard:
 
     @property
     def sync_verified(self) -> float | None:
-        """The share of the engines' weights that the latest sync verified: 0 after a fault, and None if unchecked."""
+        """Returns the share of the engines' weights that the latest sync verified: 0 after a fault, and None if
+        unchecked.
+        """
         return 0.0 if self.syncs.findings else self.syncs.verified_share
 
     @contextmanager
     def checking(self, what: str) -> Iterator[None]:
-        """Around the guard's own work, whose failure ends only a run that asked not to go unchecked."""
+        """Wraps the guard's own work, whose failure ends only a run that asked not to go unchecked."""
         started = time.perf_counter()
         try:
             with self.failures.contained(f"{what} is not checked", is_fatal=self.stops):
@@ -88,7 +90,10 @@ class Guard:
             self.seconds += time.perf_counter() - started
 
     def check_batch(self, rollouts: Rollouts, trainer: Rows, rows: list[int], repairs: bool = False) -> list[int]:
-        """Once a step, with the old policy's log-probs of `rows`. If it `repairs`, it returns the rows to leave out."""
+        """Call this once a step, with the old policy's log-probs of `rows`.
+
+        If it `repairs`, it returns the rows to leave out.
+        """
         sync = self.known_of_sync()
         facts = self.capture_facts()
         findings = self.syncs.findings
@@ -168,11 +173,11 @@ class Guard:
             logger.warning("%s", error)  # the run is about to end for the anomaly, which is the reason to give
 
     def known_of_sync(self) -> dict[str, object]:
-        """Of the latest one, for a live diagnosis."""
+        """Returns what is known of the latest sync, for a live diagnosis."""
         return {"sync_verified": self.sync_verified, "sync_fault": next(iter(self.syncs.findings), None)}
 
     def capture_facts(self) -> dict[str, object]:
-        """What each row of a capture of this step records."""
+        """Returns what each row of a capture of this step records."""
         fault = next(iter(self.syncs.findings), None)
         return vars(self.info) | {"sync_verified": self.sync_verified, "sync_fault": fault and asdict(fault)}
 

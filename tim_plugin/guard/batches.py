@@ -78,7 +78,7 @@ class RecentBatches:
         self._held.append((step, examined.rollouts.copy_of(rows, examined.trainer), facts))
 
     def take(self) -> list[tuple[int, Rollouts, Mapping[str, object]]]:
-        """Each step with its rows and its facts, the latest first."""
+        """Returns each step with its rows and its facts, the latest first."""
         held = list(reversed(self._held))
         self._held.clear()
         return held
@@ -87,7 +87,7 @@ class RecentBatches:
 def rows_of(
     rollouts: Rollouts, trainer: Rows | None, rows: Sequence[int], step: int, info: RunInfo, **sync: Any
 ) -> Iterator[Row]:
-    """Some rows of a batch, as the doctor holds them, with what is known of the last `sync`."""
+    """Yields some rows of a batch, as the doctor holds them, with what is known of the last `sync`."""
     columns = rollouts.mask, rollouts.rollout_log_probs, rollouts.rollout_log_probs if trainer is None else trainer
     for index in rows:
         ids = rollouts.token_ids[index].numpy()
@@ -121,7 +121,7 @@ def rows_of(
 
 
 def worst_rows(rollouts: Rollouts, trainer: Rows, rows: list[int]) -> list[int]:
-    """The worst of `rows`, worst first."""
+    """Returns the worst of `rows`, worst first."""
     compared = (rollouts.compared(row, trainer) for row in rows)
     sums, lengths = np.array([(np.abs(d).sum(), max(np.count_nonzero(usable), 1)) for usable, d in compared]).T
     means = sums / lengths

@@ -22,7 +22,7 @@ class CheckpointLog:
         self._started_spoilt = not self.known[step]
 
     def is_sound(self, step: int) -> bool:
-        """Of the weights after this step's update."""
+        """Returns whether the weights after this step's update are sound."""
         spoilt = self._incidents.first_spoilt_step
         return not self._started_spoilt and (spoilt is None or step < spoilt)
 

@@ -17,7 +17,7 @@ _ROUNDS = 4
 def without_corrupt_rows(
     examined: Examined, rows: list[int], examine: Callable[[list[int]], Examined]
 ) -> tuple[list[int], Examined]:
-    """Those of `rows` to leave out, and the examination of the others. None is left out if there are many."""
+    """Returns the `rows` to leave out, and the examination of the others. None is left out if there are many."""
     corrupt: set[int] = set()
     rest = examined
     for _ in range(_ROUNDS):

@@ -33,7 +33,7 @@ class AnomalyFiles:
         extras: Mapping[int, Mapping[str, object]] | None,
         facts: Mapping[str, object],
     ) -> Path:
-        """As many of the first `rows` as there is room for. Raises if no file was written."""
+        """Saves as many of the first `rows` as there is room for. Raises if no file was written."""
         room = self._room()
         if row_bytes(rollouts, rows[0]) > room:
             raise TimError("there is no room for it within tim.capture.total_bytes, or on the disk")

@@ -28,12 +28,12 @@ class IncidentLog:
 
     @property
     def status(self) -> int:
-        """0 for no open incident, 1 for a suspicion and 2 for a fault."""
+        """Returns 0 for no open incident, 1 for a suspicion and 2 for a fault."""
         return max((_rank(incident.finding) for _, incident in self._open.values()), default=0)
 
     @property
     def first_spoilt_step(self) -> int | None:
-        """The first whose batch had a fault that was not repaired."""
+        """Returns the first whose batch had a fault that was not repaired."""
         steps = [incident.first_step for _, incident in self._open.values() if incident.finding.severity == "fault"]
         if self._first_closed_fault is not None:
             steps.append(self._first_closed_fault)

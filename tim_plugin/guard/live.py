@@ -72,7 +72,9 @@ class Diagnoser:
         self._latest: LiveDiagnosis | None = None
 
     def is_due(self, step: int) -> bool:
-        """At a step that the recipe names, on request, or after an anomaly that was seen too late in its step."""
+        """A diagnosis is due at a step that the recipe names, on request, or after an anomaly that was seen too late in
+        its step.
+        """
         is_due = self._is_pending or step in self._config.steps
         self._is_pending = False
         try:
@@ -82,7 +84,10 @@ class Diagnoser:
         return True
 
     def wants_anomaly(self, step: int, kind: str, is_too_late: bool, ends_run: bool) -> bool:
-        """Whether to diagnose an anomaly now. If the weights have already moved, that is left to the next step."""
+        """Returns whether to diagnose an anomaly now.
+
+        If the weights have already moved, that is left to the next step.
+        """
         lasts = (self._last_alarm, self._last_kind) == (step - 1, kind)
         self._last_alarm = step
         self._last_kind = kind
@@ -99,12 +104,12 @@ class Diagnoser:
         return not is_too_late
 
     def recent(self, step: int) -> LiveDiagnosis | None:
-        """The diagnosis of this step, or that of the anomaly which has lasted until it."""
+        """Returns the diagnosis of this step, or that of the anomaly which has lasted until it."""
         since = self._anomaly_step if self._last_alarm == step else step
         return self._latest if self._latest and self._latest.step >= since else None
 
     def diagnose(self, rollouts: Rollouts, step: int, **sync: Any) -> None:
-        """At most once a step, before its update. `sync` is what the guard knows of the last one.
+        """It runs at most once a step, before its update. `sync` is what the guard knows of the last one.
 
         Raises only if the job cannot go on.
         """
@@ -152,7 +157,10 @@ class Diagnoser:
         (logger.warning if self._latest.findings else logger.info)("%s", message)
 
     def _choose(self, rollouts: Rollouts, step: int, unscorable: frozenset[int]) -> list[int]:
-        """The worst, and as many at random. Rows from the trainer's weights come before those from older ones."""
+        """Returns the worst, and as many at random.
+
+        Rows from the trainer's weights come before those from older ones.
+        """
         barred = torch.tensor(sorted(unscorable), dtype=torch.long)
         rows = [row for row in rollouts.real_rows if rollouts.prompt_lengths[row] < self._config.max_length]
         rows = [row for row in rows if not torch.isin(rollouts.token_ids[row], barred).any()]
@@ -168,7 +176,7 @@ class Diagnoser:
 
 
 def _batch_k3(rollouts: Rollouts, trainer: Rows, is_synchronous: bool) -> tuple[float | None, ...]:
-    """Of all tokens; and of those from the trainer's weights, with their mean |d|."""
+    """Returns the k3 of all tokens, and the k3 and mean |d| of those from the trainer's weights."""
     totals = np.zeros(5)
     for row in rollouts.real_rows:
         usable, d = rollouts.compared(row, trainer)

@@ -66,7 +66,7 @@ class UserHook:
             self._warn("full", f"has {_PENDING_CALLS} calls waiting, so this incident is not passed to it")
 
     def wait(self) -> None:
-        """For the calls so far, but not for long."""
+        """Waits for the calls so far, but not for long."""
         reached = threading.Event()
         if not self._pending.full():
             self._pending.put_nowait(reached)

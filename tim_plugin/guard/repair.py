@@ -33,7 +33,7 @@ class Repairer(Protocol):
         """Have the engines derive their copies again, now and after every later sync, and read them."""
 
     def reset_prefix_cache(self) -> None:
-        """On every engine."""
+        """Resets it on every engine."""
 
 
 class Repairs:
@@ -85,7 +85,7 @@ def _faults(results: Results) -> list[Fault]:
 
 
 def _signature(faults: Sequence[Fault]) -> str:
-    """Coarse, so that a false alarm keeps its signature, and a lost sync beside it has another."""
+    """The signature is coarse, so that a false alarm keeps its signature, and a lost sync beside it has another."""
     kinds = sorted({fault.kind.name for fault in faults})
     tensors = {fault.name for fault in faults}
     return f"{kinds} {len(tensors).bit_length()}"

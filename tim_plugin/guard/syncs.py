@@ -45,7 +45,7 @@ class SyncGuard:
 
     @property
     def verified_share(self) -> float | None:
-        """Of the bytes of the engine with the least. None if no sync has been watched."""
+        """Returns the verified share of the bytes, for the engine with the least. None if no sync has been watched."""
         return min(self._verified.values(), default=None)
 
     def expect(self, names: Iterable[str]) -> None:
@@ -68,7 +68,7 @@ class SyncGuard:
         self.report(_distinct(results), version, was_tried=bool(attempts))
 
     def report(self, findings: list[Finding], version: int | None, was_tried: bool = False) -> None:
-        """After each sync, whether or not it could be checked. Say if a repair `was_tried`."""
+        """Call this after each sync, whether or not it could be checked. Say if a repair `was_tried`."""
         step = self._next_step(version)
         verified = 0.0 if findings else self.verified_share or 0.0
         self._record.add(Sync(step, version, verified, [finding.cause for finding in findings]))
@@ -82,7 +82,7 @@ class SyncGuard:
             logger.warning("A weight sync did not land%s. %s", outcome, in_words(findings))
 
     def _next_step(self, version: int | None) -> int:
-        """The one that samples from this version."""
+        """Returns the one that samples from this version."""
         return max(self.step, version or 0) + 1
 
     def _repair(self, repairer: Repairer, sent: Fingerprint, results: Results, attempts: int, version: int) -> Results:
@@ -105,7 +105,7 @@ class SyncGuard:
         return results
 
     def _name_unchecked(self, engine: str, unchecked: Sequence[Unchecked]) -> None:
-        """Whenever there is a new one among them."""
+        """Names them whenever there is a new one among them."""
         if self._named_unchecked.issuperset(tensor.name for tensor in unchecked):
             return
         self._named_unchecked.update(tensor.name for tensor in unchecked)

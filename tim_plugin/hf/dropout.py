@@ -13,17 +13,17 @@ _RANDOM = re.compile(r"(?<!classifier_)(?<!summary_first_)dropout|pdrop|layerdro
 
 
 def dropout_rates(config: ModelConfig) -> dict[str, float]:
-    """The settings of `config` that can make a forward pass random in training."""
+    """Returns the settings of `config` that can make a forward pass random in training."""
     return {key: value for key, value in config.to_dict().items() if _RANDOM.search(key) and value is not None}
 
 
 def dropout_settings(config: ModelConfig) -> list[str]:
-    """The keys of those that do."""
+    """Returns the keys of those that do."""
     return [key for key, rate in dropout_rates(config).items() if rate]
 
 
 def random_modules(model: nn.Module) -> list[nn.Module]:
-    """Those that draw random numbers in training mode: in transformers, PEFT or Megatron."""
+    """Returns the modules that draw random numbers in training mode: in transformers, PEFT or Megatron."""
 
     def is_random(module: nn.Module) -> bool:
         if "Dropout" in type(module).__name__:

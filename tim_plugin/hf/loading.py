@@ -33,7 +33,7 @@ def require_transformers() -> ModuleType:
 
 
 def load_pretrained(kind: str, name: str | Path, trust_remote_code: bool = False, **options: object) -> Any:
-    """`transformers.KIND.from_pretrained(name)`."""
+    """Returns `transformers.KIND.from_pretrained(name)`."""
     transformers = require_transformers()
     transformers.utils.logging.disable_progress_bar()
     try:
@@ -58,7 +58,7 @@ def load_image_processor(name: str | Path, trust_remote_code: bool = False) -> A
 
 
 def _model_kind(config: ModelConfig, with_tower: bool) -> str:
-    """The class that loads it. Some vision-language models can be loaded without their vision tower."""
+    """Returns the class that loads it. Some vision-language models can be loaded without their vision tower."""
     transformers = require_transformers()
     takes_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -75,7 +75,7 @@ def load_model(
     with_tower: bool = False,
     **options: object,
 ) -> Model:
-    """A causal language model without dropout. A PEFT adapter's folder gives its base with the adapter merged.
+    """Returns a causal language model without dropout. A PEFT adapter's folder gives its base with the adapter merged.
 
     The `device` "auto" spreads it over all GPUs. `with_tower` insists on the vision tower, if it has one.
     """
@@ -139,7 +139,7 @@ class _OnlyMeta(torch.overrides.TorchFunctionMode):
 
 
 def skeleton(auto_class: Any, config: ModelConfig, trust_remote_code: bool) -> Model:
-    """The model without its weights, which takes no memory."""
+    """Returns the model without its weights, which takes no memory."""
     options = {"attn_implementation": "eager", "trust_remote_code": trust_remote_code}
     try:
         with torch.device("meta"), _OnlyMeta():
@@ -149,7 +149,10 @@ def skeleton(auto_class: Any, config: ModelConfig, trust_remote_code: bool) -> M
 
 
 def buffers_of_type(model: Model, dtype: torch.dtype) -> set[str]:
-    """The buffers that would have the 16-bit `dtype` had the model been loaded in it. RoPE's frequencies would not."""
+    """Returns the buffers that would have the 16-bit `dtype` had the model been loaded in it.
+
+    RoPE's frequencies would not.
+    """
     try:
         with torch.device("meta"), _OnlyMeta():
             empty = type(model)._from_config(copy.deepcopy(model.config), dtype=dtype, attn_implementation="eager")
@@ -163,7 +166,7 @@ def buffers_of_type(model: Model, dtype: torch.dtype) -> set[str]:
 
 
 def native_config(config: ModelConfig) -> ModelConfig | None:
-    """The same settings for transformers' own class of this architecture, if it has one."""
+    """Returns the same settings for transformers' own class of this architecture, if it has one."""
     import transformers
 
     if (model_class := getattr(transformers, config.architectures[0], None)) is None:
@@ -173,7 +176,7 @@ def native_config(config: ModelConfig) -> ModelConfig | None:
 
 
 def adapter_base(name: str | Path) -> str | None:
-    """The model that the adapter in this folder goes on, if it holds one."""
+    """Returns the model that the adapter in this folder goes on, if it holds one."""
     path = Path(name, "adapter_config.json")
     if not path.is_file():
         return None

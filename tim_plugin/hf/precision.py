@@ -23,7 +23,7 @@ _WIDENED_ELEMENTS = 1 << 20
 
 
 def quantize(weight: Tensor, scheme: str, dim: int = -1) -> Tensor:
-    """The values that `weight` takes when stored in `scheme`, with one scale for each slice along `dim`."""
+    """Returns the values that `weight` takes when stored in `scheme`, with one scale for each slice along `dim`."""
     weight = weight.float()
     scale = weight.abs().amax(dim, keepdim=True).clamp(min=1e-12) / QUANTIZATIONS[scheme]
     scaled = weight / scale
@@ -67,7 +67,10 @@ def _suits_onednn(weight: Tensor) -> bool:
 
 
 def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` in float32, with no gradient. torch's own calls MKL, which has half the speed on AMD's AVX-512."""
+    """Returns `F.linear` in float32, with no gradient.
+
+    torch's own calls MKL, which has half the speed on AMD's AVX-512.
+    """
     wide_inputs = inputs.float()
     if weight.dtype == torch.float32:
         rows = len(weight)
@@ -83,13 +86,13 @@ def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -
 
 
 def is_emulated(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether `dtype` is a 16-bit type that this processor has no instructions for."""
+    """Returns whether `dtype` is a 16-bit type that this processor has no instructions for."""
     is_native = {torch.bfloat16: has_native_bf16, torch.float16: _has_native_float16}.get(dtype)
     return device.type == "cpu" and is_native is not None and not is_native()
 
 
 def fast_matmul(model: Model) -> AbstractContextManager[object]:
-    """A context in which `model` runs at a usable speed on this processor.
+    """Returns a context in which `model` runs at a usable speed on this processor.
 
     On a GPU it keeps attention off cuDNN, which builds a plan for each new length, and so for each decode step.
     """
@@ -101,7 +104,9 @@ def fast_matmul(model: Model) -> AbstractContextManager[object]:
 
 
 def fast_float32_matmul(model: Model) -> AbstractContextManager[object]:
-    """A context in which a model that computes in float32 on a CPU does so through oneDNN, if it is large enough."""
+    """Returns a context in which a model that computes in float32 on a CPU does so through oneDNN, if it is large
+    enough.
+    """
     if _suits_onednn(model.get_input_embeddings().weight):
         return _MatmulInFloat32(torch.float32)
     return nullcontext()

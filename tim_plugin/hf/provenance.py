@@ -9,7 +9,7 @@ _KNOWN = ("transformers", "torch", "accelerate", "peft", "tim_plugin", "tim_adap
 
 
 def foreign_code(model: nn.Module) -> list[str]:
-    """The functions from other packages that its modules run: as their forward pass, from it, or as hooks."""
+    """Returns the functions from other packages that its modules run: as their forward pass, from it, or as hooks."""
     found = (getattr(function, "func", function) for module in model.modules() for function in _run_by(module))
     names = ((getattr(function, "__module__", None) or "", getattr(function, "__qualname__", "")) for function in found)
     return sorted({f"{module}.{name}" for module, name in names if module.partition(".")[0] not in _KNOWN})

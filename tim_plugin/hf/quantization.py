@@ -43,14 +43,14 @@ class Format:
 
     @property
     def name(self) -> str:
-        """Its key in `FORMATS`, or else its description."""
+        """Returns its key in `FORMATS`, or else its description."""
         return next(
             (name for name, known in FORMATS.items() if known.description == self.description), self.description
         )
 
 
 def is_projection(name: str) -> bool:
-    """Whether vLLM and SGLang would quantise this weight: not an embedding, the head, a router or a norm."""
+    """Returns whether vLLM and SGLang would quantise this weight: not an embedding, the head, a router or a norm."""
     return not UNQUANTIZED.search(name) and not _OTHER_THAN_PROJECTIONS.search(name)
 
 
@@ -60,7 +60,10 @@ def _is_not_excluded(name: str) -> bool:
 
 @dataclass(frozen=True)
 class Scheme:
-    """How one engine holds a model. `covers` takes a weight's Hugging Face name, and `dtype` is the engine's own."""
+    """Describes how one engine holds a model.
+
+    `covers` takes a weight's Hugging Face name, and `dtype` is the engine's own.
+    """
 
     format: Format
     covers: Callable[[str], bool] = is_projection
@@ -69,7 +72,7 @@ class Scheme:
     keeps_codes: bool = False
 
     def encode(self, matrix: Tensor) -> tuple[Tensor, Tensor]:
-        """The codes of `matrix`, and a matrix of the scales of its blocks."""
+        """Returns the codes of `matrix`, and a matrix of the scales of its blocks."""
         assert self.format.quantizer
         block = self.format.rows, self.format.columns
         height, width = matrix.shape
@@ -78,7 +81,10 @@ class Scheme:
         return codes[:height, :width], scales.reshape(len(padded) // block[0], -1)
 
     def round(self, weight: Tensor, parts: int = 1, transposed: bool = False) -> Tensor:
-        """`weight` as the engine holds it. Its outputs are those of `parts` projections, which the sync sends apart."""
+        """Returns `weight` as the engine holds it.
+
+        Its outputs are those of `parts` projections, which the sync sends apart.
+        """
         if transposed:
             return self.round(weight.mT, parts).mT
         return self._rounded(self.format.restore, weight.unflatten(-2, (parts, -1)), self.format.rows).flatten(-3, -2)
@@ -88,7 +94,7 @@ class Scheme:
         return self._rounded(self.format.activations, values.reshape(-1, 1, values.shape[-1]), 1).view(values.shape)
 
     def _rounded(self, function: Callable[[Tensor], Tensor], matrices: Tensor, rows: int) -> Tensor:
-        """[..., outputs, inputs], a few matrices or a few blocks of `rows` at a time."""
+        """Rounds [..., outputs, inputs], a few matrices or a few blocks of `rows` at a time."""
         source = matrices.flatten(0, -3)
         result = source.new_empty(source.shape)
         _, height, width = source.shape
@@ -103,7 +109,10 @@ class Scheme:
 
 
 def sent_as(name: str, module: nn.Module | None) -> tuple[int, bool]:
-    """`parts` and `transposed` for a weight of a Hugging Face module. GPT-2's Conv1D stores [inputs, outputs]."""
+    """Returns `parts` and `transposed` for a weight of a Hugging Face module.
+
+    GPT-2's Conv1D stores [inputs, outputs].
+    """
     return 2 if name.endswith("gate_up_proj") else 1, type(module).__name__ == "Conv1D"
 
 
@@ -141,7 +150,7 @@ def _restore_fp8_groups(values: Tensor) -> Tensor:
 
 
 def _restore_integers(limit: int, group: int, least: float, weight: Tensor) -> Tensor:
-    """Symmetric. The scale and the division are in the weight's own 16 bits, as in vLLM."""
+    """The quantisation is symmetric. The scale and the division are in the weight's own 16 bits, as in vLLM."""
     groups = weight.unflatten(-1, (-1, group or weight.shape[-1]))
     scale = groups.abs().amax(-1, keepdim=True).clamp(min=least) / limit
     codes = (groups / scale).nan_to_num_(0.0).round_().clamp_(-limit, limit)
@@ -153,7 +162,7 @@ def _restore_as_one(scheme: str, weight: Tensor) -> Tensor:
 
 
 def _restore_nf4(weight: Tensor) -> Tensor:
-    """QLoRA's format: sixteen quantiles of a normal distribution, scaled to each block's largest magnitude."""
+    """This is QLoRA's format: sixteen quantiles of a normal distribution, scaled to each block's largest magnitude."""
     below = -torch.special.ndtri(torch.linspace(_NF4_QUANTILE, 0.5, 8))
     above = torch.special.ndtri(torch.linspace(0.5, _NF4_QUANTILE, 9))
     levels = (torch.cat([below[:-1], above]) / above[-1]).to(weight.device)
@@ -164,7 +173,7 @@ def _restore_nf4(weight: Tensor) -> Tensor:
 
 
 def unscaled(dtype: torch.dtype, values: Tensor) -> Tensor:
-    """`values` after a cast to an 8-bit float and back."""
+    """Returns `values` after a cast to an 8-bit float and back."""
     largest = torch.finfo(dtype).max
     return values.clamp(-largest, largest).to(dtype).to(values.dtype)
 
@@ -204,7 +213,7 @@ FOREIGN_FORMATS = {
 
 
 def built_in_scheme(name: str, dtype: torch.dtype) -> Scheme:
-    """That of the built-in engine under `rollout.quantization=NAME`."""
+    """Returns the scheme of the built-in engine under `rollout.quantization=NAME`."""
     if name not in FORMATS:
         raise TimError(f"unknown quantization {name!r}. {suggest(name, FORMATS)}")
     return Scheme(FORMATS[name], _is_not_excluded if name in QUANTIZATIONS else is_projection, dtype)

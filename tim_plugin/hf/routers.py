@@ -47,7 +47,10 @@ class Routers:
 
 
 def route_layout(model: nn.Module) -> RouteLayout:
-    """The shape of `model`'s routes. A model on the meta device will do. One that cannot be replayed is refused."""
+    """Returns the shape of `model`'s routes.
+
+    A model on the meta device will do. One that cannot be replayed is refused.
+    """
     return find_routers(model).layout
 
 
@@ -82,7 +85,7 @@ def find_routers(model: nn.Module) -> Routers:
 
 @functools.cache
 def _topk_methods(cls: type) -> tuple[str, ...]:
-    """The methods of a class whose own code calls `topk`."""
+    """Returns the methods of a class whose own code calls `topk`."""
     if is_whole_model(cls) or _NOT_A_ROUTER.search(cls.__name__):
         return ()
     members = {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
@@ -97,7 +100,7 @@ def _topk_methods(cls: type) -> tuple[str, ...]:
 
 
 def _size(names: tuple[str, ...], module: nn.Module, config: ModelConfig) -> int:
-    """The first of `names` that the router states, or else its config, where `top_k` is a sampling setting."""
+    """Returns the first of `names` that the router states, or else its config, where `top_k` is a sampling setting."""
     for owner in (module, config, getattr(config, "ffn_config", None)):
         for name in names:
             if owner is module:
@@ -110,11 +113,11 @@ def _size(names: tuple[str, ...], module: nn.Module, config: ModelConfig) -> int
 
 
 def router_biases(model: nn.Module) -> list[Tensor]:
-    """Those that are added to the experts' scores before the top k are picked."""
+    """Returns the biases that are added to the experts' scores before the top k are picked."""
     named = (*model.named_buffers(), *model.named_parameters())
     return [values for name, values in named if name.endswith(("correction_bias", "expert_bias"))]
 
 
 def in_bfloat16(values: Tensor) -> Tensor:
-    """Rounded, in their own type."""
+    """Returns them rounded, in their own type."""
     return values.bfloat16().to(values.dtype)

@@ -62,7 +62,7 @@ class HeadSettings:
 
 
 def read_settings(config: ModelConfig, with_lists: bool = False) -> Settings:
-    """Those that may bear on the language model's log-probs. Lists of plain values come as tuples."""
+    """Returns the settings that may bear on the language model's log-probs. Lists of plain values come as tuples."""
 
     def flat(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         for key, value in table.items():
@@ -89,13 +89,13 @@ def in_words(key: str, value: object, declared: object) -> str:
 
 
 def is_applied_by(key: str, module: str) -> bool:
-    """Whether a setting belongs to the kind of module with this name."""
+    """Returns whether a setting belongs to the kind of module with this name."""
     kinds = [kind for kind, pattern in _KEYS.items() if re.search(pattern, key)]
     return any(re.search(kind, module) for kind in kinds[:1])
 
 
 def omissions(settings: Settings) -> list[tuple[str, Any]]:
-    """Each setting, with the values that it takes in effect where a framework does not read it."""
+    """Returns each setting, with the values that it takes in effect where a framework does not read it."""
     from transformers import AutoConfig
 
     defaults = {}
@@ -118,7 +118,7 @@ def omissions(settings: Settings) -> list[tuple[str, Any]]:
 
 
 def additions(settings: Settings) -> list[tuple[str, Any]]:
-    """Values that a side may turn on or put in, where the config has none or another."""
+    """Returns values that a side may turn on or put in, where the config has none or another."""
     found: list[tuple[str, Any]] = []
     for key, value in settings.items():
         if re.search("(hidden_act|activation)(_function|ivation)?$", key) and isinstance(value, str):
@@ -184,7 +184,7 @@ class Variants:
             yield
 
     def departures(self) -> dict[tuple[str, str], tuple[Any, Any]]:
-        """The numbers in the modules that are not what the config gives: each as it is, and as it should be."""
+        """Returns the numbers in the modules that are not what the config gives: each as it is, and as it should be."""
         modules = plain_modules(self._model)
         found = {}
         for (name, attribute), wanted in self._attributes({}).items():
@@ -195,7 +195,7 @@ class Variants:
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        """Without the `departures`."""
+        """Inside, the model is without the `departures`."""
         modules = plain_modules(self._model)
         with ExitStack() as stack:
             for (name, attribute), (_, wanted) in self.departures().items():
@@ -221,7 +221,7 @@ _SHAPES = ("*", "shapes")
 
 
 def _derived(skeleton: nn.Module) -> dict[tuple[str, str], Any]:
-    """What a model's constructors keep of its config: numbers, activations and rotary frequencies."""
+    """Returns what a model's constructors keep of its config: numbers, activations and rotary frequencies."""
     found: dict[tuple[str, str], Any] = {
         _SHAPES: {name: tensor.shape for name, tensor in skeleton.state_dict().items()}
     }

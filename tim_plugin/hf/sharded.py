@@ -18,7 +18,7 @@ def _actor(name: str | Path) -> Path:
 
 
 def hugging_face_folder(name: str | Path) -> str | Path:
-    """That of a checkpoint, with its config and tokenizer. Any other model's name is returned as it is."""
+    """Returns a checkpoint's folder with its config and tokenizer. Any other model's name is returned as it is."""
     folders = [
         folder for folder in (_actor(name) / "model" / "huggingface", _actor(name) / "huggingface") if folder.is_dir()
     ]
@@ -28,7 +28,7 @@ def hugging_face_folder(name: str | Path) -> str | Path:
 
 
 def sharded_weights(name: str | Path) -> dict[str, Tensor] | None:
-    """Those of a checkpoint whose Hugging Face folder lacks them."""
+    """Returns the weights of a checkpoint whose Hugging Face folder lacks them."""
     actor = _actor(name)
     folder = hugging_face_folder(name)
     if folder == name or any(Path(folder).glob("*.safetensors")):
@@ -46,7 +46,7 @@ def sharded_weights(name: str | Path) -> dict[str, Tensor] | None:
 
 
 def _read(file: Path) -> dict[str, Tensor]:
-    """Mapped, and with nothing unpickled but tensors and their places on a mesh."""
+    """The file is mapped, and with nothing unpickled but tensors and their places on a mesh."""
     import torch.distributed.tensor
 
     try:
@@ -56,7 +56,7 @@ def _read(file: Path) -> dict[str, Tensor]:
 
 
 def _whole(key: str, parts: list[Tensor]) -> Tensor:
-    """From each rank's part. The mesh's last dimension splits what its earlier ones leave."""
+    """Joins the ranks' parts. The mesh's last dimension splits what its earlier ones leave."""
     mesh = getattr(parts[0], "device_mesh", None)
     placements = getattr(parts[0], "placements", ())
     if mesh is None:

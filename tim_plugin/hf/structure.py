@@ -11,12 +11,12 @@ _WRAPPER = re.compile(r"(^|\.)_(fsdp|checkpoint)_wrapped_module|(^|\.)_orig_mod"
 
 
 def plain_name(name: str) -> str:
-    """Of a module or a tensor, without FSDP's and the compiler's wrappers."""
+    """Returns the name of a module or a tensor, without FSDP's and the compiler's wrappers."""
     return _WRAPPER.sub("", name).lstrip(".")
 
 
 def plain_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """By their plain names. The wrappers are left out."""
+    """Returns the modules by their plain names. The wrappers are left out."""
     return {plain_name(name): module for name, module in model.named_modules()}
 
 
@@ -29,7 +29,7 @@ def is_whole_model(cls: type) -> bool:
 
 
 def whole_models(model: Model) -> list[Model]:
-    """Under PEFT's and FSDP's wrappers: the model with its head, then the one without."""
+    """Returns the model with its head, then the one without, from under PEFT's and FSDP's wrappers."""
     if not isinstance(model, nn.Module):
         return []
     if is_whole_model(type(model)):
@@ -54,7 +54,7 @@ def find_head(model: Model) -> nn.Module:
 
 
 def stop_ids(*configs: object) -> frozenset[int]:
-    """The end-of-sequence ids named by any of a model's configs."""
+    """Returns the end-of-sequence ids named by any of a model's configs."""
     found: set[int] = set()
     for config in configs:
         ids = getattr(config, "eos_token_id", None)
@@ -63,7 +63,7 @@ def stop_ids(*configs: object) -> frozenset[int]:
 
 
 def media_ids(config: object) -> frozenset[int]:
-    """The ids that stand for a part of an image, a video or a sound."""
+    """Returns the ids that stand for a part of an image, a video or a sound."""
     ids = (
         getattr(config, f"{kind}_token_{end}", None) for kind in ("image", "video", "audio") for end in ("id", "index")
     )
@@ -71,7 +71,7 @@ def media_ids(config: object) -> frozenset[int]:
 
 
 def special_ids(config: object) -> list[int]:
-    """The ids that a model's config has for padding, for the end of a sequence and for its start."""
+    """Returns the ids that a model's config has for padding, for the end of a sequence and for its start."""
     ids = [getattr(config, "pad_token_id", None), *sorted(stop_ids(config)), getattr(config, "bos_token_id", None)]
     return [
         token for token in dict.fromkeys(ids) if token is not None and 0 <= token < getattr(config, "vocab_size", 0)

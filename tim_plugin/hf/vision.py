@@ -25,14 +25,14 @@ def image_token_id(config: object) -> int | None:
 
 
 def mrope_merge(config: ModelConfig) -> int | None:
-    """How many patches to a side make a token, for a model whose multimodal RoPE is known."""
+    """Returns how many patches to a side make a token, for a model whose multimodal RoPE is known."""
     if config.model_type in _MROPE_FAMILIES:
         return config.vision_config.spatial_merge_size
     return None
 
 
 def filled_placeholders(processor: Any, inputs: Mapping[str, Tensor]) -> int | None:
-    """How many placeholder tokens a row's processed images stand for, where their shapes tell."""
+    """Returns how many placeholder tokens a row's processed images stand for, where their shapes tell."""
     pixels = inputs.get("pixel_values")
     merge = getattr(processor.image_processor, "merge_size", None)
     if pixels is None:
@@ -47,14 +47,14 @@ def filled_placeholders(processor: Any, inputs: Mapping[str, Tensor]) -> int | N
 
 
 def _has_tiles(processor: object) -> bool:
-    """Whether it is Idefics3's or SmolVLM's, which cut an image into tiles with tokens between them."""
+    """Returns whether it is Idefics3's or SmolVLM's, which cut an image into tiles with tokens between them."""
     return hasattr(processor, "fake_image_token") and hasattr(processor, "image_seq_len")
 
 
 def process_images(
     image_processor: Any, rows: Sequence[Sequence[Image]], options: Mapping[str, Any]
 ) -> dict[str, Tensor]:
-    """The pixels and grids of some rows' images. `options` may be those of a whole processor."""
+    """Returns the pixels and grids of some rows' images. `options` may be those of a whole processor."""
     known = getattr(getattr(image_processor, "valid_kwargs", None), "__annotations__", options)
     given = {**options, **options.get("images_kwargs", {})}
     own = {name: value for name, value in given.items() if name in known}
@@ -65,7 +65,7 @@ def process_images(
 
 
 def image_inputs(model: Model, pixels: Mapping[str, Tensor], input_ids: Tensor) -> dict[str, Tensor]:
-    """The further arguments of a forward pass over [rows, tokens] that hold these images."""
+    """Returns the further arguments of a forward pass over [rows, tokens] that hold these images."""
     parameters = inspect.signature(model.forward).parameters
     inputs = {name: values.to(model.device) for name, values in pixels.items() if name in parameters}
     is_image = input_ids.to(model.device) == (image_token_id(model.config) or -1)
@@ -74,7 +74,7 @@ def image_inputs(model: Model, pixels: Mapping[str, Tensor], input_ids: Tensor) 
 
 @torch.no_grad()
 def count_placeholders(model: Model, pixels: Mapping[str, Tensor]) -> int:
-    """How many tokens the vision tower makes of these images."""
+    """Returns how many tokens the vision tower makes of these images."""
     parameters = inspect.signature(model.base_model.get_image_features).parameters
     inputs = {name: values.to(model.device) for name, values in pixels.items() if name in parameters}
     inputs["pixel_values"] = inputs["pixel_values"].to(model.dtype)
@@ -83,7 +83,7 @@ def count_placeholders(model: Model, pixels: Mapping[str, Tensor]) -> int:
 
 
 def tower_modules(model: Model) -> set[str]:
-    """The names of the vision tower's modules and the projector's: all that is beside the language model."""
+    """Returns the names of the vision tower's modules and the projector's: all that is beside the language model."""
     if image_token_id(model.config) is None or model.base_model is model:
         return set()
     embeddings = model.get_input_embeddings()

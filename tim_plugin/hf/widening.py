@@ -36,7 +36,9 @@ class _Widening:
         self._head = model.get_output_embeddings()
 
     def widen_head(self, *_: object) -> None:
-        """Before the head is called, since Mamba and others first cast its input to the type of its weight."""
+        """This runs before the head is called, since Mamba and others first cast its input to the type of its
+        weight.
+        """
         if self._head is not None:
             self.widen(self._head)
 
@@ -62,7 +64,9 @@ def computes_in_float32(model: Model) -> bool:
 
 
 def _units(module: nn.Module) -> Iterator[nn.Module]:
-    """Whole layers, since one may use its children's weights without calling them, and what lies around those."""
+    """Yields whole layers, since one may use its children's weights without calling them, and what lies around
+    those.
+    """
     for child in module.children():
         if isinstance(module, nn.ModuleList) or next(child.parameters(recurse=False), None) is not None:
             yield child

@@ -10,7 +10,7 @@ from tim_plugin.proxy.errors import ApiError
 
 
 def session_key(key: str, name: str) -> str:
-    """A key that opens one session and no other."""
+    """Returns a key that opens one session and no other."""
     return hmac.new(key.encode(), name.encode(), hashlib.sha256).hexdigest()
 
 

@@ -133,7 +133,7 @@ class HttpEngine:
         return answer
 
     def _width(self, sampling: Sampling, max_top: float) -> int:
-        """How many top log-probs hold a kept set. 0 if the server cannot give that many."""
+        """Returns how many top log-probs hold a kept set. 0 if the server cannot give that many."""
         if not 0 < sampling.top_k <= min(MAX_KEPT_TOP_K, max_top):
             return 0
         width = Recording(sets=True).width(sampling, keeps_ties=self._client.protocol.engine == "vllm")

@@ -29,7 +29,7 @@ def json_grammar(schema: Mapping[str, Any], before: str, after: str) -> str:
 
 
 def call_grammar(template: Template, schemas: Mapping[str, Any], before: str) -> str:
-    """One call of one of these tools. Where the arguments are not JSON, it takes only the required ones."""
+    """Returns one call of one of these tools. Where the arguments are not JSON, it takes only the required ones."""
     style = template.tool_style
     rules = list[str]()
     options = []
@@ -126,7 +126,10 @@ class Matcher:
         return self._allows(token) and self._matcher.consume_token(token)
 
     def choose(self, likeliest: Sequence[int]) -> list[int]:
-        """Tokens that may come next: all that have to, or else the likeliest one. None once a stop token is best."""
+        """Returns tokens that may come next: all that have to, or else the likeliest one.
+
+        None once a stop token is best.
+        """
         if self._matcher.is_stopped():
             self._check()
             if not self.is_complete:

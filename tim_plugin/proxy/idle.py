@@ -44,7 +44,10 @@ class IdleSessions:
         self._left.pop(name, None)
 
     def claim(self, name: str, read: ReadRequest | None) -> tuple[Session, Journal] | None:
-        """The session that a request for this ID goes on with, if any. `read` is None if it asks for no completion."""
+        """Returns the session that a request for this ID goes on with, if any.
+
+        `read` is None if it asks for no completion.
+        """
         if name in self._own:
             return self._claim_own(name)
         assert self._store
@@ -91,7 +94,7 @@ class IdleSessions:
         return session, journal
 
     def _may_go_on(self, read: ReadRequest) -> bool:
-        """False for a request that plainly starts a conversation, which spares reading any journal."""
+        """Returns False for a request that plainly starts a conversation, which spares reading any journal."""
         try:
             chat_request = read(self._start())
         except ApiError:  # as when it refers to a stored reply

@@ -224,7 +224,7 @@ class Journal:
 
 
 def read_journal(path: Path) -> tuple[Journal | None, list[Turn], str | None]:
-    """The journal, its turns, and what is wrong with the line at which they end, if anything.
+    """Returns the journal, its turns, and what is wrong with the line at which they end, if anything.
 
     A last line that is cut short was never answered, and is no fault. Raises OSError.
     """

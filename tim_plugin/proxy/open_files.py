@@ -24,7 +24,7 @@ def raise_limit() -> None:
 
 
 def max_connections() -> int:
-    """How many connections from clients fit, if each needs another to the engine."""
+    """Returns how many connections from clients fit, if each needs another to the engine."""
     limit = _finite(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
     needed = _RESERVED + 4
     if limit < needed:

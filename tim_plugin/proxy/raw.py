@@ -58,7 +58,9 @@ def _from_text(template: Template, text: str, turns: Sequence[Turn], limit: int)
 
 
 def _continued(text: str, turns: Sequence[Turn]) -> tuple[Turn, int, int] | None:
-    """The turn that `text` follows furthest, the length of its prompt, and how much of its completion follows."""
+    """Returns the turn that `text` follows furthest, the length of its prompt, and how much of its completion
+    follows.
+    """
     options = []
     for turn in reversed(turns):
         start = int(turn.source.digest.partition(":")[0])

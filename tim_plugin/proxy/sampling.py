@@ -63,7 +63,7 @@ class Draw:
         return self.query.max_new_tokens - len(self.sample.ids)
 
     def force(self, ids: Sequence[int]) -> None:
-        """As many of them as there is room for."""
+        """Forces as many of them as there is room for."""
         sample = self.sample
         ids = ids[: self.room]
         sample.append(ids)
@@ -85,7 +85,10 @@ class Draw:
         sample.finish = finish
 
     async def more(self, limit: int | None = None, top: int = 0) -> None:
-        """Up to `limit` tokens. An engine that aborts for a weight update is asked to go on from what it had."""
+        """Samples up to `limit` tokens.
+
+        An engine that aborts for a weight update is asked to go on from what it had.
+        """
         sample = self.sample
         query = self.query
         start = len(sample.ids)
@@ -138,7 +141,7 @@ class Draw:
         self._parts += 1
 
     def _length_at_stop(self, start: int) -> int | None:
-        """The fewest tokens that hold a stop id or a whole stop string, from `start` on."""
+        """Returns the fewest tokens that hold a stop id or a whole stop string, from `start` on."""
         ids = self.sample.ids
         query = self.query
         length = next((index + 1 for index in range(start, len(ids)) if ids[index] in query.stop_ids), None)

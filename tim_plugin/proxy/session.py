@@ -40,12 +40,12 @@ _THINKING_OPTIONS = ("enable_thinking", "thinking")
 
 
 def work_size(body: bytes) -> int:
-    """For `aside`. A small file can hold a large image."""
+    """Returns the size to pass to `aside`. A small file can hold a large image."""
     return len(body) + _INLINE_BYTES * (b"base64" in body[:_INLINE_BYTES])
 
 
 async def aside(size: int, work: Callable[..., _T], *arguments: object) -> _T:
-    """Work whose time grows with a request of `size` bytes."""
+    """Runs work whose time grows with a request of `size` bytes."""
     if size <= _INLINE_BYTES:
         return work(*arguments)
     return await asyncio.get_running_loop().run_in_executor(_THREADS, work, *arguments)
@@ -78,7 +78,7 @@ class Session:
         self._images: dict[str, PromptImage] = {}
 
     def read_images(self, messages: Sequence[Message]) -> dict[str, PromptImage]:
-        """Those of a request, by the digests that then stand for them in its messages."""
+        """Returns a request's images, by the digests that then stand for them in its messages."""
         with_images = [message for message in messages if MARK in message.content]
         if not with_images:
             return {}
@@ -89,7 +89,7 @@ class Session:
         return self.template.vision.read(with_images, self._images, self._settings.context_length)
 
     async def complete(self, chat_request: ChatRequest, size: int = 0) -> list[Turn]:
-        """The request's `n` choices. They are recorded together once all have finished, or not at all."""
+        """Returns the request's `n` choices. They are recorded together once all have finished, or not at all."""
         if len(self.turns) + chat_request.n > MAX_TURNS:
             raise ApiError(400, f"A session holds at most {MAX_TURNS} replies. Start another.", "session_full")
         tools = Tools(chat_request.tools, self.template, chat_request.added_tools)
@@ -124,13 +124,13 @@ class Session:
                 self._stored[turn.stored.name] = turn
 
     def stored(self, name: str) -> Stored | None:
-        """With its reply as the last message."""
+        """Its reply is the last message."""
         if not (turn := self._stored.get(name)) or not turn.stored:
             return None
         return turn.stored._replace(messages=[*turn.stored.messages, Message.model_validate(turn.reply.message())])
 
     def is_continued_by(self, chat_request: ChatRequest) -> bool:
-        """Whether the request goes on from a turn of this session."""
+        """Returns whether the request goes on from a turn of this session."""
         if chat_request.raw is not None:
             return bool(self.prompt(chat_request, self._settings.context_length).replies)
         return self.history.echoes.goes_on(chat_request.messages)
@@ -167,7 +167,7 @@ class Session:
         return options | dict(chat_request.options)
 
     def _shared(self, stored: Stored | None) -> Stored | None:
-        """With what the last stored conversation has too held only once."""
+        """What the last stored conversation has too is held only once."""
         if not stored or not self._stored or not (last := next(reversed(self._stored.values())).stored):
             return stored
         count = shared_items(last.messages, stored.messages)
@@ -180,7 +180,9 @@ class Session:
         return next((turn for turn in alike if _has_images_of(prompt, turn)), None)
 
     def _base(self, prompt: Prompt, parent: Turn | None) -> tuple[Turn | None, int]:
-        """The earlier turn that starts most like the prompt, and for how many of its tokens that one has routes."""
+        """Returns the earlier turn that starts most like the prompt, and for how many of its tokens that one has
+        routes.
+        """
         echoed = next((self._by_reply[echo.source.reply] for echo in reversed(prompt.echoes) if echo), None)
         base = parent
         shared = parent.length if parent else 0

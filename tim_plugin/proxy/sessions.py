@@ -82,7 +82,7 @@ class Sessions:
 
     @contextmanager
     def use(self, name: str) -> Iterator[Session]:
-        """The session of that name, started if it is new, and kept from ending meanwhile. `wake` it first."""
+        """Yields the session of that name, started if it is new, and kept from ending meanwhile. `wake` it first."""
         if self._start and name not in self._entries:
             if not _NAME.fullmatch(name):
                 raise ApiError(400, "A session's ID is 1 to 128 letters, digits and _ . : - signs.", "invalid_session")
@@ -104,7 +104,10 @@ class Sessions:
 
     @asynccontextmanager
     async def ending(self, name: str) -> AsyncIterator[list[Turn]]:
-        """The session's turns, once its capture is written. It is forgotten only if the block ends with no error."""
+        """Yields the session's turns, once its capture is written.
+
+        It is forgotten only if the block ends with no error.
+        """
         while entry := await self._entry_to_end(name):
             async with entry.ending:
                 if self._entries.get(name) is entry:  # or else it went idle, or was ended, while this waited

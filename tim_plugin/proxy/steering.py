@@ -104,7 +104,9 @@ class Steering:
         self._given = end + len(then)
 
     def _call_start(self) -> str:
-        """How a call of any allowed tool starts, up to the id or the arguments, which the model writes itself."""
+        """Returns how a call of any allowed tool starts, up to the id or the arguments, which the model writes
+        itself.
+        """
         template = self._template
         names = sorted(self._constraint.callable)
         assert template.tool_style
@@ -120,7 +122,9 @@ class Steering:
         self._draw.force(ids if ids and ids[-1] in template.codec.added.values() else ids[:-1])
 
     def _space(self, text: str) -> str:
-        """What the template puts between `text` and the demanded answer, unless the model has put something there."""
+        """Returns what the template puts between `text` and the demanded answer, unless the model has put something
+        there.
+        """
         style = self._template.tool_style if self._constraint.callable else None
         if (self._opening + text)[-1:].isspace() or not (style or self._template.lead):
             return ""

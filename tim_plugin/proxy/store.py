@@ -103,7 +103,7 @@ class Store:
 
 
 def default_folder() -> Path:
-    """A folder that only this user can enter, in the user's state folder if that can be written to."""
+    """Returns a folder that only this user can enter, in the user's state folder if that can be written to."""
     state = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
     folder = state / "tim-plugin" / "sessions"
     with suppress(OSError):
@@ -120,7 +120,7 @@ def default_folder() -> Path:
 
 
 def idle_seconds(path: Path) -> float:
-    """Since a journal's last turn. 0 if it is gone."""
+    """Returns the seconds since a journal's last turn. 0 if it is gone."""
     try:
         return time.time() - path.stat().st_mtime
     except FileNotFoundError:
@@ -143,7 +143,7 @@ def _lock(folder: Path) -> int:
 
 
 def _remove(folder: Path, lock: int) -> None:
-    """Unless journals are left in it."""
+    """It stays if journals are left in it."""
     with suppress(OSError):
         (folder / "lock").unlink()
         folder.rmdir()

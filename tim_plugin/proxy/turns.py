@@ -64,7 +64,7 @@ class Turn:
         return turns[::-1]
 
     def sampling_record(self) -> dict[str, object]:
-        """Where the reply stands in a sequence, and how it was sampled."""
+        """Returns where the reply stands in a sequence, and how it was sampled."""
         record: dict[str, object] = {"start": self.start, "end": self.length, **asdict(self.sampling)}
         if kept := self.sample.kept:
             record["kept_ids"] = [ids.tolist() for ids in kept.sets.ids.split(kept.sets.sizes.tolist())]
@@ -103,7 +103,10 @@ class Branch(NamedTuple):
         return Trajectory(ids, columns["mask"], columns["log_probs"], versions, self.leaf.routes())
 
     def record(self, identity: str, image_keys: ImageKeys) -> dict[str, object]:
-        """As a line of a capture file. The settings that all its turns share are also given for the whole."""
+        """Returns it as a line of a capture file.
+
+        The settings that all its turns share are also given for the whole.
+        """
         settings = {turn.sampling for turn in self.trained}
         shared = asdict(settings.pop()) if len(settings) == 1 else {}
         forced = [turn.start + at for turn in self.trained for at, drawn in enumerate(turn.sample.mask) if not drawn]
@@ -119,7 +122,9 @@ class Branch(NamedTuple):
         )
 
     def _kept_sizes(self) -> list[int] | None:
-        """Only if the engine's own log-probs are over the sets, since a reader then normalises over as many tokens."""
+        """They are given only if the engine's own log-probs are over the sets, since a reader then normalises over as
+        many tokens.
+        """
         truncated = [turn for turn in self.trained if turn.sampling.truncates]
         if not truncated:
             return None
@@ -133,7 +138,7 @@ class Branch(NamedTuple):
 
 
 def branches(turns: Sequence[Turn]) -> list[Branch]:
-    """Oldest first, and none in which every token was forced.
+    """Returns them oldest first, leaving out any in which every token was forced.
 
     A turn that several branches go on from is trained in the latest of them, and is context in the others.
     """
@@ -149,7 +154,9 @@ def branches(turns: Sequence[Turn]) -> list[Branch]:
 
 
 def records(turns: Sequence[Turn], name: str) -> Iterator[dict[str, object]]:
-    """One at a time: together they repeat what the turns share, and can be a hundred times their size."""
+    """The records come one at a time: together they repeat what the turns share, and can be a hundred times their
+    size.
+    """
     image_keys = ImageKeys({image.digest: image.file for turn in turns for image in turn.images})
     return (branch.record(f"{name}/{index}", image_keys) for index, branch in enumerate(branches(turns)))
 

@@ -54,7 +54,7 @@ class Client:
         return self.protocol.read(await self._call(self.protocol.path, body), query, layout)
 
     async def close(self) -> None:
-        """Before the event loop ends. A later call opens new connections."""
+        """Call this before the event loop ends. A later call opens new connections."""
         if session := self._session:
             self._session = None
             await session.close()
@@ -79,7 +79,7 @@ class Client:
             raise TimError(f"no JSON from {self.url}{path}: {error}") from None
 
     async def _exchange(self, path: str, data: bytes) -> tuple[int, bytes]:
-        """A POST if there is `data`. Raises ConnectionError."""
+        """Sends a POST if there is `data`. Raises ConnectionError."""
         method, timeout = ("POST", _COMPLETION) if data else ("GET", _LISTING)
         try:
             asked = self._opened().request(method, self.url + path, data=data, timeout=timeout, allow_redirects=False)

@@ -36,7 +36,7 @@ class Recording(NamedTuple):
         return self.sets and not self.native and sampling.truncates and sampling.top_k > 0
 
     def width(self, sampling: Sampling, keeps_ties: bool = False) -> int:
-        """How many top log-probs to ask for. vLLM also keeps the tokens that tie with the kth."""
+        """Returns how many top log-probs to ask for. vLLM also keeps the tokens that tie with the kth."""
         spare = sampling.top_k // 4 + 8 if keeps_ties or self.exact else 0
         return max(self.top, sampling.top_k + spare if self.derives_sets(sampling) else 0)
 
@@ -54,18 +54,20 @@ class SamplerOutput(NamedTuple):
         return TopLogProbs.from_dense(self.ids[:, :count], self.values[:, :count])
 
     def over_possible(self, is_exact: bool = False) -> "SamplerOutput":
-        """For log-probs from after top-k and top-p, as vLLM's: the set is the tokens that still have one."""
+        """This is for log-probs from after top-k and top-p, as vLLM's: the set is the tokens that still have one."""
         draws = self._over(self.values > FLOOR)
         return self._replace(sets=draws.sets) if is_exact else draws
 
     def over_nucleus(self, sampling: Sampling) -> "SamplerOutput":
-        """For log-probs from before them, as SGLang's, whose top-p counts probabilities that top-k has not rescaled."""
+        """This is for log-probs from before top-k and top-p, as SGLang's, whose top-p counts probabilities that top-k
+        has not rescaled.
+        """
         probs = self.values.exp()
         within = torch.arange(probs.shape[1]) < sampling.top_k
         return self._over(within & (probs.cumsum(-1) - probs <= sampling.top_p))
 
     def over_given(self, kept: Sequence[Sequence[int]], log_probs: Tensor) -> "SamplerOutput":
-        """With the engine's own sets, and its log-probs over them."""
+        """Uses the engine's own sets, and its log-probs over them."""
         if len(kept) != len(self.tokens):
             raise TimError(f"the engine returned {len(kept)} sampling sets for {len(self.tokens)} tokens")
         sets = SamplingSets.from_lists(kept)

@@ -15,7 +15,7 @@ PROBE = Sampling(top_k=1)
 
 
 class LogProbMode(Enum):
-    """At which stage of its sampler a server takes the log-probs that it reports."""
+    """Says at which stage of its sampler a server takes the log-probs that it reports."""
 
     RAW = auto()  # vLLM's default: before the temperature
     TEMPERED = auto()  # SGLang: after the temperature, and before top-k and top-p
@@ -23,13 +23,13 @@ class LogProbMode(Enum):
 
 
 def vllm_mode(probe: Answer) -> LogProbMode:
-    """From the top log-probs of a token that was sampled under `PROBE`."""
+    """Infers it from the top log-probs of a token that was sampled under `PROBE`."""
     is_truncated = any(log_prob <= FLOOR for step in probe.top for log_prob, _ in step)
     return LogProbMode.PROCESSED if is_truncated else LogProbMode.RAW
 
 
 def derive_sets(answer: Answer, sampling: Sampling, mode: LogProbMode) -> KeptSets | None:
-    """None unless the answer has at least top-k log-probs for each token."""
+    """Returns None unless the answer has at least top-k log-probs for each token."""
     width = min(map(len, answer.top), default=0)
     if len(answer.top) != len(answer.token_ids) or not 0 < sampling.top_k <= width:
         return None

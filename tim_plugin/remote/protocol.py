@@ -41,14 +41,14 @@ class Query:
 
 
 class KeptSets(NamedTuple):
-    """For each token, the set that top-k and top-p left to draw it from, and its log-prob over that set."""
+    """Holds, for each token, the set that top-k and top-p left to draw it from, and its log-prob over that set."""
 
     sets: SamplingSets
     log_probs: list[float]
 
     @classmethod
     def forced(cls, count: int) -> "KeptSets":
-        """For tokens that were not drawn."""
+        """This is for tokens that were not drawn."""
         return cls(SamplingSets.whole(count), [0.0] * count)
 
     def joined(self, later: "KeptSets") -> "KeptSets":
@@ -131,7 +131,7 @@ class Protocol:
         }
 
     def read(self, reply: Any, query: Query, layout: RouteLayout | None) -> Answer:
-        """With routes if there is a `layout` and the server returned them."""
+        """The answer has routes if there is a `layout` and the server returned them."""
         try:
             answer = (_read_vllm if self.engine == "vllm" else _read_sglang)(reply, query, layout)
             if not all(type(token) is int and 0 <= token < 2**31 for token in answer.token_ids):

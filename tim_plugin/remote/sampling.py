@@ -30,7 +30,7 @@ class RemoteSampler:
     def sample(
         self, prompts: Sequence[Sequence[int]], max_new_tokens: int, seed: int, layout: RouteLayout | None
     ) -> list[tuple[Trajectory, Top]]:
-        """One completion for each prompt, with routes if there is a `layout` and the server returns them.
+        """Returns one completion for each prompt, with routes if there is a `layout` and the server returns them.
 
         At temperature 1 with no truncation, where every convention for log-probs agrees.
         """

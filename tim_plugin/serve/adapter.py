@@ -21,7 +21,7 @@ def low_rank_update(x: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
 
 
 def adapted_layers(skeleton: Model, adapter: dict[str, Any] | str) -> dict[str, Adapted]:
-    """The layers that PEFT gives an adapter, by name. `skeleton` is on the meta device, and stays as it is."""
+    """Returns the layers that PEFT gives an adapter, by name. `skeleton` is on the meta device, and stays as it is."""
     from peft import LoraConfig, get_peft_model
     from peft.tuners.lora import LoraLayer
 

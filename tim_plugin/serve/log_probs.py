@@ -11,17 +11,20 @@ def log_softmax(logits: Tensor) -> Tensor:
 
 
 def token_log_probs(logits: Tensor, ids: Tensor) -> Tensor:
-    """[rows, ids]."""
+    """The result is shaped [rows, ids]."""
     return log_softmax(logits).gather(-1, ids.long())
 
 
 def divide_(logits: Tensor, temperatures: Tensor) -> None:
-    """Each row by its own, rounded correctly as Triton's division is not. A greedy row, at 0, stays as it is."""
+    """Divides each row by its own value, correctly rounded, which Triton's division is not.
+
+    A greedy row, at 0, stays as it is.
+    """
     logits.div_(temperatures.where(temperatures != 0, 1.0).unsqueeze(1))
 
 
 def within_nucleus(logits: Tensor, tokens: Tensor, top_ks: Tensor, top_ps: Tensor) -> Tensor:
-    """`logits` with -inf outside the set that SGLang draws from, whose top-p counts the unscaled probabilities.
+    """Returns `logits` with -inf outside the set that SGLang draws from, whose top-p counts the unscaled probabilities.
 
     The drawn token is always kept. A greedy row, and one that has no top-k to bound its set, is kept whole.
     """

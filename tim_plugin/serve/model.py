@@ -72,12 +72,12 @@ class ServedModel(nn.Module):
 
     @property
     def language_model(self) -> Any:
-        """The stock model without its head, as that head calls it."""
+        """Returns the stock model without its head, as that head calls it."""
         body = self.stock.base_model
         return body._modules.get("decoder", body)
 
     def hidden_states(self, step: Step, ids: Tensor, positions: Tensor) -> Tensor:
-        """[tokens, width] for a step's flat tokens. `step` is given this rank's heads."""
+        """Returns [tokens, width] for a step's flat tokens. `step` is given this rank's heads."""
         output = run_step(self.language_model, _OwnHeads(step, self.sharding), ids.long(), positions.long())
         self._output_type = type(output)
         return output.last_hidden_state[0]
@@ -94,7 +94,7 @@ class ServedModel(nn.Module):
 
     @torch.no_grad()
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """Whole tensors: first the checkpoint's if the engine reads one, and then any of the trainer's."""
+        """Loads whole tensors: first the checkpoint's if the engine reads one, and then any of the trainer's."""
         if self.reads_checkpoint:
             self.reads_checkpoint = False
             self._load_checkpoint(weights)
@@ -102,13 +102,16 @@ class ServedModel(nn.Module):
             self._load_sync(weights)
 
     def _load_sync(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """In place, where a CUDA graph reads them."""
+        """Loads them in place, where a CUDA graph reads them."""
         state = self.state_dict()
         for name, values in weights:
             require_place(state, name, self._cuts).write(name, values)
 
     def _load_checkpoint(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """The tensors in the checkpoint's files. If their names are not the model's, transformers reads them again."""
+        """Loads the tensors in the checkpoint's files.
+
+        If their names are not the model's, transformers reads them again.
+        """
         state = self.state_dict()
         written = {tensor.data_ptr(): 0 for tensor in state.values()}  # tied weights share an entry
         for name, values in weights:

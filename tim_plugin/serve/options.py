@@ -24,10 +24,10 @@ class ServeOptions:
     adapter: dict[str, Any] | str | None = None
 
     def as_overrides(self) -> dict[str, object]:
-        """For vLLM's `hf_overrides` or SGLang's `json_model_override_args`."""
+        """Returns them for vLLM's `hf_overrides` or SGLang's `json_model_override_args`."""
         return {"architectures": [ARCHITECTURE], KEY: json.dumps(asdict(self))}
 
     @classmethod
     def of(cls, config: object) -> "ServeOptions":
-        """From the config that an engine has applied those overrides to."""
+        """Reads them from the config that an engine has applied those overrides to."""
         return cls(**json.loads(getattr(config, KEY, "{}")))

@@ -27,7 +27,8 @@ class Pages:
     def of_blocks(
         cls, table: Tensor, ends: Tensor, positions: Tensor, slots: Tensor, block_size: int, stride: int
     ) -> "Pages":
-        """From each sequence's blocks and the end of its tokens in the step, and each token's position and slot.
+        """Builds it from each sequence's blocks and the end of its tokens in the step, and each token's position and
+        slot.
 
         Padding has the slot -1. It sees nothing, and writes to block 0, which is no sequence's.
         """
@@ -54,13 +55,16 @@ class Pages:
 
 
 def block_rows(blocks: Tensor, block_size: int, stride: int) -> Tensor:
-    """The rows of all `blocks`, end to end. Block b has `block_size` of them, from row `b * stride`."""
+    """Returns the rows of all `blocks`, end to end. Block b has `block_size` of them, from row `b * stride`."""
     within = torch.arange(block_size, device=blocks.device)
     return (blocks.long().unsqueeze(-1) * stride + within).flatten()
 
 
 def sequence_of_tokens(ends: Tensor, tokens: int) -> Tensor:
-    """For each token of a step, given where each sequence's tokens end. Padding counts to the last sequence."""
+    """Returns the sequence of each token of a step, given where each sequence's tokens end.
+
+    Padding counts to the last sequence.
+    """
     places = torch.arange(tokens, device=ends.device, dtype=ends.dtype)
     return torch.searchsorted(ends, places, right=True).clamp(max=len(ends) - 1)
 

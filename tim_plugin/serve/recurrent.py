@@ -25,7 +25,9 @@ def _share(heads: Heads, ranks: int) -> Heads:
 
 
 def rank_state_shapes(config: ModelConfig, ranks: int) -> tuple[tuple[int, ...], ...]:
-    """Those of a sequence's states in one layer, on one rank, for an engine that asks before it has the model."""
+    """Returns the shapes of a sequence's states in one layer, on one rank, for an engine that asks before it has the
+    model.
+    """
     text = config.get_text_config()
     widths = (text.linear_key_head_dim, text.linear_value_head_dim)
     heads = _share(Heads(text.linear_num_key_heads, text.linear_num_value_heads, *widths), ranks)

@@ -49,7 +49,7 @@ class ShardSpec(NamedTuple):
         return -(-whole // self.pieces)
 
     def take(self, whole: Tensor) -> Tensor:
-        """A view where it can be one."""
+        """Returns a view where it can be one."""
         if self.lengths:
             parts = whole.split(list(self.lengths), self.dim)
             return torch.cat([self._replace(lengths=()).take(part) for part in parts], self.dim)
@@ -90,7 +90,7 @@ class Sharding:
                 self._keep_local(name, module, plan)
 
     def own_heads(self, layer: nn.Module, states: Tensor) -> Tensor:
-        """This rank's heads, from the [tokens, heads, width] that `layer` gives its attention."""
+        """Returns this rank's heads, from the [tokens, heads, width] that `layer` gives its attention."""
         if self.size == 1 or layer in self._local_blocks:
             return states
         return self._head_cut(states.shape[1], dim=1).take(states)
@@ -138,7 +138,9 @@ class Sharding:
         return self._group.all_reduce(embedded.masked_fill_(is_elsewhere.unsqueeze(-1), 0))
 
     def _keep_local(self, name: str, block: Any, plan: Mapping[str, str]) -> None:
-        """Where transformers' own plan says that the block's code works on a share of its heads or columns."""
+        """This applies where transformers' own plan says that the block's code works on a share of its heads or
+        columns.
+        """
         path = re.sub(r"\.\d+", ".*", name)
         styles = {key.rpartition(".")[2]: style for key, style in plan.items() if path.endswith(key.rpartition(".")[0])}
         for last, firsts in _BLOCKS.items():

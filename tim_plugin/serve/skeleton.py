@@ -12,7 +12,7 @@ from tim_plugin.serve.sharding import ShardSpec
 
 
 def stock_config(path: str, overrides: Mapping[str, Any]) -> ModelConfig:
-    """Of transformers' own class. The engines register classes of theirs with `AutoConfig`."""
+    """Returns a config of transformers' own class. The engines register classes of theirs with `AutoConfig`."""
     import transformers
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 

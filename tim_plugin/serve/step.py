@@ -32,14 +32,14 @@ class Step(Protocol):
         """Add the keys and values to the cache, and attend to it. The result is [tokens, heads, width]."""
 
     def states(self, layer: nn.Module) -> States:
-        """Where a recurrent layer's states lie. Only a hybrid asks."""
+        """Returns where a recurrent layer's states lie. Only a hybrid asks."""
 
 
 _current: ContextVar[Step] = ContextVar("tim_step")
 
 
 def run_step(model: Model, step: Step, ids: Tensor, positions: Tensor, **inputs: object) -> Any:
-    """The output of `model`, which may be one without its head, for a batch of one row."""
+    """Returns the output of `model`, which may be one without its head, for a batch of one row."""
     _register()
     config = model.config.get_text_config()
     previous = config._attn_implementation_internal

@@ -39,7 +39,7 @@ class FingerprintTrace:
 
 
 def plain_name(name: str) -> str:
-    """A module's or a buffer's name without what FSDP and PEFT add to it."""
+    """Returns a module's or a buffer's name without what FSDP and PEFT add to it."""
     return structure.plain_name(name).removeprefix("base_model.model.")
 
 

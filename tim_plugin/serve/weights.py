@@ -15,7 +15,7 @@ _PEFT = re.compile(r"^base_model\.model\.|\.base_layer|(?<=\.lora_[AB])\.default
 
 
 class WeightTarget(NamedTuple):
-    """Where a sent tensor goes: `part` of the model's tensor `whole`, or nowhere if another rank has it."""
+    """Says where a sent tensor goes: `part` of the model's tensor `whole`, or nowhere if another rank has it."""
 
     whole: Tensor
     part: Tensor | None
@@ -37,7 +37,7 @@ class WeightTarget(NamedTuple):
 def find_place(
     state: Mapping[str, Tensor], name: str, cuts: Mapping[str, ShardSpec] | None = None
 ) -> WeightTarget | None:
-    """None if the model has no such tensor. Syncs send experts one by one, and transformers packs them."""
+    """Returns None if the model has no such tensor. Syncs send experts one by one, and transformers packs them."""
     cuts = cuts or {}
     name = _PEFT.sub("", name)
     if name in state:

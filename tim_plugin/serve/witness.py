@@ -93,7 +93,7 @@ def _result(model: ServedModel, request: dict[str, str], on_new_buffers: Callabl
 
 
 def trace_of(ranks: Iterable[Any], sequences: Iterable[Sequence[int]]) -> FingerprintTrace:
-    """From each rank's result for `END`: the steps that held nothing but tokens of `sequences`."""
+    """Builds it from each rank's result for `END`: the steps that held nothing but tokens of `sequences`."""
     tokens = {token for sequence in sequences for token in enumerate(sequence)}
     whole = FingerprintTrace()
     for steps in ranks:

@@ -52,7 +52,7 @@ def prepare_cluster(config: DictConfig) -> None:
 
 
 def keep_to_loopback() -> None:
-    """For a Ray that this process is about to start."""
+    """This is for a Ray that this process is about to start."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     # Without cluster mode, Ray binds to 127.0.0.1 and does not look for its own address by way of a public one.
     os.environ[ray._private.ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"

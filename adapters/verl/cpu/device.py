@@ -5,7 +5,7 @@ import torch
 
 
 def nothing(*_: object, **__: object) -> None:
-    """For what only an accelerator has: caches, allocator settings, streams and profilers."""
+    """Stands in for what only an accelerator has: caches, allocator settings, streams and profilers."""
 
 
 class Device:

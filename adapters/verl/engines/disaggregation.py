@@ -15,7 +15,7 @@ _PROMPT_SCORES = "prompt_logprobs"
 
 
 def with_decoders(servers: Sequence[ActorHandle], seconds: float | None = None) -> list[list[ActorHandle]]:
-    """Each replica's servers. veRL lists only the first."""
+    """Returns each replica's servers. veRL lists only the first."""
     decoders = workers.call_each(servers, _decoders, seconds=seconds)
     return [[server, *rest] for server, rest in zip(servers, decoders, strict=True)]
 
@@ -25,7 +25,7 @@ def _decoders(server: object) -> list[ActorHandle]:
 
 
 def join_legs(server: Any, on_generate: Patch, skip_option: str | None) -> None:
-    """In a prefill server. `on_generate` calls `note_prefill`, and sees only the server's calls to itself.
+    """This runs in a prefill server. `on_generate` calls `note_prefill`, and sees only the server's calls to itself.
 
     `skip_option` tells a decode server how many routes to leave out. Without one, it returns filler for the prompt.
     """
@@ -43,7 +43,7 @@ def note_prefill(
     name: str,
     **options: object,
 ) -> Awaitable[Any]:
-    """Under disaggregation: adds the prompt's routes and log-probs from the prefill server to the decoder's answer."""
+    """Under disaggregation, adds the prompt's routes and log-probs from the prefill server to the decoder's answer."""
     prefills[name.removesuffix("_P")] = task = asyncio.ensure_future(original(prompt, params, name, **options))
     return task
 

@@ -31,7 +31,7 @@ def plain(value: Any) -> Any:
 
 
 def adapter_of(launch: Launch) -> dict[str, Any] | str | None:
-    """As veRL's FSDP backend builds it."""
+    """Returns it as veRL's FSDP backend builds it."""
     if not launch.has_adapter:
         return None
     if path := launch.get("model.lora_adapter_path"):
@@ -56,7 +56,7 @@ def serve_options(launch: Launch, folded_temperature: float) -> ServeOptions:
 
 
 def serves_hybrid(launch: Launch) -> bool:
-    """False where the model's config cannot be read yet. The engine then checks its own settings."""
+    """Returns False where the model's config cannot be read yet. The engine then checks its own settings."""
     try:
         return is_hybrid(stock_config(launch.get("model.path"), {}))
     except (TimError, OSError, ValueError):

@@ -12,7 +12,7 @@ ReadServer = Callable[[Any], Awaitable[list[str]]]
 
 
 def read_servers(servers: Sequence[Any], ask: ReadServer) -> list[list[Fingerprint]]:
-    """Each server's ranks. Servers that hold the same share one list."""
+    """Returns each server's ranks. Servers that hold the same share one list."""
     digests = workers.call_each(servers, _read, ask, seconds=workers.STEP_SECONDS)
     distinct = dict(zip(digests, servers, strict=True))
     answers = workers.call_each(list(distinct.values()), _fetch, seconds=workers.STEP_SECONDS)

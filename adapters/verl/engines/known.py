@@ -22,12 +22,15 @@ def engine_named(name: str) -> Engine:
 
 
 def sync_obstacle(launch: Launch) -> str | None:
-    """Why this run's weight syncs cannot be checked."""
+    """Returns why this run's weight syncs cannot be checked."""
     return engine_named(launch.get("rollout.name")).sync_obstacle(launch)
 
 
 def sync_scheme(launch: Launch) -> Scheme | None:
-    """How the engine quantises what a sync sends it. None if it does not, or if the plugin does not know how."""
+    """Returns how the engine quantises what a sync sends it.
+
+    None if it does not, or if the plugin does not know how.
+    """
     try:
         return engine_named(launch.get("rollout.name")).scheme(launch)
     except TimError:

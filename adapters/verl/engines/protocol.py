@@ -39,15 +39,18 @@ class Engine(Protocol):
         )
 
     def records_sets(self, launch: Launch) -> bool:
-        """Whether it is to return the tokens that top-p and top-k kept, for the trainer to normalise over."""
+        """Returns whether it is to return the tokens that top-p and top-k kept, for the trainer to normalise over."""
         return launch.tim.sampling_replay == "kept_set"
 
     def scheme(self, launch: Launch) -> Scheme | None:
-        """How it holds the weights, or None if they are not quantised. It refuses a scheme that is not known."""
+        """Returns how it holds the weights, or None if they are not quantised.
+
+        It refuses a scheme that is not known.
+        """
         return None
 
     def folded_temperature(self, launch: Launch) -> float:
-        """The temperature that the engine's head applies, so that the log-probs of a prompt have it too."""
+        """Returns the temperature that the engine's head applies, so that the log-probs of a prompt have it too."""
         return 1.0
 
     def align(self, servers: Servers, launch: Launch) -> None:
@@ -57,7 +60,9 @@ class Engine(Protocol):
     def self_test(
         self, server: ActorHandle, launch: Launch, prompts: list[list[int]], buffers: dict[str, Tensor]
     ) -> tuple[Evidence, str]:
-        """Exact mode: what the server samples once it has the trainer's `buffers`, and how it runs, for the log."""
+        """Returns what the server samples in exact mode once it has the trainer's `buffers`, and how it runs, for the
+        log.
+        """
         raise TimError(f"exact mode does not run in the engine {launch.get('rollout.name')!r}")
 
     def follow_images(self, servers: Servers) -> None:
@@ -65,7 +70,7 @@ class Engine(Protocol):
         return
 
     def head_check_obstacle(self, launch: Launch) -> str | None:
-        """Why it cannot score a prompt, which is how its head is checked."""
+        """Returns why it cannot score a prompt, which is how its head is checked."""
         return None
 
     def stop_params(self, query: Query) -> dict[str, object]:
@@ -73,11 +78,11 @@ class Engine(Protocol):
         return {}
 
     def sync_obstacle(self, launch: Launch) -> str | None:
-        """Why its weights cannot be read. If they can, the next two are called."""
+        """Returns why its weights cannot be read. If they can, the next two are called."""
         return f"it cannot read the weights of the engine {launch.get('rollout.name')!r}"
 
     def enable_reading(self, launch: Launch) -> None:
-        """At start-up."""
+        """This is called at start-up."""
         return
 
     def read_weights(self, servers: NamedServers, refreshed: Joins | None = None) -> Held:
@@ -86,16 +91,16 @@ class Engine(Protocol):
 
     @staticmethod
     async def abort(server: Any, request_id: str) -> None:
-        """In a server's event loop. Without this, a request that is late has to end by itself."""
+        """This runs in a server's event loop. Without this, a request that is late has to end by itself."""
         return
 
     def live_side(self, access: Access, launch: Launch) -> EngineSide:
-        """For a live diagnosis."""
+        """Returns the engine's side of a live diagnosis."""
         return ServerSide(access, self.folded_temperature(launch), self.abort, None)
 
 
 def is_readable(engine: Engine, launch: Launch) -> bool:
-    """Whether the plugin's code is to run inside the engine, to read its weights or its activations."""
+    """Returns whether the plugin's code is to run inside the engine, to read its weights or its activations."""
     is_wanted = launch.tim.guard != "none" or bool(launch.tim.diagnose.steps) or launch.tim.exact
     return is_wanted and not engine.sync_obstacle(launch)
 

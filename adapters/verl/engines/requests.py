@@ -22,14 +22,17 @@ _REPEAT_SECONDS = 1.0
 def generate(
     servers: Sequence[ActorHandle], abort: Abort, prompt_ids: list[int], params: Mapping[str, object], seconds: float
 ) -> list[Any]:
-    """Each server's answer to one prompt."""
+    """Returns each server's answer to one prompt."""
     return generate_all([(server, prompt_ids) for server in servers], abort, params, seconds)
 
 
 def generate_all(
     prompts: Sequence[tuple[ActorHandle, list[int]]], abort: Abort, params: Mapping[str, object], seconds: float
 ) -> list[Any]:
-    """The answer to each prompt. A request that is late is aborted and drained, since a busy engine must not sleep."""
+    """Returns the answer to each prompt.
+
+    A request that is late is aborted and drained, since a busy engine must not sleep.
+    """
     calls = {}
     for server, prompt_ids in prompts:
         request_id = f"{REQUEST_PREFIX}{uuid4().hex}"
@@ -50,7 +53,7 @@ def generate_all(
 
 
 def prompt_log_probs(output: Any, prompt_ids: list[int]) -> list[list[float]]:
-    """For each token of the prompt but the first."""
+    """Returns one for each token of the prompt but the first."""
     scores = output.extra_fields.get("prompt_logprobs") or []
     if len(scores) != len(prompt_ids):
         raise RuntimeError("the engine could not score the prompt. Its own log says why")

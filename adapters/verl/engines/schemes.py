@@ -50,7 +50,7 @@ def _is_fp8(launch: Launch) -> bool:
 
 
 def _synced_fp8() -> Format:
-    """With the very function that veRL's sync calls."""
+    """Quantises with the same function that veRL's sync calls."""
     from verl.utils.kernel.fp8_kernel import scaled_fp8_blockwise
 
     return block_fp8(scaled_fp8_blockwise)

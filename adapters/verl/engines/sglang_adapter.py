@@ -9,7 +9,7 @@ _ROLLOUT = "verl.workers.rollout.sglang_rollout"
 
 
 def install() -> None:
-    """In each of the run's processes, as it imports veRL."""
+    """This runs in each of the run's processes, as it imports veRL."""
     for change in (_start_without_lora, _name_no_adapter, _send_as_weights):
         change.install_on_import()
 

@@ -173,7 +173,7 @@ def _configure_recording(launch: Launch) -> None:
 
 
 def _refuse_unrecorded_routes(launch: Launch) -> None:
-    """Where vLLM would not start with routes, or would return wrong ones."""
+    """Refuses a launch where vLLM would not start with routes, or would return wrong ones."""
 
     def option(name: str, default: object = None) -> Any:
         value = launch.get(f"{_OPTIONS}.{name}")

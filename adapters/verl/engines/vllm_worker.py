@@ -43,7 +43,7 @@ class WorkerExtension(vLLMColocateWorkerExtension):
         return witness.answer(self.model_runner.get_model(), request, accept_buffers)
 
     def tim_fingerprint(self, refreshed: str = "null") -> tuple[bool, str]:
-        """Whether it was taken, and the fingerprint or the error as text, which vLLM passes on unchanged."""
+        """Returns whether it was taken, and the fingerprint or the error as text, which vLLM passes on unchanged."""
         try:
             runner = self.model_runner
             if (joins := json.loads(refreshed)) is not None:
@@ -61,7 +61,10 @@ class WorkerExtension(vLLMColocateWorkerExtension):
 
 
 def _graphs(worker: Any) -> tuple[bool, bool]:
-    """Whether it replays graphs, and whether attention is inside them. On a CPU vLLM reports no mode of graphs."""
+    """Returns whether it replays graphs, and whether attention is inside them.
+
+    On a CPU vLLM reports no mode of graphs.
+    """
     if worker.vllm_config.model_config.enforce_eager:
         return False, False
     if worker.model_runner.device.type == "cpu":

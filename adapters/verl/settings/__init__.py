@@ -40,7 +40,7 @@ class Launch:
 
     @property
     def top_log_probs(self) -> int:
-        """How many the engine is to return for each sampled token."""
+        """Returns how many the engine is to return for each sampled token."""
         return self.tim.score_centering.top_k if self.tim.score_centering else 0
 
     @property
@@ -49,7 +49,7 @@ class Launch:
 
     @property
     def has_adapter(self) -> bool:
-        """Whether the engine gets a LoRA adapter, and not weights with one merged in."""
+        """Returns whether the engine gets a LoRA adapter, and not weights with one merged in."""
         return bool(self.get("model.lora_rank") or self.get("model.lora.rank")) and not self.get("model.lora.merge")
 
     @property
@@ -58,5 +58,5 @@ class Launch:
 
 
 def line(side: str, text: str) -> str:
-    """One of the lines that start-up prints."""
+    """Returns one of the lines that start-up prints."""
     return f"  tim | {side:<7} | {text}"

@@ -36,7 +36,7 @@ _VEOMNI_REPLAY = "actor.veomni.router_replay.mode"
 
 
 def derive(launch: Launch, replays_sets: bool) -> None:
-    """`replays_sets`: the engine returns the tokens that it kept, and the trainer is to normalise over them."""
+    """With `replays_sets`, the engine returns the tokens that it kept, and the trainer is to normalise over them."""
     tim = launch.tim
     get = launch.get
     refuse = launch.refuse

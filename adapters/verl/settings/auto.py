@@ -70,7 +70,9 @@ def choose(
 
 
 def _unfit_for_launch(launch: Launch, given: Mapping[str, object]) -> dict[str, str]:
-    """What has nothing to do in this launch, and what would be found not to work only once the workers are up."""
+    """Returns what has nothing to do in this launch, and what would be found not to work only once the workers are
+    up.
+    """
     get = launch.get
     unfit: dict[str, str] = {}
     if manager := get("rollout.agent.agent_loop_manager_class"):

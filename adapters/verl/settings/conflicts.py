@@ -24,7 +24,7 @@ def verl_correction(config: DictConfig) -> Mapping[str, Any]:
 
 
 def launch_correction(config: DictConfig) -> str | None:
-    """The key with which the launch turns on one of veRL's own corrections."""
+    """Returns the key with which the launch turns on one of veRL's own corrections."""
     for key in ("score_centering", "rollout_is", "rollout_rs", "bypass_mode"):
         if verl_correction(config).get(key):
             return f"rollout_correction.{key}"
@@ -87,7 +87,10 @@ def refuse(config: DictConfig, tim: TimConfig) -> None:
 
 
 def _refuse_beside_newer_keys(launch: Launch) -> None:
-    """What later commits of veRL do by themselves. Its version does not say whether it has them, so the keys do."""
+    """Refuses to repeat what later commits of veRL do by themselves.
+
+    Its version does not say whether it has them, so the keys do.
+    """
     if verl_correction(launch.config).get("score_centering"):
         theirs = f"veRL's own {_VERL}.score_centering"
         launch.refuse(("score_centering",), f"{theirs}, which would centre twice", "Turn that off")
@@ -104,7 +107,7 @@ def _refuse_beside_newer_keys(launch: Launch) -> None:
 
 
 def has_own_head(config: DictConfig, block: Mapping[str, Any]) -> bool:
-    """Whether this veRL has a float32 head of its own that serves the launch. It is for FSDP and vLLM."""
+    """Returns whether this veRL has a float32 head of its own that serves the launch. It is for FSDP and vLLM."""
     settings = config[ROOT]
     if VERL_HEAD.removeprefix("model.") not in settings.model:
         return False
@@ -133,7 +136,7 @@ def _refuse_under_distillation(loss: DictConfig, tim: TimConfig, mode: str) -> N
 
 
 def replacement_for_tis(config: DictConfig, block: Mapping[str, Any]) -> str | None:
-    """The launch's own setting that takes the place of the TIS that `moe` and `dense` bring along.
+    """Returns the launch's own setting that takes the place of the TIS that `moe` and `dense` bring along.
 
     A TIS that is written otherwise, or has no alignment beside it, was asked for, and gives way to nothing.
     """

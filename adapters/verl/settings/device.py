@@ -20,7 +20,7 @@ def refuse_unsupported(launch: Launch) -> None:
 
 
 def unproved(launch: Launch) -> dict[str, str]:
-    """For `auto`: what may work on this device, though nothing can tell before its engine has started."""
+    """Tells `auto` what may work on this device, though nothing can show it before its engine has started."""
     if compat.on_cpu():
         return {}
     if compat.on_npu(launch.config):

@@ -74,13 +74,13 @@ def require_layout(transformer: Transformer, layout: RouteLayout) -> None:
 
 
 def from_launch(launch: Launch) -> Transformer:
-    """What the launch itself says."""
+    """Returns what the launch itself says."""
     keys = ("tensor_model_parallel_size", "sequence_parallel")
     return {**{key: launch.get(f"actor.megatron.{key}") for key in keys}, **(launch.get(_OVERRIDES) or {})}
 
 
 def from_bridge(launch: Launch, config: ModelConfig, layout: RouteLayout) -> Transformer:
-    """The transformer config of a model with experts, as the workers will build it."""
+    """Returns the transformer config of a model with experts, as the workers will build it."""
     model: Transformer
     try:
         model = compat.bridge_settings(launch.config)
@@ -90,7 +90,10 @@ def from_bridge(launch: Launch, config: ModelConfig, layout: RouteLayout) -> Tra
 
 
 def _as_bridges_map(config: ModelConfig, layout: RouteLayout) -> Transformer:
-    """Without the bridge. Every bridge's `moe_layer_freq` tells of leading dense layers, but not all of others."""
+    """It works without the bridge.
+
+    Every bridge's `moe_layer_freq` tells of leading dense layers, but not all of others.
+    """
     return {
         "num_layers": layout.layers,
         "moe_layer_freq": [layer >= layout.moe_layers[0] for layer in range(layout.layers)],

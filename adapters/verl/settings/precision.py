@@ -69,7 +69,7 @@ def derive_match(launch: Launch, scheme: Scheme | None) -> None:
 
 
 def check_layers(launch: Launch, skeleton: Model) -> None:
-    """For `auto`: what the training workers would find of a model's layers, once they have built it."""
+    """Checks, for `auto`, what the training workers would find of a model's layers once they have built it."""
     name = launch.get("rollout.quantization")
     like = name if launch.get("rollout.name") == BUILT_IN and name else "fp8_block"
     paths = match_quantization(skeleton, built_in_scheme(like, torch.bfloat16))

@@ -8,7 +8,7 @@ from tim_plugin import TimError
 
 
 def corrects(block: Mapping[str, Any]) -> bool:
-    """Whether these settings make the update depend on the rollout's log-probs."""
+    """Returns whether these settings make the update depend on the rollout's log-probs."""
     corrections = block.get("corrections")
     switches = [*corrections.values()] if isinstance(corrections, dict) else []
     switches += [block.get("bypass"), block.get("score_centering")]

@@ -10,7 +10,7 @@ from tim_plugin.doctor.rescore.search import Trials
 
 @functools.cache
 def all_causes() -> dict[str, Cause]:
-    """By name, in the order in which they are tried."""
+    """Returns the causes by name, in the order in which they are tried."""
     modules = (importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__))
     causes = sorted((module.CAUSE for module in modules), key=lambda cause: (cause.cost, cause.order, cause.name))
     return {cause.name: cause for cause in causes}

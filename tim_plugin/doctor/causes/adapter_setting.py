@@ -48,7 +48,7 @@ class AdapterScale(Change):
 
 
 def _misreadings(scorer: Scorer) -> dict[float, tuple[str, str]]:
-    """The factors that a misread config gives, each with its key and its reason. The likeliest is last."""
+    """Returns the factors that a misread config gives, each with its key and its reason. The likeliest is last."""
     assert scorer.reference.adapter
     config = scorer.reference.adapter.config
     rank = config.get("r") or 1

@@ -119,7 +119,9 @@ class Chunks(Change):
 
 
 def _suspect_ids(fit: Fit, special: list[int]) -> list[int]:
-    """Of the worst row's ids: the special ones, those after which the errors are largest, and the commonest."""
+    """Picks from the worst row's ids: the special ones, those after which the errors are largest, and the most
+    common.
+    """
     scorer = fit.scorer
     table = scorer.table
     previous = [scorer.token_ids[row][position - 1] for row, position in zip(table.row, table.position, strict=True)]

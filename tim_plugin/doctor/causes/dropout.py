@@ -51,7 +51,7 @@ def fix_for(keys: list[str]) -> str:
 
 
 def _twins(table: Table) -> tuple[Array, Array]:
-    """Pairs of tokens of one step that are the same, and have the same context."""
+    """Returns pairs of tokens of one step that are the same, and have the same context."""
     first: dict[tuple[int | None, bytes], int] = {}
     pairs = []
     for index in np.flatnonzero((table.turn == 0) & (table.offset < _OPENING)).tolist():
@@ -108,7 +108,7 @@ def _training(model: Model, seed: int) -> Iterator[None]:
 
 
 def from_residual(residual: Residual) -> Finding | None:
-    """Whether the trainer's log-probs pass for one more run of the model with dropout.
+    """Returns whether the trainer's log-probs pass for one more run of the model with dropout.
 
     Weights that have moved on from the model's scatter much alike. If they may have, only rows that share a prompt
     or the config's own rates count.

@@ -27,7 +27,7 @@ _FEW = 0.25  # of the tokens
 
 
 def _find(table: Table, is_far: Array) -> tuple[int, str, Array] | None:
-    """The id, its place in words and its tokens, where one id at one place is far off in most rows."""
+    """Returns the id, its place in words and its tokens, where one id at one place is far off in most rows."""
     if not is_far.any():
         return None
     ends = np.array([len(row.mask) for row in table.rows])

@@ -70,7 +70,7 @@ def _share_above_0(values: Array) -> float:
 
 @dataclass(frozen=True)
 class Penalty(Change):
-    """As vLLM defines them. Some engines leave the prompt out of the repetition penalty."""
+    """The penalties are as vLLM defines them. Some engines leave the prompt out of the repetition penalty."""
 
     kind: str
     with_prompt: bool
@@ -95,7 +95,7 @@ class Penalty(Change):
 
 
 def _seen(scorer: Scorer, with_prompt: bool) -> tuple[tuple[Tensor, Tensor], Tensor]:
-    """The places in the logits of the ids that came before each token, and how often each did."""
+    """Returns the places in the logits of the ids that came before each token, and how often each did."""
     parts = []
     for index, (row, position) in enumerate(zip(scorer.table.row, scorer.table.position, strict=True)):
         start = 0 if with_prompt else position - scorer.table.offset[index]
@@ -158,7 +158,7 @@ def _biases(fit: Fit) -> Iterator[Change]:
 
 
 def _likely_ids(probs: Tensor, residual: Array, sampled: Array) -> list[int]:
-    """Those whose probability follows the residual best, and the sampled ones that hold the most of it."""
+    """Returns the ids whose probability follows the residual best, and the sampled ones that hold the most of it."""
     lost_mass = torch.from_numpy(-np.expm1(-residual.clip(-1, None))).float()
     follows = (lost_mass @ probs).abs() / probs.norm(dim=0).clamp(min=0.01)
     held = np.bincount(sampled, np.abs(residual))

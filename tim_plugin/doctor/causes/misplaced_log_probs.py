@@ -34,7 +34,9 @@ _LOGITS = 1 << 26  # that a whole row may take
 
 
 def _matched(values: Array, own: Array, rows: Array, pool: Array) -> Array:
-    """Which of `values` lie in a run that is far from `own`, the right values of its place, and is found in `pool`."""
+    """Returns which of `values` lie in a run that is far from `own`, the right values of its place, and is found in
+    `pool`.
+    """
     is_matched = np.zeros(len(values), bool)
     if min(len(values), len(pool)) < _RUN:
         return is_matched
@@ -79,7 +81,7 @@ def from_residual(residual: Residual) -> Finding | None:
 
 
 def _whole_rows(fit: Fit) -> Iterator[Array]:
-    """The model's log-probs of every token of each row that is short enough."""
+    """Yields the model's log-probs of every token of each row that is short enough."""
     model = fit.scorer.model
     for row in fit.scorer.rows:
         if len(row.mask) <= min(_LOGITS // vocabulary(model), max_positions(model)):

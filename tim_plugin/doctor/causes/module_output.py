@@ -65,7 +65,7 @@ class Repeated(Change):
 
 
 def _norm_again(norm: nn.Module, values: Tensor) -> Tensor:
-    """Without its hooks, and so with the weights that it holds between passes."""
+    """Runs it without its hooks, and so with the weights that it holds between passes."""
     with replaced(norm.parameters(), lambda weight: weight.to(values.dtype)):
         return norm.forward(values)
 

@@ -38,7 +38,7 @@ _LOST_SHARE = 0.3  # of the gap: the rounding of the weights is its cause if it 
 
 
 def declared(info: RunInfo, k3: float, excess: str) -> Finding | None:
-    """The run's own settings, where a gap is of a size that they give."""
+    """Blames the run's own settings, where a gap is of a size that they give."""
     if not info.unmatched_quantization or k3 > QUANTIZED_K3:
         return None
     evidence = f"{excess} The engine runs in {info.unmatched_quantization!r}, which gives a gap of this size."

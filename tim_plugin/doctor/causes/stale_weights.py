@@ -44,7 +44,7 @@ def from_history(history: RunHistory) -> Finding | None:
 
 
 def _from_versions(least_lag: Mapping[int, int], max_lag: int | None) -> Finding | None:
-    """From the least lag of any token at each trainer version, and the most that the run allows."""
+    """Works from the least lag of any token at each trainer version, and the most that the run allows."""
     if not least_lag:
         return None
     last = max(least_lag)
@@ -108,7 +108,7 @@ def _in_words(layers: Array) -> str:
 
 
 def _groupings(names: Collection[str]) -> Iterator[dict[str, list[str]]]:
-    """By kind of weight, and by runs of layers. Those outside the layers stand alone in both."""
+    """Groups by kind of weight, and by runs of layers. Those outside the layers stand alone in both."""
     layers = sorted({layer for name in names if (layer := layer_of(name)) is not None})
     runs = np.array_split(layers, min(len(layers), _LAYER_RUNS)) if layers else []
     run_of: dict[int | None, str] = {layer: _in_words(run) for run in runs for layer in run.tolist()}

@@ -44,7 +44,7 @@ _TESTABLE = 0.6  # the share of tokens with a source. The others are taken as gi
 
 
 def sources(table: Table, shift: int) -> tuple[Array, Array]:
-    """For each token, the one `shift` places on, and whether the table has it."""
+    """Returns, for each token, the one `shift` places on, and whether the table has it."""
     source = (np.arange(len(table)) + shift).clip(0, len(table) - 1)
     return source, (table.row[source] == table.row) & (table.position[source] == table.position + shift)
 
@@ -54,7 +54,9 @@ def _places(shift: int) -> str:
 
 
 def _mended(table: Table, shift: int, alone: bool) -> tuple[Array, Array, Array, Array]:
-    """The rows that the shift mends, each `alone` if asked; the tokens with a source; their gaps before and after."""
+    """Returns the rows that the shift mends, each `alone` if asked; the tokens with a source; their gaps before and
+    after.
+    """
     source, exists = sources(table, shift)
     before = table.gap * exists
     after = np.abs(table.trainer[source] - table.rollout) * exists

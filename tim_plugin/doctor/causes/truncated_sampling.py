@@ -73,7 +73,7 @@ class Truncate(Change):
     stage = Stage.SCORES
 
     def edge(self, cumulative: Tensor) -> tuple[Array, Array]:
-        """The logs of each token's kept mass, and of the least probability that is kept."""
+        """Returns the logs of each token's kept mass, and of the least probability that is kept."""
         last = torch.full((len(cumulative), 1), min(self.top_k or cumulative.shape[1], cumulative.shape[1]) - 1)
         if self.top_p < 1:
             last = torch.searchsorted(cumulative, cumulative.gather(1, last) * self.top_p)

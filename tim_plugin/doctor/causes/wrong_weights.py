@@ -91,7 +91,7 @@ class Loaded(Change):
 
 
 def _oriented(model: nn.Module, name: str, weight: Tensor) -> Tensor:
-    """To [outputs, inputs], and back."""
+    """Transposes to [outputs, inputs], and back."""
     is_transposed = sent_as(name, model.get_submodule(name.rpartition(".")[0]))[1]
     return weight.mT if is_transposed and weight.dim() > 1 else weight
 

@@ -50,7 +50,7 @@ class Profile:
             self._sums[labels[key] if labels else key] += sums[key]
 
     def means(self) -> Means:
-        """In the keys' order."""
+        """Returns the means in the keys' order."""
         return {key: (int(n), k3 / n, gap / n) for key, (n, k3, gap) in sorted(self._sums.items())}
 
 
@@ -170,7 +170,7 @@ class CaptureStats:
         return stats
 
     def note_attachments(self, row: Row) -> None:
-        """What the guard has stored with a row."""
+        """Notes what the guard has stored with a row."""
         if row.diagnosis and row.diagnosis not in self.diagnoses:
             self.diagnoses.append(row.diagnosis)
         if row.sync_verified == 0:
@@ -192,7 +192,7 @@ class CaptureStats:
         return self.sample[0].info if self.sample else RunInfo()
 
     def sound_tokens(self, rows: Sequence[Row]) -> Table:
-        """As the function, but perhaps in another order: a small batch is one block, whose table is at hand."""
+        """Does what the function does, perhaps in another order: a small batch is one block, whose table is at hand."""
         if self._last_sound is not None and set(rows) == set(self._last_sound.rows):
             return self._last_sound
         return sound_tokens(rows)
@@ -203,12 +203,12 @@ class CaptureStats:
 
     @property
     def lagging(self) -> int:
-        """How many tokens are declared to come from older weights."""
+        """Returns how many tokens are declared to come from older weights."""
         return int(self.sums.get("tokens", 0) - self.sums.get("on_policy_tokens", 0))
 
     @property
     def is_compared(self) -> bool:
-        """Whether any row has both sides' log-probs."""
+        """Returns whether any row has both sides' log-probs."""
         return bool(self.sums.get("sampled"))
 
     def _add(self, table: Table) -> Table:
@@ -264,7 +264,7 @@ class CaptureStats:
 
 
 def defects(table: Table) -> Iterator[tuple[str, Side, Array]]:
-    """Each cause and side, and the tokens that have that defect."""
+    """Yields each cause and side, and the tokens that have that defect."""
     has_trainer = table.spread([row.trainer is not None for row in table.rows])
     swapped = replace(table, rollout=table.trainer, trainer=table.rollout)
     for name, cause in all_causes().items():
@@ -274,13 +274,13 @@ def defects(table: Table) -> Iterator[tuple[str, Side, Array]]:
 
 
 def sound_tokens(rows: Sequence[Row]) -> Table:
-    """The tokens that have a real log-prob on both sides."""
+    """Returns the tokens that have a real log-prob on both sides."""
     table = Table.of(rows)
     return table.where(table.finite & ~np.any([tokens for _, _, tokens in defects(table)], axis=0))
 
 
 def current_tokens(rows: Sequence[Row]) -> Table:
-    """The sound tokens that are not declared to come from older weights."""
+    """Returns the sound tokens that are not declared to come from older weights."""
     return _current(sound_tokens(rows))
 
 

@@ -42,7 +42,10 @@ class Departure:
 
 @dataclass
 class Experiment:
-    """On some rows of one step, whose mean |d| is `gap`. The causes in `shown` reproduce a side to within rounding."""
+    """An experiment on some rows of one step, whose mean |d| is `gap`.
+
+    The causes in `shown` reproduce a side to within rounding.
+    """
 
     basis: Basis
     step: int | None

@@ -10,7 +10,7 @@ _NAMED_ROWS = 3
 
 
 def image_proofs(differences: Sequence[tuple[str, ImageDifference]]) -> list[Finding]:
-    """One for each kind of difference and side. Each difference comes with the name of its row."""
+    """Returns one for each kind of difference and side. Each difference comes with the name of its row."""
     groups: dict[tuple[str, Side], list[tuple[str, ImageDifference]]] = {}
     for name, difference in differences:
         groups.setdefault((difference.kind, difference.side), []).append((name, difference))

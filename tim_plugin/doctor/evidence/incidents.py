@@ -9,7 +9,7 @@ from tim_plugin.doctor.evidence.captures import CaptureStats
 
 
 def merge_incidents(recorded: Sequence[Incident], saved: Iterable[Incident], stats: CaptureStats) -> list[Incident]:
-    """Those that were `saved` in captures count where the record lacks them. Each knows only of its own step."""
+    """Incidents that were `saved` in captures count where the record lacks them. Each knows only of its own step."""
     found: list[Incident] = []
     for incident in sorted(saved, key=lambda incident: incident.last_step):
         cause = incident.finding.cause

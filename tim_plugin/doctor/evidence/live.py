@@ -58,7 +58,9 @@ class LiveEvidence:
                 yield finding
 
     def _after_head(self) -> list[Finding]:
-        """Each side's recorded log-probs against the trainer's own hidden states, through the checkpoint's head."""
+        """Returns each side's recorded log-probs against the trainer's own hidden states, through the checkpoint's
+        head.
+        """
         experiments = self._experiments
         compared = self._compared
         table = self._table

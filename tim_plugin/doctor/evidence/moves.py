@@ -52,7 +52,7 @@ class Move:
     clear: int
 
     def precedes(self, other: "Move") -> bool:
-        """Beyond doubt, whatever the two curves' noise and gaps."""
+        """Returns whether it comes first beyond doubt, whatever the two curves' noise and gaps."""
         return self.clear <= other.last_normal
 
 
@@ -66,7 +66,7 @@ class Fall:
 
 
 def find_fall(reward: Curve) -> Fall | None:
-    """One from which the reward had not recovered by its last step."""
+    """Returns one from which the reward had not recovered by its last step."""
     reward = reward.finite()
     if len(reward) <= LASTING:
         return None
@@ -113,14 +113,17 @@ def _fall(reward: Curve, width: int, end_width: int) -> Fall | None:
 
 
 def find_breakdown(curve: Curve) -> Move | None:
-    """The step from which no value is finite, if that is more than the last one."""
+    """Returns the step from which no value is finite, if that is more than the last one."""
     is_finite = np.isfinite(curve.values)
     first = _last_true(is_finite) + 1 if is_finite.any() else 0
     return _move_at(curve, first, first) if len(curve) - first > 1 else None
 
 
 def find_shift(curve: Curve, turn: Move, since: int) -> Move | None:
-    """Of the entropy or the length, either way. Both drift in a healthy run, so to go on drifting is no move."""
+    """Finds a shift of the entropy or the length, in either direction.
+
+    Both drift in a healthy run, so to go on drifting is no move.
+    """
     curve = _around(curve, turn)
     return _departure(Curve(curve.steps, curve.values.clip(-_LARGEST, _LARGEST)), turn, since, is_logarithm=False)
 
@@ -184,14 +187,17 @@ def _lasting_rise(logarithms: Curve, mismatch: Mismatch, turn: Move, first: int 
 
 
 def _lowest_level_before(values: Array) -> Array:
-    """For each index. Until there is a whole baseline, it is the median of all before."""
+    """Returns that level for each index. Until there is a whole baseline, it is the median of all before."""
     first = [np.median(values[:index]) for index in range(1, min(len(values), _BASELINE))]
     later = np.minimum.accumulate(rolling_median(values[:-1], _BASELINE))
     return np.concatenate([[math.inf], first, later])
 
 
 def _departure(curve: Curve, turn: Move, since: int, is_logarithm: bool) -> Move | None:
-    """The first step that leaves both its level and its trend, and stays away. A logarithm counts only upwards."""
+    """Returns the first step that leaves both its level and its trend, and stays away.
+
+    A logarithm counts only upwards.
+    """
     values = curve.values
     at_turn = curve.count_before(turn.step)
     least_baseline = int(np.clip(at_turn // 2, LASTING, _BASELINE // 2))
@@ -237,7 +243,10 @@ def _spike(logarithms: Curve, turn: Move, factor: float, least: float) -> Move |
 
 
 def _onset(values: Array, span: int, noise: float, least: float) -> int:
-    """Where the rise began that has reached the last value. This is CUSUM's estimate, with a baseline of `span`."""
+    """Returns where the rise began that has reached the last value.
+
+    This is CUSUM's estimate, with a baseline of `span`.
+    """
     onset = len(values) - 1
     slack = max(noise, least)
     while onset > 1:
@@ -254,7 +263,7 @@ def _onset(values: Array, span: int, noise: float, least: float) -> int:
 
 
 def earliest(*moves: Move | None) -> Move | None:
-    """Of several signs of one move."""
+    """Returns the earliest of several signs of one move."""
     found = [move for move in moves if move]
     if not found:
         return None
@@ -271,7 +280,7 @@ def rolling_median(values: Array, width: int) -> Array:
 
 
 def _lasting_low(values: Array) -> Array:
-    """Each value, or the median from it on if that is lower. So a high result is a rise that lasts."""
+    """Returns each value, or the median from it on if that is lower. So a high result is a rise that lasts."""
     padded = np.concatenate([values, np.repeat(values[-1:], LASTING - 1)])
     return np.minimum(values, rolling_median(padded, LASTING))
 
@@ -297,7 +306,10 @@ def _slope(values: Array) -> float:
 
 
 def _noise(values: Array) -> float:
-    """The standard deviation of one step about a slow trend. The largest changes may be the move, and are left out."""
+    """Returns the standard deviation of one step about a slow trend.
+
+    The largest changes may be the move, and are left out.
+    """
     changes = np.diff(values.astype(float))
     sizes = np.sort(np.abs(changes - np.median(changes)))
     return _STEP_TO_SIGMA * float(sizes[: len(sizes) - 1 - len(sizes) // _BASELINE].mean())

@@ -55,13 +55,13 @@ def suspect_steps(stats: CaptureStats, rises: Sequence[Rise]) -> set[int]:
 
 
 def examined(stats: CaptureStats, steps: set[int], is_wanted: Callable[[Row], bool]) -> Sequence[Row]:
-    """The sample in which patterns are sought."""
+    """Returns the sample in which patterns are sought."""
     rows = list(filter(is_wanted, stats.sample))
     return _limited([row for row in rows if row.step_key in steps] or rows)
 
 
 def find_patterns(stats: CaptureStats, rises: Sequence[Rise], is_wanted: Callable[[Row], bool]) -> Patterns:
-    """In the tokens that have a real log-prob on both sides."""
+    """Searches the tokens that have a real log-prob on both sides."""
     rows = examined(stats, suspect_steps(stats, rises), is_wanted)
     if not rows:
         return Patterns()

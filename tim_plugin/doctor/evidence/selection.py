@@ -32,7 +32,7 @@ _ENGINE_HANDICAP = 2  # a stale engine matches a checkpoint at every later step 
 def rows_by_step(
     stats: CaptureStats, reference: Reference, steps: set[int], blind: bool = False
 ) -> dict[int, list[Row]]:
-    """Those that can be rescored: the worst few, and then any. No `steps` is all of them.
+    """Returns the rows that can be rescored: the worst few, and then any. No `steps` is all of them.
 
     With `blind`, it is those that lack their images.
     """
@@ -67,7 +67,10 @@ def rows_of_nearest_step(stats: CaptureStats, reference: Reference, among: set[i
 
 
 def select(rows: Sequence[Row], model: Model) -> Table:
-    """As many of the first rows' tokens as one rescoring can afford. All were sampled with the same settings."""
+    """Returns as many of the first rows' tokens as one rescoring can afford.
+
+    All were sampled with the same settings.
+    """
     room = np.clip(_WORK / model.num_parameters(), *_RUN_TOKENS)
     rows = [row for row in rows[:LOOKED_AT] if row.info == rows[0].info][:_MOST_ROWS]
     fitting = int(np.searchsorted(np.cumsum([len(row.mask) for row in rows]), room))
@@ -77,7 +80,7 @@ def select(rows: Sequence[Row], model: Model) -> Table:
 
 
 def _scorable(rows: Sequence[Row], model: Model) -> Table:
-    """The tokens that are worth rescoring. Either every row has the trainer's log-probs, or none."""
+    """Returns the tokens that are worth rescoring. Either every row has the trainer's log-probs, or none."""
     table = Table.of(rows) if rows[0].trainer is None else current_tokens(rows)
     has_context = (table.position > 0) & (table.position < max_positions(model))
     return table.where(has_context & is_finite(table.rollout) & (table.lag == 0))

@@ -23,7 +23,7 @@ NEXT_STEPS = {
 
 
 def attribute_side(compared: Comparisons) -> tuple[Side, str]:
-    """The side, and the reason."""
+    """Returns the side, and the reason."""
     experiments = compared.experiments
     trainer = experiments.settings["trainer"]
     if FOREIGN_CODE not in trainer:

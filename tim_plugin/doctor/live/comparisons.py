@@ -21,7 +21,7 @@ _WILD_AT_MOST = 10  # a distance leaves out at most 1 token in so many
 
 
 def distance(left: Array, right: Array) -> float:
-    """Mean |d|, without the few tokens that one flipped expert can throw far."""
+    """Returns mean |d|, without the few tokens that one flipped expert can throw far."""
     gaps = np.sort(np.nan_to_num(np.abs(left - right), nan=1e3, posinf=1e3))
     wild = wild_tokens(len(gaps), _WILD_AT_MOST)
     return float(gaps[: len(gaps) - wild].mean())
@@ -54,7 +54,7 @@ class Comparisons:
         self.memo: dict[object, Any] = {}
 
     def differ(self, left: str, right: str, tolerance: float = MATCH_TOLERANCE) -> float:
-        """Two columns' distance if that is beyond the noise, and otherwise 0."""
+        """Returns two columns' distance if that is beyond the noise, and otherwise 0."""
         if left not in self.columns or right not in self.columns:
             return 0.0
         found = distance(self.columns[left], self.columns[right])
@@ -64,7 +64,7 @@ class Comparisons:
         return min(size * self._magnification / self.gap, 1.0)
 
     def differs_in(self, phase: Phase) -> bool:
-        """Whether a module does. In a trainer that does not repeat itself, that says nothing."""
+        """Returns whether a module differs. In a trainer that does not repeat itself, that says nothing."""
         location = self.experiments.location
         return location is not None and location.phase == phase and not self.unrepeatable
 
@@ -81,17 +81,17 @@ class Comparisons:
 
     @property
     def decode_gap(self) -> float:
-        """Between new tokens' log-probs as the engine decodes them, and by its prefill."""
+        """Returns the gap between new tokens' log-probs as the engine decodes them, and by its prefill."""
         found = distance(*self.experiments.decoded) if self.experiments.decoded else 0.0
         return found if found > MATCH_TOLERANCE * self.rounding else 0.0
 
     @functools.cached_property
     def plain(self) -> Scores:
-        """The trainer's model on a mask and positions of our own, with what was wrong with its own."""
+        """Returns the trainer's model on a mask and positions of our own, with what was wrong with its own."""
         return self.experiments.score(self.experiments.lines, hidden_ids=())
 
     def from_inputs(self, wrong: FedInput, cause: str, what: str, fix: str) -> Finding | None:
-        """If the trainer was fed this input wrongly, and matches the engine with the right one."""
+        """Blames this input if the trainer was fed it wrongly, and matches the engine with the right one."""
         if not self.prefill_gap or wrong not in (self.plain.inputs or ()):
             return None
         left = distance(self.experiments.column(self.plain.log_probs), self.columns["prefill"])

@@ -134,7 +134,7 @@ class Experiments:
         return self._trainer.run(job, self.seconds_left)
 
     def column(self, log_probs: Sequence[Tensor | list[float]]) -> Array:
-        """Of the first so many rows."""
+        """The column covers as many of the first rows as are given."""
         rows = zip(log_probs, self.lines, strict=False)
         return np.concatenate([np.asarray(values, float)[line.kept.numpy() + 1] for values, line in rows])
 
@@ -146,7 +146,7 @@ class Experiments:
         return Line(torch.from_numpy(self.table.rows[index].token_ids[: int(positions[-1]) + 1]).long(), positions - 1)
 
     def _watch(self, ids: list[int], kept: Tensor, endings: list[str]) -> TraceRequest:
-        """The kept positions, and as many before the last of them as there is room for."""
+        """Returns the kept positions, and as many before the last of them as there is room for."""
         room = self._traceable * (1 if "" in endings else 4)
         positions = torch.cat([kept, torch.arange(max(int(kept[-1]) - room, 0), int(kept[-1]))]).unique()
         return TraceRequest(
@@ -255,7 +255,7 @@ def _last_norm(trace: Trace | None, positions: Tensor) -> Tensor | None:
 
 
 def _examined(case: Case) -> Table:
-    """A stretch of each row's tokens. Those from older weights are taken only if there are no others."""
+    """Returns a stretch of each row's tokens. Those from older weights are taken only if there are no others."""
     table = Table.of(case.rows)
     usable = is_finite(table.rollout) & (table.position > 0) & (table.position < case.max_length)
     if case.rows[0].trainer is not None:

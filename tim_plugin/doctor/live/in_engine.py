@@ -43,7 +43,7 @@ _ALONE = RankInGroup()
 
 
 def held_settings(model: nn.Module) -> Settings:
-    """What is seen only in the modules."""
+    """Returns what is seen only in the modules."""
     biases = [bias for bias in router_biases(model) if bias.any()]
     if not biases:
         return {}
@@ -82,7 +82,7 @@ def _result(model: Any, request: Any, place: RankInGroup, blocks: Blocks | None)
 
 
 def require_short(watch: TraceRequest) -> None:
-    """For an engine that would hold the logits of a whole prompt."""
+    """This is for an engine that would hold the logits of a whole prompt."""
     if len(watch.ids) > SCORED_BLOCK:
         raise TimError(f"it cannot score a prompt in blocks here, so a row over {SCORED_BLOCK} tokens might not fit")
 
@@ -121,7 +121,7 @@ class TraceRecorder:
             self._stack = stack.pop_all()
 
     def stop(self) -> Trace | None:
-        """None if the hooks failed."""
+        """Returns None if the hooks failed."""
         try:
             self._stack.close()
         except Exception:
@@ -160,7 +160,7 @@ class TraceRecorder:
 
 
 def read_answers(replies: list[str]) -> list[Any]:
-    """Each rank's result, or the first error."""
+    """Returns each rank's result, or the first error."""
     parsed = list(map(json.loads, replies))
     for rank, reply in enumerate(parsed):
         if "error" in reply:
@@ -171,7 +171,7 @@ def read_answers(replies: list[str]) -> list[Any]:
 
 
 def traced(ask: AskRanks, watch: TraceRequest, run: Callable[[], Any]) -> tuple[Any, Trace | None]:
-    """What `run` returns, and the trace of the request that it makes. The hooks come off whatever happens."""
+    """Returns what `run` returns, and the trace of the request that it makes. The hooks come off whatever happens."""
     try:
         ask({"watch": asdict(watch)})
         result = run()

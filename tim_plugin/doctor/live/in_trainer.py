@@ -136,7 +136,7 @@ def _leave(spot: Spot, values: Tensor) -> None:
 
 
 def _routers(sites: list[Site]) -> list[Site]:
-    """Each under the key of its block, whose input is its own."""
+    """Returns each under the key of its block, whose input is its own."""
     found = ((site, router_of(site.module)) for site in sites if site.key.endswith("mlp"))
     return [Site(site.key, site.name, router, site.layer, site.name) for site, router in found if router is not None]
 

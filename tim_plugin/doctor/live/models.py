@@ -26,7 +26,7 @@ from tim_plugin.hf.types import Model
 
 
 def project(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """With the weight in the type that the model computes in, which is that of `hidden`."""
+    """Projects with the weight in the type that the model computes in, which is that of `hidden`."""
     operands = (None if tensor is None else tensor.detach().to(hidden.dtype) for tensor in (weight, bias))
     return fp32_linear(hidden.to(weight.device), *operands).float().cpu()  # type: ignore[arg-type]
 

@@ -48,7 +48,7 @@ class Difference:
 
 
 def differing(declared: Settings, sides: Mapping[str, Settings]) -> dict[str, tuple[object, object, object]]:
-    """Each setting on which the sides disagree: in the checkpoint, the engine and the trainer.
+    """Returns each setting on which the sides disagree: in the checkpoint, the engine and the trainer.
 
     A side that does not name one is taken to follow the checkpoint.
     """
@@ -68,7 +68,9 @@ def compare_settings(compared: Comparisons) -> Difference | None:
 
 
 def _find_setting(experiments: Experiments, is_far: bool, noise: float) -> Difference | None:
-    """Unless the engine `is_far` from the trainer, only a setting that is seen to differ, and shown to matter."""
+    """Unless the engine `is_far` from the trainer, a setting counts only if it is seen to differ and shown to
+    matter.
+    """
     untestable = []
     unused = []
     best: tuple[float, float, Suspect] | None = None
@@ -114,7 +116,9 @@ def _find_setting(experiments: Experiments, is_far: bool, noise: float) -> Diffe
 
 
 def _suspects(experiments: Experiments) -> Iterator[Suspect]:
-    """First what the sides say of themselves, and then each setting as an engine would have it that ignores it."""
+    """Yields first what the sides say of themselves, and then each setting as an engine would have it that ignores
+    it.
+    """
     declared = experiments.case.declared
     different = differing(declared, experiments.settings)
     for key, (value, engine, trainer) in different.items():
@@ -140,7 +144,7 @@ def _suspects(experiments: Experiments) -> Iterator[Suspect]:
 
 
 def _table_of(key: str, experiments: Experiments) -> Settings:
-    """The engine's value. The entries of a nested table, such as RoPE's, make sense only together."""
+    """Returns the engine's value. The entries of a nested table, such as RoPE's, make sense only together."""
     engine = experiments.case.declared | experiments.settings.get("engine", {})
     table, dot, _ = key.rpartition(".")
     return {name: value for name, value in engine.items() if name == key or (dot and name.startswith(table + dot))}
@@ -152,7 +156,10 @@ def _fits_location(key: str, experiments: Experiments) -> bool:
 
 
 def _should_matter(key: str, experiments: Experiments) -> bool:
-    """A number that the module which differs has to use on these tokens. Many other settings are rightly idle."""
+    """Returns a number that the module which differs has to use on these tokens.
+
+    Many other settings are rightly idle.
+    """
     value = experiments.case.declared[key]
     if isinstance(value, bool) or not _fits_location(key, experiments):
         return False

@@ -56,14 +56,14 @@ class EngineSide(Protocol):
     is_idle: bool
 
     def awake(self) -> AbstractContextManager[object]:
-        """Around the other calls."""
+        """The other calls run inside this context."""
 
     def settings(self) -> Settings: ...
 
     def prefill(self, watch: TraceRequest, seconds: float) -> EngineAnswer: ...
 
     def decode(self, watch: TraceRequest, tokens: int, seconds: float) -> EngineAnswer:
-        """Greedily, or from a seed of its own, so that the engine's random state stays as it is."""
+        """Decodes greedily, or from a seed of its own, so that the engine's random state stays as it is."""
 
 
 @dataclass
@@ -100,7 +100,8 @@ class Job:
 
 @dataclass
 class Scores:
-    """For each line, as far as a rank has them. `unsupported_reason` says why the job could not be run.
+    """Holds the scores for each line, as far as a rank has them. `unsupported_reason` says why the job could not be
+    run.
 
     For a job with `hidden_ids`, `inputs` are those that the framework got wrong, or None if they could not be seen.
     """
@@ -113,7 +114,7 @@ class Scores:
 
     @classmethod
     def joined(cls, ranks: Sequence["Scores"]) -> "Scores":
-        """Of the ranks of one copy of the model."""
+        """Joins the scores of the ranks of one copy of the model."""
         whole = cls(next((scores.log_probs for scores in ranks if scores.log_probs), []), ranks[0].hidden)
         whole.unsupported_reason = next(
             (scores.unsupported_reason for scores in ranks if scores.unsupported_reason), None
@@ -135,4 +136,4 @@ class TrainerSide(Protocol):
     def run(self, job: Job, seconds: float) -> Scores: ...
 
     def project(self, hidden: Tensor, seconds: float) -> Tensor:
-        """The head's outputs in float32, [tokens, vocabulary], before any scale or cap."""
+        """Returns the head's outputs in float32, [tokens, vocabulary], before any scale or cap."""

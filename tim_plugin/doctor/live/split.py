@@ -35,7 +35,7 @@ _BLOCK = 32  # tokens whose distributions are held in float64 at a time
 
 
 def split(experiments: Experiments, findings: Sequence[Finding], sampler_shift: Array) -> tuple[float, list[Part]]:
-    """The k3, and its parts, the largest first."""
+    """Returns the k3, and its parts, the largest first."""
     case = experiments.case
     table = experiments.table
     own = float(table.k3.mean())
@@ -85,7 +85,7 @@ def split(experiments: Experiments, findings: Sequence[Finding], sampler_shift: 
 
 
 def _between(experiments: Experiments, left: str, right: str) -> Array:
-    """The difference of two columns, as it would be at the run's temperature."""
+    """Returns the difference of two columns, as it would be at the run's temperature."""
     columns = experiments.columns
     return (
         np.nan_to_num(columns[left] - columns[right])
@@ -112,7 +112,7 @@ def _arithmetic(experiments: Experiments, sampler_shift: Array, left: float) -> 
 
 
 def _removable(experiments: Experiments, k3: float, gap: float) -> dict[str, float]:
-    """How much of a batch's `k3` replay and a float32 head would remove. `gap` is its mean |d|.
+    """Returns how much of a batch's `k3` replay and a float32 head would remove. `gap` is its mean |d|.
 
     A few flipped experts can make most of k3, and a few rows hold too many of those or too few. So what is measured
     is the divergence without them, which varies little, and that is scaled to the batch by mean |d|, which they
@@ -139,8 +139,9 @@ def _removable(experiments: Experiments, k3: float, gap: float) -> dict[str, flo
 
 
 def _divergences(experiments: Experiments, engine: str, prefix: str) -> Tensor:
-    """For each token, over the whole vocabulary: mean |d| as the run is; and with the engine's routes, mean |d|,
-    the KL divergence, and that divergence with a float32 head."""
+    """Returns, for each token, over the whole vocabulary: mean |d| as the run is; and with the engine's routes, mean
+    |d|, the KL divergence, and that divergence with a float32 head.
+    """
     hidden = experiments.hidden
     info = experiments.table.info
     engines, trainers = experiments.case.dtypes

@@ -28,7 +28,7 @@ _COLUMNS = ("positions", "error", "noise")
 
 
 def rounding(dtypes: Iterable[torch.dtype]) -> float:
-    """The relative error of a few operations in the coarsest of these types."""
+    """Returns the relative error of a few operations in the coarsest of these types."""
     return max([_LEAST_ROUNDING, *(torch.finfo(dtype).eps / 3 for dtype in dtypes if dtype.is_floating_point)])
 
 

@@ -25,7 +25,10 @@ Layout = Callable[[Tensor], tuple[int, Tensor] | None]
 
 
 def flat_layout(positions: Callable[[int], Tensor | None]) -> Layout:
-    """For hidden states of one row or one flat batch, in any order of dimensions. `positions` is given their count."""
+    """This is for hidden states of one row or one flat batch, in any order of dimensions.
+
+    `positions` is given their count.
+    """
 
     def layout(values: Tensor) -> tuple[int, Tensor] | None:
         count = values[..., 0].numel()
@@ -42,7 +45,7 @@ def by_token(values: Tensor, dim: int) -> Tensor:
 
 
 def with_rows(values: Tensor, dim: int, rows: Tensor) -> Tensor:
-    """The inverse of `by_token`, laid out as `values` is."""
+    """Returns the inverse of `by_token`, laid out as `values` is."""
     result = values.clone()
     result.movedim(dim, 0).copy_(rows.view(values.movedim(dim, 0).shape))
     return result
@@ -122,7 +125,7 @@ class SiteHooks:
 
 
 def hidden_argument(given: dict[Any, Any]) -> Any:
-    """The name or index of the hidden states among a call's arguments."""
+    """Returns the name or index of the hidden states among a call's arguments."""
     if "hidden_states" in given:
         return "hidden_states"
     return next(

@@ -54,7 +54,7 @@ class _Stretch(NamedTuple):
 def locate(
     engine: Model, trainer: Model, trajectories: Sequence[Trajectory], images: Sequence[Pixels | None] | None = None
 ) -> Location:
-    """The first module whose output differs between the two by more than their precision explains.
+    """Returns the first module whose output differs between the two by more than their precision explains.
 
     The engine runs the trajectories' tokens in one pass, and token by token on its KV cache. Each of the trainer's
     modules is given the engine's inputs, so a difference does not spread. The models may be in other types and on
@@ -89,7 +89,7 @@ def locate(
 
 
 def _choose(trainer: Model, rows: Sequence[tuple[Trajectory, Pixels | None]]) -> list[_Stretch]:
-    """The worst rows. One with images comes first, so that the vision tower is not left out."""
+    """Returns the worst rows. One with images comes first, so that the vision tower is not left out."""
     ranked = []
     for row, pixels in rows[: 4 * _MOST_ROWS]:
         ids = torch.as_tensor(row.token_ids)
@@ -133,7 +133,7 @@ def _layout(start: int, end: int, values: Tensor) -> tuple[int, Tensor] | None:
 
 @contextmanager
 def _tapped(model: Model, visit: Visitor) -> Iterator[Callable[..., Any]]:
-    """A function that runs one row's tokens. What the model does to the head's output counts as the head's."""
+    """Yields a function that runs one row's tokens. What the model does to the head's output counts as the head's."""
     head = next((name for name, module in model.named_modules() if module is model.get_output_embeddings()), "logits")
 
     def run(ids: Tensor, **inputs: object) -> Any:
@@ -146,7 +146,7 @@ def _tapped(model: Model, visit: Visitor) -> Iterator[Callable[..., Any]]:
 
 
 def _record(engine: Model, row: _Stretch, decoded: int) -> tuple[Trace, TowerTrace]:
-    """The language model's trace, and the tower's. Tokens from `decoded` on go through one at a time."""
+    """Returns the language model's trace, and the tower's. Tokens from `decoded` on go through one at a time."""
     ids = row.ids
     text = Trace(row.positions)
     tower = TowerTrace()

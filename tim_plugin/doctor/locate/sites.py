@@ -35,7 +35,7 @@ class Site:
 
 
 def every_module(model: nn.Module) -> list[Site]:
-    """For two models of one class. Single experts are left out, since each sees other tokens."""
+    """This is for two models of one class. Single experts are left out, since each sees other tokens."""
     sites = []
     tower = tower_modules(model)
     for name, module in plain_modules(model).items():
@@ -56,7 +56,7 @@ def _tower_part(name: str) -> str:
 
 
 def boundaries(chunks: Sequence[nn.Module]) -> list[Site]:
-    """What every framework has, however it fuses the rest: each layer's mixer and MLP, and the last norm.
+    """Returns what every framework has, however it fuses the rest: each layer's mixer and MLP, and the last norm.
 
     `chunks` are the parts of a model that one process holds.
     """
@@ -79,7 +79,9 @@ def boundaries(chunks: Sequence[nn.Module]) -> list[Site]:
 
 
 def decoder_of(model: nn.Module) -> tuple[str, dict[str, int]]:
-    """The name of the module that runs the decoder's layers, and each layer's name and number in the whole model."""
+    """Returns the name of the module that runs the decoder's layers, and each layer's name and number in the whole
+    model.
+    """
     stacks: dict[str, dict[str, int]] = {}
     for name, module in plain_modules(model).items():
         if (match := _LAYER.fullmatch(name)) and not _NOT_THE_POLICY.search(name):

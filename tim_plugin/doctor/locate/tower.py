@@ -35,7 +35,7 @@ class TowerTrace:
             self._whole[spot.key] = values.to("cpu", copy=True)
 
     def with_rest(self, spot: Spot, values: Tensor) -> Tensor:
-        """`values`, with the recorded ones in the patches that are not compared."""
+        """Returns `values`, with the recorded ones in the patches that are not compared."""
         whole = self._whole.get(spot.key)
         if whole is None or whole.shape != values.shape:
             return values

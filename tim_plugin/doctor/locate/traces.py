@@ -21,7 +21,7 @@ class Trace:
     seen: dict[str, Tensor] = field(default_factory=dict)
 
     def find(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Which of these are traced, as indices into them and into the trace."""
+        """Returns which of these are traced, as indices into them and into the trace."""
         rows = torch.searchsorted(self.positions, positions).clamp(max=len(self.positions) - 1)
         found = (self.positions[rows] == positions).nonzero()[:, 0]
         return found, rows[found]
@@ -48,7 +48,7 @@ class Trace:
             self.seen[key] = seen | self.seen.get(key, seen)
 
     def encode(self) -> str:
-        """As text, which every engine's transport passes on."""
+        """Encodes it as text, which every engine's transport passes on."""
         from safetensors.torch import save
 
         seen = {_SEEN + key: values for key, values in self.seen.items()}

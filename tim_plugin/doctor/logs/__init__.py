@@ -42,7 +42,7 @@ class RunLog:
 
 
 def is_log(path: Path) -> bool:
-    """Whether this is a file that may be one."""
+    """Returns whether this is a file that may be one."""
     try:
         return files.identify(path, is_named=True) is not None
     except OSError as error:
@@ -135,7 +135,7 @@ def _require_one_run(path: Path, logs: list[LogFile], joined: launches.Joined) -
 
 
 def _find_checkpoints(path: Path, logs: list[LogFile], joined: launches.Joined) -> Checkpoints:
-    """Those on this machine, where the log says or beside it, or else those that it says were saved."""
+    """Finds the checkpoints on this machine, where the log says or beside it, or else those that it says were saved."""
     named = next((log.checkpoint_folder for log in reversed(logs) if log.checkpoint_folder), None)
     beside = path if path.is_dir() else path.parent
     places = [named, beside / named] if named else []

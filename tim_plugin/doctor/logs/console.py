@@ -50,7 +50,9 @@ def _pair_pattern(wanted: frozenset[str]) -> re.Pattern[str]:
 
 
 def _step_lines(block: str) -> Iterator[tuple[int, int, int]]:
-    """Each step, and where its pairs start and end: with its line, or where another step's were written into it."""
+    """Yields each step, and where its pairs start and end: with its line, or where another step's were written into
+    it.
+    """
     current = STEP.search(block)
     while current:
         following = STEP.search(block, current.end())

@@ -59,7 +59,7 @@ def read(path: Path) -> LogFile:
 
 
 def _wanted_records(log: LogFile, checksum_of: Callable[[bytes], int]) -> Iterator[tuple[int, bytes, int]]:
-    """The place in the file, the event and the checksum of each record that has a wanted name."""
+    """Yields the place in the file, the event and the checksum of each record that has a wanted name."""
     sizes: dict[bytes, int] = {}  # most headers recur, so each is checked once
     header_size = _HEADER.size
     file_size = log.path.stat().st_size
@@ -99,7 +99,7 @@ def _tag_pattern(wanted: frozenset[str]) -> re.Pattern[bytes]:
 
 
 def _record_size(header: bytes, checksum_of: Callable[[bytes], int]) -> int:
-    """0 if the header is cut short or damaged."""
+    """Returns 0 if the header is cut short or damaged."""
     if len(header) < _HEADER.size:
         return 0
     length, checksum = _HEADER.unpack(header)

@@ -31,7 +31,7 @@ class LogFormat(Enum):
 
 
 def identify(path: Path, is_named: bool) -> LogFormat | None:
-    """None is a capture, a dump or the like. Any other text may be a console log, if it `is_named` by the user."""
+    """None means a capture, a dump or the like. Any other text may be a console log, if it `is_named` by the user."""
     if path.suffix == SUFFIX or not path.is_file():  # a pipe can be read only once
         return None
     with path.open("rb") as file:

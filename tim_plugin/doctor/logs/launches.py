@@ -69,7 +69,7 @@ def join(logs: Sequence[LogFile], has_all_metrics: bool) -> Joined:
 
 
 def _stretches(logs: Sequence[LogFile], steps: Array) -> Iterator[tuple[Array, dict[str, Array]]]:
-    """Rows whose steps rise: their places in `steps`, and their columns, which may end early."""
+    """Yields runs of rows whose steps rise: their places in `steps`, and their columns, which may end early."""
     for log in logs:
         slots = np.searchsorted(steps, np.frombuffer(log.steps, np.int64)).astype(np.int32)
         jumps = np.flatnonzero(slots[1:] < slots[:-1]) + 1

@@ -33,7 +33,7 @@ class _Column:
 
 
 def find_header(lines: Iterable[str]) -> CsvHeader | None:
-    """The first line that has a known metric, or else a step, as one of several cells."""
+    """Returns the first line that has a known metric, or else a step, as one of several cells."""
     for number, line in enumerate(itertools.islice(lines, _HEADER_LINES), 1):
         for delimiter in _DELIMITERS:
             try:

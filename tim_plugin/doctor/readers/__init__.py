@@ -24,7 +24,7 @@ _IMAGE_TEXT = 1 << 29
 
 
 def read_rows(path: Path, notes: list[str]) -> Iterator[Row]:
-    """The rows of a file or folder that have a sampled token. What may have been lost is added to `notes`.
+    """Yields the rows of a file or folder that have a sampled token. What may have been lost is added to `notes`.
 
     A folder with no such row raises `NoRowsError`.
     """

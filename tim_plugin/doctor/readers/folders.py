@@ -112,7 +112,7 @@ def _candidates(folder: Path, doubts: list[str]) -> Iterator[Path]:
 
 
 def _identify(path: Path) -> tuple[_Kind, object]:
-    """What the file holds, and for one rank's dump its step."""
+    """Returns what the file holds, and for one rank's dump its step."""
     try:
         if path.exists() and not path.is_file():  # opening a pipe would wait for its writer
             return _Kind.OTHER, None

@@ -71,7 +71,7 @@ class _Unpickler(pickle.Unpickler):
         return type("Inert", (Inert,), {"name": name})
 
     def persistent_load(self, key: Any) -> Tensor | None:
-        """A storage, as a view of the file."""
+        """Returns a storage, as a view of the file."""
         dtype = _STORAGES.get(key[1].name.removesuffix("Storage"))
         entry = self.archive.getinfo(f"{self.folder}/data/{key[2]}")
         if dtype is None:
@@ -89,7 +89,10 @@ def is_pickle(file: io.BufferedReader) -> bool:
 
 
 def first_literals(file: IO[bytes]) -> list[str | int]:
-    """The first strings, integers and names of classes in a pickle, which is not run. Raises ValueError if damaged."""
+    """Returns the first strings, integers and names of classes in a pickle, which is not run.
+
+    Raises ValueError if damaged.
+    """
     head = file.read(_HEAD_BYTES)
     start = 0
     if head.startswith(b"PK") and len(head) >= _ZIP_HEADER.size:  # torch.save writes the pickle first
@@ -131,7 +134,10 @@ def load(file: IO[bytes]) -> Any:
 
 
 def tensor(value: object) -> Any:
-    """A tensor, a list of them for a nested one, or a numpy array of numbers. Anything else is returned as it is."""
+    """Returns a tensor, a list of them for a nested one, or a numpy array of numbers.
+
+    Anything else is returned as it is.
+    """
     if not isinstance(value, Inert):
         return value
     if value.name == "_reconstruct":
@@ -168,7 +174,7 @@ def _array(value: Inert, data: object, dtype: Inert, shape: tuple[int, ...], ord
 
 
 def plain(value: object) -> Any:
-    """Python's own numbers and lists in place of torch's and numpy's. Any other object becomes None."""
+    """Returns Python's own numbers and lists in place of torch's and numpy's. Any other object becomes None."""
     value = tensor(value)
     if isinstance(value, Tensor | np.ndarray):
         return value.tolist()
@@ -187,7 +193,7 @@ def as_bytes(value: object) -> bytes:
 
 
 def columns(tensordict: Inert, wanted: Sequence[str]) -> dict[str, object]:
-    """Those of the `wanted` entries that a TensorDict has."""
+    """Returns those of the `wanted` entries that a TensorDict has."""
     if tensordict.name != "_rebuild_tensordict_files_consolidated":
         entries = (tensordict.state or tensordict.args[1])["_tensordict"]
         return {name: tensor(entries[name]) for name in wanted if name in entries}

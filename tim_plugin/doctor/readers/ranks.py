@@ -26,14 +26,14 @@ _SPLIT = ("rollout_log_probs", "log_probs", "advantages")
 
 @dataclass(frozen=True)
 class _Lengths:
-    """Of one sample. `padded` is the length that context parallelism splits."""
+    """Holds the lengths of one sample. `padded` is the length that context parallelism splits."""
 
     total: int
     response: int
     padded: int
 
     def held_by(self, cp_rank: int, cp_size: int) -> Array:
-        """A rank's indices into the response.
+        """Returns a rank's indices into the response.
 
         The sequence is cut into 2 · cp_size chunks, of which rank r has the r-th from each end. A log-prob lies with
         the position that predicts it, one before its token.
@@ -63,7 +63,7 @@ class _RankFile:
 
 
 def read(paths: Sequence[Path], notes: list[str]) -> Iterator[Entry]:
-    """The samples of one step, once each. A shard that lacks a part is left out, with a note."""
+    """Yields the samples of one step, once each. A shard that lacks a part is left out, with a note."""
     shards: dict[bytes, list[_RankFile]] = defaultdict(list)
     files = [_describe(path, _load(path)) for path in paths]
     for file in sorted(files, key=lambda file: file.rank):
@@ -78,7 +78,7 @@ def read(paths: Sequence[Path], notes: list[str]) -> Iterator[Entry]:
 
 
 def read_alone(path: Path, dump: dict[str, Any]) -> Iterator[Entry]:
-    """The samples of one rank's file, which has to hold them whole."""
+    """Returns the samples of one rank's file, which has to hold them whole."""
     return _join(_parts([_describe(path, dump)]), [dump])
 
 
@@ -119,7 +119,9 @@ def _describe(path: Path, dump: dict[str, Any]) -> _RankFile:
 
 
 def _parts(shard: list[_RankFile]) -> list[_RankFile]:
-    """One file for each context-parallel rank, in their order, and from the last pipeline stage if that is there."""
+    """There is one file for each context-parallel rank, in their order, and from the last pipeline stage if that is
+    there.
+    """
     cp_size, cp_ranks = _layout(shard)
     columns = max((file.columns for file in shard), key=len)
     parts: dict[int | None, _RankFile] = {}
@@ -136,7 +138,7 @@ def _parts(shard: list[_RankFile]) -> list[_RankFile]:
 
 
 def _layout(shard: list[_RankFile]) -> tuple[int, list[int | None]]:
-    """The context-parallel size, and each file's rank in it."""
+    """Returns the context-parallel size, and each file's rank in it."""
     if shard[0].cp_size:
         return shard[0].cp_size, [file.cp_rank for file in shard]
     # Older files do not say. Megatron numbers tensor-parallel ranks first, and context-parallel ones next.

@@ -44,7 +44,7 @@ def by_row(columns: Mapping[str, Any], names: Mapping[str, str], path: Path) -> 
 
 
 def required(sample: Mapping[str, object], name: str, where: str) -> Array:
-    """One of a sample's lists, as float64."""
+    """Returns one of a sample's lists, as float64."""
     values = pickles.tensor(sample.get(name))
     if values is None:
         raise TimError(f"{where}: {name} is missing")

@@ -13,7 +13,7 @@ _MOST_PARTS = 256
 
 
 def by_settings(entry: Entry) -> Iterator[Entry]:
-    """A record for each setting in its `sampling`, with only those turns under its mask."""
+    """Yields a record for each setting in its `sampling`, with only those turns under its mask."""
     record, where, names = entry
     turns = record.get("sampling")
     mask = record.get("mask")

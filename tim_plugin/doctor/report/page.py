@@ -89,7 +89,7 @@ def _fill(template: str, result: Diagnosis | PostMortem, source: str, account: s
 
 
 def _chart(title: str, axis: str, means: Means, label: Callable[[int], str]) -> dict[str, object] | None:
-    """Bars of k3 on a log scale. Heights and places are shares of the plot."""
+    """Returns bars of k3 on a log scale. Heights and places are shares of the plot."""
     if not means:
         return None
     keys = list(means)
@@ -114,7 +114,7 @@ def _chart(title: str, axis: str, means: Means, label: Callable[[int], str]) -> 
 
 
 def _tokens(row: Row, tokenizer: Tokenizer | None) -> Iterator[tuple[str, str, str]]:
-    """The text, class and tooltip of each token in a window that holds the worst one."""
+    """Yields the text, class and tooltip of each token in a window that holds the worst one."""
     trainer = row.rollout if row.trainer is None else row.trainer
     finite = is_finite(row.rollout) & is_finite(trainer)
     d = np.subtract(trainer, row.rollout, out=np.zeros(len(finite)), where=finite & row.mask)

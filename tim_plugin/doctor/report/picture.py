@@ -88,7 +88,7 @@ class _Axis:
 def lay_out(
     curves: Curves, timeline: Timeline, incidents: Sequence[Incident], checkpoints: Checkpoints, limit: float | None
 ) -> Picture | None:
-    """None if no metric has two steps. `limit` is the verdict's own on k3, if it has one."""
+    """Returns None if no metric has two steps. `limit` is the verdict's own on k3, if it has one."""
     if limit and curves.mismatch:
         scale = replace(curves.mismatch.scale, limit=limit)
         curves = replace(curves, mismatch=replace(curves.mismatch, scale=scale))
@@ -109,7 +109,7 @@ def lay_out(
 
 
 def _distinct(marks: Iterable[ChartMark]) -> list[ChartMark]:
-    """One for each place and kind, however long the run is."""
+    """Returns one for each place and kind, however long the run is."""
     return list({(round(mark.x), round(mark.width), mark.kind): mark for mark in marks}.values())
 
 
@@ -171,7 +171,7 @@ def _panel(name: str, curves: Curves, timeline: Timeline, axis: _Axis, index: in
 
 
 def _outline(curve: Curve, axis: _Axis) -> Curve:
-    """The lowest and the highest value of each column, so that a spike shows in a run of any length."""
+    """Returns the lowest and the highest value of each column, so that a spike shows in a run of any length."""
     edges = np.unique(np.searchsorted(curve.steps, np.linspace(axis.first, axis.last + 1, _RIGHT - _LEFT)))
     kept = set()
     for start, end in itertools.pairwise(edges.tolist()):

@@ -66,7 +66,7 @@ def side_by_side(runs: Sequence[Diagnosis], names: Sequence[str]) -> str:
 
 
 def live_summary(live: LiveDiagnosis) -> str:
-    """For a run's log."""
+    """This is for a run's log."""
     if live.split:
         verdict = "No fault was found in what was tested."
     else:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Stage(IntEnum):
-    """Where a change acts, in the order of a sampler."""
+    """The stage at which a change acts, in the order of a sampler."""
 
     MODEL = 0
     WEIGHTS = 1
@@ -55,18 +55,18 @@ class Change:
     drops_sets: ClassVar[bool] = False
 
     def prepare(self, scorer: "Scorer", run: "Pass") -> None:
-        """Up to `FORWARD`: edit a forward pass."""
+        """Edits a forward pass, in the stages up to `FORWARD`."""
 
     def process(self, scorer: "Scorer", logits: Tensor) -> Tensor:
-        """Up to `TEMPERATURE`: new logits, [tokens, vocabulary]."""
+        """Returns new logits, [tokens, vocabulary], in the stages up to `TEMPERATURE`."""
         return logits
 
     def read(self, scorer: "Scorer", logits: Tensor) -> Tensor:
-        """At `SOFTMAX`: each token's log-prob, from the logits after the temperature."""
+        """Returns each token's log-prob from the logits after the temperature, in the stage `SOFTMAX`."""
         raise NotImplementedError
 
     def adjust(self, scorer: "Scorer", scores: Array, earlier: "Setup") -> Array:
-        """From `SCORES` on: new log-probs, given those under the changes before this one."""
+        """Returns new log-probs, given those under the changes before this one, in the stages from `SCORES` on."""
         return scores
 
     def describe(self, scorer: "Scorer", side: Side) -> Description:
@@ -113,7 +113,7 @@ class Pass:
             self.routes[index] = torch.cat([routes[:first], free, routes[last:]])
 
     def extend(self, index: int, ids: Array) -> None:
-        """With the tokens of its row that follow the scored ones."""
+        """Extends it with the tokens of its row that follow the scored ones."""
         self.token_ids[index] = np.concatenate([self.token_ids[index], ids])
         self.origins[index] = np.concatenate([self.origins[index], self.origins[index][-1] + 1 + np.arange(len(ids))])
         self.positions = None
@@ -121,6 +121,6 @@ class Pass:
             self.routes[index] = torch.nn.functional.pad(self.routes[index], (0, 0, 0, 0, 0, len(ids)), value=-1)
 
     def per_token(self, values: Callable[[int], Any], filler: int = 0) -> Tensor:
-        """[rows, tokens] on the model's device, from the values of each row by its index in this pass."""
+        """Returns [rows, tokens] on the model's device, from the values of each row by its index in this pass."""
         rows = [torch.as_tensor(values(index)).long() for index in range(len(self.rows))]
         return torch.nn.utils.rnn.pad_sequence(rows, True, filler).to(self.model.device)

@@ -16,13 +16,13 @@ _LAYER = re.compile(r"\.(\d+)\.")
 
 
 def layer_of(name: str) -> int | None:
-    """The index in a weight's name."""
+    """Returns the index in a weight's name."""
     found = _LAYER.search(name)
     return int(found[1]) if found else None
 
 
 def kind_of(name: str) -> str:
-    """A weight's name, with a star for its layer."""
+    """Returns a weight's name, with a star for its layer."""
     return _LAYER.sub(".*.", name, count=1)
 
 

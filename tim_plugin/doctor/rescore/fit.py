@@ -47,7 +47,7 @@ class Fit:
 
     @functools.cached_property
     def setups(self) -> list[Setup]:
-        """Each row's changes."""
+        """Returns each row's changes."""
         rows = range(len(self.scorer.rows))
         return [ordered([*self.base, *filter(None, (own[row] for own in self.changes.values()))]) for row in rows]
 
@@ -69,7 +69,7 @@ class Fit:
 
     @property
     def spread(self) -> float:
-        """The distance that the best constant would leave."""
+        """Returns the distance that the best constant would leave."""
         return float(np.abs(self.target - np.median(self.target)).mean())
 
     @property
@@ -78,13 +78,15 @@ class Fit:
 
     @functools.cached_property
     def worst_row(self) -> int:
-        """Between a sum and a mean, so that neither the longest row nor the shortest always is."""
+        """Ranks rows by a measure between a sum and a mean, so that neither the longest row nor the shortest always
+        is.
+        """
         table = self.scorer.table
         return int((table.row_sums(self.errors) / np.sqrt(table.row_sums() + 1)).argmax())
 
     @property
     def onsets(self) -> list[int]:
-        """For each row that goes wrong, the position at which it does."""
+        """Returns, for each row that goes wrong, the position at which it does."""
         table = self.scorer.table
         found = []
         for row in range(len(table.rows)):
@@ -107,7 +109,7 @@ class Fit:
         return nearest(replace(self, base=base) for base in bases)
 
     def effect(self, change: Change) -> Array:
-        """What a change to the forward pass adds to the worst row's log-probs."""
+        """Returns what a change to the forward pass adds to the worst row's log-probs."""
         setup = ordered([*self.setups[self.worst_row], change])
         return self.scorer.preview(setup, self.worst_row) - self._worst_preview
 
@@ -117,11 +119,11 @@ class Fit:
 
     @property
     def worst_residual(self) -> Array:
-        """What the worst row's log-probs lack."""
+        """Returns what the worst row's log-probs lack."""
         return (self.target - self.scores)[self.scorer.table.row == self.worst_row]
 
     def preview(self, change: Change) -> float:
-        """The share of the worst row's distance that a change to the forward pass leaves."""
+        """Returns the share of the worst row's distance that a change to the forward pass leaves."""
         try:
             effect = self.effect(change)
         except Exception:  # the model cannot run like that, so no side does
@@ -129,7 +131,9 @@ class Fit:
         return float(np.abs(self.worst_residual - effect).sum() / max(np.abs(self.worst_residual).sum(), _FLAT))
 
     def estimate(self, change: Change) -> float:
-        """`preview`, from a quick pass wherever the distance is far above that pass's noise, before and after."""
+        """Returns `preview`, from a quick pass wherever the distance is far above that pass's noise, before and
+        after.
+        """
         before = np.abs(self.worst_residual).mean()
         floor = _ABOVE_ROUNDING * self.noise
         if self.quick is None or change.rounds or self.rounds or before <= floor:
@@ -143,7 +147,10 @@ class Fit:
         return float(after / before) if after > floor else self.preview(change)
 
     def tune(self, make: Callable[[float], _Tuned], start: float, bounds: tuple[float, float]) -> list[_Tuned]:
-        """The change whose one number fits best, by secants and weighted medians. None if that is out of bounds."""
+        """Returns the change whose one number fits best, by secants and weighted medians.
+
+        None if that is out of bounds.
+        """
         value = start
         other = start + _FIRST_STEP
         for _ in range(_ROUNDS):
@@ -160,7 +167,10 @@ class Fit:
         return [make(value)] if bounds[0] < value < bounds[1] else []
 
     def climb(self, make: Callable[[int], Change], starts: Iterable[int], bounds: tuple[int, int]) -> list[int]:
-        """The whole number that fits the worst row best, from the best of `starts`. None if no start is near."""
+        """Returns the whole number that fits the worst row best, from the best of `starts`.
+
+        None if no start is near.
+        """
 
         def left(value: int, measure: Callable[[Change], float] = self.preview) -> float:
             return measure(make(value)) if bounds[0] <= value <= bounds[1] else math.inf
@@ -183,7 +193,7 @@ class Fit:
 
 
 def nearest(fits: Iterable[Fit]) -> Fit:
-    """The first of those that are equally near."""
+    """Returns the first of those that are equally near."""
     return min(fits, key=lambda fit: fit.distance)
 
 

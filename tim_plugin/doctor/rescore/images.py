@@ -39,7 +39,10 @@ class Pixels:
         return self._recent[key]
 
     def inputs(self, run: Pass, rows: list[Row], text: Mapping[str, Any]) -> dict[str, Tensor]:
-        """What to add to the inputs for the `text`. A row whose placeholders a change has cut goes without images."""
+        """Returns what to add to the inputs for the `text`.
+
+        A row whose placeholders a change has cut goes without images.
+        """
         image_id = image_token_id(run.model.config)
         is_shown = [
             bool(files) and (ids == image_id).sum() == (row.token_ids == image_id).sum()

@@ -54,7 +54,7 @@ def load_reference(name: str, earlier: Sequence[str], device: str, trust_remote_
 
 
 def load_pixels(name: str, trust_remote_code: bool) -> Pixels | None:
-    """None if the checkpoint has no image processor."""
+    """Returns None if the checkpoint has no image processor."""
     for source in filter(None, (hugging_face_folder(name), adapter_base(name))):
         with suppress(TimError):
             return Pixels(load_image_processor(source, trust_remote_code))
@@ -62,7 +62,7 @@ def load_pixels(name: str, trust_remote_code: bool) -> Pixels | None:
 
 
 def load_tokenizer(name: str, trust_remote_code: bool) -> Tokenizer | None:
-    """None if the checkpoint has none. The report then shows ids."""
+    """Returns None if the checkpoint has none. The report then shows ids."""
     for source in filter(None, (hugging_face_folder(name), adapter_base(name))):
         with suppress(TimError):
             tokenizer = load_pretrained("AutoTokenizer", source, trust_remote_code)

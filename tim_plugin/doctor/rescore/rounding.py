@@ -90,7 +90,7 @@ def _quantized(model: Model, scheme: Scheme, base: Mapping[str, Tensor]) -> Iter
 
 
 def configured(scorer: Scorer) -> Setup:
-    """What both sides do by the run's own settings."""
+    """Returns what both sides do by the run's own settings."""
     matched = scorer.info.matched_quantization
     if matched not in FORMATS:
         return ()
@@ -123,7 +123,7 @@ class Rounding:
 
     @functools.cached_property
     def usual(self) -> dict[str, KLStats]:
-        """For each side, the k3 that arithmetic alone may put between its log-probs and the model's."""
+        """Returns, for each side, the k3 that arithmetic alone may put between its log-probs and the model's."""
         table = self._scorer.table
         info = self._scorer.info
         return {
@@ -132,7 +132,7 @@ class Rounding:
         }
 
     def is_fine(self, values: Array) -> bool:
-        """Whether a side is so near the model that it computes in float16 or float32."""
+        """Returns whether a side is so near the model that it computes in float16 or float32."""
         least = min(KLStats.of(k3_of(scores - values)).k3 for scores in (self._exact, self._rounded))
         return least <= _FLOAT16 * self._arithmetic.k3
 

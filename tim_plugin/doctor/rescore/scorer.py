@@ -54,7 +54,7 @@ class Reference:
     pixels: Pixels | None = None  # if the checkpoint has an image processor
 
     def lacks_media(self, row: Row) -> bool:
-        """Whether the row has placeholders that the model cannot be given anything for."""
+        """Returns whether the row has placeholders that the model cannot be given anything for."""
         lacking = set(self.media_ids)
         if self.pixels and row.image_files:
             lacking.discard(image_token_id(self.model.config) or -1)
@@ -117,7 +117,10 @@ class Scorer:
         return self._scores[setup]
 
     def preview(self, setup: Setup, row: int) -> Array:
-        """One row's log-probs under those of the changes that act in the forward pass. That costs a row, not all."""
+        """Returns one row's log-probs under those of the changes that act in the forward pass.
+
+        That costs a row, not all.
+        """
         key = _in_forward(setup), row
         if key not in self._previews:
             logits = self._run(key[0], [row]) / self.temperature
@@ -126,7 +129,9 @@ class Scorer:
         return self._previews[key]
 
     def logits(self, setup: Setup) -> Tensor:
-        """[tokens, vocabulary], after the temperature and within the sampling sets that the run replayed."""
+        """Returns logits shaped [tokens, vocabulary], after the temperature and within the sampling sets that the run
+        replayed.
+        """
         logits = self._forward(_in_forward(setup))
         for change in setup:
             logits = change.process(self, logits)
@@ -153,7 +158,7 @@ class Scorer:
         return logits.masked_fill((ranked < least) & (sizes[:, None] > 0), -torch.inf)
 
     def _cumulative(self, setup: Setup) -> Tensor:
-        """[tokens, vocabulary]: the probability of the likeliest token, of the two likeliest, and so on."""
+        """Returns the probability of the likeliest token, of the two likeliest, and so on, as [tokens, vocabulary]."""
         probs = self.logits(setup).softmax(-1).neg_().cpu().numpy()
         probs.sort()  # many times as fast as torch's
         return torch.from_numpy(probs).neg_().cumsum_(-1)
@@ -175,7 +180,7 @@ class Scorer:
 
     @torch.no_grad()
     def forward(self, run: Pass) -> Tensor:
-        """The logits of the table's tokens in these rows. The head runs on those alone."""
+        """Returns the logits of the table's tokens in these rows. The head runs on those alone."""
         model = run.model
         positions = run.positions or [np.arange(len(ids)) for ids in run.token_ids]
         inputs: dict[str, object] = {
@@ -200,7 +205,7 @@ class Scorer:
             return model(**inputs).logits[0].float().to(self.tokens.device)
 
     def _places(self, run: Pass) -> tuple[Tensor, Tensor]:
-        """The row and the column of the hidden state that predicts each scored token."""
+        """Returns the row and the column of the hidden state that predicts each scored token."""
         rows = []
         columns = []
         for index, row in enumerate(run.rows):
@@ -234,7 +239,7 @@ class HeadScorer(Scorer):
 
 
 def token_log_probs(logits: Tensor, tokens: Tensor) -> Tensor:
-    """From [tokens, vocabulary] and [tokens]."""
+    """The inputs are shaped [tokens, vocabulary] and [tokens]."""
     log_probs = logits.float().log_softmax(-1)
     return log_probs.gather(1, tokens[:, None])[:, 0]
 
@@ -254,12 +259,15 @@ def max_positions(model: Model) -> int:
 
 
 def token_budget(vocab_size: int | None) -> int:
-    """How many tokens' logits may be held at a time. The fewest, if the vocabulary's size is not known."""
+    """Returns how many tokens' logits may be held at a time. The fewest, if the vocabulary's size is not known."""
     return int(np.clip(_LOGITS / (vocab_size or _LOGITS), *_SCORED_TOKENS))
 
 
 def around_onsets(table: Table, count: int) -> Table:
-    """That many tokens of each row, from a little before where its gap opens. What follows them need not be run."""
+    """Returns that many tokens of each row, from a little before where its gap opens.
+
+    What follows them need not be run.
+    """
     keep = np.zeros(len(table), bool)
     for index in range(len(table.rows)):
         own = np.flatnonzero(table.row == index)

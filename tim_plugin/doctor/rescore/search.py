@@ -148,7 +148,7 @@ def _pruned(fit: Fit, start: float) -> Fit:
 
 
 def differences(fits: Mapping[Side, Fit]) -> list[Finding]:
-    """The changes that set the two sides apart. One that both sides share is no mismatch."""
+    """Returns the changes that set the two sides apart. One that both sides share is no mismatch."""
     engine = fits["engine"]
     trainer = fits["trainer"]
     d = trainer.target - engine.target  # not clamped, since the model's is not

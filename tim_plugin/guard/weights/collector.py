@@ -108,7 +108,9 @@ class Collector:
         return _add_stack(self._devices, values.reshape(plan.matrices, layout.height, layout.width), layout)
 
     def transfer(self) -> dict[int, Tensor]:
-        """With one transfer from each device: the words of each layout and each map of experts, by their owner's id."""
+        """Returns the words of each layout and each map of experts, by their owner's id, with one transfer from each
+        device.
+        """
         by_device: dict[torch.device, dict[int, list[Tensor]]] = defaultdict(dict)
         for device, by_layout in self._devices.items():
             by_device[device] = {id(sums): sums.words() for sums in by_layout.values()}
@@ -135,7 +137,7 @@ class Collector:
         return entries
 
     def _stacks(self) -> dict[str, dict[int, str]]:
-        """For each layer's experts that came one by one and are alike, their names by id."""
+        """Returns, for each layer's experts that came one by one and are alike, their names by id."""
         stacks: dict[str, dict[int, str]] = defaultdict(dict)
         for name, taken in self._taken.items():
             if expert := taken.plan.expert:
@@ -192,7 +194,7 @@ def _plain_values(values: Tensor, role: Role) -> Tensor:
 
 
 def _dequantized(values: Tensor) -> Tensor:
-    """Empty for a format that only its kernel can read."""
+    """The result is empty for a format that only its kernel can read."""
     try:
         return values.dequantize().to(values.dtype)
     except NotImplementedError:
@@ -209,7 +211,7 @@ def _marks_of(sample: NDArray[np.float32]) -> Mark:
 
 
 def _words_of(members: Sequence[_Taken], arrived: dict[int, NDArray[np.int32]]) -> Words:
-    """The rows of tensors that have one layout, in their order."""
+    """Returns the rows of tensors that have one layout, in their order."""
     runs = []
     for owner, alike in itertools.groupby(members, lambda taken: taken.place[0]):
         rows = [taken.place[1] + matrix for taken in alike for matrix in range(taken.plan.matrices)]
@@ -261,7 +263,7 @@ def _expert(name: str) -> tuple[str, int] | None:
 
 
 def _expert_ids(taken: _Taken, arrived: dict[int, NDArray[np.int32]]) -> tuple[int, ...] | None:
-    """Of a packed tensor. Those beyond the ones that its module knows of count down from -1."""
+    """The ids are those of a packed tensor. Those beyond the ones that its module knows of count down from -1."""
     if not taken.plan.is_packed:
         return None
     ids = taken.traits.experts

@@ -21,7 +21,7 @@ class ConstantCheck:
         return other
 
     def is_lost(self, name: str, rank: int, entry: Entry) -> bool:
-        """Of a tensor that `has_to_stay`."""
+        """This applies to a tensor that `has_to_stay`."""
         if entry.is_blank and (Mark.CHANGED in entry.marks or (_NEVER_BLANK.search(name) and entry.size > 1)):
             return True
         # The first sync may write what is in the state dict. An attribute at a new address was computed anew.

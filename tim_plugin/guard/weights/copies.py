@@ -21,7 +21,7 @@ _VISIBLE_ELEMENTS = 16
 
 
 class Status(enum.Enum):
-    """From worst to best."""
+    """The members are ordered from worst to best."""
 
     STALE = enum.auto()
     # It is derived from its sources, and nothing shows whether it follows them.
@@ -79,7 +79,7 @@ class CopyCheck:
         self._version = version
 
     def __call__(self, name: str, rank: int, entry: Entry) -> Copy | None:
-        """None if nothing shows that it is a copy."""
+        """Returns None if nothing shows that it is a copy."""
         seen = self._seen.get((name, rank))
         if entry.sources:
             entry = replace(entry, sources=self._ranks[rank].first_names(entry.sources))
@@ -101,7 +101,7 @@ class CopyCheck:
         return _Seen(entry.checksum, copy, True, {})
 
     def _behind(self, name: str, rank: int, entry: Entry, seen: _Seen | None) -> _Seen | None:
-        """For a tensor that once held its sources' values, and now does not."""
+        """This is for a tensor that once held its sources' values, and now does not."""
         sources = _known_sources(entry, seen)
         is_still = seen is not None and seen.checksum == entry.checksum
         version = seen.copy.version if seen and is_still else None
@@ -127,7 +127,10 @@ class CopyCheck:
         return _Seen(entry.checksum, Copy(status, sources, version, is_joined), True, {})
 
     def _guessed(self, name: str, rank: int, entry: Entry, seen: _Seen | None) -> _Seen | None:
-        """For a tensor that only its name ties to its sources. It is stale once all likely ones have moved far."""
+        """This is for a tensor that only its name ties to its sources.
+
+        It is stale once all likely ones have moved far.
+        """
         parameters = self._ranks[rank]
         is_declared = entry.sources and all(source in parameters.entries for source in entry.sources)
         if not (options := [entry.sources] if is_declared else parameters.guess(name, entry)):
@@ -150,7 +153,10 @@ def _sample(parameters: Parameters, sources: Sources) -> NDArray[np.float32]:
 
 
 def _has_moved(then: NDArray[np.float32], now: NDArray[np.float32], copy: Entry) -> bool:
-    """Whether the copy's own rounding could not have hidden it. A copy of whole numbers is taken to have 4 bits."""
+    """Returns whether the copy's own rounding could not have hidden it.
+
+    A copy of whole numbers is taken to have 4 bits.
+    """
     if then.shape != now.shape or (then != now).sum() < MOVED_SAMPLES:
         return False
     spacing = root_mean_square(then, now)

@@ -42,7 +42,10 @@ class DerivedCheck:
         ranks: Sequence[Fingerprint],
         version: int,
     ) -> list[Derived]:
-        """Of `params`, which are not `weights`. A constant with no known start is left out, unless it is lost."""
+        """It looks at `params`, which are not `weights`.
+
+        A constant with no known start is left out, unless it is lost.
+        """
         doubtful = {weight.memory for weight in weights if weight.outcome != Outcome.EQUAL}
         verified = {
             name for weight in weights if weight.memory not in doubtful for name in (weight.name, weight.memory)

@@ -17,7 +17,7 @@ WAITING = 1 << 20
 
 
 class DeviceSums:
-    """For the stacks of one layout on one device."""
+    """Holds the sums for the stacks of one layout on one device."""
 
     def __init__(self, layout: ChecksumLayout, device: torch.device) -> None:
         self._layout = layout
@@ -48,7 +48,7 @@ class DeviceSums:
         return self._words
 
     def _whole(self, stack: Tensor) -> tuple[Tensor, Tensor]:
-        """By matrix and dtype, the sum of each row and of each column."""
+        """Returns, by matrix and dtype, the sum of each row and of each column."""
         lines = []
         for dtype in self._layout.dtypes:
             hashed = sums.hashes(stack.to(dtype))

@@ -35,7 +35,7 @@ def segments(module: Any) -> tuple[int, ...]:
 
 
 def local_experts(module: Any) -> Sequence[int] | Tensor:
-    """By vLLM's map, SGLang's even split, or the range that exact mode gives a rank."""
+    """They follow from vLLM's map, SGLang's even split, or the range that exact mode gives a rank."""
     if held := vars(module).get("held_experts"):
         return held
     if isinstance(places := getattr(module, "_expert_map", None), Tensor):
@@ -47,7 +47,7 @@ def local_experts(module: Any) -> Sequence[int] | Tensor:
 
 
 def expert_order(module: Any, name: str) -> Mark:
-    """The order in which the module's kernel reads the halves of `w13_weight` and of its scales."""
+    """Returns the order in which the module's kernel reads the halves of `w13_weight` and of its scales."""
     if name == "gate_up_proj" and "expert_share" in vars(module):  # exact mode's
         return Mark.GATE_FIRST
     if not name.startswith("w13") or (method := getattr(module, "quant_method", None)) is None:
@@ -66,7 +66,7 @@ def expert_order(module: Any, name: str) -> Mark:
 
 
 def used_part(module: Any, name: str, values: Tensor) -> Tensor:
-    """A view of a parameter, as the trainer would hold this rank's share."""
+    """Returns a view of a parameter, as the trainer would hold this rank's share."""
     if name == "attn_sink" and values.shape == (getattr(module, "padded_heads", None),):
         # The output of the other heads is discarded, so dummy weights and a sleep may leave anything there.
         return values[: getattr(module, "n_local_heads", None)]
@@ -78,7 +78,7 @@ def used_part(module: Any, name: str, values: Tensor) -> Tensor:
 
 
 def derivation(module: Any, name: str, values: Tensor) -> Derivation | None:
-    """For the copies whose formulas are known."""
+    """This covers the copies whose formulas are known."""
     if (known := formula(module, name, values)) is None:
         return None
     if known.fits(values) and torch.equal(values, known.values.to(values.dtype)):
@@ -87,7 +87,7 @@ def derivation(module: Any, name: str, values: Tensor) -> Derivation | None:
 
 
 def formula(module: Any, name: str, values: Tensor) -> Formula | None:
-    """What the module's copy of this name should hold."""
+    """Returns what the module's copy of this name should hold."""
     weight = module._parameters.get("weight")
     if name == "_weight_fp32" and weight is not None and hasattr(module, "e_score_correction_bias"):
         return Formula("weight", weight.detach(), is_certain=True)
@@ -102,7 +102,7 @@ def formula(module: Any, name: str, values: Tensor) -> Formula | None:
 
 
 def _latent_copy(values: Tensor, weight: Tensor, is_of_values: bool, is_turned: bool) -> Tensor:
-    """Empty where the copy is not a plain part of the weight."""
+    """The result is empty where the copy is not a plain part of the weight."""
     if values.dim() != 3 or values.dtype != weight.dtype or weight.dim() != 2 or len(weight) % len(values):
         return torch.empty(0)
     heads, rows, _ = (values.mT if is_turned else values).shape

@@ -18,7 +18,7 @@ FP8 = "float8_e4m3fn"
 
 
 class Role(enum.IntEnum):
-    """How its module holds a tensor."""
+    """Says how its module holds a tensor."""
 
     PARAMETER = 0
     BUFFER = 1
@@ -89,22 +89,22 @@ class Entry:
 
     @property
     def own(self) -> Sums:
-        """The sums of its values as they are."""
+        """Returns the sums of its values as they are."""
         return self.sums[self.dtype]
 
     @property
     def checksum(self) -> int:
-        """Of all its values, in whatever order."""
+        """Returns a checksum of all its values, in whatever order."""
         return int(self.own.total.sum()) % MODULUS
 
     @property
     def is_blank(self) -> bool:
-        """Whether it looks like memory that nothing has written."""
+        """Returns whether it looks like memory that nothing has written."""
         return Mark.NAN in self.marks or not self.own.total.any()
 
     @property
     def is_uniform(self) -> bool:
-        """Whether it seems to hold a single value, which fits any layout and equals any other such tensor."""
+        """Returns whether it seems to hold a single value, which fits any layout and equals any other such tensor."""
         if not self.sample.size:
             return self.is_blank
         return not self.sample.min() < self.sample.max()
@@ -125,7 +125,7 @@ class Entry:
         return replace(self, sums=without_blocks, expert_groups=groups)
 
     def _groups_of(self, rows: list[int]) -> dict[str, Sums] | None:
-        """None unless `rows` are whole groups."""
+        """Returns None unless `rows` are whole groups."""
         if not self.expert_groups:
             return None
         size = len(self.sample) // len(next(iter(self.expert_groups.values())).rows)
@@ -136,7 +136,7 @@ class Entry:
 
 
 def restored_key(dtype: str) -> str:
-    """The key in `Entry.sums` for a weight that an engine quantises, and then holds or restores in `dtype`."""
+    """Returns the key in `Entry.sums` for a weight that an engine quantises, and then holds or restores in `dtype`."""
     return f"restored {dtype}"
 
 

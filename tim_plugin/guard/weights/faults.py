@@ -40,7 +40,7 @@ class Fault(NamedTuple):
 
 
 class Reason(str, enum.Enum):
-    """Why a tensor was neither proved nor found wrong."""
+    """Says why a tensor was neither proved nor found wrong."""
 
     NOT_SENT = "not sent"
     REORDERED = "the right values, in an order that the check does not know"

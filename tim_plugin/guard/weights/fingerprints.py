@@ -33,7 +33,7 @@ class Fingerprint:
         return cls(wire.decode(data))
 
     def to_text(self) -> str:
-        """Its bytes in Base64, for an engine whose messages are text."""
+        """Returns its bytes in Base64, for an engine whose messages are text."""
         return base64.b64encode(self.to_bytes()).decode()
 
     @classmethod

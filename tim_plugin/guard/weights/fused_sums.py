@@ -46,7 +46,7 @@ class FusedSums(DeviceSums):
 
 
 def sums_for(stack: Tensor, layout: ChecksumLayout) -> DeviceSums:
-    """Fused where that is known to give what torch does."""
+    """The sums are fused where that is known to give what torch does."""
     kernel = find_kernel(stack, layout)
     if kernel:
         return FusedSums(layout, stack.device, kernel)
@@ -61,7 +61,7 @@ def find_kernel(stack: Tensor, layout: ChecksumLayout) -> Kernel | None:
 
 @functools.cache
 def checked_kernel(device: torch.device, own: torch.dtype, dtypes: tuple[torch.dtype, ...]) -> Kernel | None:
-    """The kernel, once it has agreed with torch on this device. Wrong sums would stop a healthy run."""
+    """Returns the kernel, once it has agreed with torch on this device. Wrong sums would stop a healthy run."""
     layout = ChecksumLayout(*_PROBE[1:], own, dtypes, BLOCKS, _PROBE[1:2])
     stack = torch.randn(_PROBE, generator=torch.Generator().manual_seed(0), device="cpu").to(device, own)
 

@@ -22,7 +22,7 @@ from tim_plugin.guard.weights.sums import MODULUS, Array
 
 
 class Outcome(enum.IntEnum):
-    """From worst to best."""
+    """The members are ordered from worst to best."""
 
     UNKNOWN = 0  # the sizes fit no layout
     DIFFERS = 1
@@ -31,7 +31,10 @@ class Outcome(enum.IntEnum):
 
 
 class EmptyRanks(enum.Enum):
-    """Whether half of the ranks may hold nothing but padding. Their sums are those of a copy that was never loaded."""
+    """Says whether half of the ranks may hold nothing but padding.
+
+    Their sums are those of a copy that was never loaded.
+    """
 
     NEVER = enum.auto()
     POSSIBLE = enum.auto()
@@ -57,7 +60,7 @@ class Comparison(NamedTuple):
 
 
 def compare(parts: Sequence[Matrix], shards: Sequence[Matrix], rules: LayoutRules) -> Comparison:
-    """Under the layout that fits best."""
+    """Compares them under the layout that fits best."""
     if rules.is_up_first:
         parts = _up_first(parts)
     if len(parts) == 1 and all(_is_copy(shard, parts[0]) for shard in shards):  # most tensors, at a tenth of the cost
@@ -76,7 +79,9 @@ def compare(parts: Sequence[Matrix], shards: Sequence[Matrix], rules: LayoutRule
 
 
 def misplaced(parts: Sequence[Matrix], shards: Sequence[Matrix], rules: LayoutRules) -> NDArray[np.bool_] | None:
-    """`Comparison.wrong` under an even split that fits some matrices of the stack, other than zeros, and not all."""
+    """Returns `Comparison.wrong` under an even split that fits some matrices of the stack, other than zeros, and not
+    all.
+    """
     if rules.is_up_first:
         parts = _up_first(parts)
     held = _totals(shards)
@@ -89,7 +94,7 @@ def misplaced(parts: Sequence[Matrix], shards: Sequence[Matrix], rules: LayoutRu
 
 
 def has_same_values(parts: Sequence[Matrix], shards: Sequence[Matrix]) -> NDArray[np.bool_]:
-    """For each matrix of the stack, whether all ranks together hold whole copies of each part, and padding."""
+    """Returns, for each matrix of the stack, whether all ranks together hold whole copies of each part, and padding."""
     held = _totals(shards).sum(0)
     room = sum(shard.size for shard in shards)
     best = np.zeros(len(held), bool)
@@ -134,7 +139,7 @@ def _rank(comparison: Comparison) -> tuple[Outcome, int]:
 
 
 def _as_one(parts: Sequence[Matrix], shards: Sequence[Matrix], rules: LayoutRules) -> Comparison:
-    """With one layout for all ranks."""
+    """Compares with one layout for all ranks."""
     best = _uniform(Outcome.UNKNOWN, shards)
     by_split = (_as_split(*candidate) for candidate in _candidates(parts, shards))
     for comparison in itertools.chain(by_split, _end_to_end(parts, shards, rules)):
@@ -145,7 +150,10 @@ def _as_one(parts: Sequence[Matrix], shards: Sequence[Matrix], rules: LayoutRule
 
 
 def _as_copies(parts: Sequence[Matrix], shards: Sequence[Matrix], rules: LayoutRules) -> Comparison | None:
-    """With the ranks as several copies of one layout, each judged by itself. None unless one of them is right."""
+    """Compares with the ranks as several copies of one layout, each judged by itself.
+
+    None unless one of them is right.
+    """
     contents = [(shard.shape, shard.sums.total.tobytes(), shard.sums.moments.tobytes()) for shard in shards]
     sent = sum(part.size for part in parts)
     is_whole: dict[object, bool] = {}
@@ -175,7 +183,7 @@ def _as_copies(parts: Sequence[Matrix], shards: Sequence[Matrix], rules: LayoutR
 
 
 def _deals(ranks: int) -> Iterator[list[list[int]]]:
-    """The ranks of each copy. A run of neighbours holds the same, and the whole repeats after a period."""
+    """Yields the ranks of each copy. A run of neighbours holds the same, and the whole repeats after a period."""
     for period in divisors(ranks):
         for run in divisors(period):
             if period // run < ranks and (run == 1 or run < period):
@@ -186,7 +194,10 @@ def _deals(ranks: int) -> Iterator[list[list[int]]]:
 def _candidates(
     parts: Sequence[Matrix], shards: Sequence[Matrix]
 ) -> list[tuple[Sequence[Matrix], Split, Sequence[Matrix]]]:
-    """Each even split, with what it splits and into what. Shards count as turned only if they do not fit upright."""
+    """Returns each even split, with what it splits and into what.
+
+    Shards count as turned only if they do not fit upright.
+    """
     upright = _splits_into(parts, shards)
     if any(not split.padding for _, split, _ in upright):
         return upright
@@ -224,7 +235,7 @@ def _as_split(parts: Sequence[Matrix], split: Split, shards: Sequence[Matrix]) -
 
 
 def _are_traded(parts: Sequence[Matrix], shards: Sequence[Matrix]) -> bool:
-    """Whether they are the shards of an even split, on the wrong ranks."""
+    """Returns whether they are the shards of an even split, on the wrong ranks."""
     held = _totals(shards)
     options = [expected_totals(pieces, split, len(shards)) for pieces, split, _ in _candidates(parts, shards)]
     if any((held == expected).all() for expected in options):
@@ -233,7 +244,7 @@ def _are_traded(parts: Sequence[Matrix], shards: Sequence[Matrix]) -> bool:
 
 
 def _end_to_end(parts: Sequence[Matrix], shards: Sequence[Matrix], rules: LayoutRules) -> Iterator[Comparison]:
-    """For uneven shards, zeros at the end, and more ranks than the parts' blocks can tell apart."""
+    """This is for uneven shards, zeros at the end, and more ranks than the parts' blocks can tell apart."""
     sent = sum(part.size for part in parts)
     room = sum(shard.size for shard in shards)
     held = _totals(shards)
@@ -269,7 +280,9 @@ def _joined(matrices: Sequence[Matrix], axis: int) -> Array:
 
 
 def _interleaved(parts: Sequence[Matrix], shards: Sequence[Matrix]) -> Array:
-    """The moments of the whole, if each of its segments is split over the ranks, with any padding at its end."""
+    """Returns the moments of the whole, if each of its segments is split over the ranks, with any padding at its
+    end.
+    """
     count = len(shards[0].segments)
     heights = [height for part in parts for height in part.segments]
     if len(heights) != count:

@@ -107,7 +107,7 @@ def _is_kept(prefix: str, name: str, values: Tensor) -> bool:
 
 
 def _memory(values: Tensor | None) -> int | None:
-    """None for a subclass, which may have no memory of its own."""
+    """Returns None for a subclass, which may have no memory of its own."""
     if values is None or type(values).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return None
     return values.untyped_storage().data_ptr() or None

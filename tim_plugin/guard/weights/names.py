@@ -54,7 +54,7 @@ class Source(NamedTuple):
 
 @functools.lru_cache(1 << 16)
 def plain(name: str) -> str:
-    """The name as both sides would spell it."""
+    """Returns the name as both sides would spell it."""
     name = ".".join(part for part in plain_name(name).split(".") if part not in _WRAPPERS)
     for pattern, spelling in _SPELLINGS:
         name = pattern.sub(spelling, name)
@@ -66,12 +66,12 @@ def is_constant(name: str) -> bool:
 
 
 def is_scale(name: str) -> bool:
-    """Whether it holds the scales of a quantised weight."""
+    """Returns whether it holds the scales of a quantised weight."""
     return bool(_SCALE.search(name))
 
 
 def scaled_weights(scale: str) -> list[str]:
-    """The names that the weight of `scale` may have."""
+    """Returns the names that the weight of `scale` may have."""
     if scale.endswith(".scales"):
         return [scale.removesuffix("scales") + "qweight"]
     stem = scale.rpartition("_scale")[0]
@@ -83,13 +83,13 @@ def is_adapter(name: str) -> bool:
 
 
 def across_layers(name: str) -> str:
-    """One name for the same tensor of every layer."""
+    """Returns one name for the same tensor of every layer."""
     return re.sub(r"\.\d+\.", ".*.", name)
 
 
 @functools.lru_cache(4)
 def match(sent: tuple[str, ...], held: tuple[str, ...]) -> dict[str, Source]:
-    """For each of `held` that has a counterpart."""
+    """Returns a match for each of `held` that has a counterpart."""
     by_plain = defaultdict(list)
     for name in sent:
         by_plain[plain(name)].append(name)

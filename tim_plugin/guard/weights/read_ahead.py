@@ -33,7 +33,7 @@ class ReadAhead:
         self._readings = WeakTensorKeyDictionary()
 
     def place_of(self, matrix: Tensor, layout: ChecksumLayout) -> Place | None:
-        """None if `matrix` has to be read by itself."""
+        """Returns None if `matrix` has to be read by itself."""
         packed = matrix._base
         if packed is None or not _is_run_of(packed, matrix, layout):
             return None
@@ -55,7 +55,9 @@ class ReadAhead:
 
 
 def _is_run_of(packed: Tensor, matrix: Tensor, layout: ChecksumLayout) -> bool:
-    """Whether `matrix` is whole rows of one of the matrices in `packed`, as an expert's gate is of `gate_up_proj`."""
+    """Returns whether `matrix` is whole rows of one of the matrices in `packed`, as an expert's gate is of
+    `gate_up_proj`.
+    """
     if packed.dim() != 3 or type(packed) is not type(matrix) or packed.dtype != matrix.dtype or packed.is_inference():
         return False
     _, height, width = packed.shape

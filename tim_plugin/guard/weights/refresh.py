@@ -23,7 +23,7 @@ def confirm_formulas(model: nn.Module, tensors: Iterable[ModelTensor]) -> None:
 
 @torch.inference_mode()  # engines make most of these copies in that mode
 def refresh_copies(model: nn.Module, joins: Joins) -> None:
-    """Those with a formula, and the `joins`. It allocates no more than one layer's routers."""
+    """Refreshes the copies with a formula, and the `joins`. It allocates no more than one layer's routers."""
     confirmed = _confirmed.get(model, ())
     tensors = {tensor.name: tensor for tensor in tensors_of(model)}
     for name, values, traits in tensors.values():

@@ -10,7 +10,7 @@ from tim_plugin.guard.weights.sharded import ShardedParam
 
 
 def codes_and_scales(params: Sequence[ShardedParam]) -> Iterator[tuple[ShardedParam, ShardedParam]]:
-    """Each quantised weight with its scales, where some rank holds both."""
+    """Yields each quantised weight with its scales, where some rank holds both."""
     by_rank = {(param.name, rank): param for param in params for rank in param.shards if _holds_codes(param)}
     if not by_rank:
         return

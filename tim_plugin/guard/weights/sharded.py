@@ -50,7 +50,7 @@ class ShardedParam:
 
     @property
     def memory(self) -> str:
-        """One name for all that share its memory."""
+        """Returns one name for all that share its memory."""
         return self.first.same_as or self.name
 
     @functools.cached_property
@@ -60,14 +60,16 @@ class ShardedParam:
 
     @property
     def wrong_expert(self) -> int | None:
-        """The first, where that is known."""
+        """Returns the first, where that is known."""
         if not self.first.experts or (self.wrong_ranks and not self.wrong_places):
             return None
         return self.first.experts[min(self.wrong_places, default=0)]
 
     @property
     def has_open_order(self) -> bool:
-        """Whether it has experts' gate and up projections, and nothing says which of them its kernel takes first."""
+        """Returns whether it has experts' gate and up projections, and nothing says which of them its kernel takes
+        first.
+        """
         return "w13" in self.name and not self.first.marks & (Mark.GATE_FIRST | Mark.UP_FIRST)
 
     def ranks_marked(self, mark: Mark) -> list[int]:
@@ -77,7 +79,7 @@ class ShardedParam:
         return bool(self.parts) and all(key in part.sums for part in self.parts)
 
     def compare(self, dtype: str) -> Comparison | None:
-        """With what was sent rounded to `dtype`, or quantised. None if its fingerprint lacks those sums."""
+        """Compares with what was sent rounded to `dtype`, or quantised. None if its fingerprint lacks those sums."""
         keys = [_rounding(part.dtype, dtype) for part in self.parts]
         keyed = list(zip(self.parts, keys, strict=True))
         if not all(key in part.sums for part, key in keyed) or not self.first.size:
@@ -119,7 +121,7 @@ def _paired(name: str, shards: Shards, source: Source | None, sent: Mapping[str,
 
 
 def _compared(name: str, shards: Shards, source: Source, sent: Mapping[str, Entry]) -> ShardedParam:
-    """With the sent tensors, the order and the rounding that fit best."""
+    """Compares with the sent tensors, the order and the rounding that fit best."""
     unpaired = ShardedParam(name, shards)
     if unpaired.has_open_order:
         orders = [False, True]
@@ -141,7 +143,7 @@ def _compared(name: str, shards: Shards, source: Source, sent: Mapping[str, Entr
 
 
 def _keys(param: ShardedParam) -> list[str]:
-    """The sums to compare with. An engine may leave a weight unquantised that its scheme covers."""
+    """Returns the sums to compare with. An engine may leave a weight unquantised that its scheme covers."""
     dtype = param.first.dtype
     if param.has_sums(restored_key(dtype)):
         return [restored_key(dtype), dtype]
@@ -190,7 +192,10 @@ def _placements(shards: Shards, sent: tuple[int, ...] | None) -> Iterator[Shards
 
 
 def _cohorts(shards: Shards, sent: tuple[int, ...] | None) -> list[Shards]:
-    """The ranks that hold the same experts. Those that were not sent, such as a fused shared one, come apart."""
+    """Returns the ranks that hold the same experts.
+
+    Those that were not sent, such as a fused shared one, come apart.
+    """
     cohorts: dict[object, Shards] = defaultdict(dict)
     known = set(sent or ())
     for rank, shard in shards.items():

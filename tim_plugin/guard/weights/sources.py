@@ -43,14 +43,17 @@ def may_be_copy(name: str, entry: Entry) -> bool:
 
 
 class Parameters:
-    """Those of one rank at one time."""
+    """Holds the parameters of one rank at one time."""
 
     def __init__(self, entries: Mapping[str, Entry]) -> None:
         self.entries = entries
 
     @functools.cached_property
     def _by_module(self) -> dict[str, list[str]]:
-        """Each module's parameters, with those of all modules below it. One with several names has its first."""
+        """Returns each module's parameters, with those of all modules below it.
+
+        One with several names has its first.
+        """
         found: dict[str, dict[str, None]] = defaultdict(dict)
         for name, entry in self.entries.items():
             if entry.role == Role.PARAMETER and entry.size:
@@ -59,7 +62,7 @@ class Parameters:
         return {path: list(names) for path, names in found.items()}
 
     def are_under(self, name: str) -> bool:
-        """Whether the module that holds `name` has parameters, at any depth."""
+        """Returns whether the module that holds `name` has parameters, at any depth."""
         return name.rpartition(".")[0] in self._by_module
 
     def first_names(self, sources: Sources) -> Sources:
@@ -67,7 +70,7 @@ class Parameters:
         return tuple((name in self.entries and self.entries[name].same_as) or name for name in sources)
 
     def find(self, name: str, entry: Entry, likely: Sources = ()) -> SourceMatch | None:
-        """The parameters whose values `entry` holds. `likely` are tried first."""
+        """Returns the parameters whose values `entry` holds. `likely` are tried first."""
         others: Iterable[tuple[str, ...]] = ()
         if not entry.is_uniform:
             others = itertools.chain(self._fitting(name, entry), self._smaller(name, entry))
@@ -78,7 +81,10 @@ class Parameters:
         return None
 
     def guess(self, name: str, entry: Entry) -> list[Sources]:
-        """The equally likely sources of a tensor whose name says that it is derived. Its size alone says nothing."""
+        """Returns the equally likely sources of a tensor whose name says that it is derived.
+
+        Its size alone says nothing.
+        """
         words = _words(_own_name(name))
         says_copy = bool(words & _COPY_WORDS)
         options = list(self._fitting(name, entry))
@@ -99,7 +105,9 @@ class Parameters:
         return bool(words & known) and (has_its_shape or _spells(words, known))
 
     def _neighbours(self, name: str) -> list[str]:
-        """The parameters of the nearest module above `name` that has any, and those of its parent if they are few."""
+        """Returns the parameters of the nearest module above `name` that has any, and those of its parent if they are
+        few.
+        """
         nearest, *further = [self._by_module[path] for path in _paths_above(name) if path in self._by_module] or [[]]
         wider = next((names for names in further if len(names) > len(nearest)), [])
         if len(wider) <= _MOST_NEIGHBOURS:
@@ -107,7 +115,7 @@ class Parameters:
         return nearest
 
     def _fitting(self, name: str, entry: Entry) -> Iterator[Sources]:
-        """The sets of neighbours that have as many elements as `entry`."""
+        """Yields the sets of neighbours that have as many elements as `entry`."""
         neighbours = self._neighbours(name)
         if len(neighbours) <= _MOST_NEIGHBOURS:
             sizes = tuple(self.entries[source].size for source in neighbours)
@@ -122,7 +130,7 @@ class Parameters:
                 yield tuple(sources)
 
     def _smaller(self, name: str, entry: Entry) -> Iterator[Sources]:
-        """For a copy that is padded with zeros."""
+        """This is for a copy that is padded with zeros."""
         neighbours = self._neighbours(name)[:_MOST_NEIGHBOURS]
         yield from ((source,) for source in neighbours if entry.size / 2 <= self.entries[source].size < entry.size)
 
@@ -147,7 +155,7 @@ def _subsets(sizes: tuple[int, ...], total: int) -> list[tuple[int, ...]]:
 
 
 def _most_alike(name: str, options: list[Sources]) -> list[Sources]:
-    """Those whose names share the most words with `name`, counting what all of a set's members share."""
+    """Returns those whose names share the most words with `name`, counting what all of a set's members share."""
     words = _words(_own_name(name))
     scores = [min(len(words & _source_words(name, (source,))) for source in sources) for sources in options]
     best = max(scores, default=0)
@@ -155,24 +163,26 @@ def _most_alike(name: str, options: list[Sources]) -> list[Sources]:
 
 
 def _spells(words: frozenset[str], known: set[str]) -> bool:
-    """Whether each word is known, or is several known ones, as qkv is."""
+    """Returns whether each word is known, or is several known ones, as qkv is."""
     pattern = re.compile(f"({'|'.join(known)})+")
     return all(pattern.fullmatch(word) for word in words)
 
 
 def _paths_above(name: str) -> list[str]:
-    """Nearest first, down to the model itself."""
+    """The nearest comes first, and the model itself last."""
     parts = name.split(".")
     return [".".join(parts[:end]) for end in range(len(parts) - 1, -1, -1)]
 
 
 def _own_name(name: str) -> str:
-    """Without its place in a list."""
+    """Returns the name without its place in a list."""
     return re.sub(r"(\.\d+)+$", "", name).rpartition(".")[2]
 
 
 def _source_words(name: str, sources: Sources) -> set[str]:
-    """The words of each source's own name and of the modules above it, up to the first that it shares with `name`."""
+    """Returns the words of each source's own name and of the modules above it, up to the first that it shares with
+    `name`.
+    """
     words: set[str] = set()
     for source in sources:
         shared = next(path for path in _paths_above(source) if not path or name.startswith(f"{path}."))

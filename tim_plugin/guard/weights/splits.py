@@ -35,7 +35,10 @@ class Matrix(NamedTuple):
         return self._replace(shape=self.shape[::-1], sums=self.sums.turned(), segments=self.shape[1:])
 
     def halves(self) -> list["Matrix"] | None:
-        """Its two equal segments, such as gate and up. Their moments are right only in sum, so they split alike."""
+        """Returns its two equal segments, such as gate and up.
+
+        Their moments are right only in sum, so they split alike.
+        """
         height = self.shape[0] // 2
         runs = self.sums.segments if self.sums.rows.shape[1] % 2 else self.sums.rows
         if self.segments != (height, height) or runs.shape[1] % 2:
@@ -67,7 +70,9 @@ def divisors(number: int) -> list[int]:
 
 
 def even_splits(parts: Sequence[Matrix], shards: Sequence[Matrix]) -> list[Split]:
-    """Those whose pieces fit into a shard, one below the other, and that the parts' blocks are fine enough to show."""
+    """Returns the splits whose pieces fit into a shard, one below the other, and that the parts' blocks are fine enough
+    to show.
+    """
     if len(parts) > MOST_PARTS or len({shard.shape for shard in shards}) > 1:
         return []
     blocks = tuple((part.sums.rows.shape[1], part.sums.columns.shape[1]) for part in parts)
@@ -98,7 +103,7 @@ def _piece(shape: Shape, axis: int, count: int) -> Shape:
 
 
 def expected_totals(parts: Sequence[Matrix], split: Split, ranks: int) -> Array:
-    """For each rank and each matrix of the stack, without the padding."""
+    """Returns the totals for each rank and each matrix of the stack, without the padding."""
     totals = []
     for part, count in zip(parts, split.counts, strict=True):
         places = np.arange(ranks) % split.period * count // split.period
@@ -107,7 +112,10 @@ def expected_totals(parts: Sequence[Matrix], split: Split, ranks: int) -> Array:
 
 
 def expected_moments(parts: Sequence[Matrix], split: Split, shards: Sequence[Matrix], fill: int) -> Iterator[Array]:
-    """The sum of all ranks' moments, for each place where the padding may be. `fill` is the hash of its value."""
+    """Yields the sum of all ranks' moments, for each place where the padding may be.
+
+    `fill` is the hash of its value.
+    """
     shard = shards[0]
     ranks = len(shards)
     for tops in _tops(split, shard):
@@ -128,7 +136,7 @@ def _piece_totals(part: Matrix, axis: int, count: int) -> Array:
 
 
 def _tops(split: Split, shard: Matrix) -> set[tuple[int, ...]]:
-    """The first row of each piece: with all padding at the end, or with each piece in a segment of its own."""
+    """Returns the first row of each piece: with all padding at the end, or with each piece in a segment of its own."""
     options = [[height for height, _ in split.pieces]]
     if split.padding:
         count = len(split.pieces)

@@ -94,7 +94,7 @@ def marked(model: nn.Module, tensors: Sequence[ModelTensor], entries: dict[str, 
 
 
 def _address(values: Tensor) -> _Address | None:
-    """None for an empty tensor, and for a subclass, which may have no memory of its own."""
+    """Returns None for an empty tensor, and for a subclass, which may have no memory of its own."""
     if type(values).__torch_dispatch__ is not Tensor.__torch_dispatch__ or not values.numel():
         return None
     if values.is_cpu:

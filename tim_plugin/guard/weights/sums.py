@@ -21,7 +21,7 @@ Array = NDArray[np.int64]
 
 
 class Sums(NamedTuple):
-    """Of the elements' hashes, modulo 2³². Each array has a row for each matrix."""
+    """These are sums of the elements' hashes, modulo 2³². Each array has a row for each matrix."""
 
     # Weighted by the element's row, and by its column.
     moments: Array
@@ -45,7 +45,10 @@ class Sums(NamedTuple):
 
 
 class ChecksumLayout(NamedTuple):
-    """Which sums are taken of a matrix. They come as 32-bit words: `Sums` for each of `dtypes`, then the sample."""
+    """Says which sums are taken of a matrix.
+
+    They come as 32-bit words: `Sums` for each of `dtypes`, then the sample.
+    """
 
     height: int
     width: int
@@ -56,7 +59,7 @@ class ChecksumLayout(NamedTuple):
 
     @property
     def spans(self) -> tuple[int, int, int, int]:
-        """The words in each field of `Sums`."""
+        """Returns the words in each field of `Sums`."""
         return 2, math.gcd(self.height, self.blocks), math.gcd(self.width, self.blocks), len(self.segments)
 
     @property
@@ -65,7 +68,10 @@ class ChecksumLayout(NamedTuple):
 
 
 def hashes(values: Tensor) -> Tensor:
-    """2b² + b of each element's bits b. No two values share one, zero has 0, and a wider dtype changes nothing."""
+    """Returns 2b² + b of each element's bits b.
+
+    No two values share one, zero has 0, and a wider dtype changes nothing.
+    """
     if values.dtype == torch.bfloat16:
         bits = values.view(torch.int16).int()
     elif values.is_floating_point():

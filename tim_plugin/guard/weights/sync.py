@@ -91,7 +91,7 @@ class SyncCheck:
         return self._name
 
     def fork(self, name: str) -> "SyncCheck":
-        """For another engine, which has held the same as this one so far."""
+        """Returns a copy for another engine, which has held the same as this one so far."""
         other = SyncCheck(name)
         other._syncs = self._syncs
         other._base = self._base
@@ -100,7 +100,7 @@ class SyncCheck:
         return other
 
     def _is_weight(self, param: ShardedParam) -> bool:
-        """A buffer or an attribute is one if it is sent."""
+        """A buffer or an attribute counts as one if it is sent."""
         if param.first.role == Role.PARAMETER or param.is_sure:
             return True
         if param.first.role == Role.ATTRIBUTE or param.first.sources or not param.parts:
@@ -155,7 +155,9 @@ def _moved(params: Sequence[ShardedParam]) -> list[Fault]:
 
 
 def _unread_experts(weights: Sequence[ShardedParam]) -> Iterator[tuple[str, int]]:
-    """The bytes of the experts that were sent and that none of the ranks has, as when some ranks were not read."""
+    """Yields the bytes of the experts that were sent and that none of the ranks has, as when some ranks were not
+    read.
+    """
     by_name = defaultdict(list)
     for param in weights:
         if param.sent_experts:

@@ -104,7 +104,7 @@ class MessagesRequest(ApiRequest):
         )
 
     def _start(self, session: Session) -> AnthropicConversation:
-        """The messages before the request's own, and the tools. A thread that goes on sends neither again."""
+        """Returns the messages before the request's own, and the tools. A thread that goes on sends neither again."""
         if self.thread and self.thread.type == "continue":
             if not (stored := session.stored(self.thread.previous_message_id)):
                 raise ApiError(404, "This session has no thread with that previous_message_id.", _NO_THREAD)

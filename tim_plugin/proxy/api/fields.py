@@ -60,7 +60,7 @@ _HARMLESS = {
 
 
 def check_other(name: str, value: object) -> None:
-    """For a field that a protocol's request does not have."""
+    """This is called for a field that a protocol's request does not have."""
     if name in REFUSED:
         neutral, reason = REFUSED[name]
         if value not in neutral:

@@ -104,7 +104,7 @@ class ChatCompletionRequest(ApiRequest):
                     call.function.arguments = model_arguments(session, call.id, "custom", call.function.arguments)
 
     def _message(self, reply: Reply) -> Json:
-        """With each call in the form of the tool that it calls."""
+        """Each call takes the form of the tool that it calls."""
         message = reply.message()
         if self.functions and reply.calls:
             message["function_call"] = message.pop("tool_calls")[0]["function"]
@@ -137,7 +137,7 @@ class ChatCompletionRequest(ApiRequest):
 
 
 def tool_choice(given: str | Json) -> tuple[object, list[ToolKey] | None]:
-    """The mode, and the tools that it allows. The Responses API has the same with less nesting."""
+    """Returns the mode, and the tools that it allows. The Responses API has the same with less nesting."""
     if isinstance(given, str):
         return given, None
     kind = given.get("type", "function")

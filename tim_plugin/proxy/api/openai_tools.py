@@ -90,7 +90,7 @@ class _Definition(BaseModel):
 
 
 def read_tools(definitions: Sequence[Json], param: str) -> list[Tool]:
-    """From the Responses API's definitions. A hosted tool is refused, unless the model can do without it."""
+    """Reads the Responses API's definitions. A hosted tool is refused, unless the model can do without it."""
     hosted_web = [given for given in definitions if str(given.get("type")).startswith(_WEB_SEARCH)]
     tools: list[Tool] = []
     for index, given in enumerate(definitions):
@@ -113,7 +113,7 @@ def custom_tool(given: Json, param: str, where: str) -> Tool:
 
 
 def client_arguments(kind: str, arguments: Mapping[str, Any]) -> Json:
-    """The arguments that the client's type of call has a place for, with those that it cannot do without."""
+    """Returns the arguments that the client's type of call has a place for, with those that it cannot do without."""
     if kind == "custom":
         return {"input": arguments.get("input")}
     if kind not in _PREDEFINED:
@@ -129,7 +129,9 @@ def client_arguments(kind: str, arguments: Mapping[str, Any]) -> Json:
 
 
 def model_arguments(session: Session, call_id: str, kind: str, sent: Mapping[str, Any]) -> Json:
-    """Of a call that the client sends back: as the model wrote them, unless the client has changed them."""
+    """Returns the arguments of a call that the client sends back, as the model wrote them unless the client changed
+    them.
+    """
     arguments = client_arguments(kind, sent)
     call = session.history.echoes.call(call_id)
     if call and client_arguments(kind, call.arguments) == arguments:

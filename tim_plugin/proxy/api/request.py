@@ -79,14 +79,14 @@ class ApiRequest(BaseModel):
         return request, chat_request
 
     def to_chat_request(self, session: Session) -> ChatRequest:
-        """Less the fields of this class."""
+        """The fields of this class are left out."""
         raise NotImplementedError
 
     def answer(self, model: str, turns: Sequence[Turn], template: Template) -> Json:
         raise NotImplementedError
 
     def events(self, whole: Json) -> bytes:
-        """The stream that adds up to the reply `whole`."""
+        """Returns the stream that adds up to the reply `whole`."""
         raise NotImplementedError
 
 
@@ -99,7 +99,7 @@ def named_events(events: Iterable[Json]) -> bytes:
 
 
 def parse(model: type[_Model], given: object, param: str, where: str) -> _Model:
-    """A part of the request's `param`, in which null is no value. `where` names the part in an error."""
+    """Returns a part of the request's `param`, in which null is no value. `where` names the part in an error."""
     if isinstance(given, dict):
         given = {key: value for key, value in given.items() if value is not None}
     try:
@@ -113,7 +113,10 @@ def parse(model: type[_Model], given: object, param: str, where: str) -> _Model:
 def choose_tools(
     tools: list[Json], mode: object, names: Sequence[object] | None = None
 ) -> tuple[list[Json], list[str]]:
-    """The tools to show, and those of which one has to be called. `names` are the ones that the request allows."""
+    """Returns the tools to show, and those of which one has to be called.
+
+    `names` are the ones that the request allows.
+    """
     for index, tool in enumerate(tools):
         function = tool.get("function")
         if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
@@ -134,7 +137,7 @@ def choose_tools(
 
 
 def output_schema(form: Mapping[str, Any], param: str) -> Json | None:
-    """From a `response_format` or its like, with the schema in it or one level down."""
+    """Reads the schema from a `response_format` or its like, with the schema in it or one level down."""
     kind = form.get("type", "text")
     nested = form.get("json_schema")
     if kind in ("text", "json_object"):

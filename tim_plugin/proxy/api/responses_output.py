@@ -32,7 +32,7 @@ def item_id(prefix: str, response_id: str, part: str) -> str:
 
 
 def locate_item(identity: str) -> tuple[str, str]:
-    """The response's id and the part."""
+    """Returns the response's id and the part."""
     response, _, part = identity.partition("_")[2].partition("_")
     return RESPONSE_PREFIX + response, part
 

@@ -31,7 +31,7 @@ class Tool:
     is_deferred: bool = False
 
     def as_function(self, name: str) -> Json:
-        """As chat templates take it."""
+        """Returns it as chat templates take it."""
         function = {"name": name, "description": self.description, "parameters": self.parameters}
         return {"type": "function", "function": function | ({"strict": True} if self.strict else {})}
 
@@ -85,11 +85,11 @@ class Toolbox:
 
     @property
     def known(self) -> list[Tool]:
-        """With those that are deferred or have been removed."""
+        """This includes tools that are deferred or have been removed."""
         return list(self._tools.values())
 
     def name_of(self, key: ToolKey) -> str:
-        """The model's name for a tool."""
+        """Returns the model's name for a tool."""
         return self._names.get(key, key.name)
 
     def names_of(self, keys: Iterable[ToolKey]) -> list[str]:
@@ -101,7 +101,10 @@ class Toolbox:
         return names
 
     def key_of(self, name: str) -> ToolKey:
-        """After `choose`. A call of a tool that the model was not offered goes to the client as a function's."""
+        """Call this after `choose`.
+
+        A call of a tool that the model was not offered goes to the client as a function's.
+        """
         return self._tools[name].key if name in self._chosen else ToolKey(name)
 
     def choose(self, mode: object, names: Sequence[object] | None) -> Choice:

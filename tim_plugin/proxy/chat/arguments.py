@@ -20,7 +20,7 @@ def skip_space(text: str, at: int) -> int:
 
 class Arguments(Protocol):
     def read(self, text: str, at: int, schema: Any) -> tuple[dict[str, object], int]:
-        """The arguments that start at `at`, and where they end."""
+        """Returns the arguments that start at `at`, and where they end."""
 
 
 class JsonArguments:

@@ -37,7 +37,7 @@ class Codec:
         )
 
     def escape(self, text: str) -> str:
-        """Such that a special token spelled out in it is encoded as ordinary text."""
+        """Escapes text so that a special token spelled out in it is encoded as ordinary text."""
         return self.reserved.sub(lambda match: match[0][0] + BREAK + match[0][1:], text)
 
     def encode(self, text: str, starts_prompt: bool = False) -> tuple[int, ...]:
@@ -52,12 +52,12 @@ class Codec:
         return tuple(ids)
 
     def encode_alone(self, text: str) -> tuple[int, ...]:
-        """A whole prompt, with any token that the tokenizer starts one with, unless the text has it."""
+        """Returns a whole prompt, with any token that the tokenizer starts one with, unless the text has it."""
         has_start = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
         return tuple(self.tokenizer.encode(text, add_special_tokens=not has_start, verbose=False))
 
     def exceeds(self, text: str, tokens: int) -> bool:
-        """Whether `text` is sure to take more than `tokens`. It reads no further than it has to."""
+        """Returns whether `text` is sure to take more than `tokens`. It reads no further than it has to."""
         if len(text) <= max(tokens, _BLOCK):
             return False
         start = 0
@@ -80,7 +80,7 @@ def _any_of(texts: Collection[str]) -> re.Pattern[str]:
 
 
 def shared_items(left: Sequence[object], right: Sequence[object]) -> int:
-    """The length of their common start."""
+    """Returns the length of their common start."""
     pairs = enumerate(zip(left, right, strict=False))
     return next((index for index, (a, b) in pairs if a is not b and a != b), min(len(left), len(right)))
 

@@ -59,7 +59,7 @@ class Echoes:
         self._calls: dict[str, Call] = {}
 
     def name_calls(self, reply: Reply) -> None:
-        """With the ids that the model wrote, unless it repeats one: agents take that for a repeated call."""
+        """Names them with the ids that the model wrote, unless it repeats one: agents take that for a repeated call."""
         for call in reply.calls:
             # Nine letters and digits, as some templates demand.
             if call.id and call.id not in self._calls:
@@ -76,7 +76,7 @@ class Echoes:
         self._calls.update(zip(reply.call_ids, reply.calls, strict=True))
 
     def call(self, identity: str) -> Call | None:
-        """The call that the client got under this id."""
+        """Returns the call that the client got under this id."""
         return self._calls.get(identity)
 
     def read(self, message: Message) -> Said:
@@ -90,7 +90,7 @@ class Echoes:
         return said
 
     def trace(self, said: Sequence[Said]) -> tuple[str, list[Echo | None]]:
-        """The digest of the messages, and each one's echo."""
+        """Returns the digest of the messages, and each one's echo."""
         digests = _digests(said)
         echoes: list[Echo | None] = [None] * len(said)
         for index in reversed(range(len(said))):
@@ -103,7 +103,7 @@ class Echoes:
         return digests[-1], echoes
 
     def goes_on(self, messages: Sequence[Message]) -> bool:
-        """Whether an assistant message is one of the replies, or stands where one was given."""
+        """Returns whether an assistant message is one of the replies, or stands where one was given."""
         said = [self.read(message) for message in messages]
         answered = {source.digest for source in self._sources}
         return any(
@@ -140,7 +140,7 @@ def parsed(arguments: object) -> object:
 
 
 def _digests(said: Sequence[Said]) -> list[str]:
-    """Of the messages before each one, and then of all."""
+    """Returns the digests of the messages before each one, and then of all."""
     running = blake2b(digest_size=12)
     digests = [""]
     for one in said:

@@ -79,7 +79,10 @@ class ChatHistory:
         self._encoded |= prompt.encoded
 
     def _write(self, said: Said, echo: Echo | None, index: int, call_ids: dict[str, str]) -> dict[str, object]:
-        """The message as the template gets it. `call_ids` maps the client's ids to those that the model wrote."""
+        """Returns the message as the template gets it.
+
+        `call_ids` maps the client's ids to those that the model wrote.
+        """
         template = self._template
         message = said.message
         style = self._template.tool_style
@@ -119,7 +122,7 @@ class ChatHistory:
     def _marked_calls(
         self, message: Message, reply: Reply, index: int, call_ids: dict[str, str]
     ) -> list[tuple[str, str, object]]:
-        """With their own names and ids, by which templates label the results."""
+        """Returns the calls with their own names and ids, by which templates label the results."""
         style = self._template.tool_style
         calls = list[tuple[str, str, object]]()
         assert style
@@ -136,7 +139,7 @@ class ChatHistory:
         return calls if style.is_parallel else calls[:1]
 
     def _splice(self, before: str, kind: str, echo: Echo, prompt: Prompt) -> tuple[str, Ids]:
-        """The text before a reply, less what the model wrote itself, and the reply's tokens."""
+        """Returns the text before a reply, less what the model wrote itself, and the reply's tokens."""
         template = self._template
         reply = echo.source.reply
         if kind == "c":
@@ -160,7 +163,7 @@ class ChatHistory:
         return before[: len(before) - space], ids
 
     def _end_of_turn(self, text: str, mark: re.Match[str], ids: Ids) -> int:
-        """Where the template's text goes on from these tokens."""
+        """Returns where the template's text goes on from these tokens."""
         template = self._template
         at = mark.end()
         if mark[1] == "c":

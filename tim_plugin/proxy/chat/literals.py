@@ -38,7 +38,7 @@ class Literals:
         return _WORDS[word] if word in _WORDS else json.loads(word)
 
     def members(self, raw: bool = False) -> dict[str, object]:
-        """`{key: value, ...}` or `(key=value, ...)`."""
+        """Reads `{key: value, ...}` or `(key=value, ...)`."""
         if not (bracket := self._take("{") or self._take("(")):
             raise ValueError("no bracket")
         members: dict[str, object] = {}
@@ -92,7 +92,7 @@ def _unescape(match: re.Match[str]) -> str:
 
 
 def parse_literal(text: str) -> object:
-    """The value that is the whole of `text`."""
+    """Returns the value that is the whole of `text`."""
     reader = Literals(text)
     value = reader.value()
     if text[reader.at :].strip():

@@ -20,13 +20,13 @@ def mark(kind: str, value: str) -> str:
 
 
 def split_marks(text: str) -> tuple[list[str], list[str]]:
-    """The texts around the marks, and each mark's kind and value."""
+    """Returns the texts around the marks, and each mark's kind and value."""
     parts = text.split(MARK)
     return parts[::2], parts[1::2]
 
 
 def join_lines(texts: Sequence[str]) -> str:
-    """With a line break between two texts, and none beside an image, where a template writes none."""
+    """Joins them with a line break between two texts, and none beside an image, where a template writes none."""
     parts = list(texts[:1])
     for text in texts[1:]:
         is_beside_image = parts[-1].endswith(MARK) or text.startswith(MARK)
@@ -35,7 +35,7 @@ def join_lines(texts: Sequence[str]) -> str:
 
 
 def mark_of_url(url: object, param: str) -> str:
-    """For OpenAI's image parts."""
+    """This is for OpenAI's image parts."""
     if isinstance(url, dict):
         url = url.get("url")
     if not isinstance(url, str) or not (start := _DATA_URL.match(url)):
@@ -44,7 +44,7 @@ def mark_of_url(url: object, param: str) -> str:
 
 
 def mark_of_source(source: object, param: str) -> str:
-    """For Anthropic's image blocks."""
+    """This is for Anthropic's image blocks."""
     fields = source if isinstance(source, dict) else {}
     if fields.get("type") == "base64" and isinstance(fields.get("data"), str):
         return mark(FILE, fields["data"])

@@ -26,19 +26,19 @@ class Think:
     close: str = "</think>"
 
     def split(self, text: str) -> tuple[str, str]:
-        """The reasoning, and the answer after it."""
+        """Returns the reasoning, and the answer after it."""
         reasoning, _, answer = text.partition(self.close)
         return reasoning.lstrip().removeprefix(self.open).strip(), answer.lstrip()
 
     def split_opening(self, text: str) -> tuple[str, str]:
-        """`text` before its last run of whitespace and tags, and that run."""
+        """Returns `text` before its last run of whitespace and tags, and that run."""
         head = text.rstrip()
         while head.endswith((self.open, self.close)):
             head = head.removesuffix(self.close if head.endswith(self.close) else self.open).rstrip()
         return head, text[len(head) :]
 
     def skip_opening(self, text: str) -> str:
-        """`text` after its first run of whitespace and tags."""
+        """Returns `text` after its first run of whitespace and tags."""
         text = text.lstrip()
         while text.startswith((self.open, self.close)):
             text = text.removeprefix(self.close if text.startswith(self.close) else self.open).lstrip()
@@ -49,7 +49,7 @@ class Think:
 
 
 def find_think(source: str, prompt: str) -> Think | None:
-    """From a template's source, and a generation prompt that it wrote."""
+    """Finds them from a template's source, and a generation prompt that it wrote."""
     if "<|content_thinking|>" in source and prompt.endswith("<|end_message|>"):  # the model writes its header itself
         return Think("<|message_model|><|content_thinking|>", "<|end_message|>")
     for sign, *tags in _FORMATS:

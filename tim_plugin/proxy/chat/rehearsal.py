@@ -36,7 +36,10 @@ NO_END = "it has no token that ends a turn, so a reply's end-of-sequence token s
 def load_template(
     tokenizer: Tokenizer, stop_ids: Collection[int] = (), options: Mapping[str, object] | None = None
 ) -> tuple[Template, list[str]]:
-    """The template, and how the prompts will differ from its own. Any other difference refuses it, or its tools."""
+    """Returns the template, and how the prompts will differ from its own.
+
+    Any other difference refuses it, or its tools.
+    """
     template = Template(tokenizer, stop_ids, options)
     spelled = copy.copy(template)
     spelled.codec = _Letters(template.codec)
@@ -93,7 +96,7 @@ class _Rehearsal:
         self._is_exact = True
 
     def run(self) -> bool:
-        """Whether every prompt was the template's own, to the letter."""
+        """Returns whether every prompt was the template's own, to the letter."""
         template = self._template
         answer = template.lead + ANSWER + template.trail + template.trials.stop_after([ANSWERED, ASKED])
         for content in ("", ANSWER):
@@ -157,7 +160,7 @@ class _Rehearsal:
         return self._template.render(messages, self._tools, asks, strftime_now=self._history.started.strftime)
 
     def _prompt(self) -> tuple[Prompt, str]:
-        """Ours, and the template's own."""
+        """Returns our prompt and the template's own."""
         template = self._template
         expected = self._render(self._own, True)
         prompt = self._history.prompt(self._sent, self._tools, {}, _LETTERS)

@@ -34,7 +34,7 @@ class Reply:
     call_ids: list[str] = field(default_factory=list)
 
     def message(self) -> dict[str, Any]:
-        """In the form of OpenAI's chat, which `Message` reads."""
+        """Returns it in the form of OpenAI's chat, which `Message` reads."""
         written: dict[str, Any] = {"role": "assistant", "content": self.content}
         if self.reasoning is not None:
             written["reasoning_content"] = self.reasoning
@@ -52,7 +52,10 @@ class Reply:
 
 
 def read_text(template: Template, ids: Sequence[int], stops: Sequence[str], opening: str = "", given: int = 0) -> Reply:
-    """With no meaning given to any of its text. A stop string does not count in the first `given` characters."""
+    """Reads it with no meaning given to any of its text.
+
+    A stop string does not count in the first `given` characters.
+    """
     text = template.decode(_body(template, ids))
     end, stop = min(((at, stop) for stop in stops if (at := text.find(stop, given)) >= 0), default=(len(text), None))
     return Reply(tuple(ids), opening, text, text[:end], stop)
@@ -87,7 +90,10 @@ def read_reply(
 
 
 def cut(template: Template, reply: Reply, start: int, end: int) -> tuple[int, ...]:
-    """The sampled tokens that spell `reply.text[start:end]`. Only what is left of a token at an edge is encoded."""
+    """Returns the sampled tokens that spell `reply.text[start:end]`.
+
+    Only what is left of a token at an edge is encoded.
+    """
     body = _body(template, reply.ids)
     text = reply.text
     stop = reply.ids[len(body) :] if end == len(text) else ()
@@ -100,7 +106,10 @@ def cut(template: Template, reply: Reply, start: int, end: int) -> tuple[int, ..
 
 
 def whole_tokens(template: Template, reply: Reply, start: int, end: int) -> tuple[int | None, int | None]:
-    """The range of the tokens that lie wholly in `reply.text[start:end]`. None if no token begins or ends there."""
+    """Returns the range of the tokens that lie wholly in `reply.text[start:end]`.
+
+    None if no token begins or ends there.
+    """
     body = _body(template, reply.ids)
 
     @functools.cache

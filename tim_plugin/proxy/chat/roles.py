@@ -62,7 +62,7 @@ class Roles:
 
 
 def find_roles(render: Callable[..., str], writer: Writer | None, has_tools: bool) -> Roles:
-    """From trial conversations. `writer` is the template's for calls, if it has any."""
+    """Finds them from trial conversations. `writer` is the template's for calls, if it has any."""
 
     def shows(*messages: _Message) -> bool:
         try:
@@ -98,5 +98,5 @@ def find_roles(render: Callable[..., str], writer: Writer | None, has_tools: boo
 
 
 def _joined(like: _Message, messages: Sequence[_Message]) -> _Message:
-    """The texts of `messages` in one, with the role and the labels of `like`."""
+    """Returns the texts of `messages` in one, with the role and the labels of `like`."""
     return {**like, "content": "\n\n".join(str(message["content"]) for message in messages if message["content"])}

@@ -32,7 +32,7 @@ def fits(value: object, schema: Any, param: str) -> bool:
 
 
 def properties(schema: Any) -> dict[str, list[Any]]:
-    """The schemas that each of an object's keys is given, wherever they stand."""
+    """Returns the schemas that each of an object's keys is given, wherever they stand."""
     found: dict[str, list[Any]] = {}
     for part in _parts([schema], schema):
         if isinstance(given := part.get("properties"), dict):
@@ -42,7 +42,7 @@ def properties(schema: Any) -> dict[str, list[Any]]:
 
 
 def types_of(key: str, schema: Any) -> set[str]:
-    """Empty if the schema names none for that key."""
+    """The result is empty if the schema names none for that key."""
     own = properties(schema).get(key) or [part.get("additionalProperties") for part in _parts([schema], schema)]
     allowed: set[str] = set()
     for part in _parts(own, schema):
@@ -77,7 +77,7 @@ def listed(value: Any) -> list[Any]:
 
 
 def _parts(schemas: list[Any], root: Any) -> Iterator[dict[str, Any]]:
-    """These schemas, and all that they refer to or are a union of."""
+    """Yields these schemas, and all that they refer to or are a union of."""
     waiting = list(schemas)
     seen = set()
     while waiting:

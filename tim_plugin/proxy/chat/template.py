@@ -77,7 +77,7 @@ class Template:
         self.no_images = "the model takes none"
 
     def take_images(self, processor: Any, options: Mapping[str, Any]) -> None:
-        """From now on, if the template fits the model's processor."""
+        """Accepts images from now on, if the template fits the model's processor."""
         try:
             self.vision = Vision(processor, options, self.render)
         except TimError as error:
@@ -85,11 +85,11 @@ class Template:
 
     @property
     def image_support(self) -> str:
-        """In words, for start-up."""
+        """Describes it for the start-up message."""
         return "yes" if self.vision else f"refused, since {self.no_images}"
 
     def translate_roles(self, messages: Messages, has_tools: bool) -> Messages:
-        """With only the roles that the template shows, in the places where it does."""
+        """Returns the messages with only the roles that the template shows, in the places where it does."""
         writer = self.tool_style.writer if self.tool_style else None  # start-up may yet refuse its tools
         key = (writer is not None, has_tools)
         if key not in self._roles:
@@ -116,7 +116,10 @@ class Template:
             raise ApiError(400, message, param="messages") from None
 
     def _first_renderings(self) -> tuple[str, str]:
-        """Of a question and of a conversation. Some templates need empty values for no tools or no reasoning."""
+        """Returns the renderings of a question and of a conversation.
+
+        Some templates need empty values for no tools or no reasoning.
+        """
         errors = []
         for no_tools, blanks in ((None, {}), (list[object](), {}), (None, {"reasoning_content": ""})):
             self._no_tools = no_tools
@@ -129,7 +132,7 @@ class Template:
 
     @functools.cached_property
     def ends(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """The stop token after an answer, and the one after a call."""
+        """Returns the stop token after an answer, and the one after a call."""
         after_call = self.trials.call_stop(self.tool_style.writer) if self.tool_style else ""
         answer, call = (self.encode(stop) for stop in (self.trials.stop_after([ANSWERED, ASKED]), after_call))
         answer = answer or tuple(sorted(self.stop_ids)[:1])
@@ -137,7 +140,7 @@ class Template:
 
     @property
     def tool_support(self) -> str:
-        """In words, for start-up."""
+        """Describes it for the start-up message."""
         if not self.tool_style:
             return f"refused, for the chat template: {self.no_tools}"
         if self.tool_style.lists_tools:
@@ -166,7 +169,7 @@ class Template:
                 raise unsupported("chat_template_kwargs", f"The chat template has no option {name[:100]!r}")
 
     def escape(self, value: Any) -> Any:
-        """Text, or JSON, such that a special token spelled out in it is encoded as ordinary text."""
+        """Escapes text or JSON so that a special token spelled out in it is encoded as ordinary text."""
         if isinstance(value, str):
             return self.codec.escape(value)
         if isinstance(value, dict):

@@ -33,7 +33,7 @@ _HARMONY = re.compile(
 
 @dataclass(frozen=True)
 class Writer:
-    """How the template wants a message with calls.
+    """Describes how the template wants a message with calls.
 
     Attributes:
         text_arguments: as JSON text, and not as a mapping.
@@ -48,7 +48,7 @@ class Writer:
     in_text: tuple[str, str] | None = None
 
     def message(self, content: str, calls: Sequence[tuple[str, str, object]]) -> dict[str, object]:
-        """An assistant message, from (id, name, arguments) triples."""
+        """Returns an assistant message, from (id, name, arguments) triples."""
         if self.in_text:
             return {"role": "assistant", "content": content + self._spell(calls, *self.in_text)}
         written = []
@@ -160,7 +160,7 @@ class _Tags(NamedTuple):
 
 
 def _find_arguments(text: str, odd: str) -> tuple[int, int, Arguments | _Tags]:
-    """Where the trial's arguments start and end, and how they are spelled."""
+    """Returns where the trial's arguments start and end, and how they are spelled."""
     try:
         if found := re.search(r'\{\s*"first_key"', text):
             return found.start(), JSON.raw_decode(text, found.start())[1], JsonArguments()
@@ -200,7 +200,9 @@ def _named_reader(head: str, between: str, closing: str, arguments: Arguments | 
 
 
 def _pattern(text: str, groups: bool = True) -> str:
-    """For `text` with any name, id and index, and with any whitespace where it has some or a tag begins."""
+    """Returns a pattern for `text` with any name, id and index, and with any whitespace where it has some or a tag
+    begins.
+    """
     parts = list[str]()
     named = set() if groups else {"name", "id"}
 

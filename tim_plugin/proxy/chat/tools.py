@@ -27,7 +27,7 @@ class Tools:
         self._strict = {function["name"] for function in functions if function.get("strict")}
 
     def check_shown(self, messages: Sequence[Message]) -> None:
-        """That the model will learn of them, from the template or else from the agent's own words."""
+        """Checks that the model will learn of them, from the template or else from the agent's own words."""
         if self._style and not self._style.lists_tools:
             told = "\n".join(message.content for message in messages if message.role == "system")
             if missing := [name for name in self._listed if name not in told]:
@@ -35,7 +35,7 @@ class Tools:
                 raise unsupported("tools", f"The model's chat template does not list them. {fix}")
 
     def read(self, text: str) -> list[Section]:
-        """The calls in `text`. If one breaks a `strict` schema, all stay text."""
+        """Returns the calls in `text`. If one breaks a `strict` schema, all stay text."""
         if self._style:
             sections = read_sections(self._style.reader, text, self.schemas)
         else:

@@ -48,7 +48,7 @@ class Trials:
         self.past_end = ""
 
     def text_frame(self) -> tuple[str, str]:
-        """What stands before an answer's text, and between that and the stop token."""
+        """Returns what stands before an answer's text, and between that and the stop token."""
         lead = self._turn([ANSWERED, ASKED]).partition(ANSWER)[0]
         following = self._render([ASKED, ANSWERED, ASKED]).partition(ANSWER)[2].partition(QUESTION)[0]
         closing = self._render([ASKED, ANSWERED], (), False).partition(ANSWER)[2]
@@ -103,14 +103,14 @@ class Trials:
         return None
 
     def spell(self, writer: Writer, calls: Sequence[tuple[str, object]], content: str = "") -> str:
-        """What the model writes for these calls, after any reasoning and before its stop token."""
+        """Returns what the model writes for these calls, after any reasoning and before its stop token."""
         text = self._turn(self._calling(writer, calls, content), [TOOL]).partition(RESULT)[0]
         if (spelled := self._before_stop(text)) is None:
             raise TimError("no stop token follows a call. List the one that does in the model's generation config")
         return spelled
 
     def stop_after(self, messages: Messages, tools: Messages = ()) -> str:
-        """The token that ends the first of `messages`, as text. Empty if the template has none."""
+        """Returns the token that ends the first of `messages`, as text. Empty if the template has none."""
         for text in (self._turn(messages, tools), self._turn(messages[:1], tools)):
             if (spelled := self._before_stop(text)) is not None:
                 return max((stop for stop in self.stops if text.startswith(stop, len(spelled))), key=len)
@@ -124,7 +124,7 @@ class Trials:
         return _exchange(writer.message(content, listed), [identity for identity, *_ in listed])
 
     def space_before(self, writer: Writer | None) -> str:
-        """The whitespace that leads to an answer, or with a `writer` to a call."""
+        """Returns the whitespace that leads to an answer, or with a `writer` to a call."""
         if writer:
             text = self._opened(self._calling(writer, [(NAME, ARGUMENTS)]), [TOOL])
         else:
@@ -133,7 +133,7 @@ class Trials:
         return opening[len(opening.rstrip()) :]
 
     def _turn(self, messages: Messages, tools: Messages = ()) -> str:
-        """The rendering of `messages` after a question, from where the answer to it starts."""
+        """Returns the rendering of `messages` after a question, from where the answer to it starts."""
         return self._think.skip_opening(self._opened(messages, tools))
 
     def _opened(self, messages: Messages, tools: Messages = ()) -> str:
@@ -181,7 +181,7 @@ class Trials:
         self._learn_stop(following, closing, last if ends_turn else None)
 
     def _learn_stop(self, following: str, closing: str, likely: str | None) -> None:
-        """From what follows a turn in a longer conversation, and what closes it as the last."""
+        """Learns it from what follows a turn in a longer conversation, and what closes it as the last."""
         if self._before_stop(following) is None:
             if likely:
                 self.stops.add(likely)

@@ -48,7 +48,10 @@ class Vision:
             raise TimError("the chat template does not write the processor's token for an image")
 
     def read(self, messages: Sequence[Message], held: Mapping[str, PromptImage], limit: int) -> dict[str, PromptImage]:
-        """The messages' images, by the digests that take their files' places there. A session has `held` some."""
+        """Returns the messages' images, by the digests that take their files' places there.
+
+        A session has `held` some.
+        """
         if (count := sum(message.content.count(MARK) for message in messages) // 2) > MAX_IMAGES:
             raise ApiError(400, f"The request has {count} images, and the limit is {MAX_IMAGES}.", param="messages")
         found: dict[str, PromptImage] = {}
@@ -73,7 +76,7 @@ class Vision:
         return found
 
     def for_template(self, messages: Messages) -> tuple[Messages, list[str]]:
-        """With the images in the form that the template takes, and their digests in order."""
+        """Returns the messages with the images in the form that the template takes, and their digests in order."""
         written = []
         digests = []
         for message in messages:
@@ -90,7 +93,7 @@ class Vision:
         return written, digests
 
     def expand(self, text: str, pictures: Sequence[PromptImage]) -> str:
-        """The template's text, with each image's placeholder as the processor writes it."""
+        """Returns the template's text, with each image's placeholder as the processor writes it."""
         *texts, last = text.split(self._token)
         if len(texts) != len(pictures):
             problem = f"The chat template wrote {self._token} {len(texts)} times for {len(pictures)} images."
@@ -126,13 +129,13 @@ class Vision:
 
 
 def _as_parts(texts: Sequence[str]) -> list[dict[str, str]]:
-    """With an image between each two."""
+    """An image goes between each two texts."""
     parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})]
     return [part for part in parts[1:] if part.get("text") != ""]
 
 
 def _upright_rgb(image: Image) -> Image:
-    """As a viewer shows it, on white. It is the same object if nothing had to change."""
+    """Returns the image as a viewer shows it, on white. It is the same object if nothing had to change."""
     from PIL import Image as pillow
     from PIL import ImageOps
 

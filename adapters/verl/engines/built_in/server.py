@@ -91,7 +91,7 @@ class RolloutServer:
         self.scheduler.records_top = top_log_probs
 
     async def self_test(self, buffers: dict[str, Tensor]) -> tuple[Evidence, bool]:
-        """With the trainer's `buffers`. Also says whether decoding now runs as a CUDA graph."""
+        """Runs it with the trainer's `buffers`. Also says whether decoding now runs as a CUDA graph."""
         model = self.scheduler.model
         for name, own in list(model.named_buffers()):
             path, _, attribute = name.rpartition(".")
@@ -119,7 +119,7 @@ class RolloutServer:
         return of_engine(self.scheduler.model, self._adapter)
 
     async def diagnose(self, method: str, *args: object) -> tuple[object, int | None]:
-        """A call of `ModelEngine`, and the version of the weights that answered it."""
+        """Returns a call of `ModelEngine`, and the version of the weights that answered it."""
         call = getattr(ModelEngine(self.scheduler.model), method)
         return await self._loop.between_steps(lambda: (call(*args), self.version))
 
