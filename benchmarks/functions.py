@@ -41,20 +41,27 @@ def calls(size: Size) -> dict[str, Callable[[], object]]:
     log_probs = -torch.rand(2, 64 * size.rows, 128 * size.tokens)
     batch = {"rollout_log_probs": log_probs[0], "old_log_probs": log_probs[1], "mask": torch.ones_like(log_probs[0])}
     sent = tim.fingerprint(model)
+
+    def convert() -> None:
+        converted = copy.deepcopy(twin)
+        tim.make_exact(converted)
+        tim.use_fp32_lm_head(converted)
+
+    def read_weights() -> None:
+        tim.fingerprint(model)
+        tim.record_start(twin)
+
     return {
         "correct, on 64 times the rows of 128 times the tokens": lambda: tim.correct(_TIS, **batch),
         "generate": generate,
         "generate, recording routes and sets": lambda: generate(top_k=50, routing_replay=True, sampling_replay=True),
         "generate, exact": lambda: tim.generate(exact, prompts, size.tokens),
         "score, replaying routes": lambda: tim.score(model, rollouts),
-        "make_exact and use_fp32_lm_head": lambda: (
-            tim.make_exact(model := copy.deepcopy(twin)),
-            tim.use_fp32_lm_head(model),
-        ),
+        "make_exact and use_fp32_lm_head": convert,
         "self_test": lambda: tim.self_test(exact),
         "locate": lambda: tim.locate(model, twin, rollouts),
         "rank_corrections": lambda: tim.rank_corrections(model, rollouts, advantages, {"tis": _TIS}),
-        "fingerprint and record_start": lambda: (tim.fingerprint(model), tim.record_start(twin)),
+        "fingerprint and record_start": read_weights,
         "SyncCheck": lambda: tim.SyncCheck()(sent, sent),
     }
 

@@ -332,7 +332,8 @@ def test_an_adapter_has_to_arrive_and_to_keep_up():
     result = check(trainer[1], engine[1])
     assert (result.findings, [each.name for each in result.unchecked]) == ([], ["l.qkv_proj.lora_B.0"])  # it is scaled
     stale, frozen = check(trainer[2], engine[1]).findings
-    assert "version 1 of l.qkv_proj.lora_A.0" in stale.evidence and "1 of l.qkv_proj.lora_B.0" in frozen.evidence
+    assert "version 1 of l.qkv_proj.lora_A.0" in stale.evidence
+    assert "copy of l.qkv_proj.lora_B.0 on rank 0 since version 1" in frozen.evidence
     assert "holds no LoRA adapter" in SyncCheck()(trainer[0], fingerprint(base)).findings[0].evidence
 
 
