@@ -5,6 +5,7 @@ python -m benchmarks.collapse.grpo
 
 import argparse
 import random
+import re
 import time
 from pathlib import Path
 from statistics import fmean
@@ -26,12 +27,14 @@ ARMS = {
     "auto": Arm("dense,match-quantization", "fp8_block"),
     "exact": Arm("exact", None),
 }
-SEEDS = (101, 102, 103)
-_SHORTEST = 4
+# The task and the learning rate were chosen on others.
+SEEDS = (201, 202, 203)
+# Each digit is a token. A sum has up to three, and one more shows where it ends.
+_ANSWER_TOKENS = 4
 
 
-class _Sorter(Trainer):
-    """The prompt is "Sorted 5294:", and the reward is the share of the places at which the answer has "2459"."""
+class _Adder(Trainer):
+    """The prompt is "Answer: 47 + 38 = ". The reward is 1 for the sum, and 0 for anything else."""
 
     def __init__(self, run: Run, setting: Setting) -> None:
         super().__init__(run, setting, MODEL, ARMS[run.arm], torch.bfloat16)
@@ -43,19 +46,20 @@ class _Sorter(Trainer):
 
     def _prompts(self, count: int, seed: str) -> list[list[int]]:
         rng = random.Random(seed)
-        lengths = (rng.randint(_SHORTEST, self.setting.longest) for _ in range(count))
-        return [self._tokenizer.encode(f"Sorted {''.join(rng.choices('0123456789', k=size))}:") for size in lengths]
+        return [
+            self._tokenizer.encode(f"Answer: {rng.randint(10, 99)} + {rng.randint(10, 99)} = ") for _ in range(count)
+        ]
 
     def reward(self, prompt: list[int], sampled: Trajectory) -> float:
-        expected = sorted(filter(str.isdigit, self._tokenizer.decode(prompt)))
-        answer = self._tokenizer.decode(sampled.token_ids[len(prompt) :]).lstrip()
-        return sum(map(str.__eq__, expected, answer)) / len(expected)
+        terms = re.findall(r"\d+", self._tokenizer.decode(prompt))
+        answer = re.match(r" ?([0-9]+)", self._tokenizer.decode(sampled.token_ids[len(prompt) :]))
+        return float(answer is not None and int(answer[1]) == sum(map(int, terms)))
 
     def judge(self) -> float:
         """The mean reward of the trained weights, unquantised, on prompts that are the same in every run."""
         self._judge.load_state_dict(self.model.state_dict())
         prompts = self._prompts(self.setting.judged_prompts, "judge")
-        return fmean(map(self.reward, prompts, generate(self._judge, prompts, self.setting.longest + 1)))
+        return fmean(map(self.reward, prompts, generate(self._judge, prompts, _ANSWER_TOKENS)))
 
 
 def report(results: analysis.Results) -> str:
@@ -80,16 +84,17 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default="outputs/grpo", help="default: %(default)s")
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS, help="default: %(default)s")
     parser.add_argument("--arms", nargs="+", choices=ARMS, default=list(ARMS))
-    parser.add_argument("--steps", type=int, default=50, help="a multiple of 10 (default: %(default)s)")
-    parser.add_argument("--rate", type=float, default=2e-5, help="the learning rate (default: %(default)s)")
+    parser.add_argument("--steps", type=int, default=30, help="a multiple of 10 (default: %(default)s)")
+    parser.add_argument("--rate", type=float, default=5e-6, help="the learning rate (default: %(default)s)")
     args = parser.parse_args()
     torch.set_num_threads(1)
-    store = Store(args.out, Setting(steps=args.steps, batch=32, grpo_rate=args.rate, longest=7, judge_every=10))
+    setting = Setting(args.steps, batch=32, grpo_rate=args.rate, longest=_ANSWER_TOKENS - 1, judge_every=10)
+    store = Store(args.out, setting)
     runs = [Run("smollm2", "grpo", arm, seed) for seed in args.seeds for arm in args.arms]
     for run in runs:
         if not store.has(PRETRAINED, run):
             started = time.process_time()
-            result = _Sorter(run, store.setting).train()
+            result = _Adder(run, store.setting).train()
             store.save(PRETRAINED, run, result | {"seconds": time.process_time() - started})
             print(f"{run.name}: judged", *(f"{score:.3f}" for score in result["judged"]), flush=True)
     print(report(store.results(PRETRAINED, runs)))
