@@ -129,7 +129,10 @@ def probe(
     rollout = roll(model)
     result.rows["FP32 head"] = measure(model, rollout)
     if routed or truncated:
-        fixes = ["routing replay"] * routed + ["sampling replay"] * truncated + ["FP32 head"]
+        fixes = ["routing replay"] if routed else []
+        if truncated:
+            fixes.append("sampling replay")
+        fixes.append("FP32 head")
         result.rows[" + ".join(fixes)] = measure(model, rollout, routes=routed, sets=truncated)
     del model
     model = load(torch.float16)

@@ -66,7 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    require_packages("tim proxy", *["aiohttp"] * bool(args.url))
+    require_packages("tim proxy", *(["aiohttp"] if args.url else []))
     from tim_plugin.proxy import server
 
     key = os.environ.get(KEY) or None

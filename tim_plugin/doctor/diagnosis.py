@@ -83,9 +83,8 @@ class Diagnosis:
         spoilers = [incident for incident in self.incidents if incident.state != "repaired"]
         recorded = [incident.steps for incident in spoilers if incident.finding.cause == first.cause]
         if recorded and first.is_named:
-            sentences.append(
-                f"The run recorded it at {', '.join(recorded[:_SHOWN])}{' and later' * (len(recorded) > _SHOWN)}."
-            )
+            later = " and later" if len(recorded) > _SHOWN else ""
+            sentences.append(f"The run recorded it at {', '.join(recorded[:_SHOWN])}{later}.")
         return " ".join([*sentences, *(f"{rise}." for rise in self.rises[:_SHOWN])])
 
     def as_json(self) -> dict[str, object]:
@@ -228,7 +227,7 @@ def _dated(incident: Incident) -> Incident:
 def _record_notes(output: RunOutput, has_model: bool) -> Iterable[str]:
     record = output.record
     if record.steps:
-        launches = f", from {record.launches} launches" * (record.launches > 1)
+        launches = f", from {record.launches} launches" if record.launches > 1 else ""
         yield f"The run's record has steps {min(record.steps)} to {max(record.steps)}{launches}."
     if not output.stats.rows and record.settings and record.settings.captures:
         yield f"Its captures were written to {record.settings.captures}."

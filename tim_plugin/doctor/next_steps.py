@@ -44,8 +44,8 @@ def turn_on(timeline: Timeline, is_suspect: bool, has_plugin: bool, corrects: bo
         yield NextStep("Save captures, from which tim doctor can name the cause:", (_CAPTURE,))
     elif is_suspect:
         text = (
-            f"Turn on the recipe auto{', if it is not on' * has_plugin}. It checks each weight sync, removes what "
-            "mismatch it can and weights the rest. Save captures too, from which tim doctor can name the cause:"
+            f"Turn on the recipe auto{', if it is not on' if has_plugin else ''}. It checks each weight sync, removes "
+            "what mismatch it can and weights the rest. Save captures too, from which tim doctor can name the cause:"
         )
         yield NextStep(text, (f"+tim@tim=auto {_CAPTURE}",))
         return

@@ -194,7 +194,9 @@ class PostMortem:
         source = paths[0] if len(paths) == 1 else f"{len(paths)} files"
         yield f"Steps {first_step} to {last_step} were read from {source} ({self.log.format})."
         if restarts := self.curves.restarts:
-            shown = ", ".join(map(str, restarts[:_RESTARTS_SHOWN])) + " and later" * (len(restarts) > _RESTARTS_SHOWN)
+            shown = ", ".join(map(str, restarts[:_RESTARTS_SHOWN]))
+            if len(restarts) > _RESTARTS_SHOWN:
+                shown += " and later"
             yield f"The log goes back to step {shown}. From there on, the later launch replaces the earlier one."
         for restart, reward in self.log.replaced:
             fall = find_fall(reward)

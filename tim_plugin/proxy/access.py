@@ -32,7 +32,7 @@ def admit(headers: Mapping[str, str], key: str | None, name: str | None) -> None
             raise ApiError(403, "With no key, the proxy answers only local programs. Set TIM_PROXY_KEY.", "not_local")
         return
     scheme, _, given = headers.get("authorization", "").partition(" ")
-    offered = [given] * (scheme.lower() == "bearer") + [headers.get("x-api-key", "")]
+    offered = ([given] if scheme.lower() == "bearer" else []) + [headers.get("x-api-key", "")]
     valid = [key] if name is None else [key, session_key(key, name)]
     if not any(hmac.compare_digest(candidate.encode(), one.encode()) for candidate in offered for one in valid):
         raise ApiError(401, "The API key is missing, or does not open this session.", "invalid_api_key")

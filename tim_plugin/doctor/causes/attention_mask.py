@@ -95,7 +95,9 @@ class NotCausal(Change):
         run.contexts.append(edited_attention(run.model, lambda allowed: allowed | seen))
 
     def describe(self, scorer: Scorer, side: Side) -> Description:
-        return Description(f"attention is not causal{' in the prompt' * self.in_prompt_only}", _FIX, "is_causal")
+        return Description(
+            f"attention is not causal{' in the prompt' if self.in_prompt_only else ''}", _FIX, "is_causal"
+        )
 
 
 @dataclass(frozen=True)
@@ -135,7 +137,7 @@ def _suspect_ids(fit: Fit, special: list[int]) -> list[int]:
 def trials(fit: Fit) -> Iterator[Change]:
     scorer = fit.scorer
     special = list(dict.fromkeys([*special_ids(scorer.model.config.get_text_config()), 0]))
-    hidden = [*_suspect_ids(fit, special), *[None] * bool(scorer.table.turn.any())]
+    hidden = [*_suspect_ids(fit, special), *([None] if scorer.table.turn.any() else [])]
     yield from (Hidden(token, renumbers) for token in hidden for renumbers in (False, True))
     yield from (NotCausal(False), NotCausal(True), Chunks(0))
     longest = len(scorer.token_ids[fit.worst_row])

@@ -49,7 +49,7 @@ def pattern(table: Table) -> Finding | None:
         f"of {len(table)} tokens it kept {np.exp(np.median(table.d[masked])):.2g} of the mass (median), and "
         f"{(masked & (table.rollout == 0)).sum()} were forced. The most common ids there: "
         f"{', '.join((str(token) for token, _ in ids.most_common(_SHOWN)))}. In {table.rows[row].where}: tokens "
-        f"{', '.join(map(str, positions[:_SHOWN]))}{', ...' * (len(positions) > _SHOWN)}."
+        f"{', '.join(map(str, positions[:_SHOWN]))}{', ...' if len(positions) > _SHOWN else ''}."
     )
     return Finding(NAME, "engine", 1 - 2 * above, evidence, _FIX)
 

@@ -45,7 +45,7 @@ _FOLLOWS = 0.5  # dropout also shifts each token by its own amount, which the tr
 def fix_for(keys: list[str]) -> str:
     overrides = " ".join(f"++actor_rollout_ref.model.override_config.{key}=0.0" for key in keys)
     return (
-        f"Turn dropout and router jitter off in the trainer, an adapter's too{': ' * bool(keys)}{overrides}. "
+        f"Turn dropout and router jitter off in the trainer, an adapter's too{': ' if keys else ''}{overrides}. "
         "Score in evaluation mode."
     )
 

@@ -139,7 +139,7 @@ def trials(fit: Fit) -> Iterator[Change]:
     # What templates put between turns is among the commonest of the tokens that were not sampled.
     unsampled = Counter(np.concatenate([row.token_ids[~row.mask] for row in scorer.rows]).tolist())
     separators = [*special, *(token for token, _ in unsampled.most_common(_SEPARATORS))]
-    removal = [None] * (min(row.prompt_length for row in scorer.rows) > 1)
+    removal = [None] if min(row.prompt_length for row in scorer.rows) > 1 else []
     yield from (Splice(_START, token) for token in (*special, *removal))
     yield from (Splice(_PROMPT_END, token) for token in dict.fromkeys((*removal, *separators)))
     if scorer.table.turn.any():

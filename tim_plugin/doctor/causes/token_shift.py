@@ -50,7 +50,7 @@ def sources(table: Table, shift: int) -> tuple[Array, Array]:
 
 
 def _places(shift: int) -> str:
-    return f"{abs(shift)} place{'s' * (abs(shift) > 1)} {'later' if shift > 0 else 'earlier'}"
+    return f"{abs(shift)} place{'s' if abs(shift) > 1 else ''} {'later' if shift > 0 else 'earlier'}"
 
 
 def _mended(table: Table, shift: int, alone: bool) -> tuple[Array, Array, Array, Array]:

@@ -168,7 +168,7 @@ class Experiments:
             if index < self._traced_rows:
                 endings = [""]
             else:
-                endings = [_LAST_NORM, *[_MLP_INPUT] * self._has_routers]
+                endings = [_LAST_NORM, *([_MLP_INPUT] if self._has_routers else [])]
             answers.append(self._engine.prefill(self._watch(line.ids.tolist(), line.kept, endings), self.seconds_left))
             ours = self.table.rows[0].trainer_version
             theirs = answers[-1].version

@@ -58,7 +58,7 @@ class RankScorer:
             found |= held_settings(chunk)
         if self._variants and (departures := self._variants.departures()):
             named = [f"{name}.{key}{_compared(*values)}" for (name, key), values in departures.items()]
-            found[RESTORED] = ", ".join(named[:_DEPARTURES_SHOWN] + ["..."] * (len(named) > _DEPARTURES_SHOWN))
+            found[RESTORED] = ", ".join(named[:_DEPARTURES_SHOWN] + (["..."] if len(named) > _DEPARTURES_SHOWN else []))
         return found
 
     @torch.no_grad()

@@ -83,7 +83,8 @@ def _find_setting(experiments: Experiments, is_far: bool, noise: float) -> Diffe
         else:
             scores = None
         if scores is None or scores.unsupported_reason:
-            untestable += [suspect] * (suspect.is_seen and is_far)
+            if suspect.is_seen and is_far:
+                untestable.append(suspect)
             continue
         values = experiments.column(scores.log_probs)
         engine, trainer = (experiments.columns[name][: len(values)] for name in ("prefill", "alone"))

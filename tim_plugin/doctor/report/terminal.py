@@ -59,7 +59,7 @@ def side_by_side(runs: Sequence[Diagnosis], names: Sequence[str]) -> str:
     for title, read in (("setting", comparison.settings), ("gap", comparison.gap)):
         first, second = map(read, runs)
         rows = [[key, first.get(key, "-"), second.get(key, "-")] for key in first | second]
-        marks = ["<- differs" * (title == "setting" and ours != theirs) for _, ours, theirs in rows]
+        marks = ["<- differs" if title == "setting" and ours != theirs else "" for _, ours, theirs in rows]
         lines += ["", table([[title, "A", "B", ""], *([*row, mark] for row, mark in zip(rows, marks, strict=True))])]
     lines += ["", *(_wrapped(f"{key}: {run.verdict}") for key, run in zip("AB", runs, strict=True))]
     return printable("\n".join(lines))
@@ -144,12 +144,12 @@ def candidates(calibration: Calibration) -> str:
     clips = [["upper", "tokens clipped", "weight cut", "ESS", "length bias", ""]]
     for clip in calibration.clips:
         cells = f"{clip.upper:g} {clip.clipped:.2%} {clip.cut_weight:.2%} {clip.ess:.3f} {clip.length_bias:+.1%}"
-        clips.append([*cells.split(), "<- proposed" * (clip == calibration.clip)])
+        clips.append([*cells.split(), "<- proposed" if clip == calibration.clip else ""])
     rejections = [["threshold", "sequences dropped", "tokens dropped", "ESS", "length bias", ""]]
     for rejection in calibration.rejections:
         dropped = f"{rejection.sequences:.2%} {rejection.tokens:.2%}"
         cells = f"{rejection.threshold:g} {dropped} {rejection.ess:.3f} {rejection.length_bias:+.1%}"
-        rejections.append([*cells.split(), "<- proposed" * (rejection == calibration.rejection)])
+        rejections.append([*cells.split(), "<- proposed" if rejection == calibration.rejection else ""])
     return "\n\n".join(
         [
             f"{calibration.rows} trajectories, with a budget of {calibration.budget * 100:g}% dropped",

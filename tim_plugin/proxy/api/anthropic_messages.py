@@ -113,7 +113,7 @@ class MessagesRequest(ApiRequest):
             system = self.system
         else:
             system = join_text(self.system, "system")
-        return AnthropicConversation([Message(role="system", content=system)] * bool(system), self.tools)
+        return AnthropicConversation([Message(role="system", content=system)] if system else [], self.tools)
 
     def answer(self, model: str, turns: Sequence[Turn], template: Template) -> Json:
         (turn,) = turns
