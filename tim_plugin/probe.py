@@ -11,10 +11,10 @@ from torch import Tensor
 
 from tim_plugin.align.head import use_fp32_lm_head
 from tim_plugin.align.head_check import log_probs_are_float32
+from tim_plugin.data.accumulator import MetricAccumulator
 from tim_plugin.data.batch import Batch
 from tim_plugin.data.capture import capture_record
 from tim_plugin.data.routes import RouteLayout
-from tim_plugin.data.tally import Tally
 from tim_plugin.data.trajectory import Trajectory
 from tim_plugin.doctor.advice import advise
 from tim_plugin.engine.offline import complete, replay_of, score_logits, teacher_force
@@ -211,7 +211,7 @@ def sample(
 
 @torch.no_grad()
 def measure(model: Model, rollout: Rollout, routes: bool = False, sets: bool = False) -> Measurement:
-    tally = Tally()
+    accumulator = MetricAccumulator()
     flips = 0
     sites = torch.zeros(2, dtype=torch.long)
     scores = []
@@ -224,14 +224,16 @@ def measure(model: Model, rollout: Rollout, routes: bool = False, sets: bool = F
             with kernels_of(model):
                 scores.append(score_logits(trajectory, logits, rollout.sampling.temperature, sets).cpu())
             engine = torch.tensor([trajectory.rollout_log_probs])
-            tally_mismatch(Batch(rollout_log_probs=engine, old_log_probs=scores[-1][None], mask=mask, tally=tally))
+            tally_mismatch(
+                Batch(rollout_log_probs=engine, old_log_probs=scores[-1][None], mask=mask, accumulator=accumulator)
+            )
             logits = logits[mask[0].nonzero()[:, 0] - 1]
             favourite = torch.tensor(rollout.argmax_ids[index], dtype=torch.long, device=logits.device)
             # By value, since 16-bit logits often tie and a tie is no flip.
             flips += int((logits.gather(1, favourite[:, None])[:, 0] < logits.amax(1)).sum())
         if replay:
             sites += replay.counts.cpu()
-    sums = tally.read()
+    sums = accumulator.read()
     return Measurement(
         int(sums["sampled"]), report(sums), flips, float(sites[0] / sites[1]) if routes else None, scores
     )

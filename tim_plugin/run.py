@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tim_plugin.config import TimConfig
+from tim_plugin.data.accumulator import Sums, merge
 from tim_plugin.data.capture import CaptureWriter
 from tim_plugin.data.record import FOLDER, RecordWriter, Settings, read_record, record_files
 from tim_plugin.data.rollouts import Rollouts, Rows
 from tim_plugin.data.run_info import RunInfo
-from tim_plugin.data.tally import Sums, merge
 from tim_plugin.errors import TimError
 from tim_plugin.failures import Failures
 from tim_plugin.guard.alarms import Guard
@@ -74,14 +74,14 @@ class Run:
         self._diagnoser: Diagnoser | None = None
 
     def allow_diagnosis(self, open_job: Callable[[int], LiveJob]) -> Diagnoser:
-        """For a framework whose engine and trainer can be asked during the run."""
+        """This is for a framework whose engine and trainer can be asked during the run."""
         self._diagnoser = Diagnoser(self.config.diagnose, self._info, self._folder, open_job, self._files)
         if self.guard:
             self.guard.diagnoser = self._diagnoser
         return self._diagnoser
 
     def reconfigure(self, config: TimConfig, info: RunInfo) -> None:
-        """After a feature has been turned off."""
+        """Call this after a feature has been turned off."""
         self.config = config
         self._info = info
         if self.guard:
@@ -91,7 +91,10 @@ class Run:
         self._record_settings()
 
     def record_metrics(self, step: int, metrics: Mapping[str, object], keys: Mapping[str, str]) -> None:
-        """From what the framework logs. `keys` has its own for `reward`, `entropy`, `length` and `grad_norm`."""
+        """Records them from what the framework logs.
+
+        `keys` has its own for `reward`, `entropy`, `length` and `grad_norm`.
+        """
         with self.failures.contained("this step's metrics are not recorded"):
             values: Mapping[str, Any] = metrics
             self._record.add_step(step, {name: float(values[key]) for name, key in keys.items() if key in metrics})
@@ -136,7 +139,7 @@ class Run:
         self._updates[-1] |= sums
 
     def end_step(self) -> dict[str, float]:
-        """The step's metrics. Raises once it is clear that the run is not training."""
+        """Returns the step's metrics. Raises once it is clear that the run is not training."""
         sums = merge(self._updates)
         self._updates = []
         self._rollouts = None
@@ -158,7 +161,7 @@ class Run:
         return report
 
     def close(self) -> None:
-        """At the end of the run, however it ends. A second call does nothing."""
+        """Call this at the end of the run, however it ends. A second call does nothing."""
         if self._is_closed:
             return
         self._is_closed = True
@@ -186,11 +189,11 @@ class Run:
 
     def _resume(self, step: int) -> None:
         if self.guard:
-            with self.failures.contained("the guard's baseline starts afresh"):
+            with self.failures.contained("the guard's baseline is reset"):
                 self.guard.resume(read_record(record_files(self._output_dir / FOLDER), []), step)
 
     def _weigh(self, rollouts: Rollouts, unsound: dict[int, str], sums: Sums) -> list[Tensor]:
-        """Each row's weights. The batch's totals are added to `sums`."""
+        """Returns each row's weights. The batch's totals are added to `sums`."""
         weights, totals = correct_rows(self.config, rollouts, self._mean_over, self.baselines)
         self.baselines = remember(self.baselines, totals)
         if problem := health.bad_weights(totals):
@@ -199,7 +202,10 @@ class Run:
             unsound = dict.fromkeys(rollouts.real_rows, problem) | unsound
         sums |= totals | {"fallback_rows": len(unsound)}
         if unsound:
-            outcome = "with the named features alone" if self.config.rewrites_loss else "as without the plugin"
+            if self.config.rewrites_loss:
+                outcome = "with the named features alone"
+            else:
+                outcome = "as without the plugin"
             share = f"{len(unsound)} of {sums['rows_seen']:.0f} rows"
             self._warn("fallback", f"{share} are trained {outcome}. {unsound[min(unsound)]}")
         if not self.config.rewrites_loss:
@@ -234,8 +240,12 @@ class Run:
         return totals
 
     def _observe(self, rollouts: Rollouts, trainer: Rows, rows: list[int], repairs: bool = False) -> list[int]:
-        """Once a step, with the old policy's log-probs of `rows`. If it `repairs`, it returns the rows to leave out."""
-        step, wanted = self._step, self.config.capture
+        """Call this once a step, with the old policy's log-probs of `rows`.
+
+        If it `repairs`, it returns the rows to leave out.
+        """
+        step = self._step
+        wanted = self.config.capture
         if self.capture and step % wanted.every == 0:
             # A uniform sample, so that statistics of a capture estimate the batch's.
             sample = random.Random(step).sample(rows, min(wanted.sequences, len(rows)))
@@ -243,4 +253,6 @@ class Run:
             facts = facts | {"record": str(self._record.path)}
             with self.failures.contained("this step is not captured"):
                 self.capture.write_rows(step, rollouts, trainer, sample, in_batch_order=True, **facts)
-        return self.guard.check_batch(rollouts, trainer, rows, repairs) if self.guard else []
+        if not self.guard:
+            return []
+        return self.guard.check_batch(rollouts, trainer, rows, repairs)

@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from tim_adapters.patch import install_methods
 from tim_adapters.verl import compat, plan, ray_setup
-from tim_adapters.verl.engines.known import engine_named, require_unobstructed, sync_obstacle
+from tim_adapters.verl.engines.known import engine_named, require_sync_check, sync_unsupported_reason
 from tim_adapters.verl.engines.protocol import is_readable
 from tim_adapters.verl.fields import BUILT_IN, PRESENCE_CHECK
 from tim_adapters.verl.settings import ROOT, Launch, agent, alignment, auto, conflicts, exact, line, precision, recipe
@@ -130,11 +130,11 @@ def prepare(config: DictConfig, in_driver: bool = True, quiet: bool = False) -> 
         for feature, is_on, reason in decisions:
             lines.append(line("auto", f"{feature:<17} | {'on' if is_on else 'OFF':<3} | {reason}"))
     elif is_biased:
-        obstacle = recipe.add_sampling_replay(launch, block, attempt)
-        if not obstacle:
+        unsupported_reason = recipe.add_sampling_replay(launch, block, attempt)
+        if not unsupported_reason:
             lines.append(line("both", _REMOVES_BIAS))
         elif announces:
-            logger.warning(_KEEPS_BIAS, obstacle)
+            logger.warning(_KEEPS_BIAS, unsupported_reason)
     for text in lines if announces else ():
         logger.info(text)
     return _apply(config, block)
@@ -238,8 +238,8 @@ def _derive(launch: Launch) -> None:
         precision.derive_router(launch)
     if launch.tim.match_quantization:
         precision.derive_match(launch, engine.scheme(launch))
-    if obstacle := sync_obstacle(launch):
-        require_unobstructed(launch.tim, obstacle)
+    if reason := sync_unsupported_reason(launch):
+        require_sync_check(launch.tim, reason)
     if is_readable(engine, launch):
         engine.enable_reading(launch)
 

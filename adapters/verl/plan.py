@@ -7,7 +7,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from tim_adapters.verl import compat
-from tim_adapters.verl.engines.known import sync_obstacle
+from tim_adapters.verl.engines.known import sync_unsupported_reason
 from tim_adapters.verl.settings import SWITCHES, Launch, conflicts, line
 from tim_adapters.verl.settings.alignment import REPLACED
 from tim_plugin.errors import describe
@@ -57,8 +57,8 @@ def _features(launch: Launch) -> Iterator[str]:
     switches = ("token_passthrough", *SWITCHES, "fp16", "exact", "bypass", "agent", "repair")
     yield f"on: {', '.join(switch for switch in switches if getattr(tim, switch)) or 'none'}"
     yield f"off: {', '.join(switch for switch in switches if not getattr(tim, switch)) or 'none'}"
-    obstacle = sync_obstacle(launch) if tim.guard != "none" else None
-    yield f"guard: {tim.guard}" + (f"; weight syncs are NOT checked, since {obstacle}" if obstacle else "")
+    reason = sync_unsupported_reason(launch) if tim.guard != "none" else None
+    yield f"guard: {tim.guard}" + (f"; weight syncs are NOT checked, since {reason}" if reason else "")
 
 
 def _changed_keys(before: Mapping[str, Any], after: Mapping[str, Any]) -> Iterator[str]:

@@ -14,7 +14,7 @@ from tests.fixtures.proxy.stand_in import reply_to
 from tim_plugin.proxy.api.openai_chat import ChatCompletionRequest
 from tim_plugin.proxy.chat.template import Template
 from tim_plugin.proxy.limits import Limits
-from tim_plugin.proxy.session import Session, Settings
+from tim_plugin.proxy.session import Session, SessionSettings
 from tim_plugin.proxy.sessions import Sessions
 from tim_plugin.proxy.store import Store
 from tim_plugin.proxy.turns import branches
@@ -47,7 +47,7 @@ async def held(tokenizer: Any) -> None:
     template, messages = Template(tokenizer), list[object]()
     with tempfile.TemporaryDirectory() as folder:
         store = Store(Path(folder), "")
-        sessions = Sessions(lambda: Session(template, _Reasoner(template), Settings(1 << 17)), Limits(), store)
+        sessions = Sessions(lambda: Session(template, _Reasoner(template), SessionSettings(1 << 17)), Limits(), store)
         tracemalloc.start()
         for number in range(1, 101):
             messages.append({"role": "user", "content": f"{number:04} " + "The quick brown fox jumps again. " * 30})

@@ -19,7 +19,7 @@ from tim_plugin.hf.loading import load_image_processor
 from tim_plugin.proxy.api.openai_chat import ChatCompletionRequest
 from tim_plugin.proxy.chat.template import Template
 from tim_plugin.proxy.limits import Limits
-from tim_plugin.proxy.session import Session, Settings
+from tim_plugin.proxy.session import Session, SessionSettings
 from tim_plugin.proxy.sessions import Sessions
 from tim_plugin.proxy.store import Store
 from tim_plugin.remote.protocol import Answer, Query
@@ -49,7 +49,7 @@ async def held() -> None:
     messages: list[object] = []
     with tempfile.TemporaryDirectory() as folder:
         store = Store(Path(folder), "")
-        sessions = Sessions(lambda: Session(template, _Clicker(), Settings(1 << 17)), Limits(), store)
+        sessions = Sessions(lambda: Session(template, _Clicker(), SessionSettings(1 << 17)), Limits(), store)
         tracemalloc.start()
         for number, url in enumerate(urls, 1):
             messages.append({"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]})

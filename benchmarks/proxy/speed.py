@@ -16,7 +16,7 @@ from pydantic_core import from_json, to_json
 from tests.fixtures.proxy.stand_in import MODEL, REPLY_TOKENS, reply_to
 from tim_plugin.proxy.api.openai_chat import ChatCompletionRequest
 from tim_plugin.proxy.chat.template import Template
-from tim_plugin.proxy.session import Session, Settings
+from tim_plugin.proxy.session import Session, SessionSettings
 from tim_plugin.remote.protocol import Answer, Query
 
 
@@ -89,7 +89,7 @@ async def long_conversation(tokenizer: Any, repeats: int = 9) -> None:
 
     template.encode = counted  # type: ignore[method-assign]
     messages: list[dict[str, Any]] = []
-    session, counts, ours, theirs = Session(template, _Instant(), Settings(1 << 17)), {}, [], []
+    session, counts, ours, theirs = Session(template, _Instant(), SessionSettings(1 << 17)), {}, [], []
 
     async def ask(number: int) -> tuple[float, dict[str, Any]]:
         text = f"{number:04} " + "The quick brown fox jumps over the lazy dog again. " * 42

@@ -13,7 +13,7 @@ import torch
 from tests.align.models import assert_identical, moe_families, random_routes, step, tiny, token_ids
 from tim_plugin import TimError, record_routes, replay_routes, use_fp32_lm_head
 from tim_plugin.align.router import use_fp32_router
-from tim_plugin.align.taps import Tap
+from tim_plugin.align.router_hooks import RouterHook
 from tim_plugin.hf.routers import find_routers
 
 PAGE = (Path(__file__).parents[2] / "docs" / "alignment.md").read_text()
@@ -75,8 +75,8 @@ def test_family(family, monkeypatch):
             use_fp32_router(low)
         return
     use_fp32_router(low)
-    scores, choose = [], Tap._choose
-    monkeypatch.setattr(Tap, "_choose", lambda tap, seen, live: scores.append(seen) or choose(tap, seen, live))
+    scores, choose = [], RouterHook._choose
+    monkeypatch.setattr(RouterHook, "_choose", lambda tap, seen, live: scores.append(seen) or choose(tap, seen, live))
     with record_routes(low):
         low(input_ids=ids, use_cache=False).logits.sum().backward()
     assert {each.dtype for each in scores} == {torch.float32}

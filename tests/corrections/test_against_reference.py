@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tests import reference
 from tests.batches import from_ratios, quietly, random_batch, reference_rows
 from tim_plugin.data import chunks
-from tim_plugin.data.tally import merge
+from tim_plugin.data.accumulator import merge
 from tim_plugin.step import metrics
 
 

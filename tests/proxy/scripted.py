@@ -17,7 +17,7 @@ from tim_plugin.proxy.api.openai_chat import ChatCompletionRequest
 from tim_plugin.proxy.app import create_app
 from tim_plugin.proxy.chat.template import Template
 from tim_plugin.proxy.limits import Limits
-from tim_plugin.proxy.session import Session, Settings
+from tim_plugin.proxy.session import Session, SessionSettings
 from tim_plugin.proxy.sessions import Sessions
 from tim_plugin.proxy.store import Store
 from tim_plugin.remote.protocol import Answer
@@ -86,7 +86,9 @@ class Talk:
 
     def __init__(self, tokenizer, template=None, context_length=4096, **settings):
         self.tokenizer, self.engine = tokenizer, Engine()
-        self.session = Session(template or Template(tokenizer), self.engine, Settings(context_length, **settings))
+        self.session = Session(
+            template or Template(tokenizer), self.engine, SessionSettings(context_length, **settings)
+        )
 
     async def choices(self, messages, **options):
         request, ask = ChatCompletionRequest.read(json.dumps({"messages": messages, **options}).encode(), self.session)
@@ -158,7 +160,7 @@ def proxy(
     is_default=False,
     processor=None,
 ):
-    template, settings = Template(tokenizer), Settings(context_length, timeout=timeout)
+    template, settings = Template(tokenizer), SessionSettings(context_length, timeout=timeout)
     if processor:
         template.take_images(processor, {})
     store = capture and Store(capture, model, is_default)

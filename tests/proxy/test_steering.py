@@ -13,7 +13,7 @@ from tests.proxy.scripted import ABORT, Talk, fingerprints, log_prob, route, spe
 from tests.proxy.styles import TOOLS, style
 from tim_plugin import score
 from tim_plugin.proxy.engines import BuiltinEngine
-from tim_plugin.proxy.session import Session, Settings
+from tim_plugin.proxy.session import Session, SessionSettings
 from tim_plugin.proxy.turns import records
 
 ASKED = [{"role": "user", "content": "owls?"}]
@@ -127,7 +127,7 @@ def untrained(name):
     torch.manual_seed(0)
     config = Qwen3MoeConfig(vocab_size=len(talk.tokenizer), initializer_range=0.3, **sizes, **moe)
     model, template = AutoModelForCausalLM.from_config(config), talk.session.template
-    talk.session = Session(template, BuiltinEngine(model, template.decode, routing_replay=True), Settings(4096))
+    talk.session = Session(template, BuiltinEngine(model, template.decode, routing_replay=True), SessionSettings(4096))
     return talk, model
 
 

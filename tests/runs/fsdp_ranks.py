@@ -20,7 +20,7 @@ from verl.workers.config import (
 from verl.workers.engine import EngineRegistry
 
 from tests import draws
-from tim_adapters.verl.actor.draws import Reader
+from tim_adapters.verl.actor.draws import MetadataReader
 from tim_adapters.verl.actor.fsdp import AlignedFsdp
 from tim_adapters.verl.fields import CENTRE_FIELDS
 from tim_plugin.align.quantized import match_quantization
@@ -111,7 +111,7 @@ def run(case):
     engine = build(case)
     if case["quantization"]:
         match_quantization(engine.module, built_in_scheme(case["quantization"], torch.bfloat16))
-    reader = Reader(case["sets"] is not None, case["top"] is not None)
+    reader = MetadataReader(case["sets"] is not None, case["top"] is not None)
     aligned = AlignedFsdp(engine, case["routes"] is not None, case["head"], reader)
 
     def nested(rows):

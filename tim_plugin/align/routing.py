@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from tim_plugin.align.taps import listen
+from tim_plugin.align.router_hooks import listen
 from tim_plugin.data.routes import as_routes, check_experts, signed
 from tim_plugin.errors import TimError
 from tim_plugin.hf.routers import find_routers
@@ -16,12 +16,12 @@ _Self = TypeVar("_Self", bound="_Watcher")
 
 
 def record_routes(model: nn.Module) -> "RouteRecorder":
-    """A context whose `routes` are those of the latest forward pass inside it."""
+    """Returns a context whose `routes` are those of the latest forward pass inside it."""
     return RouteRecorder(model)
 
 
 def replay_routes(model: nn.Module, routes: object) -> "RouteReplay":
-    """A context in which `model` uses `routes`, [batch, tokens, MoE layers, top-k]. Rows of -1 route live.
+    """Returns a context in which `model` uses `routes`, [batch, tokens, MoE layers, top-k]. Rows of -1 route live.
 
     The router's own scores, normalisation and scaling weigh those experts, so it keeps its gradient. A forward
     pass takes its routes along into its backward pass, which may therefore run after the context has closed.
@@ -30,7 +30,7 @@ def replay_routes(model: nn.Module, routes: object) -> "RouteReplay":
 
 
 def _backward_pass() -> int:
-    """The id of the backward pass that this thread is working for, or -1."""
+    """Returns the id of the backward pass that this thread is working for, or -1."""
     return torch._C._current_graph_task_id()
 
 
@@ -98,7 +98,7 @@ class RouteRecorder(_Watcher):
 
     @property
     def routes(self) -> Tensor:
-        """int64 [batch, tokens, MoE layers, top-k]. Under replay, the experts that were used."""
+        """Returns int64 [batch, tokens, MoE layers, top-k]. Under replay, the experts that were used."""
         if len(self._layers) != len(self.layout.moe_layers):
             raise TimError("no routes were recorded: run the model inside `with record_routes(model)`")
         device = self._layers[0].device
@@ -106,7 +106,8 @@ class RouteRecorder(_Watcher):
         return torch.stack(layers, 1).unflatten(0, self._shape)
 
     def _start(self, hidden_states: Tensor) -> None:
-        self._shape, self._layers = hidden_states.shape[:2], {}
+        self._shape = hidden_states.shape[:2]
+        self._layers = {}
 
     def observe(self, index: int, experts: Tensor) -> None:
         super().observe(index, experts)
@@ -128,7 +129,8 @@ class RouteReplay(_Watcher):
         is_checked: bool = False,
     ) -> None:
         super().__init__(model, on_error)
-        routes, layout = as_routes(routes, "routes"), self.layout
+        routes = as_routes(routes, "routes")
+        layout = self.layout
         if routes.dim() != 4 or routes.shape[2:] != (len(layout.moe_layers), layout.top_k):
             raise TimError(
                 f"routes are shaped {list(routes.shape)}; {self._routers.model_name} needs "
@@ -146,13 +148,16 @@ class RouteReplay(_Watcher):
 
     @property
     def counts(self) -> Tensor:
-        """int64 [2], on the model's device, over the forward passes so far: the (token, layer) sites at which the
-        router would have picked another set of experts, and all replayed sites. Sum them over ranks, then divide."""
+        """Returns int64 [2], on the model's device, over the forward passes so far: the (token, layer) sites at which
+        the router would have picked another set of experts, and all replayed sites.
+
+        Sum them over ranks, then divide.
+        """
         return self._counts
 
     @property
     def disagreement(self) -> float:
-        """The share of replayed sites at which the router would have picked otherwise. Waits for the device."""
+        """Returns the share of replayed sites at which the router would have picked otherwise. Waits for the device."""
         differing, sites = self._counts.tolist()
         return differing / max(sites, 1)
 
@@ -177,21 +182,24 @@ class RouteReplay(_Watcher):
             self._is_absent = torch.ones_like(self._is_absent)
         self._routes = self._routes.to(hidden_states.device)
         self._is_absent = self._is_absent.to(hidden_states.device)
-        self._live, self._input = {}, hidden_states
+        self._live = {}
+        self._input = hidden_states
 
     def _finish(self, hidden_states: Tensor) -> None:
         if len(self._live) == len(self._routes):
             self._count()
         if self._live and hidden_states.requires_grad:  # there are none while an inner replay has the say
             _Recompute(self, self._input, hidden_states)
-        self._live, self._input = {}, None
+        self._live = {}
+        self._input = None
 
     def _count(self) -> None:
-        """All layers at once: a handful of kernels for the pass, not for each layer."""
+        """Counts all layers at once, with a handful of kernels for the whole pass."""
         given = self._routes
         live = torch.stack([self._live[index].to(given.device) for index in range(len(given))])
         # With top-k first, each comparison runs over long contiguous rows.
-        given, live = given.movedim(-1, 0).contiguous(), live.movedim(-1, 0).contiguous()
+        given = given.movedim(-1, 0).contiguous()
+        live = live.movedim(-1, 0).contiguous()
         found = given == live[0]
         for column in live[1:]:
             found |= given == column
@@ -221,7 +229,9 @@ class _Recompute:
 
     def override(self, index: int, live: Tensor) -> Tensor | None:
         # A backward pass that raised never detached, and must not steer later passes.
-        return self._replay.override(index, live) if _backward_pass() == self._pass else None
+        if _backward_pass() == self._pass:
+            return self._replay.override(index, live)
+        return None
 
     def observe(self, index: int, experts: Tensor) -> None:
         pass

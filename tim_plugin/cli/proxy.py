@@ -99,7 +99,7 @@ async def _serve(
     from tim_plugin.proxy import server
     from tim_plugin.proxy.app import create_app
     from tim_plugin.proxy.chat.rehearsal import load_template
-    from tim_plugin.proxy.session import Session, Settings
+    from tim_plugin.proxy.session import Session, SessionSettings
     from tim_plugin.proxy.sessions import Sessions
     from tim_plugin.proxy.store import Store, default_folder
 
@@ -146,7 +146,7 @@ async def _serve(
     context = (
         context or getattr(config.get_text_config(), "max_position_embeddings", None) or tokenizer.model_max_length
     )
-    settings = Settings(context, keep_reasoning=args.keep_reasoning, timeout=args.timeout)
+    settings = SessionSettings(context, keep_reasoning=args.keep_reasoning, timeout=args.timeout)
     body_bytes = args.max_body_bytes or (IMAGES_BODY_BYTES if template.vision else Limits.body_bytes)
     limits = Limits(body_bytes, args.max_sessions, args.idle_timeout)
     store = None

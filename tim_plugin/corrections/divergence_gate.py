@@ -55,7 +55,7 @@ def row_scores(batch: Batch, measure: str, policy: str, **_: object) -> Tensor:
 
 
 def _sides(batch: Batch, policy: str) -> tuple[Tensor, Tensor]:
-    """log q and log p."""
+    """Returns log q and log p."""
     trainer = batch.old_log_probs if policy == "old" else batch.log_probs.detach()
     bounds = math.log(_MARGIN), math.log1p(-_MARGIN)
     return batch.rollout_log_probs.clamp(*bounds), trainer.clamp(*bounds)
@@ -73,6 +73,7 @@ def _divergence(batch: Batch, log_q: Tensor, log_p: Tensor, measure: str) -> Ten
 
 
 def _binary_kl(log_a: Tensor, log_b: Tensor) -> Tensor:
-    """Through expm1, since float32 has few digits left for 1 - a where a is near 1."""
-    rest_a, rest_b = -log_a.expm1(), -log_b.expm1()
+    """Uses expm1, since float32 has few digits left for 1 - a where a is near 1."""
+    rest_a = -log_a.expm1()
+    rest_b = -log_b.expm1()
     return (log_a.exp() * (log_a - log_b) + rest_a * (rest_a / rest_b).log_()).clamp_(min=0)

@@ -29,7 +29,7 @@ def m2po(
 
 
 def by_sorting(batch: Batch, threshold: float, variant: str) -> Tensor:
-    """For a GPU, where a sort is quick and a selection would have to wait for each of its steps."""
+    """This is for a GPU, where a sort is quick and a selection would have to wait for each of its steps."""
     moments, eligible = _moments(batch, variant)
     # In ascending order the running mean only grows, so the tokens to keep are a prefix.
     moments, order = moments.masked_fill_(eligible == 0, torch.inf).flatten().sort(stable=True)
@@ -40,11 +40,16 @@ def by_sorting(batch: Batch, threshold: float, variant: str) -> Tensor:
 
 
 def in_chunks(chunks: Iterable[tuple[Sequence[int], Batch]], threshold: float, variant: str) -> list[Tensor]:
-    """What to keep of each part of one batch on a CPU, given with the numbers of its rows, in linear time.
+    """Returns what to keep of each part of one batch on a CPU, given with the numbers of its rows, in linear time.
 
     A token with m ≤ threshold always stays, and leaves room for larger ones. Only those are selected among.
     """
-    keeps, places, moments, ranks, small, room = [], [], [], [], 0.0, 0.0
+    keeps = []
+    places = []
+    moments = []
+    ranks = []
+    small = 0.0
+    room = 0.0
     for rows, batch in chunks:
         squares, eligible = _moments(batch, variant)
         flat = squares.numpy().reshape(-1)
@@ -72,7 +77,7 @@ def in_chunks(chunks: Iterable[tuple[Sequence[int], Batch]], threshold: float, v
 
 
 def _moments(batch: Batch, variant: str) -> tuple[Tensor, Tensor]:
-    """m, which is 0 where a token is not eligible, and 1.0 where it is."""
+    """Returns m, which is 0 where a token is not eligible, and a mask that is 1.0 where it is."""
     if variant == "mismatch":
         return batch.log_ratio.square().contiguous(), batch.float_mask
     log_ratio = batch.ppo_log_ratio + batch.log_ratio
@@ -81,17 +86,19 @@ def _moments(batch: Batch, variant: str) -> tuple[Tensor, Tensor]:
 
 
 def _partition(moments: NDArray[np.floating], threshold: float, room: float, at_least: int) -> int:
-    """How many of `moments`, smallest first, have an excess over `threshold` that fits in `room`.
+    """Returns how many of `moments`, smallest first, have an excess over `threshold` that fits in `room`.
 
     They are moved to the front, and the smallest of the rest behind them.
     """
-    low, high = 0, len(moments)
+    low = 0
+    high = len(moments)
     while low < high:
         middle = (low + high) // 2
         moments[low:high].partition(middle - low)
         excess = moments[low : middle + 1].sum(dtype=np.float64) - threshold * (middle + 1 - low)
         if excess <= room or middle < at_least:
-            low, room = middle + 1, room - excess
+            low = middle + 1
+            room = room - excess
         else:
             high = middle
     return low

@@ -15,6 +15,9 @@ def opsm(batch: Batch, delta: NonNegativeFloat = 0.1, behavior: Literal["rollout
 
     b is the rollout, as in DeepSeek-V3.2, or the old policy, which cannot see the engine's mismatch.
     """
-    behavior_log_probs = batch.rollout_log_probs if behavior == "rollout" else batch.old_log_probs
+    if behavior == "rollout":
+        behavior_log_probs = batch.rollout_log_probs
+    else:
+        behavior_log_probs = batch.old_log_probs
     divergence = batch.sequence_mean(behavior_log_probs - batch.log_probs)
     return (batch.sequence_mean(batch.advantages) >= 0) | (divergence <= delta)

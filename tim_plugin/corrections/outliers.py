@@ -24,28 +24,31 @@ _SIGNAL_LENGTH = 1024
 
 
 def signed_mean_score(means: Tensor, lengths: Tensor) -> Tensor:
-    """The size of each row's mean of d, on a scale on which healthy rows of any length are alike."""
+    """Returns the size of each row's mean of d, on a scale on which healthy rows of any length are alike."""
     return means.abs() * (lengths / (lengths + _SIGNAL_LENGTH)).sqrt()
 
 
 def peak_score(peaks: Tensor, lengths: Tensor) -> Tensor:
-    """Each row's largest value, without the growth that its length alone would give it."""
+    """Returns each row's largest value, without the growth that its length alone would give it."""
     return peaks / (lengths + _SHORT_ROW).log()
 
 
 def level_terms(scores: Tensor, lengths: Tensor, floor: float) -> tuple[Tensor, Tensor]:
-    """Each row's part of the level's numerator, and of its denominator."""
+    """Returns each row's part of the level's numerator, and of its denominator."""
     weights = lengths.double() / (lengths + _SHORT_ROW)
     return weights * scores.double().clamp(min=floor).log(), weights
 
 
 def allowance(rows: Tensor) -> Tensor:
-    """How many of so many rows may be dropped."""
+    """Returns how many of so many rows may be dropped."""
     return (rows.double() * BUDGET).floor().clamp(min=1)
 
 
 def find_outliers(scores: Tensor, lengths: Tensor, level: Tensor | float, allowed: Tensor) -> Tensor:
-    """[rows, 1]: the `allowed` rows that stand out most, if so many do. Of equal rows, the earlier go first."""
+    """Returns the `allowed` rows that stand out most, if so many do, shaped [rows, 1].
+
+    Of equal rows, the earlier go first.
+    """
     limits = FACTOR * level * (1 + _SHORT_ROW / lengths.double())
     excess = scores / limits
     ranks = torch.argsort(excess, dim=0, descending=True, stable=True).argsort(0)

@@ -15,7 +15,9 @@ from tim_plugin.data.batch import Batch, above, below
 def _check(options: Options) -> None:
     if AUTO in options.values():
         if options != {"level": "geometric", "lower": AUTO, "upper": AUTO}:
-            raise ValueError("auto needs level=geometric, and stands for both bounds. Give neither or both as numbers.")
+            raise ValueError(
+                "auto needs level=geometric, and sets both bounds. Give both bounds as numbers, or neither."
+            )
         return
     if not options["lower"] and options["upper"] is None:
         raise ValueError("with no bound it would keep everything. Set lower above 0, upper, or both.")
@@ -34,7 +36,10 @@ def ratio_gate(
     `token`: a token, by exp(d). `geometric`: a sequence, by exp(mean d). `veto`: a sequence, if all its tokens do.
     Under `auto`, `row_scores` is called instead.
     """
-    log_ratio = batch.sequence_mean(batch.log_ratio) if level == "geometric" else batch.log_ratio
+    if level == "geometric":
+        log_ratio = batch.sequence_mean(batch.log_ratio)
+    else:
+        log_ratio = batch.log_ratio
     low = below(log_ratio, math.log(float(lower)) - ROUNDING if lower else -math.inf)
     high = above(log_ratio, math.log(float(upper)) + ROUNDING if upper else math.inf)
     batch.log_mean("ratio_gate/below_ratio", low, is_finite=True)

@@ -27,13 +27,18 @@ class Method:
     check: Callable[[Options], None] | None = None
 
     def uses_policy(self, options: Options) -> bool:
-        return self.needs_policy(options) if callable(self.needs_policy) else self.needs_policy
+        if callable(self.needs_policy):
+            return self.needs_policy(options)
+        return self.needs_policy
 
     def __call__(self, batch: Batch, options: Options) -> Tensor:
-        """The function's result, shaped [batch, tokens] or [batch, 1]."""
+        """Returns the function's result, shaped [batch, tokens] or [batch, 1]."""
         result = self.function(batch, **options)
         rows, tokens = batch.log_ratio.shape
-        found = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
+        if isinstance(result, Tensor):
+            found = list(result.shape)
+        else:
+            found = type(result).__name__
         if found in ([], [1, 1]):
             return result.expand(rows, 1)
         if found == [1, tokens]:
@@ -46,7 +51,7 @@ class Method:
         return result
 
     def validate(self, given: Options, key: str) -> dict[str, Any]:
-        """All options, with defaults filled in. `key` is where they stand in the config."""
+        """Returns all options, with defaults filled in. `key` is where they stand in the config."""
         fields = {str(field.alias): field for field in self.schema.model_fields.values()}
         for option, value in given.items():
             if option not in fields:
@@ -139,7 +144,7 @@ def _schema(function: Callable[..., Tensor]) -> type[BaseModel]:
 
 
 def _annotation(function: Callable[..., Tensor], parameter: inspect.Parameter) -> Any:
-    """One option's type. The others are left unresolved, since they may be imported only for type checkers."""
+    """Returns one option's type. The others are left unresolved, since they may be imported only for type checkers."""
     if parameter.annotation is parameter.empty:
         return Any
     holder = type("Holder", (), {"__annotations__": {"option": parameter.annotation}})

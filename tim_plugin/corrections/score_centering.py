@@ -22,7 +22,9 @@ _EPSILON = 1e-6
 
 
 class Centre(NamedTuple):
-    """For each token: Σ c_v log p_v, and for the metrics the L1 norm of its gradient on the logits, and Σ q_v."""
+    """Holds, for each token: Σ c_v log p_v, and for the metrics the L1 norm of its gradient on the logits, and Σ
+    q_v.
+    """
 
     term: Tensor
     norm: Tensor
@@ -30,12 +32,17 @@ class Centre(NamedTuple):
 
 
 def centre(trainer: Tensor, rollout: Tensor, tis: Options | None) -> Centre:
-    """From both sides' log-probs of the engine's top tokens, [..., k]. The rollout's is -inf in an unused slot."""
+    """Computes it from both sides' log-probs of the engine's top tokens, [..., k].
+
+    The rollout's is -inf in an unused slot.
+    """
     trainer = as_float(trainer)
     used = (rollout > FLOOR) & (trainer > FLOOR) & (trainer < torch.inf)
-    log_p, log_q = trainer.where(used, 0.0), as_float(rollout).where(used, 0.0)
+    log_p = trainer.where(used, 0.0)
+    log_q = as_float(rollout).where(used, 0.0)
     with torch.no_grad():
-        p, q = log_p.exp() * used, log_q.exp() * used
+        p = log_p.exp() * used
+        q = log_q.exp() * used
         top_mass = q.sum(-1, keepdim=True)
         tail = 1 - p.sum(-1, keepdim=True)
         rho = (1 - top_mass).clamp(min=_EPSILON) / tail.clamp(min=_EPSILON)
@@ -47,7 +54,7 @@ def centre(trainer: Tensor, rollout: Tensor, tis: Options | None) -> Centre:
 
 
 def centered_losses(batch: Batch, found: Centre, tis: Options | None) -> Tensor:
-    """The loss of each token. `tis` holds the options that make f; with None, f is 1."""
+    """Returns the loss of each token. `tis` holds the options that make f; with None, f is 1."""
     batch.log_mean("score_centering/norm", found.norm)
     batch.log_mean("score_centering/top_mass", found.top_mass)
     weights = _rule(batch.log_probs.detach() - batch.rollout_log_probs, tis)

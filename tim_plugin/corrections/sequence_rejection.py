@@ -34,7 +34,10 @@ def row_scores(batch: Batch, ratio: str, estimator: str, reduce: str, **_: objec
 
 
 def _statistic(batch: Batch, ratio: str, estimator: str, reduce: str) -> Tensor:
-    log_q = batch.clamped_log_ratio if ratio == "corr" else clamp(batch.ppo_log_ratio)
+    if ratio == "corr":
+        log_q = batch.clamped_log_ratio
+    else:
+        log_q = clamp(batch.ppo_log_ratio)
     if estimator == "k3":
         estimate = batch.k3 if ratio == "corr" else k3(log_q.exp())
     else:
@@ -42,5 +45,8 @@ def _statistic(batch: Batch, ratio: str, estimator: str, reduce: str) -> Tensor:
 
     if reduce == "max":
         return estimate.abs().amax(-1, keepdim=True)
-    total = (batch.k3_sums if (estimator, ratio) == ("k3", "corr") else estimate.sum(-1, keepdim=True)).abs()
+    if (estimator, ratio) == ("k3", "corr"):
+        total = batch.k3_sums.abs()
+    else:
+        total = estimate.sum(-1, keepdim=True).abs()
     return total if reduce == "sum" else total / batch.lengths.clamp(min=1)

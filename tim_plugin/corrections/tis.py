@@ -14,7 +14,8 @@ ROUNDING = 1e-6
 
 
 def check_bounds(options: Options) -> None:
-    lower, upper = options["lower"], options["upper"]
+    lower = options["lower"]
+    upper = options["upper"]
     if lower is not None and upper is not None and lower > upper:
         raise ValueError(f"lower ({lower}) is above upper ({upper}). Both bound the ratio old / rollout.")
 
@@ -43,7 +44,7 @@ def tis(
 
 
 def bound(ratio: Tensor, action: str, lower: float | None, upper: float | None) -> tuple[Tensor, Tensor]:
-    """`ratio` clipped or masked, and 1.0 where it was outside the bounds."""
+    """Returns `ratio` clipped or masked, and 1.0 where it was outside the bounds."""
     outside = above(ratio, (upper or math.inf) * (1 + ROUNDING))
     if lower:
         outside += below(ratio, lower * (1 - ROUNDING))

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from tim_plugin.data.tally import Tally
+from tim_plugin.data.accumulator import MetricAccumulator
 from tim_plugin.errors import TimError
 
 # Engines floor log-probs at -9999, which bfloat16 rounds to this.
@@ -16,36 +16,36 @@ LOG_RATIO_LIMIT = 20.0
 
 
 def as_float(values: Tensor) -> Tensor:
-    """`values` in float32, or float64 if they came so."""
+    """Returns `values` in float32, or float64 if they came so."""
     if values.dtype == torch.bool:
         values = values.view(torch.uint8)  # converts five times as fast on a CPU
     return values if values.dtype == torch.float64 else values.float()
 
 
 def above(values: Tensor, bound: float) -> Tensor:
-    """`values > bound` as floats. On a CPU, arithmetic on these is many times faster than `where` on bools."""
+    """Returns `values > bound` as floats. On a CPU, arithmetic on these is many times faster than `where` on bools."""
     return torch.gt(values, bound, out=torch.empty_like(values))
 
 
 def below(values: Tensor, bound: float) -> Tensor:
-    """`values < bound` as floats."""
+    """Returns `values < bound` as floats."""
     return torch.lt(values, bound, out=torch.empty_like(values))
 
 
 def clean(log_probs: Tensor) -> tuple[Tensor, Tensor]:
-    """The log-probs with 0 in place of NaN, ±inf and an engine's floor, and a float mask of the others."""
+    """Returns the log-probs with 0 in place of NaN, ±inf and an engine's floor, and a float mask of the others."""
     floored = as_float(log_probs).nan_to_num(FLOOR, FLOOR, FLOOR)
     return torch.threshold(floored, FLOOR, 0.0), above(floored.detach(), FLOOR)
 
 
 def highest_if_clean(log_probs: Tensor) -> float:
-    """The highest of them, or infinity if `clean` would change any. Waits for the device."""
+    """Returns the highest of them, or infinity if `clean` would change any. Waits for the device."""
     lowest, highest = map(float, log_probs.detach().aminmax())
     return highest if lowest > FLOOR else math.inf
 
 
 def fill_unusable(log_probs: Tensor, fallback: Tensor) -> Tensor:
-    """`log_probs`, with `fallback` in place of NaN, ±inf and an engine's floor."""
+    """Returns `log_probs`, with `fallback` in place of NaN, ±inf and an engine's floor."""
     values, usable = clean(log_probs)
     return values + (1 - usable) * fallback
 
@@ -55,7 +55,10 @@ def clamp(log_ratio: Tensor) -> Tensor:
 
 
 def k3(ratio: Tensor) -> Tensor:
-    """q - 1 - log q. With the log of the rounded q, and not the log that q came from, this is as precise as expm1."""
+    """Returns q - 1 - log q.
+
+    With the log of the rounded q, and not the log that q came from, this is as precise as expm1.
+    """
     return (ratio - 1).sub_(ratio.log())
 
 
@@ -80,9 +83,9 @@ class Batch:
         mask: Tensor,
         advantages: Tensor | None = None,
         log_probs: Tensor | None = None,
-        tally: Tally | None = None,
+        accumulator: MetricAccumulator | None = None,
     ) -> None:
-        self.tally = Tally() if tally is None else tally
+        self.accumulator = MetricAccumulator() if accumulator is None else accumulator
         sampled = as_float(mask.bool())
         self.sampled_lengths = sampled.sum(-1, keepdim=True)
         self.float_mask = sampled
@@ -99,20 +102,23 @@ class Batch:
         if advantages is not None:
             advantages = as_float(advantages.detach())
             self._advantages = advantages.nan_to_num(0.0, 0.0, 0.0)
-            self.tally.add("non_finite_advantages", (self._advantages != advantages) * sampled)
+            self.accumulator.add("non_finite_advantages", (self._advantages != advantages) * sampled)
 
-        self.lengths = self.sampled_lengths if self.float_mask is sampled else self.float_mask.sum(-1, keepdim=True)
+        if self.float_mask is sampled:
+            self.lengths = self.sampled_lengths
+        else:
+            self.lengths = self.float_mask.sum(-1, keepdim=True)
         self.log_ratio = (self.old_log_probs - self.rollout_log_probs).mul_(self.float_mask)
 
     def _admit(self, log_probs: Tensor) -> tuple[Tensor, Tensor | float]:
-        """The log-probs with 0 for each unusable value, and 1.0 at those tokens, which leave the mask."""
+        """Returns the log-probs with 0 for each unusable value, and 1.0 at those tokens, which leave the mask."""
         log_probs = as_float(log_probs)
         highest = highest_if_clean(log_probs) if log_probs.is_cpu else math.inf  # there, looking costs no transfer
         self.highest = max(self.highest, highest)
         if highest < math.inf:
             return log_probs, 0.0
         log_probs, usable = clean(log_probs)
-        self.tally.add("unusable_max", unusable := 1 - usable)
+        self.accumulator.add("unusable_max", unusable := 1 - usable)
         self.float_mask = self.float_mask * usable
         return log_probs, unusable
 
@@ -122,53 +128,53 @@ class Batch:
 
     @property
     def advantages(self) -> Tensor:
-        """The advantage of each token. A correction that reads this registers with `needs_policy=True`."""
+        """Returns the advantage of each token. A correction that reads this registers with `needs_policy=True`."""
         return _required(self._advantages, "advantages")
 
     @property
     def log_probs(self) -> Tensor:
-        """θ, with its gradient. A correction that reads this registers with `needs_policy=True`."""
+        """Returns θ, with its gradient. A correction that reads this registers with `needs_policy=True`."""
         return _required(self._log_probs, "log_probs")
 
     @cached_property
     def ppo_log_ratio(self) -> Tensor:
-        """θ - old, detached, and 0 outside the mask."""
+        """Returns θ - old, detached, and 0 outside the mask."""
         return (self.log_probs.detach() - self.old_log_probs) * self.float_mask
 
     @cached_property
     def gap(self) -> Tensor:
-        """|d|."""
+        """Returns |d|."""
         return self.log_ratio.abs()
 
     @cached_property
     def widest_gaps(self) -> Tensor:
-        """[batch, 1]: each row's largest |d|."""
+        """Returns each row's largest |d|, shaped [batch, 1]."""
         return self.gap.amax(-1, keepdim=True)
 
     @cached_property
     def clamped_log_ratio(self) -> Tensor:
-        """`log_ratio` itself, where it is known to be within the limit."""
+        """Returns `log_ratio` itself, where it is known to be within the limit."""
         if self.log_ratio.is_cpu and self.widest_gaps.max() <= LOG_RATIO_LIMIT:
             return self.log_ratio
         return clamp(self.log_ratio)
 
     @cached_property
     def ratio(self) -> Tensor:
-        """exp(d), clamped."""
+        """Returns exp(d), clamped."""
         return self.clamped_log_ratio.exp()
 
     @cached_property
     def k3(self) -> Tensor:
-        """The k3 estimate of each token's mismatch."""
+        """Returns the k3 estimate of each token's mismatch."""
         return k3(self.ratio)
 
     @cached_property
     def k3_sums(self) -> Tensor:
-        """[batch, 1]"""
+        """The result is shaped [batch, 1]."""
         return self.k3.sum(-1, keepdim=True)
 
     def sequence_mean(self, values: Tensor) -> Tensor:
-        """[batch, 1]: the mean of `values` over each row's mask, and 0 for an empty row."""
+        """Returns the mean of `values` over each row's mask, shaped [batch, 1], and 0 for an empty row."""
         return (values * self.float_mask).sum(-1, keepdim=True) / self.lengths.clamp(min=1)
 
     def log_mean(self, name: str, values: Tensor, is_finite: bool = False) -> None:
@@ -176,13 +182,14 @@ class Batch:
 
         `is_finite` promises that all are, which saves looking.
         """
-        values, counts = as_float(values.detach()), self.lengths
+        values = as_float(values.detach())
+        counts = self.lengths
         tokens = self.lengths if values.shape[-1] == 1 else self.float_mask
         if not is_finite and not (values.is_cpu and values.sum().isfinite()):
             tokens = counts = tokens * values.isfinite()
             values = values.nan_to_num(0.0, 0.0, 0.0)
-        self.tally.add_product(f"mean/{name}", values, tokens)
-        self.tally.add(f"count/{name}", counts)
+        self.accumulator.add_product(f"mean/{name}", values, tokens)
+        self.accumulator.add(f"count/{name}", counts)
 
 
 def _required(value: Tensor | None, name: str) -> Tensor:

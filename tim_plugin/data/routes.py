@@ -30,7 +30,7 @@ class RouteLayout:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The smallest type for the ids and "no route", which is a row of -1.
+        """Returns the smallest type for the ids and "no route", which is a row of -1.
 
         uint8 wraps -1 to 255. That is no loss even with 256 experts, since a real row never repeats an id.
         """
@@ -46,7 +46,8 @@ class RouteLayout:
 
 
 def validate_routes(routes: object, layout: RouteLayout, mask: ArrayLike, source: str = "the trajectory") -> Tensor:
-    """One trajectory's routes as an engine or veRL gives them, as [tokens, MoE layers, top-k] in `layout.dtype`.
+    """Returns one trajectory's routes as an engine or veRL gives them, as [tokens, MoE layers, top-k] in
+    `layout.dtype`.
 
     `mask` is 1 at each sampled token, prompt included and padding left out. Every token before the last sampled
     one needs a route. From there on, rows may be absent or filler, and become -1. `source` names the trajectory
@@ -61,7 +62,8 @@ def validate_routes(routes: object, layout: RouteLayout, mask: ArrayLike, source
             "Have the engine return routed experts and the agent loop pass them on, or switch routing_replay off"
         )
     name = f"the routes of {source}"
-    routes, moe_layers = as_routes(routes, name), len(layout.moe_layers)
+    routes = as_routes(routes, name)
+    moe_layers = len(layout.moe_layers)
     if routes.dim() != 3 or routes.shape[1] not in (moe_layers, layout.layers) or routes.shape[2] != layout.top_k:
         layers = " or ".join(map(str, sorted({moe_layers, layout.layers})))
         raise TimError(f"{name} are shaped {list(routes.shape)}; expected [tokens, {layers}, {layout.top_k}]")
@@ -88,21 +90,25 @@ def validate_routes(routes: object, layout: RouteLayout, mask: ArrayLike, source
             stacklevel=2,
         )
     result = routes.new_empty(len(mask), *routes.shape[1:], dtype=layout.dtype)
-    result[:needed], result[needed:] = routes[:needed], pad_routes(tail, len(mask) - needed)
+    result[:needed] = routes[:needed]
+    result[needed:] = pad_routes(tail, len(mask) - needed)
     return result
 
 
 def _are_all_routed(routes: NDArray[np.integer], layout: RouteLayout) -> bool:
-    """Whether every site holds distinct experts that the model has. A step has billions, so this only says yes or no.
+    """Returns whether every site holds distinct experts that the model has. A step has billions, so this only says yes
+    or no.
 
     Flat blocks that fit the cache, in the narrowest type, are compared with themselves at each distance.
     """
-    flat, k = routes.reshape(-1), layout.top_k
+    flat = routes.reshape(-1)
+    k = layout.top_k
     if not len(flat):
         return True
     if k == 1 and len(flat) >= _TOP_1_FILLER_SITES and not flat.any():
         return False
-    size, narrow = min(_BLOCK_SITES * k, len(flat)), np.min_scalar_type(layout.experts - 1)
+    size = min(_BLOCK_SITES * k, len(flat))
+    narrow = np.min_scalar_type(layout.experts - 1)
     in_one_site = {shift: np.tile(np.arange(k) < k - shift, size // k) for shift in range(1, k)}
     for start in range(0, len(flat), size):
         block = flat[start : start + size]
@@ -129,7 +135,7 @@ def _refuse(routes: Tensor, layout: RouteLayout, name: str) -> NoReturn:
 
 
 def longest_repeat(routes: Tensor) -> tuple[int, int]:
-    """The start and length of the longest run of identical rows in [tokens, layers, top-k]."""
+    """Returns the start and length of the longest run of identical rows in [tokens, layers, top-k]."""
     if not len(routes):
         return 0, 0
     rows = routes.cpu().flatten(1).numpy()
@@ -139,23 +145,23 @@ def longest_repeat(routes: Tensor) -> tuple[int, int]:
 
 
 def pad_routes(routes: Tensor, tokens: int) -> Tensor:
-    """[rows, layers, top-k] lengthened to `tokens` rows with "no route"."""
+    """Returns [rows, layers, top-k] lengthened to `tokens` rows with "no route"."""
     filler = torch.full((tokens - len(routes), *routes.shape[1:]), -1, dtype=torch.int8, device=routes.device)
     return torch.cat([routes, filler.to(routes.dtype)])
 
 
 def unrouted(layout: RouteLayout, tokens: int) -> Tensor:
-    """So many rows of "no route", in `layout.dtype`."""
+    """Returns so many rows of "no route", in `layout.dtype`."""
     return pad_routes(torch.empty(0, len(layout.moe_layers), layout.top_k, dtype=layout.dtype), tokens)
 
 
 def no_route(routes: Tensor) -> int:
-    """The id that fills a row with no route, in the type of `routes`."""
+    """Returns the id that fills a row with no route, in the type of `routes`."""
     return 255 if routes.dtype == torch.uint8 else -1
 
 
 def merge_routes(earlier: Tensor, later: Tensor) -> Tensor:
-    """The routes of a rollout that was resumed, or went on for another turn. Both are validated, from token 0.
+    """Returns the routes of a rollout that was resumed, or went on for another turn. Both are validated, from token 0.
 
     The engine routes the old tokens again when it prefills them, perhaps under new weights. Their log-probs came
     from the first routes, so those are kept.
@@ -171,7 +177,7 @@ def merge_routes(earlier: Tensor, later: Tensor) -> Tensor:
 
 
 def as_routes(routes: object, name: str) -> Tensor:
-    """A tensor, array or nested list of integers as a tensor."""
+    """Returns a tensor, array or nested list of integers as a tensor."""
     try:
         # Engines hand out read-only arrays, which a tensor must not share.
         tensor = routes if isinstance(routes, Tensor) else torch.tensor(routes)
@@ -183,18 +189,21 @@ def as_routes(routes: object, name: str) -> Tensor:
 
 
 def signed(routes: Tensor, layout: RouteLayout) -> Tensor:
-    """`routes` in a signed type, in which "no route" reads -1."""
+    """Returns `routes` in a signed type, in which "no route" reads -1."""
     if routes.dtype == torch.uint8:
         wide = routes.short()
         is_expert = layout.top_k == 1 and layout.experts > 255
-        return wide if is_expert else wide.masked_fill_((routes == 255).all(-1, keepdim=True), -1)
+        if is_expert:
+            return wide
+        return wide.masked_fill_((routes == 255).all(-1, keepdim=True), -1)
     return routes if routes.dtype.is_signed else routes.long()
 
 
 def bad_sites(routes: Tensor, layout: RouteLayout) -> Tensor:
-    """Which rows of signed [..., top-k] are neither all -1, nor distinct experts that the model has."""
+    """Returns which rows of signed [..., top-k] are neither all -1, nor distinct experts that the model has."""
     columns = routes.movedim(-1, 0).contiguous()
-    lowest, highest = columns.amin(0), columns.amax(0)
+    lowest = columns.amin(0)
+    highest = columns.amax(0)
     bad = (lowest < 0) | (highest > min(layout.experts - 1, torch.iinfo(routes.dtype).max))
     for shift in range(1, layout.top_k):
         bad |= (columns[shift:] == columns[:-shift]).any(0)

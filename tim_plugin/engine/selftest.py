@@ -26,7 +26,7 @@ _STEP_TOKENS = 41
 
 
 @dataclass
-class Evidence:
+class TracedRollout:
     """What an engine sampled, and what its modules returned on the way."""
 
     trajectories: list[Trajectory]
@@ -35,7 +35,7 @@ class Evidence:
 
 
 @torch.no_grad()
-def self_test(model: Model, stages: Sequence[str | torch.device] = ()) -> Evidence:
+def self_test(model: Model, stages: Sequence[str | torch.device] = ()) -> TracedRollout:
     """Raise unless chunked, batched, cached decoding gives the bits of a padded pass and of a packed one."""
     evidence = _sample(model, stages)
     if len(stages) < 2:  # a split model runs only in the engine, and meets its trainer in `check_trainer`
@@ -45,7 +45,7 @@ def self_test(model: Model, stages: Sequence[str | torch.device] = ()) -> Eviden
 
 
 @torch.no_grad()
-def check_trainer(model: Model, evidence: Evidence, device: Device = None, mask: LogitMask | None = None) -> None:
+def check_trainer(model: Model, evidence: TracedRollout, device: Device = None, mask: LogitMask | None = None) -> None:
     """Raise unless `model`, which may be another copy in another process, reproduces `evidence`.
 
     `mask` has the tokens that the engine never samples.
@@ -74,7 +74,7 @@ def check_trainer(model: Model, evidence: Evidence, device: Device = None, mask:
                 )
 
 
-def enable_graphs(scheduler: Scheduler, evidence: Evidence) -> bool:
+def enable_graphs(scheduler: Scheduler, evidence: TracedRollout) -> bool:
     """Decode through CUDA graphs from now on, if the self-test's rollout comes out the same with them."""
     runner = scheduler.runner
     if not isinstance(runner, Runner) or runner.pipeline or runner.is_recurrent or scheduler.busy:
@@ -91,9 +91,9 @@ def _columns(trajectories: list[Trajectory]) -> list[object]:
     return [(trajectory.token_ids, trajectory.rollout_log_probs) for trajectory in trajectories]
 
 
-def _sample(model: Model, stages: Sequence[str | torch.device]) -> Evidence:
+def _sample(model: Model, stages: Sequence[str | torch.device]) -> TracedRollout:
     with tracing(model) as trace:
-        return Evidence(_roll(Scheduler(model, max_step_tokens=_STEP_TOKENS, stages=stages)), trace)
+        return TracedRollout(_roll(Scheduler(model, max_step_tokens=_STEP_TOKENS, stages=stages)), trace)
 
 
 def self_test_prompts(vocabulary: int, context_length: int | None) -> list[list[int]]:

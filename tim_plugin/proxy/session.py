@@ -52,7 +52,7 @@ async def aside(size: int, work: Callable[..., _T], *arguments: object) -> _T:
 
 
 @dataclass(frozen=True)
-class Settings:
+class SessionSettings:
     """`response_length` bounds a sequence from its first reply on. `sampling` fills in what a request leaves out."""
 
     context_length: int
@@ -65,7 +65,7 @@ class Settings:
 class Session:
     """`write` is given a request's turns before they count. If it raises, they do not."""
 
-    def __init__(self, template: Template, engine: CompletionEngine, settings: Settings) -> None:
+    def __init__(self, template: Template, engine: CompletionEngine, settings: SessionSettings) -> None:
         self.template = template
         self._engine = engine
         self._settings = settings

@@ -11,16 +11,17 @@ import torch
 from torch import Tensor
 
 from tim_plugin.config import TimConfig
+from tim_plugin.data.accumulator import Sums
 from tim_plugin.data.batch import FLOOR, as_float, highest_if_clean
 from tim_plugin.data.chunks import Chunk, by_length, in_order
-from tim_plugin.data.tally import Sums
 from tim_plugin.errors import TimError, TimWarning
 from tim_plugin.step import health, metrics
 from tim_plugin.step.weighing import Columns, Weighing, loss_scale
 
 MeanOver = Literal["tokens", "sequences"]
 # Gathering rows by length pays where they are this wide, and it leaves less than this share of the padded batch.
-_TRIMMED_WIDTH, _TRIMMED_SHARE = 1024, 0.7
+_TRIMMED_WIDTH = 1024
+_TRIMMED_SHARE = 0.7
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Result:
         return metrics.report(self.sums)
 
     def loss_scale(self, mean_over: MeanOver = "tokens") -> float:
-        """The factor on a policy loss that is a mean over tokens or sequences. 1 unless `denominator: kept`."""
+        """Returns the factor on a policy loss that is a mean over tokens or sequences. 1 unless `denominator: kept`."""
         return loss_scale(self.sums, self.denominator, mean_over)
 
 
@@ -88,21 +89,27 @@ def correct_batch(
     advantages: Tensor | None = None,
     log_probs: Tensor | None = None,
 ) -> Result:
-    """`correct` without its warnings. With no `log_probs`, the corrections that need θ are left to the caller.
+    """Does what `correct` does, without its warnings. With no `log_probs`, the corrections that need θ are left to the
+    caller.
 
     With no `old`, this batch is under bypass.
     """
     if isinstance(advantages, Tensor) and isinstance(mask, Tensor) and advantages.shape == (*mask.shape[:1], 1):
         advantages = advantages.expand(mask.shape)
     _check_shapes(mask=mask, rollout_log_probs=rollout, old_log_probs=old, advantages=advantages, log_probs=log_probs)
-    weighing, (count, width), sampled = Weighing(config, log_probs is not None), mask.shape, mask.bool()
+    weighing = Weighing(config, log_probs is not None)
+    (count, width) = mask.shape
+    sampled = mask.bool()
     chunks = [Chunk(range(count), width)]
     if mask.is_cpu:
         chunks = weighing.required_chunks(count, width) or _cheapest_chunks(sampled)
 
     def cut(values: Tensor, chunk: Chunk) -> Tensor:
-        rows, values = chunk.rows, values[:, : chunk.width]
-        return values[rows.start : rows.stop] if isinstance(rows, range) else values.index_select(0, torch.tensor(rows))
+        rows = chunk.rows
+        values = values[:, : chunk.width]
+        if isinstance(rows, range):
+            return values[rows.start : rows.stop]
+        return values.index_select(0, torch.tensor(rows))
 
     columns = Columns(sampled, rollout, old, advantages, log_probs)
     parts = weighing.run(chunks, lambda chunk: columns.each(lambda values: cut(values, chunk)))
@@ -124,16 +131,20 @@ def correct_batch(
 
 
 def _cheapest_chunks(sampled: Tensor) -> list[Chunk]:
-    """Rows by length, without their padding, where that pays, and else in order."""
-    flags, most, padded = sampled.numpy(), _TRIMMED_SHARE * sampled.numel(), in_order(*sampled.shape)
+    """Returns rows by length, without their padding, where that pays, and else in order."""
+    flags = sampled.numpy()
+    most = _TRIMMED_SHARE * sampled.numel()
+    padded = in_order(*sampled.shape)
     if len(padded) == 1 or flags.shape[1] < _TRIMMED_WIDTH or np.count_nonzero(flags) >= most:
         return padded
     trimmed = by_length([row.tobytes().rfind(1) + 1 for row in flags])
-    return trimmed if sum(len(rows) * width for rows, width in trimmed) < most else padded
+    if sum(len(rows) * width for rows, width in trimmed) < most:
+        return trimmed
+    return padded
 
 
 def _join(keep: Tensor, parts: Iterable[tuple[Chunk, Tensor]], has_gaps: bool) -> Tensor:
-    """The weights, with `keep` set to match. numpy's memory comes in huge pages, which take few page faults."""
+    """Returns the weights, with `keep` set to match. numpy's memory comes in huge pages, which take few page faults."""
     weights = torch.from_numpy((np.zeros if has_gaps else np.empty)(keep.shape, np.float32))
     for (rows, width), part in parts:
         if isinstance(rows, range):

@@ -3,14 +3,17 @@
 from dataclasses import replace
 
 from tim_plugin.config import TimConfig
+from tim_plugin.data.accumulator import Sums
 from tim_plugin.data.rollouts import Rollouts
-from tim_plugin.data.tally import Sums
 from tim_plugin.errors import TimError
 from tim_plugin.step import metrics
 
 
 def unsound_rows(config: TimConfig, rollouts: Rollouts) -> dict[int, str]:
-    """The rows to train as the framework alone would, each with the reason. Raises where the config forbids that."""
+    """Returns the rows to train as the framework alone would, each with the reason.
+
+    Raises where the config forbids that.
+    """
     reasons = {}
     for row in rollouts.real_rows:
         audit = rollouts.audits[row]
@@ -35,7 +38,7 @@ def unsound_rows(config: TimConfig, rollouts: Rollouts) -> dict[int, str]:
 
 
 def measurable(rollouts: Rollouts) -> Rollouts:
-    """The batch with the rows that have no log-probs of the engine's masked out."""
+    """Returns the batch with the rows that have no log-probs of the engine's masked out."""
     lacking = {row for row, audit in enumerate(rollouts.audits) if audit and not audit.has_log_probs}
     if not lacking:
         return rollouts

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from tim_plugin.corrections import ROW_SCORES, outliers
 from tim_plugin.corrections.registry import Method, Options
+from tim_plugin.data.accumulator import MetricAccumulator, Sums
 from tim_plugin.data.batch import Batch
-from tim_plugin.data.tally import Sums, Tally
 
 _PREFIX = "baseline/"
 # Each batch leaves the earlier ones this much of their weight.
@@ -25,7 +25,7 @@ def is_auto(method: Method, options: Options) -> bool:
 
 
 def remember(baselines: Mapping[str, float], sums: Mapping[str, float]) -> Sums:
-    """The run's `baselines`, after a batch with these totals over all ranks."""
+    """Returns the run's `baselines`, after a batch with these totals over all ranks."""
     new = {key: value for key, value in sums.items() if key.startswith(_PREFIX)}
     return {**baselines, **{key: _MEMORY * baselines.get(key, 0.0) + value for key, value in new.items()}}
 
@@ -45,38 +45,47 @@ class AutoThreshold:
         self._rows_of_last_update: Tensor | int = 0
 
     def judge_batch(
-        self, chunks: Iterable[tuple[Sequence[int], Batch]], baselines: Mapping[str, float], tally: Tally
+        self,
+        chunks: Iterable[tuple[Sequence[int], Batch]],
+        baselines: Mapping[str, float],
+        accumulator: MetricAccumulator,
     ) -> list[Tensor]:
-        """Which rows to keep of each part of a whole batch, given with the numbers of its rows."""
-        numbers, scores_by_chunk, lengths_by_chunk = [], [], []
+        """Returns which rows to keep of each part of a whole batch, given with the numbers of its rows."""
+        numbers = []
+        scores_by_chunk = []
+        lengths_by_chunk = []
         for rows, batch in chunks:
-            batch.tally = tally
+            batch.accumulator = accumulator
             numbers.append(rows)
             scores_by_chunk.append(ROW_SCORES[self.name](batch, **self._options))
             lengths_by_chunk.append(batch.lengths)
         scores = _in_row_order(scores_by_chunk, numbers)
         lengths = _in_row_order(lengths_by_chunk, numbers)
 
-        log_scores, weights = self._tally_level(scores, lengths, tally)
+        log_scores, weights = self._accumulate_level(scores, lengths, accumulator)
         numerator = log_scores.sum() + _MEMORY * baselines.get(self._numerator_key, 0.0)
         denominator = weights.sum() + _MEMORY * baselines.get(self._denominator_key, 0.0)
         level = (numerator / denominator).exp().nan_to_num(self._floor)  # NaN if there has been no token yet
-        keep = ~self._find_outliers(scores, lengths, level, outliers.allowance(lengths.sign().sum()), tally)
+        keep = ~self._find_outliers(scores, lengths, level, outliers.allowance(lengths.sign().sum()), accumulator)
         return [keep] if len(numbers) == 1 else [keep[list(rows)] for rows in numbers]
 
     def judge_micro_batch(self, batch: Batch, baselines: Mapping[str, float]) -> Tensor:
-        """Which rows to keep. The level is that of earlier updates alone, and so the same in every forward pass.
+        """Returns which rows to keep. The level is that of earlier updates alone, and so the same in every forward
+        pass.
 
         A rank cannot know what the others drop, so each keeps to the budget on its own rows.
         """
         scores = ROW_SCORES[self.name](batch, **self._options)
-        self._tally_level(scores, batch.lengths, batch.tally)
+        self._accumulate_level(scores, batch.lengths, batch.accumulator)
         weight = baselines.get(self._denominator_key)
-        level = math.exp(baselines[self._numerator_key] / weight) if weight else self._floor
+        if weight:
+            level = math.exp(baselines[self._numerator_key] / weight)
+        else:
+            level = self._floor
 
         self._rows = rows = self._rows + batch.lengths.sign().sum()
         allowed = outliers.allowance(rows.clamp(min=self._rows_of_last_update)) - self._dropped
-        dropped = self._find_outliers(scores, batch.lengths, level, allowed, batch.tally)
+        dropped = self._find_outliers(scores, batch.lengths, level, allowed, batch.accumulator)
         self._dropped = self._dropped + dropped.sum()
         return ~dropped
 
@@ -85,17 +94,19 @@ class AutoThreshold:
         self._rows = 0
         self._dropped = 0
 
-    def _tally_level(self, scores: Tensor, lengths: Tensor, tally: Tally) -> tuple[Tensor, Tensor]:
+    def _accumulate_level(
+        self, scores: Tensor, lengths: Tensor, accumulator: MetricAccumulator
+    ) -> tuple[Tensor, Tensor]:
         log_scores, weights = outliers.level_terms(scores, lengths, self._floor)
-        tally.add(self._numerator_key, log_scores)
-        tally.add(self._denominator_key, weights)
+        accumulator.add(self._numerator_key, log_scores)
+        accumulator.add(self._denominator_key, weights)
         return log_scores, weights
 
     def _find_outliers(
-        self, scores: Tensor, lengths: Tensor, level: Tensor | float, allowed: Tensor, tally: Tally
+        self, scores: Tensor, lengths: Tensor, level: Tensor | float, allowed: Tensor, accumulator: MetricAccumulator
     ) -> Tensor:
-        tally.add(f"mean/{self.name}/auto_threshold", lengths.double() * level * outliers.FACTOR)
-        tally.add(f"count/{self.name}/auto_threshold", lengths)
+        accumulator.add(f"mean/{self.name}/auto_threshold", lengths.double() * level * outliers.FACTOR)
+        accumulator.add(f"count/{self.name}/auto_threshold", lengths)
         return outliers.find_outliers(scores, lengths, level, allowed)
 
 

@@ -25,7 +25,7 @@ def refuse_bad_input(sums: Mapping[str, float]) -> None:
 
 
 def bad_log_probs(sums: Mapping[str, float], top_p: float = _USUAL_TOP_P) -> str | None:
-    """What is wrong with them, if the totals show that they are no log-probs."""
+    """Returns what is wrong with them, if the totals show that they are no log-probs."""
     sides = [name for name in ("rollout_log_probs", "old_log_probs") if f"{name}_max" in sums]
     for name in sides:
         if sums[f"{name}_max"] > LOG_PROB_LIMIT:
@@ -66,16 +66,19 @@ def all_dropped(sums: Mapping[str, float]) -> bool:
 
 
 def drop_advice(config: TimConfig, sums: Mapping[str, float]) -> str:
-    """What dropped the tokens, and what to do about it."""
+    """Returns what dropped the tokens, and what to do about it."""
     causes = [f"tim.corrections.{name}" for name in config.corrections if sums.get(f"mean/{name}/dropped_token_ratio")]
     if not causes:
         return "The log-probs are not finite: check the engine and the trainer for overflow."
-    measured = f"The batch's k3 is {sums['k3'] / sums['tokens']:.2g}. " if sums.get("tokens") else ""
+    if sums.get("tokens"):
+        measured = f"The batch's k3 is {sums['k3'] / sums['tokens']:.2g}. "
+    else:
+        measured = ""
     return f"{measured}Loosen {' and '.join(causes)}, or reduce the mismatch: a large one is usually a bug."
 
 
 def concerns(config: TimConfig, sums: Mapping[str, float]) -> dict[str, str]:
-    """The warnings that these totals call for, by kind."""
+    """Returns the warnings that these totals call for, by kind."""
     found = {}
     if all_dropped(sums):
         found["dropped"] = f"Every token was dropped, so the policy gradient is zero. {drop_advice(config, sums)}"

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
+from tim_plugin.data.accumulator import Sums
 from tim_plugin.data.batch import LOG_RATIO_LIMIT, Batch, above, as_float, below, clamp, k3
-from tim_plugin.data.tally import Sums
 
 # metric: (numerator, denominator). A metric is reported when its numerator was tallied.
 _RATIOS = {
@@ -42,8 +42,8 @@ _RESERVED = {*_RATIOS, *_PEAKS, "k3_on_policy", "ess", "seconds", "errors", "cap
 
 
 def tally_inputs(batch: Batch, trainer_side: bool) -> None:
-    """What `health.refuse_bad_input` needs to tell log-probs from filler and from probabilities."""
-    batch.tally.add("rows", batch.lengths.sign())
+    """Counts what `health.refuse_bad_input` needs to tell log-probs from filler and from probabilities."""
+    batch.accumulator.add("rows", batch.lengths.sign())
     may_be_positive = batch.highest > 0
     sides = {"rollout_log_probs": batch.rollout_log_probs}
     if trainer_side:
@@ -52,21 +52,23 @@ def tally_inputs(batch: Batch, trainer_side: bool) -> None:
     firsts = {name: values[:1] * batch.float_mask[:1] for name, values in sides.items()}
     one_row_will_do = not may_be_positive and all(first.any() for first in firsts.values())
     for name, values in sides.items():
-        batch.tally.add(f"{name}_max", values * batch.float_mask if may_be_positive else values.new_zeros(1, 1))
+        batch.accumulator.add(f"{name}_max", values * batch.float_mask if may_be_positive else values.new_zeros(1, 1))
         if one_row_will_do:
-            batch.tally.add(f"{name}_total", firsts[name])
+            batch.accumulator.add(f"{name}_total", firsts[name])
         else:
-            batch.tally.add_product(f"{name}_total", values, batch.float_mask)
+            batch.accumulator.add_product(f"{name}_total", values, batch.float_mask)
 
 
 def tally_mismatch(batch: Batch, on_policy: Tensor | None = None) -> None:
-    add, non_finite = batch.tally.add, batch.sampled_lengths - batch.lengths
+    add = batch.accumulator.add
+    non_finite = batch.sampled_lengths - batch.lengths
     add("sampled", batch.sampled_lengths)
     add("tokens", batch.lengths)
     add("sequences", batch.lengths.sign())
     add("non_finite", non_finite)
 
-    clamped, extreme = batch.clamped_log_ratio, non_finite
+    clamped = batch.clamped_log_ratio
+    extreme = non_finite
     if clamped is not batch.log_ratio:
         extreme = extreme + above(batch.gap, LOG_RATIO_LIMIT).sum(-1, keepdim=True)
     add("abs_diff", batch.gap)
@@ -75,7 +77,7 @@ def tally_mismatch(batch: Batch, on_policy: Tensor | None = None) -> None:
     add("differing", batch.gap.sign())
 
     add("k1", -clamped.sum(-1, keepdim=True))
-    batch.tally.add_product("k2", clamped, clamped, scale=0.5)
+    batch.accumulator.add_product("k2", clamped, clamped, scale=0.5)
     add("k3", batch.k3_sums)
     if on_policy is None:
         add("on_policy_tokens", batch.lengths)
@@ -87,16 +89,17 @@ def tally_mismatch(batch: Batch, on_policy: Tensor | None = None) -> None:
 
 
 def tally_kept_before_policy(batch: Batch, weights: Tensor) -> Tensor:
-    """The counts behind `denominator: kept`, which drops that need θ never change. Returns each row's."""
+    """Returns the counts behind `denominator: kept`, which drops that need θ never change. Returns each row's."""
     kept = weights.sign().sum(-1, keepdim=True)
-    batch.tally.add("tokens_before_policy", kept)
-    batch.tally.add("sequences_before_policy", kept.sign())
+    batch.accumulator.add("tokens_before_policy", kept)
+    batch.accumulator.add("sequences_before_policy", kept.sign())
     return kept
 
 
 def tally_weights(batch: Batch, weights: Tensor, kept: Tensor | None = None) -> None:
-    """Statistics of the final weights. `kept` is each row's count of non-zero weights, if already known."""
-    add, offered = batch.tally.add, batch.sampled_lengths
+    """Adds up statistics of the final weights. `kept` is each row's count of non-zero weights, if already known."""
+    add = batch.accumulator.add
+    offered = batch.sampled_lengths
     kept = weights.sign().sum(-1, keepdim=True) if kept is None else kept
     add("offered_tokens", offered)
     add("dropped_tokens", offered - kept)
@@ -109,8 +112,8 @@ def tally_weights(batch: Batch, weights: Tensor, kept: Tensor | None = None) -> 
 
 @torch.no_grad()
 def tally_policy(batch: Batch, with_advantages: bool = True, clip_range: tuple[float, float] | None = None) -> None:
-    """Statistics of r_ppo, and of the loss contribution C(r) = -(r - 1)·A for each sign of the advantage."""
-    add = batch.tally.add
+    """Adds up statistics of r_ppo, and of the loss contribution C(r) = -(r - 1)·A for each sign of the advantage."""
+    add = batch.accumulator.add
     log_ratio = clamp(batch.ppo_log_ratio)
     ratio = log_ratio.exp()
     add("ppo_tokens", batch.lengths)
@@ -134,7 +137,7 @@ def tally_policy(batch: Batch, with_advantages: bool = True, clip_range: tuple[f
 
 
 def version_sums(spans: Iterable[int]) -> Sums:
-    """Totals over trajectories, each given as its last weight version minus its first."""
+    """Returns totals over trajectories, each given as its last weight version minus its first."""
     spans = list(spans)
     if not spans:
         return {}
@@ -142,7 +145,7 @@ def version_sums(spans: Iterable[int]) -> Sums:
 
 
 def report(sums: Mapping[str, float]) -> dict[str, float]:
-    """The metrics that `sums` supports, all finite. A mean over nothing is 0."""
+    """Returns the metrics that `sums` supports, all finite. A mean over nothing is 0."""
     ratios = dict(_RATIOS)
     for name in (key.removeprefix("mean/") for key in sums if key.startswith("mean/")):
         is_taken = name in _RESERVED or name.startswith(("guard/", "fallback/"))

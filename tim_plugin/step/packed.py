@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from tim_plugin.config import TimConfig
+from tim_plugin.data.accumulator import MetricAccumulator, Sums
 from tim_plugin.data.chunks import Chunk, by_length
 from tim_plugin.data.rollouts import Rollouts, Rows, padded
-from tim_plugin.data.tally import Sums, Tally
 from tim_plugin.step import metrics
 from tim_plugin.step.weighing import Columns, Weighing, loss_scale
 
@@ -17,7 +17,7 @@ from tim_plugin.step.weighing import Columns, Weighing, loss_scale
 def correct_rows(
     config: TimConfig, rollouts: Rollouts, mean_over: str, baselines: Sums | None = None
 ) -> tuple[list[Tensor], Sums]:
-    """Each row's weights that need no θ, with the denominator's scale in them, and the totals."""
+    """Returns each row's weights that need no θ, with the denominator's scale in them, and the totals."""
     weighing = Weighing(config, baselines=baselines)
     lengths = rollouts.lengths
     width = max(rollouts.width, *lengths, 1)
@@ -34,15 +34,15 @@ def correct_rows(
 
 
 def measure_rows(rollouts: Rollouts, trainer: Rows, rows: Sequence[int]) -> Sums:
-    """The totals of the mismatch on `rows` alone."""
-    tally = Tally()
+    """Returns the totals of the mismatch on `rows` alone."""
+    accumulator = MetricAccumulator()
     for places, width in by_length([rollouts.lengths[row] for row in rows]):
         columns = _load(rollouts, trainer, Chunk([rows[place] for place in places], width))
         assert columns.old is not None
-        batch = columns.batch(columns.old, tally)
+        batch = columns.batch(columns.old, accumulator)
         metrics.tally_inputs(batch, trainer_side=True)
         metrics.tally_mismatch(batch, columns.on_policy)
-    return tally.read()
+    return accumulator.read()
 
 
 def _load(rollouts: Rollouts, trainer: Rows | None, chunk: Chunk) -> Columns:

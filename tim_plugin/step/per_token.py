@@ -11,19 +11,19 @@ from tim_plugin.step.weighing import weigh
 
 @torch.no_grad()
 def measure_tokens(rollout: Tensor, old: Tensor, mask: Tensor) -> dict[str, Tensor]:
-    """For each metric, the value at each token. All are [batch, tokens]."""
+    """Returns, for each metric, the value at each token. All are [batch, tokens]."""
     batch = Batch(rollout_log_probs=rollout, old_log_probs=old, mask=mask)
     return _metrics(batch, mask, dropped=torch.zeros_like(batch.float_mask))
 
 
 @torch.no_grad()
 def correct_tokens(config: TimConfig, rollout: Tensor, old: Tensor, mask: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-    """The weights, and the metrics as `measure_tokens` gives them."""
+    """Returns the weights, and the metrics as `measure_tokens` gives them."""
     batch = Batch(rollout_log_probs=rollout, old_log_probs=old, mask=mask)
     weights = weigh(config.active_corrections(needs_policy=False), batch, batch.float_mask)
     metrics.tally_inputs(batch, trainer_side=True)
     # A few confident rows may be all 0, so a micro-batch is too small to be called filler.
-    health.refuse_bad_input(batch.tally.read() | {"rows": 0})
+    health.refuse_bad_input(batch.accumulator.read() | {"rows": 0})
     return weights, _metrics(batch, mask, dropped=mask.bool().float() - weights.sign())
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from tim_adapters.verl import compat
 from tim_adapters.verl.actor import stock
-from tim_adapters.verl.actor.draws import Reader
+from tim_adapters.verl.actor.draws import MetadataReader
 from tim_adapters.verl.actor.features import Features
 from tim_adapters.verl.engines.exact import logit_mask
 from tim_adapters.verl.fields import BUILT_IN
@@ -16,8 +16,8 @@ from tim_plugin.align.quantized import match_quantization
 from tim_plugin.align.router import use_fp32_router
 from tim_plugin.align.shadow import undone_by
 from tim_plugin.config import parse_config
+from tim_plugin.data.accumulator import Sums, merge
 from tim_plugin.data.routes import RouteLayout
-from tim_plugin.data.tally import Sums, merge
 from tim_plugin.hf.quantization import Scheme
 
 
@@ -68,7 +68,7 @@ def install(
 
 
 def uninstall(process: Any) -> None:
-    """After any part of `install`, or none."""
+    """This is safe after any part of `install`, or none."""
     installed = _installed(process)
     installed.features.close()
     stock.stop_verl_replay(process, installed.restored)
@@ -76,7 +76,9 @@ def uninstall(process: Any) -> None:
 
 
 def drain(process: Any) -> Sums:
-    """This rank's counts of routed sites since the last call, and `fallback/FEATURE` for what has fallen back."""
+    """Returns this rank's counts of routed sites since the last call, and `fallback/FEATURE` for what has fallen
+    back.
+    """
     installed = _installed(process)
     return merge(source.drain() for source in (installed.features, *installed.counters))
 
@@ -102,19 +104,20 @@ def _on_fsdp(
         return []
     from tim_adapters.verl.actor.fsdp import AlignedFsdp
 
-    reader = Reader.of(tim, sets, backend, features)
+    reader = MetadataReader.of(tim, sets, backend, features)
     mask = logit_mask(engine, backend.model_config) if tim.exact else None
     return [AlignedFsdp(backend, tim.routing_replay and is_actor, tim.fp32_lm_head, reader, tim.exact, features, mask)]
 
 
 def _loaders(backend: Any, layout: RouteLayout | None, features: Features) -> list[object]:
-    """After the features, whose patches then see a loaded micro-batch."""
+    """They come after the features, whose patches then see a loaded micro-batch."""
     from tim_adapters.verl.actor.loader import FsdpLoader, MegatronLoader
 
     if getattr(backend.engine_config, "dynamic_context_parallel", False):  # which makes up micro-batches of its own
         return []
-    kind = MegatronLoader if backend.engine_config.strategy == "megatron" else FsdpLoader
-    return [kind(backend, layout, features)]
+    if backend.engine_config.strategy == "megatron":
+        return [MegatronLoader(backend, layout, features)]
+    return [FsdpLoader(backend, layout, features)]
 
 
 def _require_loss_scaling(backend: Any) -> None:

@@ -19,8 +19,11 @@ from tim_plugin.data.set_codec import decode_sets, decode_top
 from tim_plugin.data.top_log_probs import TopLogProbs
 
 
-class Laid(NamedTuple):
-    """For each position, of the token that comes next. `top_ids` and `top_log_probs` end in a dimension of k."""
+class SamplingMetadata(NamedTuple):
+    """Holds, for each position, the metadata of the token that comes next.
+
+    `top_ids` and `top_log_probs` end in a dimension of k.
+    """
 
     sets: SamplingSets | None = None
     top_ids: Tensor | None = None
@@ -28,8 +31,8 @@ class Laid(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Reader:
-    """Whether to replay `sets`, and whether to `centre` the score, under `tis` if given."""
+class MetadataReader:
+    """Says whether to replay `sets`, and whether to `centre` the score, under `tis` if given."""
 
     sets: bool = False
     centres: bool = False
@@ -38,22 +41,26 @@ class Reader:
     features: Features = field(default_factory=Features)
 
     @classmethod
-    def of(cls, tim: TimConfig, sets: bool, backend: Any, features: Features) -> "Reader":
+    def of(cls, tim: TimConfig, sets: bool, backend: Any, features: Features) -> "MetadataReader":
         vocabulary = getattr(backend.model_config.hf_config.get_text_config(), "vocab_size", cls.vocabulary)
         return cls(sets, tim.score_centering is not None, tim.corrections.get("tis"), vocabulary, features)
 
-    def read(self, micro_batch: TensorDict, places: Tensor) -> Laid:
+    def read(self, micro_batch: TensorDict, places: Tensor) -> SamplingMetadata:
         """`places` holds each position's next token, counted through all rows, or 0, which is never a sampled one."""
-        laid = Laid()
+        metadata = SamplingMetadata()
         if not (self.sets or self.centres):
-            return laid
+            return metadata
         flat = places.flatten().cpu()
         if self.sets:
-            laid = Laid(SamplingSets.cat(self._sets(*row) for row in _rows(micro_batch, SETS_FIELD))[flat])
+            metadata = SamplingMetadata(
+                SamplingSets.cat(self._sets(*row) for row in _rows(micro_batch, SETS_FIELD))[flat]
+            )
         if self.centres and torch.is_grad_enabled():  # the recompute has no loss
             top = TopLogProbs.cat(_top(*row) for row in _rows(micro_batch, TOP_FIELD))[flat]
-            laid = Laid(laid.sets, *(column.unflatten(0, places.shape) for column in top.dense(places.device)))
-        return laid
+            metadata = SamplingMetadata(
+                metadata.sets, *(column.unflatten(0, places.shape) for column in top.dense(places.device))
+            )
+        return metadata
 
     def _sets(self, text: str | None, ids: Tensor, is_padding: bool) -> SamplingSets:
         """Under a fallback, a row whose sets are unusable is scored over the whole vocabulary."""
@@ -67,26 +74,26 @@ class Reader:
                 self.features.skip("sampling_replay", error)
         return SamplingSets.whole(len(ids))
 
-    def centre(self, laid: Laid, trainer: Tensor) -> dict[str, Tensor]:
-        """From the trainer's log-probs of `laid.top_ids`: three numbers for each position, for the loss."""
-        assert laid.top_log_probs is not None
-        return dict(zip(CENTRE_FIELDS, centre(trainer, laid.top_log_probs, self.tis), strict=True))
+    def centre(self, metadata: SamplingMetadata, trainer: Tensor) -> dict[str, Tensor]:
+        """Returns three numbers for each position, for the loss, from the trainer's log-probs of `metadata.top_ids`."""
+        assert metadata.top_log_probs is not None
+        return dict(zip(CENTRE_FIELDS, centre(trainer, metadata.top_log_probs, self.tis), strict=True))
 
 
 def needs_logits(batch: TensorDict) -> bool:
-    """Whether veRL reads the logits themselves."""
+    """Returns whether veRL reads the logits themselves."""
     return any(
         tu.get_non_tensor_data(batch, key, False) for key in ("calculate_sum_pi_squared", "distillation_use_topk")
     )
 
 
 def next_places(ids: Tensor) -> Tensor:
-    """Before the layout: one for each token of the nested `ids`."""
+    """Returns one place for each token of the nested `ids`, before the layout."""
     return torch.arange(len(ids.values()), device=ids.device).roll(-1)
 
 
 def _rows(micro_batch: TensorDict, name: str) -> Iterator[tuple[str | None, Tensor, bool]]:
-    """Each row's text under `name`, its ids, and whether it only pads the batch, with another row's fields."""
+    """Yields each row's text under `name`, its ids, and whether it only pads the batch, with another row's fields."""
     if name in micro_batch:
         texts = tu.get(micro_batch, name)
     elif "extra_fields" in micro_batch:
@@ -100,7 +107,9 @@ def _rows(micro_batch: TensorDict, name: str) -> Iterator[tuple[str | None, Tens
 
 
 def _top(text: str | None, ids: Tensor, is_padding: bool) -> TopLogProbs:
-    return TopLogProbs.none(len(ids)) if is_padding else decode_top(_require(text, TOP_FIELD))
+    if is_padding:
+        return TopLogProbs.none(len(ids))
+    return decode_top(_require(text, TOP_FIELD))
 
 
 def _require(text: str | None, name: str) -> str:

@@ -12,7 +12,7 @@ from tim_adapters.patch import Original, install_methods, patch, uninstall_metho
 from tim_adapters.verl.compat import BACKEND
 from tim_adapters.verl.settings import SWITCHES
 from tim_plugin import TimConfig, TimError
-from tim_plugin.data.tally import Sums
+from tim_plugin.data.accumulator import Sums
 from tim_plugin.log import logger
 
 
@@ -30,21 +30,21 @@ class Features:
 
     @contextmanager
     def starting(self, feature: str) -> Iterator[ExitStack]:
-        """A block that switches `feature` on, and puts on the stack what switches it off."""
+        """The block switches `feature` on, and puts on the stack what switches it off."""
         try:
             yield self._undo.setdefault(feature, ExitStack())
         except TimError as error:
             self.fail(feature, error)
 
     def when_off(self, feature: str, callback: Callable[[], None]) -> None:
-        """At once, if it is not on."""
+        """It is called at once, if it is not on."""
         if self.is_on(feature):
             self._undo[feature].callback(callback)
         else:
             callback()
 
     def attach(self, state: object, on: object, undo: ExitStack | None = None) -> None:
-        """`install_methods`, until `undo` closes, or else until all features end."""
+        """Applies `install_methods`, until `undo` closes, or else until all features end."""
         (self._patches if undo is None else undo).callback(uninstall_methods, state, on)
         install_methods(state, on)
 
@@ -83,7 +83,7 @@ class Features:
             logger.warning("%s, and training goes on as in veRL alone: %s", message, error)
 
     def agree_before_passes(self, backend: Any) -> None:
-        """Last of all, so that it comes before any feature's own part of a pass."""
+        """Call this last of all, so that it comes before any feature's own part of a pass."""
         self.attach(self, on=backend)
 
     @patch(f"{BACKEND}.forward_backward_batch", expects=("data",))
@@ -93,7 +93,7 @@ class Features:
         return original(*args, **kwargs)
 
     def agree(self) -> None:
-        """A collective over all ranks, unless nothing that could fall back is on."""
+        """This is a collective over all ranks, unless nothing that could fall back is on."""
         candidates = list(filter(self.is_on, self._optional))
         if not candidates:
             return
@@ -107,7 +107,9 @@ class Features:
                 self._undo.pop(feature).close()
 
     def drain(self) -> Sums:
-        """`fallback/` for each feature that has failed or was skipped since the last call, and `off/` for the first."""
+        """Returns `fallback/` for each feature that has failed or was skipped since the last call, and `off/` for the
+        first.
+        """
         sums = {f"fallback/{feature}": 1.0 for feature in sorted(self._failed | self._skipped)}
         self._skipped = set()
         return sums | {f"off/{feature}": 1.0 for feature in sorted(self._failed)}

@@ -15,7 +15,7 @@ from verl.utils.device import get_device_id
 from verl.utils.ulysses import slice_input_tensor
 
 from tim_adapters.patch import Original, patch
-from tim_adapters.verl.actor.draws import Laid, Reader, needs_logits, next_places
+from tim_adapters.verl.actor.draws import MetadataReader, SamplingMetadata, needs_logits, next_places
 from tim_adapters.verl.actor.features import Features
 from tim_adapters.verl.actor.routes import ROUTES, read_routes
 from tim_adapters.verl.compat import FSDP_BACKEND, as_fused_output, packed_padding
@@ -25,7 +25,7 @@ from tim_plugin.align.products import require_tensor_cores
 from tim_plugin.align.routing import RouteReplay
 from tim_plugin.align.shadow import undone_by
 from tim_plugin.align.token_scores import NEEDS_WHOLE_LOGITS, LogitScaling, find_logit_scaling, token_scores
-from tim_plugin.data.tally import Sums
+from tim_plugin.data.accumulator import Sums
 from tim_plugin.exact.scores import LogitMask, exact_scores
 from tim_plugin.hf.routers import route_layout
 from tim_plugin.hf.structure import find_head
@@ -39,7 +39,7 @@ class AlignedFsdp:
         backend: Any,
         routing_replay: bool,
         fp32_lm_head: bool,
-        reader: Reader,
+        reader: MetadataReader,
         exact: bool = False,
         features: Features | None = None,
         mask: LogitMask | None = None,
@@ -51,7 +51,7 @@ class AlignedFsdp:
         self._features = features or Features()
         self._replays_routes = routing_replay
         self._unchecked_head = fp32_lm_head
-        self._laid = Laid()
+        self._metadata = SamplingMetadata()
         self._scaling: LogitScaling | None = None
         self._counts: Tensor | None = None
         self._contexts = ExitStack()
@@ -86,7 +86,8 @@ class AlignedFsdp:
     @contextmanager
     def _as_reference(self, original: Original) -> Iterator[None]:
         """Alignment or `exact`: the reference policy under LoRA routes by itself."""
-        replays, self._replays_routes = self._replays_routes, False
+        replays = self._replays_routes
+        self._replays_routes = False
         try:
             with original():
                 yield
@@ -109,25 +110,34 @@ class AlignedFsdp:
         if self._backend.engine_config.use_fused_kernels and not is_fused:  # the kernel has come back in this pass
             tu.assign_non_tensor(micro_batch, use_fused_kernels=True)
             inputs, output_args = original(micro_batch=micro_batch)
-        model, ids = self._backend.module, micro_batch["input_ids"]
+        model = self._backend.module
+        ids = micro_batch["input_ids"]
         lengths = functools.cache(ids.offsets().diff().tolist)  # which waits for the device
 
         def lay_out(values: Tensor, fill: float) -> Tensor:
-            """A value for each token, padded, or packed and sliced, as veRL has just done with the ids."""
+            """Returns a value for each token, padded, or packed and sliced, as veRL has just done with the ids."""
             if (padding := packed_padding(output_args)) is None:
                 return torch.nn.utils.rnn.pad_sequence(list(values.split(lengths())), True, fill)
             values = torch.cat([values, values.new_full((padding, *values.shape[1:]), fill)])[None]
-            return slice_input_tensor(values, dim=1, padding=False) if self._backend.use_ulysses_sp else values
+            if not self._backend.use_ulysses_sp:
+                return values
+            return slice_input_tensor(values, dim=1, padding=False)
 
-        scaling = self._scaling if self._features.is_on(_HEAD) and not needs_logits(micro_batch) else None
+        if self._features.is_on(_HEAD) and not needs_logits(micro_batch):
+            scaling = self._scaling
+        else:
+            scaling = None
         if scaling or self._reader.sets or self._reader.centres or self._exact:
             temperature = lay_out(_by_token(micro_batch["temperature"], ids), 1.0)
-            self._laid = laid = self._reader.read(micro_batch, lay_out(next_places(ids), 0))
+            self._metadata = metadata = self._reader.read(micro_batch, lay_out(next_places(ids), 0))
             tokens = lay_out(ids.values().roll(-1), 0)
             entropy = tu.get_non_tensor_data(micro_batch, "calculate_entropy", False)
-            from_logits = functools.partial(exact_scores, mask=self._mask) if self._exact else None
+            if self._exact:
+                from_logits = functools.partial(exact_scores, mask=self._mask)
+            else:
+                from_logits = None
             self._contexts.enter_context(
-                token_scores(model, tokens, temperature, laid.sets, scaling, from_logits, laid.top_ids, entropy)
+                token_scores(model, tokens, temperature, metadata.sets, scaling, from_logits, metadata.top_ids, entropy)
             )
         if self._replays_routes and self._features.is_on(ROUTES):
             routes = lay_out(read_routes(micro_batch, self._layout, self._features), -1)
@@ -144,21 +154,26 @@ class AlignedFsdp:
         """Alignment or `exact`: takes those scores in place of logits."""
         if type(output) is not dict:
             return original(output=output, micro_batch=micro_batch, **kwargs)
-        lengths, micro_batch = micro_batch["input_ids"].offsets().diff(), micro_batch.copy()
+        lengths = micro_batch["input_ids"].offsets().diff()
+        micro_batch = micro_batch.copy()
         tu.assign_non_tensor(micro_batch, use_fused_kernels=True, use_remove_padding=True)
 
         def unpacked(log_probs: Tensor) -> dict[str, Tensor]:
-            """From `token_scores`, through the form that veRL's fused kernels give."""
+            """Unpacks the result of `token_scores`, through the form that veRL's fused kernels give."""
             scores = {"log_probs": log_probs, "entropy": output["entropy"]}
             fused, output_args = as_fused_output(scores, lengths, kwargs["output_args"])
             return original(output=fused, micro_batch=micro_batch, **kwargs | {"output_args": output_args})
 
-        laid, self._laid = self._laid, Laid()
-        centre = self._reader.centre(laid, output["others"]) if "others" in output else {}
-        return unpacked(output["log_probs"]) | {name: unpacked(each)["log_probs"] for name, each in centre.items()}
+        metadata = self._metadata
+        self._metadata = SamplingMetadata()
+        if "others" in output:
+            centre = self._reader.centre(metadata, output["others"])
+        else:
+            centre = {}
+        return unpacked(output["log_probs"]) | {name: unpacked(values)["log_probs"] for name, values in centre.items()}
 
     def _check_head(self, inputs: dict[str, Any]) -> None:
-        """One more forward pass, once, on every rank alike."""
+        """Runs one more forward pass, once, on every rank alike."""
         self._unchecked_head = False
         model = self._backend.module
 
@@ -185,7 +200,7 @@ class AlignedFsdp:
 
 
 def _by_token(temperature: float | Tensor, ids: Any) -> Tensor:
-    """From one for the batch or one for each row, without waiting for the device."""
+    """Expands one value for the batch, or one for each row, without waiting for the device."""
     tokens = ids.values()
     if not isinstance(temperature, Tensor):
         return tokens.new_full(tokens.shape, temperature, dtype=torch.float32)

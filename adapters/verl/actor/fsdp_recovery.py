@@ -25,7 +25,10 @@ class _PassAbandonedError(Exception):
 
 
 class FsdpRecovery:
-    """For one job. With `layers_communicate`, as under sequence or expert parallelism, no layer can be passed over."""
+    """One instance serves one job.
+
+    With `layers_communicate`, as under sequence or expert parallelism, no layer can be passed over.
+    """
 
     def __init__(self, model: nn.Module, layers_communicate: bool) -> None:
         self.error: str | None = None
@@ -45,7 +48,10 @@ class FsdpRecovery:
 
     @property
     def is_intact(self) -> bool:
-        """Whether FSDP has finished with each unit that it started on. An error in its own gather leaves one open."""
+        """Returns whether FSDP has finished with each unit that it started on.
+
+        An error in its own gather leaves one open.
+        """
         return not self._open_units
 
     @contextmanager
@@ -66,7 +72,7 @@ class FsdpRecovery:
 
     @contextmanager
     def one_pass(self) -> Iterator[None]:
-        """Around one micro-batch. Its error is only noted if this rank is still in step with the others."""
+        """Wraps one micro-batch. Its error is only noted if this rank is still in step with the others."""
         self._ran.clear()
         try:
             yield

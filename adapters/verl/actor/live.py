@@ -22,7 +22,7 @@ from tim_plugin.errors import TimError, describe
 from tim_plugin.hf.settings import Settings
 
 
-class Reply(NamedTuple):
+class RankReply(NamedTuple):
     """A rank's answer, its `refusal` or its `error`. After an error, it `is_intact` if it can still train."""
 
     answer: Any = None
@@ -32,34 +32,37 @@ class Reply(NamedTuple):
 
 
 class Parallelism(Protocol):
-    """How one kind of backend spreads a model over its ranks."""
+    """Describes how one kind of backend spreads a model over its ranks."""
 
     chunks: Sequence[nn.Module]
     # The number of micro-batches has to be a multiple of this.
     micro_batches: int = 1
 
     def positions(self, count: int) -> Tensor:
-        """Of the `count` tokens of a single row that this rank's layers see."""
+        """Returns the positions of the `count` tokens of a single row that this rank's layers see."""
 
     def project(self, hidden: Tensor) -> tuple[int, Tensor] | None:
-        """This rank's part of the vocabulary by its number, and the head's outputs for it."""
+        """Returns this rank's part of the vocabulary by its number, and the head's outputs for it."""
 
     def one_job(self) -> AbstractContextManager[object]:
-        """Around a job's passes. It raises any error of theirs, and puts back what a pass that fails leaves behind."""
+        """Wraps a job's passes. It raises any error of theirs, and puts back what a pass that fails leaves behind."""
 
     def one_pass(self) -> AbstractContextManager[object]:
-        """Around each. It may hold an error back, for this rank to keep in step with the others until the job ends."""
+        """Wraps each pass.
+
+        It may hold an error back, for this rank to keep in step with the others until the job ends.
+        """
         return nullcontext()
 
     def is_intact(self) -> bool:
-        """After an error."""
+        """This is asked after an error."""
 
     def settings(self) -> Settings:
-        """Under the names of a Hugging Face config, where the model has none."""
+        """Returns them under the names of a Hugging Face config, where the model has none."""
         return {}
 
     def random_state_kept(self) -> AbstractContextManager[object]:
-        """That of any generator besides torch's own."""
+        """Keeps the state of any generator besides torch's own."""
         return nullcontext()
 
 
@@ -103,8 +106,12 @@ class Fsdp(Parallelism):
     def project(self, hidden: Tensor) -> tuple[int, Tensor] | None:
         head = plain_head(self._backend.module)
         with _gathered(self._backend.module, head):
-            weight, bias = (getattr(each, "full_tensor", lambda each=each: each)() for each in (head.weight, head.bias))
-            return (0, project(hidden, weight, bias)) if torch.distributed.get_rank() == 0 else None
+            weight, bias = (
+                getattr(tensor, "full_tensor", lambda tensor=tensor: tensor)() for tensor in (head.weight, head.bias)
+            )
+            if torch.distributed.get_rank() == 0:
+                return (0, project(hidden, weight, bias))
+            return None
 
 
 @contextmanager
@@ -112,7 +119,7 @@ def _gathered(model: nn.Module, head: nn.Module) -> Iterator[None]:
     """FSDP1 holds a weight whole only inside its owner's forward pass, or on request."""
     from torch.distributed.fsdp import FullyShardedDataParallel as Fsdp1
 
-    owners = [each for each in model.modules() if isinstance(each, Fsdp1) and head in each.modules()]
+    owners = [module for module in model.modules() if isinstance(module, Fsdp1) and head in module.modules()]
     with Fsdp1.summon_full_params(owners[-1], recurse=False, writeback=False) if owners else nullcontext():
         yield
 
@@ -121,7 +128,8 @@ class Worker:
     """Only the first copy of the model answers. The others run too, since they share its collectives."""
 
     def __init__(self, process: Any, layout: RouteLayout | None) -> None:
-        self._backend, self._layout = compat.backends(process, "actor")[0], layout
+        self._backend = compat.backends(process, "actor")[0]
+        self._layout = layout
         self._parts: Parallelism
         if self._backend.engine_config.strategy == "megatron":
             from tim_adapters.verl.actor.megatron_live import Megatron
@@ -150,7 +158,7 @@ class Worker:
         return self._parts.is_intact()
 
     def _forward(self, lines: Sequence[Line], job: Job) -> list[Tensor]:
-        """In micro-batches no larger than the recompute's."""
+        """Runs in micro-batches no larger than the recompute's."""
         config = self._backend.engine_config
         size = config.infer_micro_batch_size_per_gpu
         if config.use_dynamic_bsz or not size:
@@ -168,7 +176,8 @@ class Worker:
         return log_probs[: len(lines)]
 
     def _score(self, rows: Sequence[Line], job: Job, size: int) -> list[Tensor]:
-        config, model = self._backend.engine_config, self._backend.model_config
+        config = self._backend.engine_config
+        model = self._backend.model_config
 
         def nested(parts: list[Tensor]) -> Tensor:
             return torch.nested.as_nested_tensor(parts, layout=torch.jagged)
@@ -185,7 +194,7 @@ class Worker:
         if layout := self._layout:
             shape = len(layout.moe_layers), layout.top_k
             routes = (torch.full((len(row.ids), *shape), -1) if row.routes is None else row.routes for row in rows)
-            fields["routed_experts"] = nested([each.short() for each in routes])
+            fields["routed_experts"] = nested([row.short() for row in routes])
         options = {
             "temperature": job.temperature,
             "use_dynamic_bsz": False,
@@ -197,19 +206,19 @@ class Worker:
         if not self._backend.is_mp_src_rank_with_outputs():
             return []
         # veRL's entry i is the log-prob of token i + 1.
-        return [each.float().cpu().roll(1) for each in output["model_output"]["log_probs"].unbind()]
+        return [row.float().cpu().roll(1) for row in output["model_output"]["log_probs"].unbind()]
 
 
-def call(process: Any, layout: RouteLayout | None, method: str, *args: object) -> Reply:
+def call(process: Any, layout: RouteLayout | None, method: str, *args: object) -> RankReply:
     """A rank replies only once its device is done, so if all reply, none is waiting in a collective."""
     try:
         if not hasattr(process, "tim_live") or process.tim_live._layout != layout:
             process.tim_live = Worker(process, layout)
-        reply = Reply(getattr(process.tim_live, method)(*args))
+        reply = RankReply(getattr(process.tim_live, method)(*args))
     except TimError as error:
-        reply = Reply(refusal=str(error))
+        reply = RankReply(refusal=str(error))
     except Exception as error:
         reason = str(error) if isinstance(error, _PassError) else describe(error)
-        reply = Reply(error=reason, is_intact=not hasattr(process, "tim_live") or process.tim_live.is_intact())
+        reply = RankReply(error=reason, is_intact=not hasattr(process, "tim_live") or process.tim_live.is_intact())
     get_torch_device().synchronize()
     return reply

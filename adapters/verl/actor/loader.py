@@ -23,8 +23,8 @@ from tim_adapters.verl.actor.routes import ROUTES
 from tim_adapters.verl.compat import BACKEND, FSDP_BACKEND, MEGATRON_BACKEND
 from tim_adapters.verl.fields import QUEUED_ROW_FIELD, ROUTES_FIELD, WEIGHTS_FIELD
 from tim_plugin import TimError
+from tim_plugin.data.accumulator import Sums
 from tim_plugin.data.routes import RouteLayout
-from tim_plugin.data.tally import Sums
 
 _FIELDS = ("rollout_log_probs", WEIGHTS_FIELD, ROUTES_FIELD)
 # So many micro-batches are gathered beyond the one that runs.
@@ -39,7 +39,9 @@ class _Gathered(NamedTuple):
 
     @classmethod
     def of(cls, field: Any) -> "_Gathered":
-        return cls(_pinned(field.values()), _pinned(field.offsets())) if field.is_nested else cls(_pinned(field))
+        if field.is_nested:
+            return cls(_pinned(field.values()), _pinned(field.offsets()))
+        return cls(_pinned(field))
 
     def on_device(self) -> Tensor:
         """A nested tensor's own `to` waits for its offsets."""
@@ -52,7 +54,10 @@ class _Gathered(NamedTuple):
 
 
 class Loader:
-    """Of one backend. Given a `layout`, it also takes over the fetching of routes from veRL's queue."""
+    """One instance serves one backend.
+
+    Given a `layout`, it also takes over the fetching of routes from veRL's queue.
+    """
 
     def __init__(self, backend: Any, layout: RouteLayout | None, features: Features) -> None:
         self._features = features
@@ -92,9 +97,12 @@ class Loader:
         self._gathering = {}
 
     def load(self, micro_batch: TensorDict) -> TensorDict:
-        """A copy with the plugin's fields on the device. veRL moves the others."""
+        """Returns a copy with the plugin's fields on the device. veRL moves the others."""
         order = [id(expected) for expected in self._micro_batches]
-        start = order.index(id(micro_batch)) + 1 if id(micro_batch) in order else len(order)
+        if id(micro_batch) in order:
+            start = order.index(id(micro_batch)) + 1
+        else:
+            start = len(order)
         for coming in (micro_batch, *self._micro_batches[start : start + _AHEAD]):
             if id(coming) not in self._gathering:
                 self._gathering[id(coming)] = self._thread.submit(_gather, coming.copy(), self._routes)
@@ -135,12 +143,12 @@ def _gather(micro_batch: TensorDict, routes: BatchRoutes | None) -> dict[str, _G
 
 
 def sent(values: Tensor) -> Tensor:
-    """On the device, with no wait for it."""
+    """Returns it on the device, with no wait for it."""
     return (_pinned(values) if values.is_cpu else values).to(get_device_id(), non_blocking=True)
 
 
 def _pinned(values: Tensor) -> Tensor:
-    """Or as they are, where there is no accelerator or no such memory left."""
+    """They stay as they are where there is no accelerator or no pinned memory left."""
     if get_device_id() != "cpu":
         with suppress(RuntimeError):
             return values.pin_memory()

@@ -23,8 +23,8 @@ from tim_plugin import Batch, TimConfig, TimError
 from tim_plugin.config import parse_config
 from tim_plugin.corrections.registry import LOSSES
 from tim_plugin.corrections.score_centering import Centre, centered_losses
+from tim_plugin.data.accumulator import Sums
 from tim_plugin.data.batch import clean
-from tim_plugin.data.tally import Sums
 from tim_plugin.failures import Failures
 from tim_plugin.log import Throttle, logger
 from tim_plugin.step.policy import PolicyStage
@@ -50,7 +50,8 @@ class CorrectedLoss:
     def __init__(
         self, inner: Callable[..., object], tim: TimConfig, actor_config: DictConfig, distills: bool = False
     ) -> None:
-        self._inner, self._distills = inner, distills
+        self._inner = inner
+        self._distills = distills
         self._bypass = tim.bypass
         self._changes_head = tim.fp32_lm_head or tim.exact
         self._may_skip_recompute = tim.bypass or tim.exact
@@ -64,7 +65,8 @@ class CorrectedLoss:
         self._throttle = Throttle()
 
         mode = actor_config.policy_loss.get("loss_mode", "vanilla")
-        self._centres, self._centre = mode == CENTERED_LOSS, list[Tensor]()
+        self._centres = mode == CENTERED_LOSS
+        self._centre = list[Tensor]()
         self._token_loss: Callable[[Batch], Tensor]
         if self._centres:
             self._token_loss = lambda batch: centered_losses(batch, Centre(*self._centre), tim.corrections.get("tis"))
@@ -102,7 +104,8 @@ class CorrectedLoss:
             self._seconds += time.perf_counter() - started
             return self._weighted(weights, model_output=model_output, data=data, **kwargs)
         finally:
-            self._batch, self._centre = None, []
+            self._batch = None
+            self._centre = []
 
     def _measure(
         self, model_output: Any, data: TensorDict, responses: Responses
@@ -116,7 +119,10 @@ class CorrectedLoss:
             self._first_log_probs.update(zip(data[ROW_FIELD].flatten().tolist(), log_probs.detach(), strict=True))
         if BASELINES_FIELD in data:
             self._stage.baselines = json.loads(data[BASELINES_FIELD])
-        given = responses.field(WEIGHTS_FIELD) if self._rewrites and WEIGHTS_FIELD in data else None
+        if self._rewrites and WEIGHTS_FIELD in data:
+            given = responses.field(WEIGHTS_FIELD)
+        else:
+            given = None
         if given is None and self._needs_weights:
             raise TimError(_NO_WEIGHTS)
         batch, weights = self._stage(
@@ -130,7 +136,7 @@ class CorrectedLoss:
         return batch, weights, padded
 
     def _rewritten(self, model_output: Any, data: TensorDict) -> tuple[Any, TensorDict, Tensor]:
-        """The loss's inputs with finite log-probs and the final weights, and those weights."""
+        """Returns the loss's inputs with finite log-probs and the final weights, and those weights."""
         responses = Responses(data)
         self._batch, weights, padded = self._measure(model_output, data, responses)
         if self._centres:
@@ -161,7 +167,8 @@ class CorrectedLoss:
     def drain(self) -> Report:
         first = {row: _unpadded(values.float().cpu()) for row, values in self._first_log_probs.items()}
         report = Report(self._stage.drain(), first, self._seconds, self._failures.take_count())
-        self._first_log_probs, self._seconds = {}, 0.0
+        self._first_log_probs = {}
+        self._seconds = 0.0
         return report
 
 
@@ -182,14 +189,16 @@ def _packed(values: Any) -> Tensor:
 
 
 def _unpadded(values: Tensor) -> Tensor:
-    """A copy of one row without the zeros at its end, which the driver puts back."""
+    """Returns a copy of one row without the zeros at its end, which the driver puts back."""
     filled = values.nonzero()
     return values[: int(filled[-1]) + 1 if len(filled) else 0].clone()
 
 
 def _like(original: Any, values: Tensor) -> Tensor:
     values = values.to(original.dtype)
-    return torch.nested.nested_tensor_from_jagged(values, original.offsets()) if original.is_nested else values
+    if not original.is_nested:
+        return values
+    return torch.nested.nested_tensor_from_jagged(values, original.offsets())
 
 
 def install(process: object, block: object) -> None:
@@ -201,7 +210,7 @@ def install(process: object, block: object) -> None:
 
 
 def drain(process: object) -> Report | None:
-    """None on the ranks that only repeat another's tokens, under tensor, pipeline or sequence parallelism."""
+    """Returns None on the ranks that only repeat another's tokens, under tensor, pipeline or sequence parallelism."""
     actor = actor_worker(process).actor
     if not isinstance(actor.loss_fn, CorrectedLoss):  # `install` failed on this rank
         return None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tim_adapters.verl.actor.draws import Reader
+from tim_adapters.verl.actor.draws import MetadataReader
 from tim_adapters.verl.actor.features import Features
 from tim_adapters.verl.actor.megatron_draws import read_draws
 from tim_adapters.verl.actor.megatron_head import use_fp32_head
@@ -20,7 +20,7 @@ class Handle:
     replay: Replay | None
 
     def drain(self) -> dict[str, float]:
-        """This rank's counts of sites since the last call. Empty for a backend that does not replay."""
+        """Returns this rank's counts of sites since the last call. Empty for a backend that does not replay."""
         return {} if self.replay is None else self.replay.drain()
 
 
@@ -44,7 +44,7 @@ def install(
     if tim.fp32_router and not (backend.tf_config.num_moe_experts and backend.tf_config.moe_router_dtype):
         raise TimError("fp32_router is on, but Megatron's model has no routers with a moe_router_dtype. Switch it off")
     if sets or tim.score_centering:  # first, so that the head's check comes to lie around it
-        read_draws(backend, Reader.of(tim, sets, backend, features), features)
+        read_draws(backend, MetadataReader.of(tim, sets, backend, features), features)
     if tim.fp32_lm_head:
         with features.starting("fp32_lm_head") as undo:
             require_supported("fp32_lm_head", transformer)

@@ -7,18 +7,18 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from tim_adapters.patch import Original, patch
-from tim_adapters.verl.actor.draws import Reader, next_places
+from tim_adapters.verl.actor.draws import MetadataReader, next_places
 from tim_adapters.verl.actor.features import Features
 from tim_adapters.verl.actor.megatron_scores import HeadInputs, token_scores
 from tim_adapters.verl.compat import MEGATRON_BACKEND
 from tim_plugin import TimError
 
 
-def read_draws(backend: Any, reader: Reader, features: Features) -> None:
+def read_draws(backend: Any, reader: MetadataReader, features: Features) -> None:
     if backend.engine_config.use_fused_kernels:
         raise TimError(
-            "sampling sets and score centering need the logits, which the fused kernel keeps to itself. "
-            "Set actor_rollout_ref.model.use_fused_kernels=False"
+            "sampling sets and score centering need the logits, which the fused kernel does not return. Set "
+            "actor_rollout_ref.model.use_fused_kernels=False"
         )
     features.attach(_Draws(reader), on=backend)
 
@@ -38,7 +38,7 @@ def _number_tokens(original: Original, hf_config: object) -> Original:
 
 
 class _Draws:
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: MetadataReader) -> None:
         self._reader = reader
 
     @patch(f"{MEGATRON_BACKEND}.forward_step", expects=("batch_iter", "model"))
@@ -59,6 +59,8 @@ class _Draws:
         **options: Any,
     ) -> dict[str, Tensor]:
         """Sets or `score_centering`: takes the log-probs from this rank's slice of the vocabulary."""
-        laid = self._reader.read(batch, places)
-        scores, others = token_scores(logits, label, temperature, options["calculate_entropy"], laid)
-        return scores if laid.top_ids is None else scores | self._reader.centre(laid, others)
+        metadata = self._reader.read(batch, places)
+        scores, others = token_scores(logits, label, temperature, options["calculate_entropy"], metadata)
+        if metadata.top_ids is None:
+            return scores
+        return scores | self._reader.centre(metadata, others)

@@ -19,7 +19,7 @@ from verl.utils.megatron.tensor_parallel import vocab_parallel_log_probs_from_lo
 from verl.utils.megatron_utils import unwrap_model
 
 from tim_adapters.patch import Original, patch
-from tim_adapters.verl.actor.draws import Laid, needs_logits
+from tim_adapters.verl.actor.draws import SamplingMetadata, needs_logits
 from tim_adapters.verl.actor.features import Features
 from tim_adapters.verl.actor.megatron_scores import HeadInputs, token_scores
 from tim_adapters.verl.compat import MEGATRON_BACKEND
@@ -54,7 +54,7 @@ def use_fp32_head(backend: Any, features: Features, undo: ExitStack) -> None:
 
 
 def _ends_with_its_head(chunk: Any) -> bool:
-    """Whether the model returns its output layer's product as it is. All ranks of a stage answer alike."""
+    """Returns whether the model returns its output layer's product as it is. All ranks of a stage answer alike."""
     code = (type(chunk).forward, getattr(type(chunk), "_postprocess", type(chunk).forward))
     is_stock = all(function.__module__.startswith("megatron.core.models.") for function in code)
     is_plain = type(getattr(chunk, "output_layer", None)) is tensor_parallel.ColumnParallelLinear
@@ -148,7 +148,7 @@ class _Head:
         self._confirmed = self._confirmed or logits.flatten().tolist() == [_STAND_IN]
         if "places" in options:  # for the sampling sets, whose patch lies inside this one
             return original(self.inputs, label=label, temperature=temperature, **options)
-        return token_scores(self.inputs, label, temperature, options["calculate_entropy"], Laid())[0]
+        return token_scores(self.inputs, label, temperature, options["calculate_entropy"], SamplingMetadata())[0]
 
     @patch(f"{MEGATRON_BACKEND}.forward_step", expects=("batch_iter", "model"))
     def _step(self, original: Original, batch_iter: object, model: Module, *args: object, **kwargs: object) -> object:
@@ -180,12 +180,13 @@ def _check_fused_kernel(
     """`fp32_lm_head`: checks once that veRL's fused kernel keeps its logits in float32."""
     log_probs, entropy = original(hidden, weight, labels, *options)
     if not kernel.is_checked:
-        kernel.is_checked, temperature = True, options[0]
+        kernel.is_checked = True
+        temperature = options[0]
         with torch.no_grad():
             logits = fp32_linear(hidden.flatten(0, -2)[:_CHECKED_TOKENS], weight)
             wide, rounded = (
-                vocab_parallel_log_probs_from_logits(each / temperature, labels.flatten()[:_CHECKED_TOKENS])
-                for each in (logits, logits.to(weight.dtype).float())
+                vocab_parallel_log_probs_from_logits(values / temperature, labels.flatten()[:_CHECKED_TOKENS])
+                for values in (logits, logits.to(weight.dtype).float())
             )
             found = log_probs.flatten()[:_CHECKED_TOKENS]
         if (found - wide).abs().mean() > (rounded - wide).abs().mean() / 2 + _SUMMING_ERROR:

@@ -42,8 +42,12 @@ class Megatron(Parallelism):
 
     def positions(self, count: int) -> Tensor:
         """Context parallelism gives a rank two chunks, from either end. Sequence parallelism splits those again."""
-        parts = ranks.get_tensor_model_parallel_world_size() if self._config.sequence_parallel else 1
-        chunks, rank = 2 * ranks.get_context_parallel_world_size(), ranks.get_context_parallel_rank()
+        if self._config.sequence_parallel:
+            parts = ranks.get_tensor_model_parallel_world_size()
+        else:
+            parts = 1
+        chunks = 2 * ranks.get_context_parallel_world_size()
+        rank = ranks.get_context_parallel_rank()
         own = torch.arange(count * parts)
         if chunks > 2:
             own = torch.arange(count * parts * chunks // 2).view(chunks, -1)[[rank, chunks - 1 - rank]].flatten()
@@ -54,17 +58,21 @@ class Megatron(Parallelism):
         if not chunk.post_process:
             return None
         if not isinstance(chunk.output_layer, tensor_parallel.ColumnParallelLinear):
-            raise TimError(f"the head is a {type(chunk.output_layer).__name__}, and no plain matrix")
+            raise TimError(f"the head is a {type(chunk.output_layer).__name__}, not a plain matrix")
         is_tied = chunk.share_embeddings_and_output_weights
-        weight = chunk.shared_embedding_or_output_weight() if is_tied else chunk.output_layer.weight
+        if is_tied:
+            weight = chunk.shared_embedding_or_output_weight()
+        else:
+            weight = chunk.output_layer.weight
         if type(weight).__name__ == "DTensor":
-            raise TimError("Megatron-FSDP holds the head in pieces")
+            raise TimError("Megatron-FSDP shards the head")
         if ranks.get_data_parallel_rank(with_context_parallel=True):
             return None
         return ranks.get_tensor_model_parallel_rank(), project(hidden, weight, None)
 
     def settings(self) -> Settings:
-        config, model = self._config, self.chunks[0]
+        config = self._config
+        model = self.chunks[0]
         found = {
             "rms_norm_eps": config.layernorm_epsilon,
             "rope_parameters.rope_theta": getattr(

@@ -57,7 +57,7 @@ def _is_matrix(name: str, weight: Tensor) -> bool:
 def _is_covered(scheme: Scheme, number: int, path: str) -> bool:
     block, _, leaf = path.rpartition(".")
     if leaf not in _LAYERS:
-        raise TimError(f"match_quantization does not know what an engine makes of Megatron's {path}. {_OFF}")
+        raise TimError(f"match_quantization does not know how an engine quantises Megatron's {path}. {_OFF}")
     block = re.sub(r"\.experts.*", ".experts.0", block).replace("self_attention", "self_attn")
     covered = {scheme.covers(f"model.layers.{number}.{block}.{name}.weight") for name in _LAYERS[leaf][0]}
     if len(covered) > 1:
@@ -67,7 +67,10 @@ def _is_covered(scheme: Scheme, number: int, path: str) -> bool:
 
 class _Layer:
     def __init__(self, module: Any, path: str, names: list[str], scheme: Scheme, config: Any) -> None:
-        self.module, self.names, self.scheme, self._config = module, names, scheme, config
+        self.module = module
+        self.names = names
+        self.scheme = scheme
+        self._config = config
         self._kind = path.rpartition(".")[2]
         self._dim = _LAYERS[self._kind][1]
         self._group: ProcessGroup = parallel_state.get_tensor_model_parallel_group()
@@ -76,12 +79,13 @@ class _Layer:
 
     def round_weight(self, shard: Tensor) -> Tensor:
         block = (self.scheme.format.rows, self.scheme.format.columns)[self._dim]
-        ranks, config = self._group.size(), self._config
+        ranks = self._group.size()
+        config = self._config
         if self._kind == "linear_qkv":
             heads = config.num_attention_heads // config.num_query_groups
             pattern = [heads * config.kv_channels, config.kv_channels, config.kv_channels]
             lengths = [length * config.num_query_groups / ranks for length in pattern]
-            cuts_blocks = block > 1 and (config.num_query_groups % ranks or any(each % block for each in lengths))
+            cuts_blocks = block > 1 and (config.num_query_groups % ranks or any(length % block for length in lengths))
         else:
             pattern = [len(shard) // 2] * 2 if self._kind == "linear_fc1" else [len(shard)]
             cuts_blocks = not block or (pattern[0], shard.shape[1])[self._dim] % block
@@ -101,7 +105,9 @@ class _Layer:
 
     def after_norm(self, values: Tensor) -> tuple[Tensor, None]:
         """Transformer Engine fuses a norm into the projection, and leaves no place to round what lies between."""
-        module, config, functional = self.module, self._config, torch.nn.functional
+        module = self.module
+        config = self._config
+        functional = torch.nn.functional
         scale = module.layer_norm_weight.float() + config.layernorm_zero_centered_gamma
         if config.normalization == "RMSNorm":
             normed = functional.rms_norm(values.float(), scale.shape, scale, config.layernorm_epsilon)
@@ -122,7 +128,9 @@ def _forward(layer: _Layer, original: Original, values: Tensor, *args: Any, **kw
     """`match_quantization`: each projection, of this class or another, rounds its weight and any activations."""
     forward: Original = functools.partial(_rounded, layer, original, **kwargs)
     is_recompute = torch._C._current_graph_task_id() >= 0  # whose backward pass follows at once
-    return forward(values, *args) if is_recompute else rounding_again(forward, values, *args)
+    if is_recompute:
+        return forward(values, *args)
+    return rounding_again(forward, values, *args)
 
 
 def _rounded(layer: _Layer, original: Original, values: Tensor, *args: object, **kwargs: object) -> object:

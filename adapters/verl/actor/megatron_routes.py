@@ -64,7 +64,8 @@ class Replay:
     @contextmanager
     def _as_reference(self, original: Original) -> Iterator[None]:
         """`routing_replay`: the reference policy under LoRA routes by itself, though veRL asks for replay."""
-        before, self._is_reference = self._is_reference, True
+        before = self._is_reference
+        self._is_reference = True
         try:
             with original():
                 yield
@@ -125,11 +126,13 @@ class _Router:
         self._replayed: Tensor | int = 0
 
     def take_counts(self) -> tuple[Tensor | int, Tensor | int]:
-        counts, self._rerouted, self._replayed = (self._rerouted, self._replayed), 0, 0
+        counts = (self._rerouted, self._replayed)
+        self._rerouted = 0
+        self._replayed = 0
         return counts
 
     def start_forward(self, routes: Tensor) -> None:
-        """From [sites, MoE layers, top-k]. A site with no route routes by itself."""
+        """The routes are shaped [sites, MoE layers, top-k]. A site with no route routes by itself."""
         own = routes[:, self._column].to(self._dtype, copy=True)
         self.replay.set_target_indices(own, replay_mask=own[:, 0] >= 0)
         self._action = RouterReplayAction.REPLAY_FORWARD
@@ -143,7 +146,7 @@ class _Router:
         self._has_replayed = False
 
     def end_pass(self) -> None:
-        """However it ended."""
+        """This is called however the pass ended."""
         self.replay.clear_indices()
         self._action = None
 
@@ -166,7 +169,10 @@ class _Router:
         own = default_compute_topk(scores, topk, num_groups=num_groups, group_topk=group_topk)
         is_recompute = self._action == RouterReplayAction.REPLAY_BACKWARD
         is_forward = self._action == RouterReplayAction.REPLAY_FORWARD
-        given = next(iter(replay.replay_backward_list), None) if is_recompute else replay.target_topk_idx
+        if is_recompute:
+            given = next(iter(replay.replay_backward_list), None)
+        else:
+            given = replay.target_topk_idx
         if is_forward:  # Megatron's checkpoints first run without gradients
             self._may_be_recomputed = not torch.is_grad_enabled()
         if is_recompute and given is None:
@@ -187,7 +193,7 @@ class _Router:
 
 
 def _tokens_of_sites(batch: TensorDict, backend: Any) -> Tensor:
-    """The token at each of this rank's sites, counted through all rows, or -1 where none is replayed.
+    """Returns the token at each of this rank's sites, counted through all rows, or -1 where none is replayed.
 
     veRL packs or pads the tokens' numbers as it will the tokens, and does so on the host, where the batch still is.
     """
@@ -222,7 +228,8 @@ def _routers(chunk: Any, layout: RouteLayout, features: Features) -> list[_Route
             module.router_replay = None
     found = [(number - 1, replay) for number, replay in iter_model_routers(chunk)]
     held = [layer.layer_number - 1 for layer in text_model.decoder.layers]
-    expected, layers = [layer for layer in held if layer in layout.moe_layers], [layer for layer, _ in found]
+    expected = [layer for layer in held if layer in layout.moe_layers]
+    layers = [layer for layer, _ in found]
     if layers != expected:
         raise TimError(
             f"this pipeline stage holds the MoE layers {expected}, but veRL can replay routes in {layers}. "

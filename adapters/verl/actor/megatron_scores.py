@@ -6,7 +6,7 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
-from tim_adapters.verl.actor.draws import Laid
+from tim_adapters.verl.actor.draws import SamplingMetadata
 from tim_plugin.align.head_log_probs import VocabularyShard, head_log_probs
 from tim_plugin.align.logit_blocks import shard_scores
 
@@ -20,22 +20,28 @@ class HeadInputs(NamedTuple):
 
 
 def token_scores(
-    source: Tensor | HeadInputs, label: Tensor, temperature: Tensor, with_entropy: bool, laid: Laid
+    source: Tensor | HeadInputs, label: Tensor, temperature: Tensor, with_entropy: bool, metadata: SamplingMetadata
 ) -> tuple[dict[str, Tensor], Tensor]:
-    """From logits or the head's inputs: veRL's outputs, and the log-probs of `laid.top_ids`."""
+    """Returns veRL's outputs and the log-probs of `metadata.top_ids`, from logits or the head's inputs."""
     group = parallel_state.get_tensor_model_parallel_group()
     temperature = temperature.where(temperature > 0, 1.0)  # padding has 0
-    others = label.new_empty((*label.shape, 0)) if laid.top_ids is None else laid.top_ids
+    if metadata.top_ids is None:
+        others = label.new_empty((*label.shape, 0))
+    else:
+        others = metadata.top_ids
     entropy: Tensor | None
     if isinstance(source, HeadInputs):
-        shard = VocabularyShard(group.rank(), group.size(), _gather) if group.size() > 1 else None
+        if group.size() > 1:
+            shard = VocabularyShard(group.rank(), group.size(), _gather)
+        else:
+            shard = None
         log_probs, entropy = head_log_probs(
             source.hidden_states,
             source.weight,
             label,
             temperature,
             bias=source.bias,
-            sets=laid.sets,
+            sets=metadata.sets,
             others=others,
             entropy=with_entropy,
             shard=shard,
@@ -44,7 +50,7 @@ def token_scores(
         tokens = torch.cat([label[..., None], others], -1)
         add_up = tensor_parallel.reduce_from_tensor_model_parallel_region
         log_probs, entropy = shard_scores(
-            source, tokens, temperature, laid.sets, group.rank(), group.size(), add_up, with_entropy
+            source, tokens, temperature, metadata.sets, group.rank(), group.size(), add_up, with_entropy
         )
     scores = {"log_probs": log_probs[..., 0].contiguous()}
     if with_entropy and entropy is not None:

@@ -19,7 +19,7 @@ from tim_plugin.errors import describe
 
 
 class BatchRoutes:
-    """Of the rows that one call has given this rank. `fetch` gets what a `BatchMeta` describes.
+    """Holds the routes of the rows that one call has given this rank. `fetch` gets what a `BatchMeta` describes.
 
     Attributes:
         problem: the error of a fetch that failed. Its rows have no routes, in the update as in the recompute.
@@ -40,7 +40,7 @@ class BatchRoutes:
         return has_same_indexes and self._token_ids.values().equal(other._token_ids.values())
 
     def read(self, rows: list[int]) -> Tensor:
-        """Nested. The queue is asked for a row only once."""
+        """The result is a nested tensor. The queue is asked for a row only once."""
         if missing := [row for row in rows if row not in self._rows]:
             try:
                 found = self._fetch(self._meta.select_samples(missing))[ROUTES_FIELD].unbind()
@@ -53,7 +53,10 @@ class BatchRoutes:
 
 
 class QueuedRoutes:
-    """For all roles in a training worker's process. Only the actor reads routes, so the others fetch none."""
+    """One instance serves all roles in a training worker's process.
+
+    Only the actor reads routes, so the others fetch none.
+    """
 
     def __init__(self, layout: RouteLayout) -> None:
         self._layout = layout
@@ -73,7 +76,10 @@ class QueuedRoutes:
         return data
 
     def for_pass(self, forward_only: bool) -> BatchRoutes:
-        """Those of the current call. A recompute takes them from the queue, and later passes take them from it."""
+        """Returns those of the current call.
+
+        A recompute takes them from the queue, and later passes take them from it.
+        """
         latest = self._latest
         assert latest is not None
         is_recompute = forward_only and not latest.is_for_reference

@@ -27,12 +27,14 @@ class Responses:
         self._starts = (prompt_lengths + lengths).cumsum(0) - lengths - 1
 
     def field(self, name: str) -> Tensor:
-        """One that has a value for each token of the responses."""
+        """Returns one that has a value for each token of the responses."""
         rows: Any = self._data[name]
-        return self._padded(rows.values(), rows.offsets()[:-1], rows.offsets().diff()) if rows.is_nested else rows
+        if not rows.is_nested:
+            return rows
+        return self._padded(rows.values(), rows.offsets()[:-1], rows.offsets().diff())
 
     def scores(self, outputs: Any) -> Tensor:
-        """From the model's outputs, which have a value for each token of the whole sequences."""
+        """Takes them from the model's outputs, which have a value for each token of the whole sequences."""
         return self._padded(outputs.values() if outputs.is_nested else outputs, self._starts, self._lengths)
 
     def _padded(self, values: Tensor, starts: Tensor, lengths: Tensor) -> Tensor:

@@ -16,7 +16,10 @@ _NAME = "a batch's routes"
 
 
 def read_routes(micro_batch: TensorDict, layout: RouteLayout, features: Features) -> Tensor:
-    """Signed, [tokens of all rows, MoE layers, top-k]. Under a fallback, a row with unusable routes has none."""
+    """The result is signed, [tokens of all rows, MoE layers, top-k].
+
+    Under a fallback, a row with unusable routes has none.
+    """
     ids = micro_batch["input_ids"]
     given = micro_batch.get(ROUTES_FIELD, None)
     if given is None:

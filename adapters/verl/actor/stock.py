@@ -12,7 +12,7 @@ from tim_plugin.hf.structure import whole_models
 
 
 def stop_verl_replay(process: Any, undo: ExitStack) -> None:
-    """veRL's R3 on Megatron, where the launch did not ask for it."""
+    """Stops veRL's R3 on Megatron, where the launch did not ask for it."""
     if not _was_replaced(process, "router_replay"):
         return
     from verl.utils.megatron.router_replay_patch import RouterReplay
@@ -24,7 +24,10 @@ def stop_verl_replay(process: Any, undo: ExitStack) -> None:
 
 
 def restore_fused_kernel(process: Any, undo: ExitStack) -> None:
-    """Where the float32 head took its place. With neither, whole logits might not fit. Megatron's stays as built."""
+    """This applies where the float32 head took its place.
+
+    With neither, whole logits might not fit. Megatron's stays as built.
+    """
     if not _was_replaced(process, "use_fused_kernels"):
         return
     from verl.models.transformers.monkey_patch import patch_forward_with_backends

@@ -65,7 +65,7 @@ class _Tap:
             return
         if is_first:
             if name in self._first_names:
-                raise RuntimeError("it was sent again before the last sync's sums were taken")
+                raise RuntimeError("it was sent again before the last sync's checksums were computed")
             self._first_names.add(name)
         if hasattr(values, "full_tensor"):  # this rank alone would wait in the gather
             raise TypeError("it is sent in shards")
@@ -82,5 +82,5 @@ def start(process: Any, dtype: str, scheme: Scheme | None = None) -> None:
 
 
 def take_sent(process: Any) -> tuple[Fingerprint, float]:
-    """What was sent since `start` or the last call, and the time that its fingerprint took."""
+    """Returns what was sent since `start` or the last call, and the time that its fingerprint took."""
     return process.tim_tap.take()

@@ -43,7 +43,7 @@ class VerlEngine:
         self.versions: list[int] = []
 
     async def images(self, files: Sequence[ImageFile]) -> list[Image]:
-        """As veRL takes them. Each is decoded once."""
+        """Returns them as veRL takes them. Each is decoded once."""
         for image in files:
             if image.digest not in self._decoded:
                 self._decoded[image.digest] = await asyncio.to_thread(open_image, image.file)
@@ -55,7 +55,7 @@ class VerlEngine:
                 fix = f"Leave it out of the request, or set actor_rollout_ref.rollout.{name}"
                 raise unsupported(name, f"The run samples and scores with {value}. {fix}")
         if query.seed is not None:
-            raise unsupported("seed", "It would make the rollouts of a group alike. Leave it out of the request")
+            raise unsupported("seed", "It would make the rollouts of a group identical. Leave it out of the request")
         params = self._params | {"max_tokens": query.max_new_tokens, "logprobs": True}
         params |= engine_named(self._rollout.name).stop_params(query)
         request: dict[str, object] = {"prompt_ids": query.prompt_ids, "sampling_params": params}
@@ -63,7 +63,8 @@ class VerlEngine:
             request |= {"image_data": await self.images(query.images), "mm_processor_kwargs": self._image_options}
         call = self._client.generate(request_id=self._request_id, **request)
         output = await self._context.run(asyncio.create_task, call)
-        ids, extra = list(output.token_ids), output.extra_fields
+        ids = list(output.token_ids)
+        extra = output.extra_fields
         if ids:
             self.versions += [extra[key] for key in ("min_global_steps", "max_global_steps") if extra[key] is not None]
         if output.stop_reason in ("abort", "aborted"):

@@ -61,7 +61,7 @@ class _Episode:
     unsent: ImageDifference | None = None
 
     async def identify(self, images: Sequence[Image] | None, afresh: bool = False) -> list[ImageId] | None:
-        """None if one is not decoded."""
+        """Returns None if one is not decoded."""
         images = [images] if is_image(images) else list(images or ())
         if not all(map(is_image, images)):
             return None
@@ -76,7 +76,7 @@ _episode: ContextVar[_Episode | None] = ContextVar("tim_images", default=None)
 
 
 class ImageTracer:
-    """For a worker whose model takes images. `lost` has the rows that veRL could not pass on to the trainer."""
+    """It serves a worker whose model takes images. `lost` has the rows that veRL could not pass on to the trainer."""
 
     def __init__(self, worker: Any, keeps_images: bool) -> None:
         self.store = ImageStore() if keeps_images else ImageStore(0)
@@ -93,7 +93,7 @@ class ImageTracer:
 
     @contextmanager
     def following(self, name: str) -> Iterator[None]:
-        """Around a training rollout. veRL fails on some differences, and then drops the prompt's whole group."""
+        """Wraps a training rollout. veRL fails on some differences, and then drops the prompt's whole group."""
         episode = _Episode(name)
         token = _episode.set(episode)
         try:
@@ -107,7 +107,7 @@ class ImageTracer:
             _episode.reset(token)
 
     async def sent(self, prompt_ids: list[int], images: Sequence[Image] | None) -> list[ImageId] | None:
-        """Before an engine call, since the agent loop may change its list afterwards."""
+        """Call this before an engine call, since the agent loop may change its list afterwards."""
         with self._failures.contained(_UNCHECKED):
             if (episode := _episode.get()) and (sent := await episode.identify(images)) is not None:
                 episode.unsent = unsent_image(np.array(prompt_ids), self._image_id, sent, episode.given)
@@ -121,7 +121,7 @@ class ImageTracer:
             episode.calls[call] = EngineImages(call.prompt_length, sent, reported and EnginePrompt(*reported))
 
     async def check(self, output: Any, calls: Sequence[EngineCall]) -> None:
-        """Once its trace is attached. `calls` sampled its tokens."""
+        """Call this once its trace is attached. `calls` sampled its tokens."""
         with self._failures.contained(_UNCHECKED):
             episode = _episode.get()
             if not episode or not calls:

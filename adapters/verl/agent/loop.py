@@ -32,7 +32,7 @@ from tim_plugin.proxy.app import create_app
 from tim_plugin.proxy.chat.rehearsal import load_template
 from tim_plugin.proxy.errors import CONTEXT_FULL, UNSUPPORTED
 from tim_plugin.proxy.limits import IMAGES_BODY_BYTES, Limits
-from tim_plugin.proxy.session import Session, Settings
+from tim_plugin.proxy.session import Session, SessionSettings
 from tim_plugin.proxy.sessions import Sessions
 from tim_plugin.proxy.turns import Branch, branches
 from tim_plugin.remote.protocol import usable_context
@@ -42,8 +42,10 @@ class _Host:
     """One proxy on loopback for all the episodes of an agent-loop worker."""
 
     def __init__(self, worker: AgentLoopWorker, config: AgentConfig) -> None:
-        model, rollout = worker.model_config, worker.rollout_config
-        self.config, self.agent = config, load_agent(config.function)
+        model = worker.model_config
+        rollout = worker.rollout_config
+        self.config = config
+        self.agent = load_agent(config.function)
         options = worker.config.data.get("apply_chat_template_kwargs")
         stops = stop_ids(model.hf_config, model.generation_config)
         self.template, notes = load_template(worker.tokenizer, stops, options)
@@ -61,7 +63,7 @@ class _Host:
         model_context = getattr(model.hf_config.get_text_config(), "max_position_embeddings", None)
         engine_context = usable_context(rollout.name, rollout.max_model_len or model_context)
         bounds = (rollout.prompt_length + rollout.response_length, engine_context)
-        self.settings = Settings(
+        self.settings = SessionSettings(
             min(filter(None, bounds)), rollout.response_length, training_sampling(rollout), config.keep_reasoning
         )
         self.sessions = Sessions(None, Limits(IMAGES_BODY_BYTES) if self.template.vision else Limits())
@@ -92,11 +94,13 @@ class OpenAIAgentLoop(AgentLoopBase):
 
     def __init__(self, trainer_config: DictConfigWrap, server_manager: object, **_: object) -> None:
         # The base class builds a tokenizer wrapper from a table of model families, which is of no use here.
-        self.config, self.server_manager = trainer_config.config, server_manager
+        self.config = trainer_config.config
+        self.server_manager = server_manager
         self.rollout_config = self.config.actor_rollout_ref.rollout
 
     async def run(self, sampling_params: dict[str, object], **row: object) -> AgentLoopOutput | list[AgentLoopOutput]:
-        host, started = self.host, time.perf_counter()
+        host = self.host
+        started = time.perf_counter()
         engine = VerlEngine(self.server_manager, sampling_params, self.rollout_config, host.image_options)
         session = Session(host.template, engine, host.settings)
         try:
@@ -109,10 +113,15 @@ class OpenAIAgentLoop(AgentLoopBase):
             if host.config.on_error == "skip" and not isinstance(error, TimError):
                 raise
             logger.exception("The agent failed")
-            hint = "" if isinstance(error, TimError) else " ++tim.agent.on_error=skip leaves such prompts out instead."
+            if isinstance(error, TimError):
+                hint = ""
+            else:
+                hint = " ++tim.agent.on_error=skip leaves such prompts out instead."
             trace.fail(f"the agent {host.config.function} failed. {type(error).__name__}: {error}{hint}")
             # Something has to reach the trainer, to carry that.
-            trajectories, reward, details = [Trajectory([0, 0], [0, 1], [0.0, -1.0])], 0.0, {}
+            trajectories = [Trajectory([0, 0], [0, 1], [0.0, -1.0])]
+            reward = 0.0
+            details = {}
             trained = []
         versions = engine.versions or [0]
         # The older trainer fails on an episode that lacks a key, as one that overflows does.
@@ -127,7 +136,8 @@ class OpenAIAgentLoop(AgentLoopBase):
         return outputs[0] if len(outputs) == 1 else outputs
 
     async def _episode(self, session: Session, row: dict[str, Any]) -> tuple[float | None, dict[str, object]]:
-        host, name = self.host, secrets.token_hex(16)
+        host = self.host
+        name = secrets.token_hex(16)
         messages = [dict(message) for message in row["raw_prompt"]]
         if host.template.vision:
             messages = await asyncio.to_thread(with_inline_images, messages)
@@ -155,7 +165,8 @@ class OpenAIAgentLoop(AgentLoopBase):
             )
 
     def _output(self, trajectory: Trajectory, extra: Mapping[str, object], seconds: float) -> AgentLoopOutput:
-        ids, mask = list(trajectory.token_ids), list(trajectory.mask)
+        ids = list(trajectory.token_ids)
+        mask = list(trajectory.mask)
         # A later fork has a long context. What exceeds prompt_length counts as response, with mask 0.
         split = min(mask.index(1) if any(mask) else len(mask) - 1, self.rollout_config.prompt_length)
         return AgentLoopOutput(
@@ -170,7 +181,7 @@ class OpenAIAgentLoop(AgentLoopBase):
 
 
 def _reward(result: Any) -> tuple[float | None, dict[str, object]]:
-    """As from veRL's reward functions: a number, or a mapping with a `score`. None leaves it to those."""
+    """Accepts what veRL's reward functions return: a number, or a mapping with a `score`. None leaves it to those."""
     if result is None:
         return None, {}
     score = result.get("score") if isinstance(result, Mapping) else result

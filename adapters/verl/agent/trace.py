@@ -121,7 +121,10 @@ async def _generate(
     """
     prompt = list(prompt_ids)  # the agent loop may extend its list later
     is_policy = client is tracer.worker.llm_client  # and not a teacher's
-    images = await tracer.images.sent(prompt, kwargs.get("image_data")) if tracer.images and is_policy else None
+    if tracer.images and is_policy:
+        images = await tracer.images.sent(prompt, kwargs.get("image_data"))
+    else:
+        images = None
     output = await original(client, *args, prompt_ids=prompt_ids, **kwargs)
     if is_policy and (rollout := _rollout.get()):
         try:
@@ -174,7 +177,7 @@ def fail(reason: str) -> None:
 
 
 def read_trace(trace: str | None, token_ids: list[int] | torch.Tensor) -> Audit | None:
-    """The audit of the ids that reached the trainer."""
+    """Returns the audit of the ids that reached the trainer."""
     if not trace:
         return None
     fields = json.loads(trace)
@@ -191,7 +194,10 @@ def _attach(output: AgentLoopOutput, rollout: _Rollout, wanted: Wanted, differs:
     token_ids = [*output.prompt_ids, *output.response_ids]
     mask = [0] * len(output.prompt_ids) + list(output.response_mask)
     fields = output.extra_fields = dict(output.extra_fields)  # the segments of one session may share theirs
-    result = Audit(None, []) if rollout.error else _audit(output, token_ids, mask, rollout.calls)
+    if rollout.error:
+        result = Audit(None, [])
+    else:
+        result = _audit(output, token_ids, mask, rollout.calls)
     # What it lacks: with a fault it cannot be trained on, and with a fallback it is, as veRL alone would.
     faults = [rollout.fault] if rollout.fault else []
     fallbacks: list[str] = []

@@ -14,7 +14,7 @@ from tim_adapters.verl.settings import ROOT, Launch
 from tim_plugin import TimError
 from tim_plugin.data.trajectory import Trajectory
 from tim_plugin.doctor.live.in_engine import read_answers
-from tim_plugin.engine.selftest import NEW_TOKENS, Evidence
+from tim_plugin.engine.selftest import NEW_TOKENS, TracedRollout
 from tim_plugin.exact.deltanet import is_hybrid
 from tim_plugin.exact.scores import LogitMask
 from tim_plugin.serve import witness
@@ -100,7 +100,7 @@ def sample_evidence(
     prompts: list[list[int]],
     temperature: float,
     buffers: Mapping[str, Tensor],
-) -> Evidence:
+) -> TracedRollout:
     """The longest prompt goes first and alone, so that the batch of all that follows finds a cached prefix."""
 
     def ask_ranks(request: str) -> list[Any]:
@@ -118,7 +118,7 @@ def sample_evidence(
     finally:
         ranks = ask_ranks(witness.END)
     trace = witness.trace_of(ranks, [trajectory.token_ids for trajectory in trajectories])
-    return Evidence(trajectories, trace, temperature)
+    return TracedRollout(trajectories, trace, temperature)
 
 
 def _trajectory(prompt: list[int], output: Any) -> Trajectory:

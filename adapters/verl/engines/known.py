@@ -21,9 +21,9 @@ def engine_named(name: str) -> Engine:
     return _ENGINES.get(name, Unknown())
 
 
-def sync_obstacle(launch: Launch) -> str | None:
+def sync_unsupported_reason(launch: Launch) -> str | None:
     """Returns why this run's weight syncs cannot be checked."""
-    return engine_named(launch.get("rollout.name")).sync_obstacle(launch)
+    return engine_named(launch.get("rollout.name")).sync_unsupported_reason(launch)
 
 
 def sync_scheme(launch: Launch) -> Scheme | None:
@@ -37,6 +37,6 @@ def sync_scheme(launch: Launch) -> Scheme | None:
         return None
 
 
-def require_unobstructed(tim: TimConfig, obstacle: str) -> None:
+def require_sync_check(tim: TimConfig, reason: str) -> None:
     if tim.guard == "stop":
-        raise TimError(f"tim.guard=stop has to check each weight sync, but {obstacle}. Set ++tim.guard=warn")
+        raise TimError(f"tim.guard=stop has to check each weight sync, but {reason}. Set ++tim.guard=warn")

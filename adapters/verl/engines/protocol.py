@@ -12,7 +12,7 @@ from tim_adapters.verl.engines.held import read_servers
 from tim_adapters.verl.engines.live import Access, ServerSide
 from tim_adapters.verl.settings import ROOT, SWITCHES, Launch
 from tim_plugin.doctor.live.sides import EngineSide
-from tim_plugin.engine.selftest import Evidence
+from tim_plugin.engine.selftest import TracedRollout
 from tim_plugin.errors import TimError
 from tim_plugin.guard.weights.fingerprints import Fingerprint
 from tim_plugin.guard.weights.refresh import Joins
@@ -59,7 +59,7 @@ class Engine(Protocol):
 
     def self_test(
         self, server: ActorHandle, launch: Launch, prompts: list[list[int]], buffers: dict[str, Tensor]
-    ) -> tuple[Evidence, str]:
+    ) -> tuple[TracedRollout, str]:
         """Returns what the server samples in exact mode once it has the trainer's `buffers`, and how it runs, for the
         log.
         """
@@ -69,7 +69,7 @@ class Engine(Protocol):
         """For a model that takes images: have each answer say what the engine made of them."""
         return
 
-    def head_check_obstacle(self, launch: Launch) -> str | None:
+    def head_check_unsupported_reason(self, launch: Launch) -> str | None:
         """Returns why it cannot score a prompt, which is how its head is checked."""
         return None
 
@@ -77,7 +77,7 @@ class Engine(Protocol):
         """Without these it samples on past a stop, and the proxy cuts its tokens there."""
         return {}
 
-    def sync_obstacle(self, launch: Launch) -> str | None:
+    def sync_unsupported_reason(self, launch: Launch) -> str | None:
         """Returns why its weights cannot be read. If they can, the next two are called."""
         return f"it cannot read the weights of the engine {launch.get('rollout.name')!r}"
 
@@ -102,7 +102,7 @@ class Engine(Protocol):
 def is_readable(engine: Engine, launch: Launch) -> bool:
     """Returns whether the plugin's code is to run inside the engine, to read its weights or its activations."""
     is_wanted = launch.tim.guard != "none" or bool(launch.tim.diagnose.steps) or launch.tim.exact
-    return is_wanted and not engine.sync_obstacle(launch)
+    return is_wanted and not engine.sync_unsupported_reason(launch)
 
 
 def read_ranks(servers: NamedServers, ask: Callable[[Any], Awaitable[list[str]]]) -> Held:

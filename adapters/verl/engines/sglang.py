@@ -26,7 +26,7 @@ from tim_adapters.verl.engines.protocol import Engine, Held, NamedServers, Serve
 from tim_adapters.verl.fields import BUILT_IN
 from tim_adapters.verl.settings import ROOT, Launch
 from tim_plugin import TimError
-from tim_plugin.engine.selftest import Evidence
+from tim_plugin.engine.selftest import TracedRollout
 from tim_plugin.guard.weights.refresh import Joins
 from tim_plugin.hf.quantization import Scheme
 from tim_plugin.hf.types import ModelConfig
@@ -97,7 +97,7 @@ class Sglang(Engine):
 
     def self_test(
         self, server: ActorHandle, launch: Launch, prompts: list[list[int]], buffers: dict[str, Tensor]
-    ) -> tuple[Evidence, str]:
+    ) -> tuple[TracedRollout, str]:
         temperature = launch.get("rollout.temperature")
         return exact.sample_evidence(server, _ask_witness, self.abort, prompts, temperature, buffers), "SGLang"
 
@@ -107,7 +107,7 @@ class Sglang(Engine):
     def stop_params(self, query: Query) -> dict[str, object]:
         return {"stop_token_ids": sorted(query.stop_ids)}
 
-    def sync_obstacle(self, launch: Launch) -> str | None:
+    def sync_unsupported_reason(self, launch: Launch) -> str | None:
         if installed_before("sglang", "0.5.11"):
             return "SGLang before 0.5.11 loads no plugins, so its weights cannot be read"
         return None

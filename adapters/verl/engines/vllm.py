@@ -20,7 +20,7 @@ from tim_adapters.verl.fields import BUILT_IN
 from tim_adapters.verl.settings import ROOT, Launch
 from tim_adapters.vllm import CONFIG_KEY, ENABLE
 from tim_plugin import TimError
-from tim_plugin.engine.selftest import Evidence
+from tim_plugin.engine.selftest import TracedRollout
 from tim_plugin.guard.weights.refresh import Joins
 from tim_plugin.hf.quantization import Scheme
 from tim_plugin.remote.draws import Recording
@@ -86,11 +86,11 @@ class Vllm(Engine):
 
     def self_test(
         self, server: ActorHandle, launch: Launch, prompts: list[list[int]], buffers: dict[str, Tensor]
-    ) -> tuple[Evidence, str]:
+    ) -> tuple[TracedRollout, str]:
         temperature = launch.get("rollout.temperature")
         return exact.sample_evidence(server, _ask_witness, self.abort, prompts, temperature, buffers), "vLLM"
 
-    def head_check_obstacle(self, launch: Launch) -> str | None:
+    def head_check_unsupported_reason(self, launch: Launch) -> str | None:
         adapted = launch.get(f"{_OPTIONS}.lora_target_modules")
         if adapted:
             on_head = "lm_head" in str(adapted)
@@ -107,7 +107,7 @@ class Vllm(Engine):
         params: dict[str, object] = {"stop_token_ids": sorted(query.stop_ids)}
         return params | {"stop": list(query.stop)} if query.stop else params
 
-    def sync_obstacle(self, launch: Launch) -> str | None:
+    def sync_unsupported_reason(self, launch: Launch) -> str | None:
         if launch.get(f"{_OPTIONS}.worker_extension_cls") not in (None, _EXTENSION):
             return "engine_kwargs.vllm.worker_extension_cls replaces the plugin's own extension"
         return None

@@ -16,7 +16,7 @@ _HEAD = "fp32_lm_head"
 _MATCH = "match_quantization"
 
 
-class _Obstacle(NamedTuple):
+class _Conflict(NamedTuple):
     features: tuple[str, ...]
     key: str
     reason: str
@@ -24,37 +24,37 @@ class _Obstacle(NamedTuple):
 
 
 _GRAPHS = "since a CUDA graph replays its kernels without the Python around them"
-_OBSTACLES = (
-    _Obstacle((_ROUTES,), "moe_expert_capacity_factor", "which drops replayed experts"),
-    _Obstacle(
+_CONFLICTS = (
+    _Conflict((_ROUTES,), "moe_expert_capacity_factor", "which drops replayed experts"),
+    _Conflict(
         (_ROUTES,),
         "moe_router_load_balancing_type",
         "whose router skips veRL's replay",
         lambda kinds: "sinkhorn" in kinds,
     ),
-    _Obstacle(
+    _Conflict(
         (_ROUTES,),
         "moe_router_score_function",
         "which veRL's replaying router does not have",
         lambda name: name not in ("softmax", "sigmoid"),
     ),
-    _Obstacle((_ROUTES,), "moe_n_hash_layers", "whose routers veRL does not replay"),
-    _Obstacle((_ROUTES, _MATCH), "cuda_graph_impl", _GRAPHS, lambda name: name != "none"),
-    _Obstacle((_ROUTES, _MATCH), "enable_cuda_graph", _GRAPHS),
-    _Obstacle((_ROUTES, _MATCH), "external_cuda_graph", _GRAPHS),
-    _Obstacle((_HEAD,), "defer_embedding_wgrad_compute", "which needs the stock head's buffers"),
-    _Obstacle((_HEAD,), "fp8_output_proj", "under which the head is Transformer Engine's, in MXFP8"),
-    _Obstacle((_MATCH,), "attention_output_gate", "which Megatron fuses into the attention's projection"),
-    _Obstacle((_MATCH,), "gated_linear_unit", "since it expects a gate in each MLP", lambda is_gated: not is_gated),
+    _Conflict((_ROUTES,), "moe_n_hash_layers", "whose routers veRL does not replay"),
+    _Conflict((_ROUTES, _MATCH), "cuda_graph_impl", _GRAPHS, lambda name: name != "none"),
+    _Conflict((_ROUTES, _MATCH), "enable_cuda_graph", _GRAPHS),
+    _Conflict((_ROUTES, _MATCH), "external_cuda_graph", _GRAPHS),
+    _Conflict((_HEAD,), "defer_embedding_wgrad_compute", "which needs the stock head's buffers"),
+    _Conflict((_HEAD,), "fp8_output_proj", "under which the head is Transformer Engine's, in MXFP8"),
+    _Conflict((_MATCH,), "attention_output_gate", "which Megatron fuses into the attention's projection"),
+    _Conflict((_MATCH,), "gated_linear_unit", "since it expects a gate in each MLP", lambda is_gated: not is_gated),
 )
 
 
 def require_supported(feature: str, transformer: Transformer) -> None:
     """A key that `transformer` lacks is taken to be harmless."""
-    for obstacle in _OBSTACLES:
-        value = transformer.get(obstacle.key)
-        if feature in obstacle.features and value is not None and obstacle.applies(value):
-            raise _refusal(feature, f"Megatron's {obstacle.key}={value}, {obstacle.reason}")
+    for conflict in _CONFLICTS:
+        value = transformer.get(conflict.key)
+        if feature in conflict.features and value is not None and conflict.applies(value):
+            raise _refusal(feature, f"Megatron's {conflict.key}={value}, {conflict.reason}")
     is_split = (transformer.get("tensor_model_parallel_size") or 1) > 1
     if feature == _ROUTES and is_split and not transformer.get("sequence_parallel"):
         what = "tensor parallelism unless sequence_parallel=True, since veRL always splits the routes over those ranks"

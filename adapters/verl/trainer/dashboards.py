@@ -8,7 +8,10 @@ from typing import Any
 from tim_plugin.data.findings import Incident
 
 _TAG = "tim/guard/incident"
-_WANDB_TITLE, _WANDB_TEXT = 64, 4096  # its limits, in characters
+
+# W&B's limits, in characters.
+_WANDB_TITLE = 64
+_WANDB_TEXT = 4096
 
 
 class Dashboards:
@@ -28,7 +31,7 @@ class Dashboards:
         self._send()
 
     def log(self, metrics: dict[str, float], step: int) -> None:
-        """For a step that veRL will not log."""
+        """This is for a step that veRL will not log."""
         if tracking := self._tracking():
             tracking.log(data=metrics, step=step)
 

@@ -23,12 +23,13 @@ class DeltaChecks:
         self._is_seeded = False
 
     def prepare(self, manager: Any) -> bool:
-        """Whether the coming sync is to be checked."""
+        """Returns whether the coming sync is to be checked."""
         # Until one sync has gone unchecked, all of a checked one's time counts as the cost.
         cost = self._checked_seconds - self._unchecked_seconds
         is_due = self._always or cost <= max(_FREE_SECONDS, _SHARE * (time.monotonic() - self._last_check))
         if is_due != self._exports:
-            change, undo = resend.export_after_deltas, resend.stop_exporting
+            change = resend.export_after_deltas
+            undo = resend.stop_exporting
             self._exports = None
             workers.on_all_or_none(compat.sync_senders(manager), *((change, undo) if is_due else (undo, change)))
             self._exports = is_due

@@ -26,10 +26,10 @@ from tim_adapters.verl.trainer.setup import Samplers, Setup
 from tim_adapters.verl.trainer.stop import LastCheckpoint
 from tim_adapters.verl.trainer.summary import summary
 from tim_plugin import TimConfig, TimError
+from tim_plugin.data.accumulator import Sums, merge
 from tim_plugin.data.rollouts import Rollouts
 from tim_plugin.data.routes import RouteLayout
 from tim_plugin.data.run_info import RunInfo
-from tim_plugin.data.tally import Sums, merge
 from tim_plugin.errors import BrokenJobError, StoppedError, describe
 from tim_plugin.failures import Failures
 from tim_plugin.guard.live import LiveJob
@@ -41,7 +41,8 @@ from tim_plugin.step.apply import MeanOver
 # These average over sequences whatever `loss_agg_mode` says.
 _SEQUENCE_MEAN_LOSSES = ("sapo", "geo_mean")
 # In a training worker's sums, before a feature that it has done without for some rows, and one that it has turned off.
-_FALLBACK, _OFF = "fallback/", "off/"
+_FALLBACK = "fallback/"
+_OFF = "off/"
 _RECORDED = {
     "reward": "critic/score/mean",
     "entropy": "actor/entropy",
@@ -172,7 +173,10 @@ class Driver:
             guard = self._run.guard
             if not guard or not self._last_checkpoint:
                 raise
-            reason = str(error) if isinstance(error, TimError | BrokenJobError) else describe(error)
+            if isinstance(error, TimError | BrokenJobError):
+                reason = str(error)
+            else:
+                reason = describe(error)
             guard.note_stop(self._step, reason)
             if not isinstance(error, BrokenJobError):
                 self._save_before_stop()
@@ -188,7 +192,7 @@ class Driver:
             self._last_checkpoint.save(self._step if is_updated else self._step - 1, is_mid_step=not is_updated)
 
     def check_servers(self, tokenizer: Tokenizer, awake: Servers | None = None) -> None:
-        """Each once, when it is awake and has its first weights. By default, all are."""
+        """Checks each server once, when it is awake and has its first weights. By default, all are."""
         servers = [server for server in self._unchecked_servers if awake is None or server in awake]
         self._unchecked_servers = [server for server in self._unchecked_servers if server not in servers]
         if servers and self._setup.tim.fp32_lm_head and self._engine.needs_head_check and not self.exact:
@@ -198,8 +202,8 @@ class Driver:
 
     def _check_heads(self, servers: Servers, tokenizer: Tokenizer) -> None:
         tim = self._setup.tim
-        if obstacle := self._engine.head_check_obstacle(self._launch):
-            logger.warning("The float32 head is switched on in the engine, but not checked there: %s.", obstacle)
+        if reason := self._engine.head_check_unsupported_reason(self._launch):
+            logger.warning("The float32 head is switched on in the engine, but not checked there: %s.", reason)
             return
         is_rounded = False
         with self._failures.contained("the engine's float32 head is not checked", is_fatal=tim.guard == "stop"):
@@ -242,8 +246,10 @@ class Driver:
             self._guard.require_checked_syncs()
 
     def update_settings(self) -> dict[str, str]:
-        """What the loss needs beside the batch's rows."""
-        return {BASELINES_FIELD: json.dumps(self._run.baselines)} if self._run.baselines else {}
+        """Returns what the loss needs beside the batch's rows."""
+        if not self._run.baselines:
+            return {}
+        return {BASELINES_FIELD: json.dumps(self._run.baselines)}
 
     def after_update(self) -> None:
         self._updated_step = self._step
@@ -304,7 +310,9 @@ class Driver:
 def _mean_over(launch: Launch) -> MeanOver:
     if launch.get("actor.loss_agg_mode").startswith("seq-"):
         return "sequences"
-    return "sequences" if conflicts.loss_mode(launch.config) in _SEQUENCE_MEAN_LOSSES else "tokens"
+    if conflicts.loss_mode(launch.config) in _SEQUENCE_MEAN_LOSSES:
+        return "sequences"
+    return "tokens"
 
 
 def _drain(process: object) -> tuple[loss.Report | None, Sums]:

@@ -11,7 +11,7 @@ from tim_adapters.verl.engines.protocol import Servers
 from tim_adapters.verl.fields import BUILT_IN
 from tim_adapters.verl.settings import ROOT, Launch, line
 from tim_plugin import TimError
-from tim_plugin.engine.selftest import Evidence, check_trainer, self_test_prompts
+from tim_plugin.engine.selftest import TracedRollout, check_trainer, self_test_prompts
 from tim_plugin.exact.model import check_supported
 from tim_plugin.hf.dropout import dropout_settings
 from tim_plugin.hf.structure import whole_models
@@ -81,7 +81,7 @@ def _buffers(process: object) -> dict[str, torch.Tensor]:
     return {plain_name(name): values.cpu() for name, values in model.named_buffers()}
 
 
-def _check(process: object, servers: list[Evidence], engine: str) -> None:
+def _check(process: object, servers: list[TracedRollout], engine: str) -> None:
     from verl.utils.device import get_device_id
 
     backend = compat.backends(process, "actor")[0]

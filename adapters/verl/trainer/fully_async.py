@@ -23,7 +23,8 @@ class Hooks(v0.Hooks):
         return self._trainer.current_param_version + 1
 
     def _end_update(self, output: DataProto) -> None:
-        trainer, step = self._trainer, self._step()
+        trainer = self._trainer
+        step = self._step()
         if trainer.local_trigger_step == trainer.trigger_parameter_sync_step:
             # Straight to the logger: veRL would pool the last update's metrics with those of the next step.
             trainer.logger.log(data=self._driver.end_step(step), step=step)
@@ -32,7 +33,8 @@ class Hooks(v0.Hooks):
     @patch(f"{compat.FULLY_ASYNC_TRAINER}._setup_hybrid_checkpoint_manager", expects=())
     async def _set_up(self, original: Original) -> None:
         """Every recipe: sets up the workers, the rollouter's among them."""
-        trainer, driver = self._trainer, self._driver
+        trainer = self._trainer
+        driver = self._driver
         await original()
         [samplers] = await asyncio.to_thread(workers.call_each, [trainer.rollouter], _samplers)
         await asyncio.to_thread(driver.attach, trainer, samplers)
@@ -64,7 +66,7 @@ async def _check_after_sync(
 
 
 def _samplers(rollouter: Any) -> Samplers:
-    """With the servers that share the trainer's devices, which join the others only at times."""
+    """This includes the servers that share the trainer's devices, which join the others only at times."""
     hybrid = [replica.server_handle for replica in rollouter.llm_server_manager.hybrid_replicas.values()]
     servers = list(dict.fromkeys([*compat.rollout_servers(rollouter), *hybrid]))
     return Samplers.of(rollouter.async_rollout_manager, servers)

@@ -11,10 +11,10 @@ from verl.utils.ray_utils import auto_await
 
 from tim_adapters.patch import Original, patch
 from tim_adapters.verl import compat
-from tim_adapters.verl.engines.known import require_unobstructed, sync_obstacle
+from tim_adapters.verl.engines.known import require_sync_check, sync_unsupported_reason
 from tim_adapters.verl.settings import Launch
 from tim_adapters.verl.trainer.deltas import DeltaChecks
-from tim_adapters.verl.trainer.sync import Reader, Resender, generation_held, servers_of
+from tim_adapters.verl.trainer.sync import Resender, SyncReader, generation_held, servers_of
 from tim_plugin.errors import BrokenJobError, TimError, describe
 from tim_plugin.guard.alarms import Guard
 from tim_plugin.log import Throttle, logger
@@ -27,8 +27,8 @@ class GuardHooks:
         self._launch = launch
         self._tim = launch.tim
         self._guard = guard
-        self._obstacle = sync_obstacle(launch)
-        self._reader = Reader(launch)
+        self._unsupported_reason = sync_unsupported_reason(launch)
+        self._reader = SyncReader(launch)
         self._deltas = DeltaChecks(always=guard.stops)
         self._is_syncing = False
         # Counts the syncs since the last one that could be checked. While reading fails, it is tried ever less often.
@@ -42,15 +42,15 @@ class GuardHooks:
         """A user's own manager may override the method that syncs."""
         if isinstance(manager, self._around_sync.check()):
             self._around_sync.install(self, on=type(manager))
-        elif not self._obstacle:
+        elif not self._unsupported_reason:
             self._give_up(f"{type(manager).__name__} is not a CheckpointEngineManager")
 
     def summary(self) -> str:
         syncs = "and each weight sync"
-        if self._obstacle:
-            syncs = f"but not weight syncs: {self._obstacle}"
+        if self._unsupported_reason:
+            syncs = f"but not weight syncs: {self._unsupported_reason}"
         elif self._launch.get("rollout.checkpoint_engine.backend") == compat.DELTA and not self._guard.stops:
-            syncs = "and as many syncs of deltas as 1% of the run's time allows"
+            syncs = "and as many delta syncs as 1% of the run's time allows"
         return f"{self._tim.guard}; checks each batch, {syncs}"
 
     def repair_summary(self) -> str:
@@ -58,7 +58,7 @@ class GuardHooks:
             return "off"
         syncs = "a sync that did not land is sent again"
         rows = "corrupt rows are left out"
-        if self._obstacle:
+        if self._unsupported_reason:
             syncs = "NOT of syncs, which are not checked"
         if self._tim.bypass or self._tim.exact:
             rows = "corrupt rows are NOT left out where the recompute is skipped"
@@ -74,7 +74,7 @@ class GuardHooks:
             yield
 
     def require_checked_syncs(self) -> None:
-        """Under `stop`, at the next batch: only then is the engine asleep, and is there room to save a checkpoint."""
+        """Under `stop`, this runs at the next batch: only then is the engine asleep, with room to save a checkpoint."""
         if self._unchecked:
             raise TimError(
                 f"tim.guard=stop has to check each weight sync, and could not: {describe(self._unchecked)}.\n"
@@ -83,7 +83,8 @@ class GuardHooks:
 
     def check_filter(self) -> None:
         """veRL has filtered the batch by the time that the plugin sees it."""
-        filtered, self._filtered = self._filtered, (0, 0)
+        filtered = self._filtered
+        self._filtered = (0, 0)
         self._guard.check_filter("veRL's algorithm.rollout_correction.rollout_rs", *filtered)
 
     @patch(compat.REJECTION, expects=("response_mask",))
@@ -116,7 +117,7 @@ class GuardHooks:
         if self._is_syncing:
             yield
             return
-        if self._obstacle or not manager.replicas:
+        if self._unsupported_reason or not manager.replicas:
             with self.unwatched():
                 yield
             return
@@ -136,7 +137,7 @@ class GuardHooks:
                 self._guard.syncs.report([], version)
 
     def _arm(self, manager: Any) -> bool:
-        """Whether the coming sync can be checked, and is due for it."""
+        """Returns whether the coming sync can be checked, and is due for it."""
         with self._reading():
             if (manager.backend != compat.DELTA or self._deltas.prepare(manager)) and self._retries.is_due("sync"):
                 self._reader.arm(manager)
@@ -171,7 +172,7 @@ class GuardHooks:
         finally:
             self._is_syncing = False
 
-    def _give_up(self, obstacle: str) -> None:
-        require_unobstructed(self._tim, obstacle)
-        self._obstacle = obstacle
-        logger.warning("The guard cannot check weight syncs, since %s. It goes on checking each batch.", obstacle)
+    def _give_up(self, reason: str) -> None:
+        require_sync_check(self._tim, reason)
+        self._unsupported_reason = reason
+        logger.warning("The guard cannot check weight syncs, since %s. It goes on checking each batch.", reason)

@@ -31,7 +31,10 @@ class Workers:
     """The training workers, as the trainer's side."""
 
     def __init__(self, actors: Servers, layout: RouteLayout | None, dtype: torch.dtype, vocabulary: int) -> None:
-        self._actors, self._layout, self._dtype, self._vocabulary = actors, layout, dtype, vocabulary
+        self._actors = actors
+        self._layout = layout
+        self._dtype = dtype
+        self._vocabulary = vocabulary
 
     def settings(self) -> Settings:
         return {key: value for rank in self._call(0, "settings") for key, value in rank.items()}
@@ -50,7 +53,7 @@ class Workers:
             for rank, actor in enumerate(self._actors)
         }
         pending = list(ranks)
-        replies: dict[int, live.Reply] = {}
+        replies: dict[int, live.RankReply] = {}
         failure = None
         patience = seconds + workers.STEP_SECONDS
         while pending:
@@ -65,7 +68,9 @@ class Workers:
             if reason := reply.error or reply.refusal:
                 failure = failure or f"training rank {rank} failed with {reason}"
             if not reply.is_intact:
-                raise BrokenJobError(f"training rank {rank} failed with {reason}, and cannot be put back as it was")
+                raise BrokenJobError(
+                    f"training rank {rank} failed with {reason}, and cannot be restored to its earlier state"
+                )
         if any(reply.error for reply in replies.values()):
             raise RuntimeError(failure)
         for reply in replies.values():
@@ -74,11 +79,11 @@ class Workers:
         return [replies[rank].answer for rank in sorted(replies) if replies[rank].answer is not None]
 
 
-def _reply(call: Any) -> live.Reply:
+def _reply(call: Any) -> live.RankReply:
     try:
         return workers.wait([call])[0]
     except ray.exceptions.RayError as error:
-        return live.Reply(error=describe(error), is_intact=not isinstance(error, ray.exceptions.RayActorError))
+        return live.RankReply(error=describe(error), is_intact=not isinstance(error, ray.exceptions.RayActorError))
 
 
 class LiveHooks:
@@ -97,12 +102,14 @@ class LiveHooks:
         self._unwatched = unwatched
 
     def open(self, version: int) -> LiveJob:
-        launch, (manager, shares_devices) = self._launch, compat.serving_manager(self._trainer)
+        launch = self._launch
+        (manager, shares_devices) = compat.serving_manager(self._trainer)
         is_idle = compat.is_synchronous(launch.config)
         awake = functools.partial(self._awake, manager, version, shares_devices, is_idle)
         engine = engine_named(launch.get("rollout.name"))
         side = engine.live_side(Access(manager.replicas[0].server_handle, awake, is_idle), launch)
-        config, dtype = self._checkpoint_config, compat.trainer_dtype(launch.config)
+        config = self._checkpoint_config
+        dtype = compat.trainer_dtype(launch.config)
         declared = read_settings(config)
         trainer = Workers(self._setup.actors, self._setup.layout, dtype, declared["vocab_size"])
         return LiveJob(
@@ -121,7 +128,10 @@ class LiveHooks:
 
     @contextmanager
     def _awake(self, manager: Any, version: int, shares_devices: bool, is_synchronous: bool) -> Iterator[None]:
-        """As veRL does between two steps. An engine that sleeps has dropped its weights, so it gets the same again."""
+        """Wakes it as veRL does between two steps.
+
+        An engine that sleeps has dropped its weights, so it gets the same again.
+        """
         with ExitStack() as stack:
             if shares_devices and self._launch.get("rollout.free_cache_engine"):
                 with self._unwatched():

@@ -41,7 +41,7 @@ class BatchReader:
         self._note_write.install(self)
 
     def start(self, batch: KVBatchMeta) -> None:
-        """Before the recompute."""
+        """Call this before the recompute."""
         self._keys = list(batch.keys)
         self._written = {}
         self._reading = self._thread.submit(read_sampled, self._keys, batch.partition_id)
@@ -51,7 +51,7 @@ class BatchReader:
         return self._reading.result(START_SECONDS)
 
     def finish(self, batch: KVBatchMeta, with_old: bool) -> Sampled:
-        """With the columns as the queue now has them. A subclass may have skipped `start`, or changed the rows."""
+        """It uses the columns as the queue now has them. A subclass may have skipped `start`, or changed the rows."""
         if not self._reading or self._keys != list(batch.keys):
             self.start(batch)
         try:
@@ -88,7 +88,7 @@ def read_sampled(keys: list[str], partition: str) -> Sampled:
 
 
 def get(batch: KVBatchMeta, *fields: str, rows: list[int] | None = None) -> TensorDict:
-    """Those of the fields that the batch has, of all its rows by default."""
+    """Returns those of the fields that the batch has, of all its rows by default."""
     keys = batch.keys if rows is None else [batch.keys[row] for row in rows]
     return tq.kv_batch_get(keys=keys, partition_id=batch.partition_id, select_fields=list(fields))
 

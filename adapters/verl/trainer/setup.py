@@ -50,11 +50,13 @@ class Setup:
         self._launch = launch
         self._failures = failures
         self._engine = engine_named(launch.get("rollout.name"))
-        self._layout = route_layout(compat.model_skeleton(launch.config)) if self.tim.routing_replay else None
+        self._layout: RouteLayout | None = None
+        if self.tim.routing_replay:
+            self._layout = route_layout(compat.model_skeleton(launch.config))
 
     @property
     def layout(self) -> RouteLayout | None:
-        """That of the routes, while they are replayed."""
+        """Returns the layout of the routes, while they are replayed."""
         return self._layout if self.tim.routing_replay else None
 
     @property
@@ -71,7 +73,7 @@ class Setup:
         confirmed = self._confirm_versions(roles)
         with self._needed_by(self.tim.features, "the engines"):
             self._engine.align(samplers.servers, self._launch)
-        followed = ["routing_replay", "score_centering", "agent", *["sampling_replay"] * self.replays_sets]
+        followed = ["routing_replay", "score_centering", "agent", *(["sampling_replay"] if self.replays_sets else [])]
         with self._needed_by(followed, "the agent loops"):
             self._follow_agents(samplers)
         if self.images:
@@ -83,7 +85,10 @@ class Setup:
         return confirmed
 
     def turn_off(self, features: Iterable[str]) -> None:
-        """In the driver's own config. Corrections go with the engine's sets, without which their ratios are biased."""
+        """Turns it off in the driver's own config.
+
+        Corrections go with the engine's sets, without which their ratios are biased.
+        """
         features = [feature for feature in features if feature in self.tim.features]
         if "sampling_replay" in features:
             features += filter(self.tim.falls_back, self.tim.corrections)
@@ -156,14 +161,17 @@ class Setup:
         self.follows_agents = True
 
     def _align_backends(self) -> None:
-        """On all ranks or on none."""
+        """Aligns them on all ranks or on none."""
         if self.off:
             self._restore_backends()
         features = [feature for feature in self.tim.features if feature in _IN_BACKEND]
         if not features:
             return
         with self._needed_by(features, "the trainer's model"):
-            scheme = self._engine.scheme(self._launch) if self.tim.match_quantization else None
+            if self.tim.match_quantization:
+                scheme = self._engine.scheme(self._launch)
+            else:
+                scheme = None
             ranks = dict(enumerate(self.actors))
             engine = self._launch.get("rollout.name")
             errors = workers.errors_of(ranks, _align, self._block(), self.layout, self.replays_sets, scheme, engine)

@@ -21,8 +21,9 @@ def summary(
     capture: CaptureWriter | None,
     request: Path,
 ) -> str:
-    tim, mode = launch.tim, conflicts.loss_mode(launch.config)
-    confirmed = ", ".join(f"{len(actors)} {role}{'s' * (len(actors) != 1)}" for role, actors in roles.items())
+    tim = launch.tim
+    mode = conflicts.loss_mode(launch.config)
+    confirmed = ", ".join(f"{len(actors)} {role}{'s' if len(actors) != 1 else ''}" for role, actors in roles.items())
     lines = [("rollout", f"log-probs from {launch.get('rollout.name')}")]
     if tim.token_passthrough and setup.follows_agents:
         lines.append(("both", "token_passthrough: trained ids are checked against the engine's"))
@@ -48,7 +49,10 @@ def summary(
     if tim.match_quantization and (scheme := engine_named(launch.get("rollout.name")).scheme(launch)):
         lines.append(("trainer", f"match_quantization: {scheme.format.description}"))
     if tim.score_centering:
-        rule = _call("tis", tim.corrections["tis"]) if "tis" in tim.corrections else "no weight"
+        if "tis" in tim.corrections:
+            rule = _call("tis", tim.corrections["tis"])
+        else:
+            rule = "no weight"
         lines.append(("both", f"score_centering: the loss, over the engine's top {launch.top_log_probs}, with {rule}"))
     if tim.bypass:
         lines.append(("trainer", "bypass: no recompute; mismatch is measured on the first mini-batch"))
@@ -74,7 +78,10 @@ def summary(
     occasions += [f"at step {step}" for step in tim.diagnose.steps]
     occasions.append(f"when you create the file {socket.gethostname()}:{request}")
     lines.append(("both", f"diagnose: {', '.join(occasions)}"))
-    where = f"{socket.gethostname()}:{capture.directory}" if capture else "off (++tim.capture.dir=FOLDER)"
+    if capture:
+        where = f"{socket.gethostname()}:{capture.directory}"
+    else:
+        where = "off (++tim.capture.dir=FOLDER)"
     lines.append(("trainer", f"capture: {where}"))
     heading = f"tim-plugin {__version__} is on, in veRL {compat.version()}; same version on {confirmed or 'no worker'}"
     return "\n".join([heading, *(line(side, text) for side, text in lines)])

@@ -25,7 +25,7 @@ _SLOWER = 10
 _LEAST_SECONDS = 600.0
 
 
-class Reader:
+class SyncReader:
     """Reads both sides of a run's syncs. `seconds` is what the trainer's fingerprints took since it was last reset."""
 
     def __init__(self, launch: Launch) -> None:
@@ -70,7 +70,7 @@ class Resender:
         self,
         launch: Launch,
         manager: Any,
-        reader: Reader,
+        reader: SyncReader,
         failures: Failures,
         send: Callable[[], object],
         seconds: float,

@@ -23,7 +23,8 @@ _SAMPLED_FIELD = "tim_sampled"
 
 class Hooks:
     def __init__(self, trainer: Any, driver: Driver) -> None:
-        self._trainer, self._driver = trainer, driver
+        self._trainer = trainer
+        self._driver = driver
         self._configs: dict[bool, object] = {}
         if driver.layout:
             _keep_routes_signed.install(driver.layout)
@@ -32,7 +33,7 @@ class Hooks:
         return self._trainer.global_steps
 
     def _version(self) -> int:
-        """What the engines call the weights that give the old log-probs."""
+        """Returns what the engines call the weights that give the old log-probs."""
         return self._step() - 1
 
     def _weigh(self, batch: DataProto) -> None:
@@ -125,12 +126,16 @@ def _read(driver: Driver, batch: DataProto, version: int) -> Rollouts:
     data = batch.batch
     require_log_probs(data)
     # Prompts are padded on the left, and responses on the right. Rows are views, so padding is never copied.
-    attended, start, width = data["attention_mask"], data["prompts"].shape[1], data["responses"].shape[1]
-    prompts, lengths = attended[:, :start].sum(-1).tolist(), attended[:, start:].sum(-1).tolist()
+    attended = data["attention_mask"]
+    start = data["prompts"].shape[1]
+    width = data["responses"].shape[1]
+    prompts = attended[:, :start].sum(-1).tolist()
+    lengths = attended[:, start:].sum(-1).tolist()
     spans = [slice(start - prompt, start + length) for prompt, length in zip(prompts, lengths, strict=True)]
     token_ids = [ids[span] for ids, span in zip(data["input_ids"], spans, strict=True)]
     traces = batch.non_tensor_batch.get(TRACE_FIELD, [None] * len(batch))
-    audits, layout = list(map(read_trace, traces, token_ids)), driver.layout
+    audits = list(map(read_trace, traces, token_ids))
+    layout = driver.layout
     for audit, ids in zip(audits, token_ids, strict=True):
         if audit and not audit.versions and driver.is_synchronous:  # DAPO's syncs name no version
             audit.versions.append((0, len(ids), version))

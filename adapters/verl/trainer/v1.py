@@ -108,7 +108,10 @@ class Hooks:
 def read_batch(
     batch: KVBatchMeta, reader: BatchReader, version: int, bypass: bool, layout: RouteLayout | None
 ) -> Rollouts:
-    """Its rows as they are packed in the queue. Advantages and routes stay there until a capture asks for some."""
+    """Returns its rows as they are packed in the queue.
+
+    Advantages and routes stay there until a capture asks for some.
+    """
     sampled = reader.finish(batch, with_old=not bypass)
     columns = sampled.columns
     require_log_probs(columns)
@@ -138,7 +141,7 @@ def write_weights(batch: KVBatchMeta, weights: list[torch.Tensor] | None, bypass
 
 
 def _sampled_by(batch: KVBatchMeta, sampled: Sampled, version: int) -> bool:
-    """Whether every token is known to come from this version of the weights."""
+    """Returns whether every token is known to come from this version of the weights."""
     real = (audit for audit, tag in zip(sampled.audits, batch.tags, strict=True) if not tag.get("is_padding"))
     return all(audit and {part[2] for part in audit.versions} == {version} for audit in real)
 

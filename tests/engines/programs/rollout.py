@@ -108,7 +108,7 @@ def main():
         workers.call_each([server], load_adapter, name, os.path.abspath("adapter"))
 
     engine.align([server], launch)
-    if not engine.head_check_obstacle(launch):
+    if not engine.head_check_unsupported_reason(launch):
         assert heads_are_float32(launch, [server], AutoTokenizer.from_pretrained("model"))
     params = {
         "temperature": rollout.temperature,
@@ -130,9 +130,9 @@ def main():
     ]
     if launch.get("rollout.engine_kwargs.vllm.speculative_config"):
         torch.save(*workers.call_each([server], count_drafts), "drafts.pt")
-    if not engine.head_check_obstacle(launch):
+    if not engine.head_check_unsupported_reason(launch):
         torch.save(score_long_prompt(engine, launch, server), "scores.pt")
-    held = {} if engine.sync_obstacle(launch) else engine.read_weights({"engine": server})
+    held = {} if engine.sync_unsupported_reason(launch) else engine.read_weights({"engine": server})
     assert len(held) in (0, len(roles))
     torch.save((rows, [[rank.to_text() for rank in ranks] for ranks in held.values()]), "output.pt")
 

@@ -16,7 +16,10 @@ BOUNDS = (1.25, 1.5, 2.0, 3.0, 5.0, 10.0)
 _CLIP_PART = 0.1
 _STEP_ROWS = 8  # a step with fewer has no share worth reporting
 _BUDGETS = (4, 2, 1, 0.5, 0.2, 0)  # the candidates that are shown, as multiples of the budget
-_ROOM, _LEAST_THRESHOLD = 1.0001, 1e-9  # for the rounding of training's float32
+
+# These leave room for the rounding of training's float32.
+_ROOM = 1.0001
+_LEAST_THRESHOLD = 1e-9
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,10 @@ class Calibrator:
             yield from block
 
     def hardest_hit(self, threshold: float) -> tuple[int, float] | None:
-        """The step that would lose the largest share of its sequences, and that share. Thin steps are left out."""
+        """Returns the step that would lose the largest share of its sequences, and that share.
+
+        Thin steps are left out.
+        """
         lengths, k3 = np.concatenate([part[:2] for part in self._parts], 1)
         steps = np.concatenate(self._steps)
         known = ~np.isnan(steps)
@@ -93,13 +99,15 @@ class Calibrator:
         return int(numbers[shares.argmax()]), float(shares.max())
 
     def propose(self, budget: float) -> Calibration:
-        """The tightest settings that drop at most `budget` of the tokens, and of the sequences."""
+        """Returns the tightest settings that drop at most `budget` of the tokens, and of the sequences."""
         if not 0 <= budget < 1:
             raise TimError(f"the budget is {budget:g}; expected a share from 0 to below 1, such as 0.05 or 5%")
         if not sum(part.shape[1] for part in self._parts):
             raise TimError("no sampled token has a finite log-prob on both sides, so there is nothing to calibrate on")
         sums = np.concatenate(self._parts, 1)
-        lengths, scores, whole = sums[0], sums[1] / sums[0], sums[2].sum()
+        lengths = sums[0]
+        scores = sums[1] / sums[0]
+        whole = sums[2].sum()
         by_bound = dict(zip(BOUNDS, sums[3:].reshape(len(BOUNDS), 3, -1), strict=True))
 
         def effects(upper: float, kept: Array) -> tuple[float, float]:
@@ -113,7 +121,7 @@ class Calibrator:
             Clip(upper, over.sum() / lengths.sum(), max(1 - weights.sum() / whole, 0), *effects(upper, lengths > 0))
             for upper, (over, weights, _) in by_bound.items()
         ]
-        clip = next((each for each in clips if each.clipped <= _CLIP_PART * budget), clips[-1])
+        clip = next((candidate for candidate in clips if candidate.clipped <= _CLIP_PART * budget), clips[-1])
         order = np.argsort(-scores)
         dropped = np.maximum(lengths[order].cumsum() / lengths.sum(), np.arange(1, len(order) + 1) / len(order))
 
@@ -127,7 +135,7 @@ class Calibrator:
 
 
 def _round_up(value: float) -> float:
-    """To three digits."""
+    """Rounds up to three digits."""
     value = max(value * _ROOM, _LEAST_THRESHOLD)
     unit = 10.0 ** (math.floor(math.log10(value)) - 2)
     return float(f"{math.ceil(value / unit) * unit:.3g}")

@@ -38,7 +38,10 @@ class Ranked:
 
 @dataclass(frozen=True)
 class Ranking:
-    """Best first. `noise_floor` is the standard error of g0 over |g0|, and `ess` the effective share of its sample."""
+    """The best correction comes first.
+
+    `noise_floor` is the standard error of g0 over |g0|, and `ess` the effective share of its sample.
+    """
 
     rows: list[Ranked]
     noise_floor: float
@@ -59,13 +62,17 @@ class _Sample:
             )
         if not all(value is not None and math.isfinite(value) for value in advantages) or not any(advantages):
             raise TimError("the advantages are missing, not finite or all 0, so there is no gradient to compare")
-        self._model, self._trajectories, self._temperature = model, trajectories, temperature
+        self._model = model
+        self._trajectories = trajectories
+        self._temperature = temperature
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         if not self._parameters:
             raise TimError("the model has no parameter that requires a gradient")
         self.advantages = torch.tensor(advantages, dtype=torch.float32)[:, None]
-        self.mask = _pad([torch.tensor(each.mask) for each in trajectories])
-        self.rollout = _pad([torch.tensor(each.rollout_log_probs, dtype=torch.float32) for each in trajectories])
+        self.mask = _pad([torch.tensor(trajectory.mask) for trajectory in trajectories])
+        self.rollout = _pad(
+            [torch.tensor(trajectory.rollout_log_probs, dtype=torch.float32) for trajectory in trajectories]
+        )
         with torch.no_grad():
             batches = torch.arange(len(trajectories)).split(_SCORING_BATCH)
             self.trainer = _pad([scores.cpu() for rows in batches for scores in self._score(rows)])
@@ -75,17 +82,20 @@ class _Sample:
         return score(self._model, [self._trajectories[row] for row in rows.tolist()], self._temperature)
 
     def _moved_rows(self, weights: Tensor) -> Tensor:
-        """Those that add to the gradient."""
+        """Returns the rows that add to the gradient."""
         return (weights * self.advantages * self.mask).ne(0).any(1).nonzero()[:, 0]
 
     def gradient(self, weights: Tensor) -> list[Tensor]:
-        """Of the token mean of weight · advantage · log-prob. The model's own gradients are left alone."""
+        """Returns the gradient of the token mean of weight · advantage · log-prob.
+
+        The model's own gradients are left alone.
+        """
         total = [torch.zeros_like(parameter, dtype=torch.float32) for parameter in self._parameters]
         self._add_gradient(total, weights)
         return total
 
     def gradient_and_variance(self, weights: Tensor) -> tuple[list[Tensor], float]:
-        """The gradient, and the sum of its elements' sampling variances, from one pass over the rows.
+        """Returns the gradient, and the sum of its elements' sampling variances, from one pass over the rows.
 
         With s the variance of one row's term, the means of a group of m rows and of the n before it differ by a
         variance of s · (1 / m + 1 / n).
@@ -128,7 +138,9 @@ class _Sample:
                 held += 0 if part is None else part
 
     def weights_of(self, config: TimConfig, clip: float) -> tuple[Tensor, float]:
-        """PPO's, in the first update: θ is still the trainer's old policy, so only bypass has a ratio to clip."""
+        """Returns PPO's weights in the first update, where θ is still the trainer's old policy, so only bypass clips a
+        ratio.
+        """
         result = correct_batch(config, self.rollout, self.trainer, self.mask, self.advantages, self.trainer)
         ratio = clamp(torch.where(result.keep, self.trainer - result.old_log_probs, 0)).exp()
         clipped = torch.where(self.advantages > 0, ratio > 1 + clip, ratio < 1 - clip)
@@ -178,7 +190,10 @@ def rank_corrections(
 def format_ranking(ranking: Ranking) -> str:
     table = [["candidate", "gradient error", "over noise", "cosine", "dropped"]]
     for row in ranking.rows:
-        over = f"{row.error / ranking.noise_floor:.2f}x" if ranking.noise_floor else "-"
+        if ranking.noise_floor:
+            over = f"{row.error / ranking.noise_floor:.2f}x"
+        else:
+            over = "-"
         table.append([row.name, f"{row.error:.2%}", over, f"{row.cosine:.4f}", f"{row.dropped_token_ratio:.1%}"])
     lines = [
         tabulate(table, tablefmt="plain", stralign="right", colalign=["left"], disable_numparse=True),
@@ -199,5 +214,5 @@ def _dot(left: list[Tensor], right: list[Tensor]) -> float:
 
 
 def _distance(left: list[Tensor], right: list[Tensor], scale: float = 1.0) -> float:
-    """|left - scale · right|²."""
+    """Returns |left - scale · right|²."""
     return sum(float(a.sub(b, alpha=scale).square_().sum()) for a, b in zip(left, right, strict=True))

@@ -17,14 +17,13 @@ from tim_plugin.engine.offline import score
 from tim_plugin.errors import TimError
 from tim_plugin.hf.types import Model
 
-MAX_ROWS, _CHECKED_ROWS = (
-    64,
-    8,
-)  # each candidate costs a backward pass over the first, and one batch shows other weights
+MAX_ROWS = 64  # each candidate costs a backward pass over these
+_CHECKED_ROWS = 8  # one batch is enough to show other weights
 # Rounding keeps the mean gap to the trainer's own log-probs well below this.
 _OTHER_WEIGHTS = 0.1
 # Normalising over fewer tokens only ever raises a log-prob, where rounding goes both ways.
-_ONE_SIDED, _ROUNDING = 0.7, 1e-3
+_ONE_SIDED = 0.7
+_ROUNDING = 1e-3
 _SETS_HINT = ". If the run had sampling_replay, no checkpoint will match, since a capture lacks the sampling sets"
 
 
@@ -52,7 +51,8 @@ class StepSample:
                 "--model needs at least two trajectories with an advantage and the trainer's log-probs, "
                 f"and under routing replay their routes (tim.capture.step_bytes); {where} has {len(self.rows)}"
             )
-        trajectories, temperature = list(map(_trajectory, self.rows)), self.rows[0].info.effective_temperature
+        trajectories = list(map(_trajectory, self.rows))
+        temperature = self.rows[0].info.effective_temperature
         self._require_same_weights(model, trajectories, temperature)
         advantages = [row.advantage for row in self.rows]
         return rank_corrections(model, trajectories, advantages, _candidates(calibration), temperature)
@@ -63,7 +63,8 @@ class StepSample:
         require_vocabulary(model, self.rows)
         pairs = zip(self.rows, score(model, trajectories[:_CHECKED_ROWS], temperature), strict=False)
         gaps = np.concatenate([(scored.cpu().numpy() - row.trainer)[_compared(row)] for row, scored in pairs])
-        gaps, first = gaps[np.isfinite(gaps)], self.rows[0]
+        gaps = gaps[np.isfinite(gaps)]
+        first = self.rows[0]
         renormalised = first.info.truncates and -gaps.mean() > max(_ONE_SIDED * np.abs(gaps).mean(), _ROUNDING)
         if (gap := np.abs(gaps).mean()) > _OTHER_WEIGHTS or renormalised:
             hint = _SETS_HINT if first.info.truncates else ""
@@ -74,7 +75,7 @@ class StepSample:
 
 
 def _compared(row: Row) -> Array:
-    """The sampled tokens that the trainer scored, by which --model is checked."""
+    """Returns the sampled tokens that the trainer scored, by which --model is checked."""
     return row.mask & (False if row.trainer is None else is_finite(row.trainer))
 
 
@@ -85,20 +86,21 @@ def _trajectory(row: Row) -> Trajectory:
 
 
 def _candidates(calibration: Calibration) -> dict[str, TimConfig]:
-    tis, upper = {"upper": calibration.clip.upper}, calibration.clip.upper
+    tis = {"upper": calibration.clip.upper}
+    upper = calibration.clip.upper
     corrections: dict[str, dict[str, object]] = {
         "none": {},
         **{f"tis {clip.upper:g}": {"tis": {"upper": clip.upper}} for clip in calibration.clips},
         **{
-            f"tis {upper:g}, rejection {each.threshold:g}": {
+            f"tis {upper:g}, rejection {rejection.threshold:g}": {
                 "tis": tis,
-                "sequence_rejection": {"threshold": each.threshold},
+                "sequence_rejection": {"threshold": rejection.threshold},
             }
-            for each in calibration.rejections
+            for rejection in calibration.rejections
         },
         "icepop": {"tis": {"action": "mask", "lower": 0.5, "upper": 5}},
         "m2po": {"m2po": {}},
         "opsm": {"opsm": {}},
     }
-    blocks = {name: {"corrections": each} for name, each in corrections.items()} | {"bypass": {"bypass": True}}
+    blocks = {name: {"corrections": methods} for name, methods in corrections.items()} | {"bypass": {"bypass": True}}
     return {name: TimConfig.model_validate(block) for name, block in blocks.items()}

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 
+from tim_plugin.data.accumulator import Sums, merge
 from tim_plugin.data.batch import Batch
 from tim_plugin.data.diagnoses import LiveDiagnosis
 from tim_plugin.data.findings import Incident, Side
 from tim_plugin.data.image_check import ImageDifference
 from tim_plugin.data.run_info import RunInfo
-from tim_plugin.data.tally import Sums, merge
 from tim_plugin.doctor.causes import all_causes
 from tim_plugin.doctor.kl_stats import KLStats
 from tim_plugin.doctor.rows import Array, Row
@@ -221,7 +221,7 @@ class CaptureStats:
                 sound &= ~tokens
                 self._count(cause, side, table.where(tokens))
         self._note_lag(table)
-        self._tally(table.where(table.spread([row.trainer is not None for row in rows])))
+        self._accumulator(table.where(table.spread([row.trainer is not None for row in rows])))
         finite = table.where(table.finite)
         self.gap += float(finite.gap.sum())
         self.by_position.add(np.log2(finite.position + 1).astype(int), finite)
@@ -246,13 +246,13 @@ class CaptureStats:
             if row.lag is not None and row.trainer_version is not None:
                 self.least_lag[row.trainer_version] = int(min(lag, self.least_lag.get(row.trainer_version, lag)))
 
-    def _tally(self, table: Table) -> None:
+    def _accumulator(self, table: Table) -> None:
         if not len(table):
             return
         rollout, trainer, current = (torch.from_numpy(a)[None] for a in (table.rollout, table.trainer, table.lag == 0))
         batch = Batch(rollout_log_probs=rollout, old_log_probs=trainer, mask=torch.ones_like(current))
         metrics.tally_mismatch(batch, current)
-        sums = batch.tally.read()
+        sums = batch.accumulator.read()
         finite = table.where(table.finite)
         advantages = np.nan_to_num(finite.spread([row.advantage for row in table.rows]))
         if advantages.any():  # θ is old at the start of an update, so r_ppo is 1 and all of C is the mismatch's

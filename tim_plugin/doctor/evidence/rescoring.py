@@ -47,7 +47,7 @@ class Rescoring:
 
 
 def with_trainer(stats: CaptureStats, reference: Reference) -> list[Row]:
-    """Some rows of a capture that has only the engine's log-probs, with the model's in the trainer's place."""
+    """Returns some rows of a capture that has only the engine's log-probs, with the model's in the trainer's place."""
     rows = rows_of_nearest_step(stats, reference, set())
     if not rows and (lacking := lacking_images(stats, reference)):
         raise TimError(f"there are no trainer_log_probs, and --model cannot stand in for the trainer. {lacking}")
@@ -66,7 +66,7 @@ def with_trainer(stats: CaptureStats, reference: Reference) -> list[Row]:
 
 
 def rescore(stats: CaptureStats, reference: Reference, steps: set[int]) -> Rescoring:
-    """On the one of `steps` that the model is nearest to, or of all if there are none."""
+    """Rescores the one of `steps` that the model is nearest to, or picks among all steps if none is given."""
     if blind := _best(stats, rows_of_nearest_step(stats, reference, steps, blind=True)):
         found = _Rescorer(stats, reference, blind, lacks_images=True).run()
         # That a side has the log-probs of the model without any image needs no image to show.
@@ -80,14 +80,17 @@ def rescore(stats: CaptureStats, reference: Reference, steps: set[int]) -> Resco
 
 
 def lacking_images(stats: CaptureStats, reference: Reference) -> str | None:
-    """In words, the rows that cannot be rescored without their images."""
+    """Describes the rows that cannot be rescored without their images."""
     rows = [row for row in dict.fromkeys([*stats.worst, *stats.sample]) if reference.lacks_media(row)]
     if not rows:
         return None
     reason = "The capture lacks the images or videos of"
     if not reference.pixels and any(row.image_files for row in rows):
         reason = "--model has no image processor that loads (some need torchvision) for"
-    count = f"{len(rows)} rows" if len(stats.sample) == stats.rows else f"{len(rows)} of the rows that were looked at"
+    if len(stats.sample) == stats.rows:
+        count = f"{len(rows)} rows"
+    else:
+        count = f"{len(rows)} of the rows that were looked at"
     return f"{reason} {count}, which could not be rescored: {name_rows([row.where for row in rows])}."
 
 
@@ -153,7 +156,10 @@ class _Rescorer:
 
     @property
     def _is_beyond_noise(self) -> bool:
-        tolerance = MATCH_TOLERANCE if self._table.k3.mean() > ORDINARY_K3 else _WIDE_TOLERANCE
+        if self._table.k3.mean() > ORDINARY_K3:
+            tolerance = MATCH_TOLERANCE
+        else:
+            tolerance = _WIDE_TOLERANCE
         return self._gap > tolerance * self._noise
 
     def _plain(self, side: str) -> Fit:
@@ -165,8 +171,14 @@ class _Rescorer:
         return replace(fit, has_departed=is_far or _level(fit).exceeds(self._rounding.usual[side]))
 
     def _fitted(self, side: Side, fit: Fit, most: Cost) -> Fit:
-        trials = {} if self._lacks_images else trials_up_to(min(self._worth(side, fit), most))
-        passes = trials.keys() - trials_up_to(Cost.FEW_PASSES).keys() if self._is_in_bfloat16(side) else set()
+        if self._lacks_images:
+            trials = {}
+        else:
+            trials = trials_up_to(min(self._worth(side, fit), most))
+        if self._is_in_bfloat16(side):
+            passes = trials.keys() - trials_up_to(Cost.FEW_PASSES).keys()
+        else:
+            passes = set()
         search = Search(trials, passes, sweeps=trials.keys() - trials_up_to(Cost.PASSES).keys())
         fit = search.explain(fit).rebased(self._rounding.bases)
         self._tried[side] = search.tried
@@ -212,14 +224,16 @@ class _Rescorer:
             suspects.append(Finding(stale_weights.NAME, "engine", 1, words, stale_weights.FIX))
             if self._matches_earlier_trainer():
                 shown_side = "unknown"
-                evidence += " The trainer matched it at an earlier step, so it may be right to have moved on."
+                evidence += (
+                    " The trainer matched it at an earlier step, so the trainer may be correct, and --model out of "
+                    "date."
+                )
         table = current_tokens(self._rows[:LOOKED_AT])
         if fit.changes:
-            table = (
-                replace(self._table, trainer=bare.scores)
-                if side == "engine"
-                else replace(self._table, rollout=bare.scores)
-            )
+            if side == "engine":
+                table = replace(self._table, trainer=bare.scores)
+            else:
+                table = replace(self._table, rollout=bare.scores)
         tried = self._tried[side]
         departure = Departure(
             shown_side,
@@ -246,7 +260,7 @@ class _Rescorer:
 
     @property
     def _may_have_moved(self) -> bool:
-        """Whether the trainer may hold later weights than the model, and the engine not."""
+        """Returns whether the trainer may hold later weights than the model, and the engine not."""
         row = self._scorer.rows[0]
         version = row.step_key - 1 if row.trainer_version is None else row.trainer_version
         return version > 0 and not self._is_verified
@@ -262,7 +276,7 @@ class _Rescorer:
         return False
 
     def _beyond_rounding(self, fits: Mapping[Side, Fit]) -> list[Departure]:
-        """A gap too small to tell its cause by, which is still more than this model's arithmetic gives."""
+        """Returns a gap too small to tell its cause by, which is still more than this model's arithmetic gives."""
         usual = self._rounding.usual
         shared = fits["engine"].changes.keys() & fits["trainer"].changes.keys()
         fits = {side: fit.with_changes({name: fit.changes[name] for name in shared}) for side, fit in fits.items()}

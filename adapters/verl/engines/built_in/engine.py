@@ -12,7 +12,7 @@ from tim_adapters.verl.engines.schemes import dtype_of
 from tim_adapters.verl.fields import BUILT_IN
 from tim_adapters.verl.settings import ROOT, Launch
 from tim_plugin import TimError
-from tim_plugin.engine.selftest import Evidence
+from tim_plugin.engine.selftest import TracedRollout
 from tim_plugin.errors import suggest
 from tim_plugin.guard.weights.refresh import Joins
 from tim_plugin.hf.quantization import FORMATS, Scheme, built_in_scheme
@@ -34,7 +34,7 @@ class BuiltIn(Engine):
 
     def self_test(
         self, server: ActorHandle, launch: Launch, prompts: list[list[int]], buffers: dict[str, Tensor]
-    ) -> tuple[Evidence, str]:
+    ) -> tuple[TracedRollout, str]:
         [(evidence, has_graphs)] = workers.wait([server.self_test.remote(buffers)])
         return evidence, f"the built-in engine, {'with' if has_graphs else 'without'} CUDA graphs"
 
@@ -45,7 +45,7 @@ class BuiltIn(Engine):
         name = launch.get("rollout.quantization")
         return built_in_scheme(name, dtype_of(launch)) if name else None
 
-    def sync_obstacle(self, launch: Launch) -> None:
+    def sync_unsupported_reason(self, launch: Launch) -> None:
         return None
 
     def read_weights(self, servers: NamedServers, refreshed: Joins | None = None) -> Held:

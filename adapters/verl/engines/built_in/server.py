@@ -20,7 +20,7 @@ from tim_plugin.doctor.live.models import ModelEngine
 from tim_plugin.engine.runner import affordable_tokens, can_page
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.engine.scheduler import Request, Scheduler
-from tim_plugin.engine.selftest import Evidence, enable_graphs
+from tim_plugin.engine.selftest import TracedRollout, enable_graphs
 from tim_plugin.engine.serving import ServingLoop
 from tim_plugin.engine.weights import WeightLoader
 from tim_plugin.exact.deltanet import is_hybrid
@@ -90,7 +90,7 @@ class RolloutServer:
         self.scheduler.records_sets = sampling_replay
         self.scheduler.records_top = top_log_probs
 
-    async def self_test(self, buffers: dict[str, Tensor]) -> tuple[Evidence, bool]:
+    async def self_test(self, buffers: dict[str, Tensor]) -> tuple[TracedRollout, bool]:
         """Runs it with the trainer's `buffers`. Also says whether decoding now runs as a CUDA graph."""
         model = self.scheduler.model
         for name, own in list(model.named_buffers()):

@@ -24,7 +24,7 @@ class Listener(Protocol):
         """Is called when a router cannot be followed. The forward pass goes on unless this raises."""
 
 
-class Tap(TorchFunctionMode):
+class RouterHook(TorchFunctionMode):
     """Stands in for a router's method while it has listeners.
 
     The mode is entered by the call itself, so it covers the router's few operations and no others, on whichever
@@ -94,21 +94,21 @@ class Tap(TorchFunctionMode):
 
 def listen(routers: Routers, listener: Listener) -> Callable[[], None]:
     """Attach `listener` to every router. The function returned detaches it, and does nothing a second time."""
-    taps = list(_taps(routers))
-    for tap in taps:
-        tap.listeners.append(listener)
+    hooks = list(_hooks(routers))
+    for hook in hooks:
+        hook.listeners.append(listener)
 
     def detach() -> None:
-        while taps:
-            tap = taps.pop()
-            tap.listeners.remove(listener)
-            if not tap.listeners:
-                tap.installed.close()
+        while hooks:
+            hook = hooks.pop()
+            hook.listeners.remove(listener)
+            if not hook.listeners:
+                hook.installed.close()
 
     return detach
 
 
-def _taps(routers: Routers) -> Iterator[Tap]:
+def _hooks(routers: Routers) -> Iterator[RouterHook]:
     for router in routers.routers:
         current = vars(router.module).get(router.method)
-        yield current if isinstance(current, Tap) else Tap(router, routers)
+        yield current if isinstance(current, RouterHook) else RouterHook(router, routers)

@@ -9,7 +9,7 @@ from torch import Tensor
 Sums = dict[str, float]
 # A float32 dot product of this many terms is good to about six digits, and exact for counts.
 _DOT_TOKENS = 1 << 20
-# Past this many, a name's parts are folded into one, so that a tally which nobody reads stops growing.
+# Past this many, a name's parts are folded into one, so that totals that nobody reads stop growing.
 _MOST_PARTS = 1024
 
 
@@ -17,7 +17,7 @@ def _is_peak(name: str) -> bool:
     return name.endswith("_max") and "/" not in name  # what follows a slash is a user's name
 
 
-class Tally:
+class MetricAccumulator:
     """Collects named totals. A name that ends in `_max` keeps the largest value instead."""
 
     def __init__(self) -> None:
