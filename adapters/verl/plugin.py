@@ -53,7 +53,7 @@ def _run_ppo(original: Original, config: DictConfig, *args: object, **kwargs: ob
 def _build(
     hooks: str, original: Original, trainer: object, config: DictConfig, *args: object, **kwargs: object
 ) -> None:
-    """With a `tim` config, patches the trainer that is being built, whichever subclass it is."""
+    """Always: with a `tim` config, patches the trainer that is being built, whichever subclass it is."""
     if _asks(config):
         _attach(trainer, config, hooks)
     original(trainer, config, *args, **kwargs)

@@ -43,7 +43,7 @@ def note_prefill(
     name: str,
     **options: object,
 ) -> Awaitable[Any]:
-    """Under disaggregation, adds the prompt's routes and log-probs from the prefill server to the decoder's answer."""
+    """Under disaggregation: adds the prompt's routes and log-probs from the prefill server to the decoder's answer."""
     prefills[name.removesuffix("_P")] = task = asyncio.ensure_future(original(prompt, params, name, **options))
     return task
 
