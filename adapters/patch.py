@@ -1,4 +1,4 @@
-"""The one way in which the plugin changes another package. docs/verl.md has a row for each patch.
+"""The one way in which the plugin changes another package. docs/patches.md has a row for each patch.
 
 @patch("verl.module:Class.method", expects=("batch",))
 def counted(counter, original, *args, **kwargs):

@@ -1,1 +1,1 @@
-"""The veRL adapter. `plugin` is the entry point; docs/verl.md lists every seam and patch."""
+"""The veRL adapter. `plugin` is the entry point; docs/patches.md lists every patch."""

@@ -1,1 +1,1 @@
-"""How often `tim doctor` names the right cause, and how fast. docs/benchmarks.md has the results."""
+"""How often `tim doctor` names the right cause, and how fast. docs/results.md has the results."""

@@ -1,1 +1,1 @@
-"""Checks and timings for a GPU machine that has only torch, transformers and Triton. See docs/gpu.md."""
+"""Checks and timings for a GPU machine that has only torch, transformers and Triton. See docs/contributing.md."""

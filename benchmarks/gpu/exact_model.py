@@ -25,7 +25,7 @@ _SAMPLES = 4  # of each prompt, which share its blocks of the cache
 # Both paths round to bf16 at the same places, so they lie about equally far from float64. A wrong kernel is far worse.
 _ERROR_OVER_STOCK = 2.0
 _REPEATS = 3
-# The targets of docs/benchmarks.md. That for the rollout is for Qwen3-1.7B on an H100.
+# Training time over stock's, and the tokens a second that Qwen3-1.7B should sample on an H100.
 _TRAINING_TARGET, _ROLLOUT_TARGET = 1.1, 7000
 
 

@@ -16,10 +16,11 @@ from tim_plugin.align.router import use_fp32_router
 from tim_plugin.align.router_hooks import RouterHook
 from tim_plugin.hf.routers import find_routers
 
-PAGE = (Path(__file__).parents[2] / "docs" / "alignment.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "support.md").read_text()
+SECTION = PAGE.partition("### Routing replay on FSDP")[2].partition("###")[0]
 TABLE = {
     family: result
-    for result, families in re.findall(r"^\| (replayed|refused)[^|]*\|(.*)\|$", PAGE, re.MULTILINE)
+    for result, families in re.findall(r"^\| (replayed|refused)[^|]*\|(.*)\|$", SECTION, re.MULTILINE)
     for family in re.findall(r"`(\w+)`", families)
 }
 QUICK = {"qwen3_moe", "deepseek_v3", "granitemoe", "gpt_oss", "phimoe"}

@@ -17,6 +17,7 @@ def test_recipes_lists_each_with_what_it_sets(capsys):
     output = capsys.readouterr().out
     assert {line.split()[0] for line in output.splitlines() if line[:1].islower()} == set(recipe_texts())
     assert "corrections.tis: {level: token, action: mask, lower: 0.5, upper: 5.0}" in output
+    assert output.index("\nauto ") < output.index("Published variants") < output.index("\nicepop ")
 
 
 def test_one_recipe_prints_as_yaml(capsys):

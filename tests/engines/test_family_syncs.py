@@ -122,7 +122,7 @@ def test_fp8_is_no_fault_and_is_verified_where_it_was_sent_or_its_scheme_is_know
 
 def test_the_docs_have_these_shares(results):
     engine, found = results
-    page = (ROOT / "docs" / "coverage.md").read_text().partition("## The sync check")[2]
+    page = (ROOT / "docs" / "support.md").read_text().partition("### The sync check")[2]
     for family in FAMILIES:
         cells = re.search(rf"(?m)^\| {re.escape(family)} \|(.*)", page)[1].split("|")
         shares = [f"{found[family, size]['healthy'][-1].verified * 1000 // 1 / 10:g}" for size in SIZES]

@@ -43,7 +43,8 @@ def declared(folder):
 
 
 def test_each_patch_fits_the_real_package_and_is_a_row_in_the_docs(folder, declared):
-    table = (ROOT / "docs" / "verl.md").read_text().partition("| target | when, and what | file |\n|---|---|---|\n")[2]
+    page = (ROOT / "docs" / "patches.md").read_text()
+    table = page.partition("| target | when, and what | file |\n|---|---|---|\n")[2]
     expected = (folder / "patches.md").read_text()
     assert expected and table.partition("\n\n")[0].splitlines() == expected.splitlines(), f"Paste {folder}/patches.md"
 

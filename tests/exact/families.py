@@ -1,6 +1,6 @@
 """Tries exact mode on a small random model of every causal language model family in transformers.
 
-`python -m tests.exact.families` writes the table in docs/exact-models.md.
+`python -m tests.exact.families` writes the table in docs/support.md.
 """
 
 import re
@@ -16,7 +16,7 @@ from tests.align import models
 from tim_plugin import make_exact, self_test
 from tim_plugin.exact.unsupported import REFUSED_FAMILIES, unsupported_reason
 
-PAGE = Path(__file__).parents[2] / "docs" / "exact-models.md"
+PAGE = Path(__file__).parents[2] / "docs" / "support.md"
 FAMILIES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 EXACT = "exact"
 _TABLE = re.compile(r"^\| result in transformers .*\n(?:\|.*\n)+", re.MULTILINE)

@@ -1,7 +1,7 @@
 """A real `cuda:0` for a torch that was built without CUDA. Its memory is the host's, and CPU kernels compute.
 
 A process gets it from `install()`, or from the stack `SIMULATED_GPU`, whose variable the shims read. It has device
-checks, CUDA's autocast, autograd's device thread and a memory meter. docs/coverage.md says what it cannot show.
+checks, CUDA's autocast, autograd's device thread and a memory meter. docs/contributing.md has its limits.
 """
 
 import importlib

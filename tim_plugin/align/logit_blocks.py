@@ -38,7 +38,7 @@ def _blocks(logits: Tensor) -> list[slice]:
 
 
 class _InBlocks(torch.autograd.Function):
-    """The backward pass scores each block again, and fills one gradient. Joining their gradients would hold two."""
+    """The backward pass scores each block again, and fills its rows of the gradient."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, of_block: Callable[..., tuple[Tensor, ...]]) -> tuple[Tensor, ...]:

@@ -10,6 +10,9 @@ from tabulate import tabulate
 from tim_plugin.config.recipes import built_in_recipes
 from tim_plugin.errors import TimError, suggest
 
+_MAIN = ("auto", "monitor", "dense", "moe", "exact", "agent")
+_SWITCHES = ("match-quantization", "kept-set", "fp16", "fp32-router")
+
 
 def recipe_texts() -> dict[str, str]:
     """Returns each built-in recipe's YAML, whose first line is a comment that describes it."""
@@ -27,13 +30,22 @@ def run(args: argparse.Namespace) -> int:
             raise TimError(f"no recipe {args.name!r}. {suggest(args.name, texts)}")
         print(texts[args.name], end="")
         return 0
-    rows = [
-        (name, "\n  ".join([text.splitlines()[0].lstrip("# "), *_settings(yaml.safe_load(text))]))
-        for name, text in texts.items()
-    ]
-    print(tabulate(rows, tablefmt="plain"))
-    print("\nUse one as +tim@tim=NAME, or several as '+tim@tim=[NAME,NAME]'. ++tim.KEY=VALUE changes a key.")
+    listed = {*_MAIN, *_SWITCHES}
+    groups = {
+        "To choose from": _MAIN,
+        "One switch each, to add to another": _SWITCHES,
+        "Published variants, for comparison": [name for name in texts if name not in listed],
+    }
+    for heading, names in groups.items():
+        print(f"{heading}:")
+        print(tabulate([(name, _description(texts[name])) for name in names], tablefmt="plain"), end="\n\n")
+    print("Use one as +tim@tim=NAME, or several as '+tim@tim=[NAME,NAME]'. ++tim.KEY=VALUE changes a key.")
     return 0
+
+
+def _description(text: str) -> str:
+    summary = text.splitlines()[0].lstrip("# ")
+    return "\n  ".join([summary, *_settings(yaml.safe_load(text))])
 
 
 def _settings(recipe: dict[str, Any]) -> Iterator[str]:

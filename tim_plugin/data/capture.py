@@ -1,4 +1,4 @@
-"""Writes capture files. docs/formats.md describes the format."""
+"""Writes capture files. docs/api.md describes the format."""
 
 import errno
 import gzip

@@ -1,4 +1,4 @@
-"""The run's record: a small append-only file for each launch. docs/formats.md describes the format."""
+"""The run's record: a small append-only file for each launch. docs/api.md describes the format."""
 
 import json
 import secrets

@@ -1,4 +1,4 @@
-"""How much the proxy takes on. docs/proxy.md states the same."""
+"""How much the proxy takes on. docs/agents.md states the same."""
 
 from dataclasses import dataclass
 

@@ -1,1 +1,1 @@
-"""How often the post-mortem is right, and how fast it reads. docs/postmortem.md has the commands and the results."""
+"""How often the post-mortem is right, and how fast it reads. docs/results.md has the results."""

@@ -1,4 +1,4 @@
-"""Checks every patch against the real package, and writes the table of docs/verl.md to ./patches.md."""
+"""Checks every patch against the real package, and writes the table of docs/patches.md to ./patches.md."""
 
 import importlib
 import inspect
