@@ -24,7 +24,7 @@ from tim_plugin.guard.notices import load_hook
 from tim_plugin.log import logger
 
 _LAUNCHED = "tim_plugin_version"
-_RUNS_WITHOUT = "+tim=%s cannot work in this launch, which runs without the plugin: %s"
+_RUNS_WITHOUT = "+tim@tim=%s cannot work in this launch, which runs without the plugin: %s"
 _REMOVES_BIAS = "sampling_replay is on, as top-p or top-k biases the ratio. To keep it off: ++tim.sampling_replay=false"
 _KEEPS_BIAS = (
     "top-p or top-k biases the ratio old / rollout, and the recipe's correction will act on that bias, since "

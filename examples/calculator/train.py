@@ -29,7 +29,7 @@ def main(folder: Path, steps: int = STEPS) -> int:
     (folder / "metrics.jsonl").unlink(missing_ok=True)  # an earlier run's steps would be shown as this one's
     model.write_model(folder / "model")
     model.write_dataset(folder / "data.parquet", 8 * steps)
-    command = demo.verl_command("+tim=[moe,agent]", *demo.as_overrides(settings(folder, steps)))
+    command = demo.verl_command("+tim@tim=[moe,agent]", *demo.as_overrides(settings(folder, steps)))
     print(f"Starting veRL, which takes about a minute. Its output goes to {folder / 'verl.log'}", flush=True)
     try:
         for metrics in demo.train(command, folder):

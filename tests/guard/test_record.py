@@ -221,6 +221,17 @@ def test_any_numbers_in_a_record_get_a_verdict(tmp_path, tim, entries):
     assert tim("doctor", tmp_path)[0] in (0, 1)
 
 
+@pytest.mark.parametrize("has_captures", [False, True])
+def test_a_record_alone_asks_for_captures_only_if_the_run_wrote_none(tmp_path, capsys, has_captures):
+    train(start(tmp_path / "run", tmp_path / "captures" if has_captures else None), [1, 2])
+    capsys.readouterr()
+    main(["doctor", str(tmp_path / "run")])
+    printed = " ".join(capsys.readouterr().out.split())
+    assert ("++tim.capture.dir" in printed) != has_captures
+    assert ("pass the folder of its captures" in printed) == has_captures
+    assert "0 trajectories" not in printed
+
+
 def test_a_value_that_is_not_finite_is_marked(tmp_path):
     train(start(tmp_path), [1], reward=lambda _: float("nan"))
     assert recorded(tmp_path).steps[1]["reward_non_finite"] == 1

@@ -60,9 +60,9 @@ def run(args: argparse.Namespace) -> int:
         settings["++tim.match_quantization"] = False
     if lost_sync:
         settings[_LOSE_SYNC] = lost_sync
-    command = verl_command(f"+tim={recipe}", *as_overrides(settings), *args.overrides)
+    command = verl_command(f"+tim@tim={recipe}", *as_overrides(settings), *args.overrides)
     (out / "command.sh").write_text(launch_script(command), encoding="utf-8")
-    print(f"Starting veRL with +tim={recipe}, which takes about a minute. Its output goes to {out / 'verl.log'}")
+    print(f"Starting veRL with +tim@tim={recipe}, which takes about a minute. Its log is {out / 'verl.log'}")
     if lost_sync:
         print(f"To show the repair, the engine will drop the weight sync after step {lost_sync}, on purpose.")
 

@@ -243,6 +243,8 @@ def _untested(
     tokens = int(stats.sums.get("sampled", 0))
     if evidence.live:
         yield from (f"in the live diagnosis, {gap}" for gap in evidence.live.untested)
+    elif not stats.rows and record.settings and record.settings.captures:
+        yield "anything that the guard does not check: for that, pass the folder of its captures, and --model"
     elif not stats.rows:
         yield "anything that the guard does not check: that needs captures (++tim.capture.dir=captures) and --model"
     elif rescoring.experiment is None:

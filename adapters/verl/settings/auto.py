@@ -1,4 +1,4 @@
-"""`+tim=auto`: turns on each feature that applies to a launch and can work in it."""
+"""`+tim@tim=auto`: turns on each feature that applies to a launch and can work in it."""
 
 import re
 from collections.abc import Callable, Mapping

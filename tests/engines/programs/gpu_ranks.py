@@ -8,6 +8,12 @@ import torch
 import torch.multiprocessing
 
 from tests.simulated_gpu.collectives import init_process_group
+from tim_plugin.align import head_passes
+
+
+def run_the_head_in_torch():
+    """At a large vocabulary, its kernels take Triton's interpreter minutes. torch's passes need no less memory."""
+    head_passes.checked_kernels = lambda _: head_passes
 
 
 def on_ranks(function, *args, ranks=2):

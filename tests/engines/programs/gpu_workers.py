@@ -10,7 +10,7 @@ from torch.distributed import get_rank
 from transformers import AutoConfig
 
 from tests import simulated_gpu
-from tests.engines.programs.gpu_ranks import on_ranks
+from tests.engines.programs.gpu_ranks import on_ranks, run_the_head_in_torch
 from tests.fixtures.served import Decoder
 from tests.fixtures.verl_worker import Trainer, launch_config
 from tests.simulated_gpu.kernels import without_mixed_mm
@@ -18,7 +18,6 @@ from tim_adapters.verl.actor import alignment, live, loss, sync_tap
 from tim_adapters.verl.fields import SETS_FIELD
 from tim_adapters.verl.launch import prepare
 from tim_plugin import TimError, generate, make_exact
-from tim_plugin.align import head_passes
 from tim_plugin.doctor.live.sides import Job, Line
 from tim_plugin.guard.weights import fused_sums
 from tim_plugin.guard.weights.collector import Collector
@@ -193,8 +192,7 @@ def waits(line):
 
 def logit_bytes(line):
     """The peak of one micro-batch, in bytes for each logit of this rank's shard, on a model that is nearly all head."""
-    # torch's passes take more memory than the kernels, which would take Triton's interpreter minutes.
-    head_passes.checked_kernels = lambda _: head_passes
+    run_the_head_in_torch()
     lengths = (128, 128)
     settings = f"@model.path=wide @actor.ppo_max_token_len_per_gpu={sum(lengths)} @actor.entropy_coeff=0.01"
     trainer, _ = build(f"{line} {settings}")

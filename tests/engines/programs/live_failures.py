@@ -7,7 +7,7 @@ import torch
 from torch.distributed import get_rank, get_world_size
 
 from tests import simulated_gpu
-from tests.engines.programs.gpu_ranks import on_ranks
+from tests.engines.programs.gpu_ranks import on_ranks, run_the_head_in_torch
 from tests.fixtures.verl_worker import Trainer
 from tim_adapters.verl.actor import live
 from tim_plugin.doctor.live.sides import Job, Line
@@ -70,6 +70,7 @@ def diagnosed(line, faults):
 
 
 if __name__ == "__main__":
+    run_the_head_in_torch()
     gc.freeze()
     cases = torch.load("input.pt")
     results = {name: on_ranks(diagnosed, line, faults, ranks=ranks) for name, (line, ranks, faults) in cases.items()}

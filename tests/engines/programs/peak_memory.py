@@ -10,13 +10,13 @@ from verl.utils.experimental.torch_functional import FusedLinearForPPO
 
 from tests import simulated_gpu
 from tests.engines.peak_memory import CASES, MODELS, SCALE
-from tests.engines.programs.gpu_ranks import on_ranks
+from tests.engines.programs.gpu_ranks import on_ranks, run_the_head_in_torch
 from tests.fixtures.verl_worker import Trainer
 from tim_adapters.verl import plan
 from tim_adapters.verl.actor import sync_tap
 from tim_adapters.verl.engines.known import sync_scheme
 from tim_adapters.verl.settings import Launch
-from tim_plugin.align import head, head_log_probs, head_passes, logit_blocks
+from tim_plugin.align import head, head_log_probs, logit_blocks
 from tim_plugin.guard.weights import device_sums, fused_sums
 from tim_plugin.hf import quantization
 
@@ -44,10 +44,9 @@ def scale_blocks():
     FusedLinearForPPO.__init__.__defaults__ = (chunk // SCALE, *others)
 
 
-def skip_triton_kernels():
-    """They would take Triton's interpreter longer than all the rest."""
-    fused_sums.checked_kernel = lambda *_: lambda *_: None  # it allocates nothing
-    head_passes.checked_kernels = lambda _: head_passes  # torch's passes allocate more
+def skip_fingerprint_arithmetic():
+    """Its kernel allocates nothing, and would take Triton's interpreter longer than all the rest."""
+    fused_sums.checked_kernel = lambda *_: lambda *_: None
 
 
 def sync(trainer):
@@ -94,7 +93,8 @@ def measure(case, recipe):
 
 if __name__ == "__main__":
     scale_blocks()
-    skip_triton_kernels()
+    skip_fingerprint_arithmetic()
+    run_the_head_in_torch()
     gc.freeze()
     found = {}
     for name in sys.argv[1:]:

@@ -32,7 +32,9 @@ def summary(diagnosis: Diagnosis) -> str:
     lines += _next_steps(diagnosis.next_steps)
     if diagnosis.live:
         lines += _measured(diagnosis.live)
-    lines += ["", f"{stats.rows} trajectories, {stats.sampled} sampled tokens"]
+    lines.append("")
+    if stats.rows:
+        lines.append(f"{stats.rows} trajectories, {stats.sampled} sampled tokens")
     if metrics := stats.metrics:
         lines.append(
             f"k3 {metrics['tim/k3']:.2e}, mean |d| {metrics['tim/abs_diff_mean']:.2e}, "
