@@ -128,7 +128,7 @@ def prepare(config: DictConfig, in_driver: bool = True, quiet: bool = False) -> 
     if chooses:
         block, decisions = auto.choose(launch, block, attempt, in_driver)
         for feature, is_on, reason in decisions:
-            lines.append(line("auto", f"{feature:<17} | {'on' if is_on else 'OFF':<3} | {reason}"))
+            lines.append(line("auto", f"{feature:<18} | {'on' if is_on else 'OFF':<3} | {reason}"))
     elif is_biased:
         unsupported_reason = recipe.add_sampling_replay(launch, block, attempt)
         if not unsupported_reason:

@@ -27,7 +27,7 @@ SEPARATE = (
 
 
 def check_aligned(run, steps):
-    assert all(f"auto    | {feature}" in run.log for feature in ("routing_replay    | on", "fp32_lm_head      | on"))
+    assert all(f"auto    | {feature}" in run.log for feature in ("routing_replay     | on", "fp32_lm_head       | on"))
     for metrics in steps:
         assert metrics["tim/passthrough_checked_ratio"] == metrics["tim/guard/sync_verified_ratio"] == 1
         assert metrics["tim/ess"] < 1 and "tim/rerouted_ratio" in metrics

@@ -114,6 +114,6 @@ def test_main_ppo_exits_before_ray_starts_and_needs_no_weights(tiny_moe, tmp_pat
     overrides = ["actor_rollout_ref.model.path=model", "actor_rollout_ref.rollout.name=vllm", "+tim@tim=auto"]
     command = [sys.executable, "-m", "verl.trainer.main_ppo", *overrides, "++tim.dry_run=true"]
     log = run_command(command, tmp_path, environment(tmp_path))
-    assert "routing_replay    | on" in log
+    assert "routing_replay     | on" in log
     assert "Nothing was started" in log
     assert "Ray" not in log
