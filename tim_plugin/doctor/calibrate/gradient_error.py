@@ -85,12 +85,15 @@ class _Sample:
         """Returns the rows that add to the gradient."""
         return (weights * self.advantages * self.mask).ne(0).any(1).nonzero()[:, 0]
 
+    def _zero_gradient(self) -> list[Tensor]:
+        return [torch.zeros_like(parameter, dtype=torch.float32) for parameter in self._parameters]
+
     def gradient(self, weights: Tensor) -> list[Tensor]:
         """Returns the gradient of the token mean of weight · advantage · log-prob.
 
         The model's own gradients are left alone.
         """
-        total = [torch.zeros_like(parameter, dtype=torch.float32) for parameter in self._parameters]
+        total = self._zero_gradient()
         self._add_gradient(total, weights)
         return total
 
@@ -102,7 +105,7 @@ class _Sample:
         """
         count = len(weights)
         order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
-        total = self.gradient(torch.zeros_like(weights))
+        total = self._zero_gradient()
         seen = 0
         estimates = []
         for rows in order.tensor_split(min(count, _NOISE_GROUPS)):
@@ -116,7 +119,7 @@ class _Sample:
     def gradients(self, candidates: Iterable[Tensor]) -> Iterator[list[Tensor]]:
         """Each overwrites the one before. Most candidates differ from that in a few rows, and only those are run."""
         previous = torch.zeros_like(self.trainer)
-        total = self.gradient(previous)
+        total = self._zero_gradient()
         for weights in candidates:
             if len(self._moved_rows(weights - previous)) >= len(self._moved_rows(weights)):
                 torch._foreach_zero_(total)
