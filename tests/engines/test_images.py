@@ -1,6 +1,7 @@
 """Vision-language models in whole runs on the makers' engines, and behind `tim proxy` on their servers."""
 
 import json
+import re
 import shutil
 import socket
 import sys
@@ -90,7 +91,7 @@ def run(request, model, tmp_path_factory):
 
 def test_auto_aligns_a_model_with_multimodal_rope(run):
     for feature in ("token_passthrough", "fp32_lm_head", "routing_replay"):
-        assert f"{feature:<17} | on" in run.log
+        assert re.search(rf"{feature} +\| on ", run.log)
     assert "Turned off" not in run.log
     assert "video and audio are unchecked" in run.log
     assert set(run.metric("tim/errors") + run.metric("tim/guard/errors")) == {0}
