@@ -6,6 +6,7 @@ import torch
 
 from tests.align.models import tiny
 from tim_plugin import TimConfig, TimError, generate, make_exact, score
+from tim_plugin.doctor.calibrate import gradient_error
 from tim_plugin.doctor.calibrate.gradient_error import _Sample, format_ranking, rank_corrections
 
 CANDIDATES = {
@@ -85,13 +86,36 @@ def test_a_candidate_costs_only_the_rows_in_which_it_differs_from_the_one_before
     trajectories, advantages = sample(model, 12, 3, 0.5)
     sampled = _Sample(model, trajectories, advantages, 1.0)
     whole = torch.ones_like(sampled.trainer)
-    candidates = [whole, whole, whole.index_fill(0, torch.tensor([2, 7]), 0.5), 0 * whole]
-    expected = [sampled.gradient(weights) for weights in candidates]
+    some = whole.index_fill(0, torch.tensor([2, 7]), 0.5)
+    candidates = {"whole": whole, "far": 2 * whole, "some": some, "the same": whole, "none": 0 * whole}
+    expected = {name: sampled.gradient(weights) for name, weights in candidates.items()}
     rows = []
     with model.get_input_embeddings().register_forward_hook(lambda _, args, __: rows.append(len(args[0]))):
-        for found, alone in zip(sampled.gradients(candidates), expected, strict=True):
-            torch.testing.assert_close(found, alone)
-    assert rows == [8, 4, 2]
+        for name, found in sampled.gradients(candidates):
+            torch.testing.assert_close(found, expected.pop(name))
+    assert not expected
+    assert rows == [12, 2, 12]
+
+
+def test_in_bfloat16_a_small_error_keeps_its_digits():
+    """Rounding the whole gradient would move it by more than this error."""
+    plain = tiny("llama", vocab_size=6, num_hidden_layers=1).eval()
+    rollouts = sample(plain, 12, 3, 0.995)
+    candidates = {name: CANDIDATES[name] for name in ("none", "tis")}
+    wide = rank_corrections(plain, *rollouts, candidates)
+    narrow = rank_corrections(plain, *rollouts, candidates, gradient_dtype=torch.bfloat16)
+    assert 0 < wide.rows[0].error < 0.005
+    assert [row.error for row in narrow.rows] == pytest.approx([row.error for row in wide.rows], rel=0.02)
+    assert narrow.rows[0].error != wide.rows[0].error
+
+
+def test_a_pass_holds_a_bounded_number_of_tokens(model, monkeypatch):
+    monkeypatch.setattr(gradient_error, "_PASS_TOKENS", 16)
+    rollouts = sample(model, 12, 3, 0.5)
+    sizes = []
+    with model.get_input_embeddings().register_forward_hook(lambda _, args, __: sizes.append(args[0].numel())):
+        rank_corrections(model, *rollouts, CANDIDATES)
+    assert max(sizes) == 15
 
 
 @pytest.mark.parametrize("rows", [13, 64])

@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         commands.add_parser(name, help=summary, description=summary, add_help=False)
     name = parser.parse_known_args(argv)[0].command
     if name in _COMPUTING:
-        tune_process(keeps_memory=name == "doctor")
+        tune_process(keeps_memory=name in ("doctor", "calibrate"))
     try:
         module = importlib.import_module(f"{__name__}.{name}")
         commands.choices[name].add_argument("-h", "--help", action="help", help="show this help message and exit")

@@ -91,6 +91,13 @@ def is_emulated(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cpu" and is_native is not None and not is_native()
 
 
+def has_quick_bfloat16(device: torch.device) -> bool:
+    """Returns whether products in bfloat16 are known to be quicker there than in float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and not is_emulated(device, torch.bfloat16)
+
+
 def fast_matmul(model: Model) -> AbstractContextManager[object]:
     """Returns a context in which `model` runs at a usable speed on this processor.
 

@@ -2,9 +2,11 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
 from tabulate import tabulate
@@ -15,11 +17,13 @@ from tim_plugin.data.batch import clamp, clean
 from tim_plugin.data.trajectory import Trajectory
 from tim_plugin.engine.offline import score
 from tim_plugin.errors import TimError
+from tim_plugin.hf.precision import fast_float32_matmul
 from tim_plugin.hf.types import Model
 from tim_plugin.step.apply import correct_batch
 
 _pad = functools.partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
-_SCORING_BATCH = 8
+# A pass holds the activations and logits of so many tokens, padding included, or else of one row.
+_PASS_TOKENS = 1024
 # The noise is estimated from so many random groups of the rows.
 _NOISE_GROUPS = 8
 # With a smaller effective share of the sequences, importance weights do not make a usable reference.
@@ -49,11 +53,23 @@ class Ranking:
     sequences: int
 
 
+class _Known(NamedTuple):
+    """Weights of the tokens, and the gradient under them."""
+
+    weights: Tensor
+    gradient: list[Tensor]
+
+
 class _Sample:
     """A policy gradient is linear in each token's log-prob, so a method comes down to a coefficient for each."""
 
     def __init__(
-        self, model: Model, trajectories: Sequence[Trajectory], advantages: Sequence[float], temperature: float
+        self,
+        model: Model,
+        trajectories: Sequence[Trajectory],
+        advantages: Sequence[float],
+        temperature: float,
+        gradient_dtype: torch.dtype | None = None,
     ):
         if len(trajectories) < 2 or len(advantages) != len(trajectories):
             raise TimError(
@@ -65,6 +81,8 @@ class _Sample:
         self._model = model
         self._trajectories = trajectories
         self._temperature = temperature
+        self._gradient_dtype = gradient_dtype
+        self._pass_rows = max(_PASS_TOKENS // max(map(len, trajectories)), 1)
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         if not self._parameters:
             raise TimError("the model has no parameter that requires a gradient")
@@ -73,8 +91,8 @@ class _Sample:
         self.rollout = _pad(
             [torch.tensor(trajectory.rollout_log_probs, dtype=torch.float32) for trajectory in trajectories]
         )
-        with torch.no_grad():
-            batches = torch.arange(len(trajectories)).split(_SCORING_BATCH)
+        with torch.no_grad(), fast_float32_matmul(model):
+            batches = torch.arange(len(trajectories)).split(self._pass_rows)
             self.trainer = _pad([scores.cpu() for rows in batches for scores in self._score(rows)])
         self.tokens = max(1, int(self.mask.sum()))
 
@@ -116,29 +134,45 @@ class _Sample:
             seen += len(rows)
         return total, count * fmean(estimates)
 
-    def gradients(self, candidates: Iterable[Tensor]) -> Iterator[list[Tensor]]:
-        """Each overwrites the one before. Most candidates differ from that in a few rows, and only those are run."""
-        previous = torch.zeros_like(self.trainer)
+    def gradients(
+        self, candidates: Mapping[str, Tensor], known: _Known | None = None
+    ) -> Iterator[tuple[str, list[Tensor]]]:
+        """Yields each candidate's, in place of the one before. Only the rows in which the two differ are run.
+
+        The nearest candidate comes next. Starting from a `known` gradient makes rounding a share of the way from it.
+        """
+        origin = known.weights if known else torch.zeros_like(self.trainer)
+        previous = None
         total = self._zero_gradient()
-        for weights in candidates:
-            if len(self._moved_rows(weights - previous)) >= len(self._moved_rows(weights)):
+        left = dict(candidates)
+        while left:
+            start = origin if previous is None else previous
+            distances = {name: len(self._moved_rows(weights - start)) for name, weights in left.items()}
+            name = min(distances, key=distances.__getitem__)
+            weights = left.pop(name)
+            if previous is None or distances[name] > len(self._moved_rows(weights - origin)):
+                start = origin
                 torch._foreach_zero_(total)
-                previous = torch.zeros_like(previous)
-            self._add_gradient(total, weights - previous)
+                if known:
+                    torch._foreach_add_(total, known.gradient)
+            self._add_gradient(total, weights - start)
             previous = weights
-            yield total
+            yield name, total
 
     @torch.enable_grad()
     def _add_gradient(self, total: list[Tensor], weights: Tensor) -> None:
         coefficients = weights * self.advantages * self.mask / self.tokens
         moved = self._moved_rows(weights)
-        for start in range(0, len(moved), _SCORING_BATCH):
-            rows = moved[start : start + _SCORING_BATCH]
-            pairs = zip(self._score(rows), coefficients[rows], strict=True)
+        dtype = self._gradient_dtype
+        for start in range(0, len(moved), self._pass_rows):
+            rows = moved[start : start + self._pass_rows]
+            with torch.autocast(self._model.device.type, dtype) if dtype else nullcontext():
+                pairs = zip(self._score(rows), coefficients[rows], strict=True)
             objective = torch.stack([(row * factors[: len(row)].to(row)).sum() for row, factors in pairs]).sum()
             parts = torch.autograd.grad(objective, self._parameters, allow_unused=True)
             for held, part in zip(total, parts, strict=True):
                 held += 0 if part is None else part
+            del parts  # before the next are made
 
     def weights_of(self, config: TimConfig, clip: float) -> tuple[Tensor, float]:
         """Returns PPO's weights in the first update, where θ is still the trainer's old policy, so only bypass clips a
@@ -165,29 +199,33 @@ def rank_corrections(
     *,
     reference: tuple[Sequence[Trajectory], Sequence[float]] | None = None,
     clip_ratio: float = 0.2,
+    gradient_dtype: torch.dtype | None = None,
 ) -> Ranking:
     """`model` holds the weights that sampled `trajectories`, each of which has one advantage.
 
     The zero-mismatch gradient g0 comes from `reference`, exact rollouts of the same prompts with their advantages.
     Where there is no reward to give new rollouts, it comes from `trajectories` under whole-sequence importance weights.
+    With a `gradient_dtype`, the gradients are taken under autocast. The weights still come from the model's own type.
     """
-    sample = _Sample(model, trajectories, advantages, temperature)
-    source = _Sample(model, *reference, temperature) if reference else sample
+    sample = _Sample(model, trajectories, advantages, temperature, gradient_dtype)
+    source = _Sample(model, *reference, temperature, gradient_dtype) if reference else sample
     weights = source.true_weights()
     target, variance = source.gradient_and_variance(weights)
     size = _dot(target, target)
     if not 0 < size < math.inf:
         raise TimError(f"the zero-mismatch gradient has a squared norm of {size}, so nothing can be compared with it")
 
-    rows = []
+    rows = {}
     weighed = {name: sample.weights_of(config, clip_ratio) for name, config in candidates.items()}
-    gradients = sample.gradients(factors for factors, _ in weighed.values())
-    for (name, (_, dropped)), found in zip(weighed.items(), gradients, strict=True):
+    known = None if reference else _Known(weights, target)
+    for name, found in sample.gradients({name: factors for name, (factors, _) in weighed.items()}, known):
+        _, dropped = weighed[name]
         cosine = _dot(found, target) / (math.sqrt(_dot(found, found) * size) or 1)
-        rows.append(Ranked(name, math.sqrt(_distance(found, target) / size), cosine, dropped))
+        rows[name] = Ranked(name, math.sqrt(_distance(found, target) / size), cosine, dropped)
     per_sequence = weights.amax(1)
     ess = float(per_sequence.mean() ** 2 / per_sequence.square().mean())
-    return Ranking(sorted(rows, key=lambda row: row.error), math.sqrt(variance / size), ess, len(weights))
+    ranked = sorted((rows[name] for name in candidates), key=lambda row: row.error)
+    return Ranking(ranked, math.sqrt(variance / size), ess, len(weights))
 
 
 def format_ranking(ranking: Ranking) -> str:

@@ -15,10 +15,11 @@ from tim_plugin.doctor.rows import Array, Row
 from tim_plugin.doctor.table import is_finite
 from tim_plugin.engine.offline import score
 from tim_plugin.errors import TimError
+from tim_plugin.hf.precision import fast_float32_matmul, has_quick_bfloat16
 from tim_plugin.hf.types import Model
 
 MAX_ROWS = 64  # each candidate costs a backward pass over these
-_CHECKED_ROWS = 8  # one batch is enough to show other weights
+_CHECKED_ROWS = 8  # enough to show other weights
 # Rounding keeps the mean gap to the trainer's own log-probs well below this.
 _OTHER_WEIGHTS = 0.1
 # Normalising over fewer tokens only ever raises a log-prob, where rounding goes both ways.
@@ -55,13 +56,18 @@ class StepSample:
         temperature = self.rows[0].info.effective_temperature
         self._require_same_weights(model, trajectories, temperature)
         advantages = [row.advantage for row in self.rows]
-        return rank_corrections(model, trajectories, advantages, _candidates(calibration), temperature)
+        dtype = torch.bfloat16 if has_quick_bfloat16(model.device) else None
+        return rank_corrections(
+            model, trajectories, advantages, _candidates(calibration), temperature, gradient_dtype=dtype
+        )
 
     @torch.no_grad()
     def _require_same_weights(self, model: Model, trajectories: list[Trajectory], temperature: float) -> None:
         """Otherwise the distance between two checkpoints would be ranked as if it were the mismatch."""
         require_vocabulary(model, self.rows)
-        pairs = zip(self.rows, score(model, trajectories[:_CHECKED_ROWS], temperature), strict=False)
+        with fast_float32_matmul(model):  # a row at a time, since the logits of a long one take gigabytes
+            scores = [score(model, [trajectory], temperature)[0] for trajectory in trajectories[:_CHECKED_ROWS]]
+        pairs = zip(self.rows, scores, strict=False)
         gaps = np.concatenate([(scored.cpu().numpy() - row.trainer)[_compared(row)] for row, scored in pairs])
         gaps = gaps[np.isfinite(gaps)]
         first = self.rows[0]
