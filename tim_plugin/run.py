@@ -100,7 +100,10 @@ class Run:
             self._record.add_step(step, {name: float(values[key]) for name, key in keys.items() if key in metrics})
 
     def before_update(self, rollouts: Rollouts, step: int) -> list[Tensor]:
-        """Check and measure a whole batch. Returns each row's weights that need no θ, times the denominator's scale."""
+        """Check and measure a whole batch. Returns each row's weights that need no θ, times the denominator's scale.
+
+        The list is empty if the ranks that have `measured` the batch have stored the right weights already.
+        """
         if not self._step and step > 1:
             self._resume(step)
         self._step = step
@@ -118,6 +121,7 @@ class Run:
         if rollouts.old_log_probs is not None and is_first:
             repairs = self.config.repair and self.config.weighs_loss
             for row in self._observe(rollouts, rollouts.old_log_probs, rollouts.real_rows, repairs):
+                weights = weights or self._correct(rollouts)[0]
                 weights[row].zero_()
         if self.guard:
             self.guard.check_filter("A correction", sums["dropped_sequences"], sums["offered_sequences"])
@@ -192,9 +196,16 @@ class Run:
             with self.failures.contained("the guard's baseline is reset"):
                 self.guard.resume(read_record(record_files(self._output_dir / FOLDER), []), step)
 
+    def _correct(self, rollouts: Rollouts) -> tuple[list[Tensor], Sums]:
+        return correct_rows(self.config, rollouts, self._mean_over, self.baselines)
+
     def _weigh(self, rollouts: Rollouts, unsound: dict[int, str], sums: Sums) -> list[Tensor]:
-        """Returns each row's weights. The batch's totals are added to `sums`."""
-        weights, totals = correct_rows(self.config, rollouts, self._mean_over, self.baselines)
+        """Returns each row's weights, or none if the ranks' stand. The batch's totals are added to `sums`."""
+        weights: list[Tensor] = []
+        if rollouts.measured:
+            totals = rollouts.measured.totals
+        else:
+            weights, totals = self._correct(rollouts)
         self.baselines = remember(self.baselines, totals)
         if problem := health.bad_weights(totals):
             raise TimError(problem)
@@ -208,7 +219,8 @@ class Run:
                 outcome = "as without the plugin"
             share = f"{len(unsound)} of {sums['rows_seen']:.0f} rows"
             self._warn("fallback", f"{share} are trained {outcome}. {unsound[min(unsound)]}")
-        if not self.config.rewrites_loss:
+        if not self.config.rewrites_loss and (unsound or totals["dropped_tokens"]):
+            weights = weights or self._correct(rollouts)[0]
             for row in unsound:
                 weights[row].fill_(1.0)
             if totals["dropped_tokens"]:  # a token with no usable log-prob has no ratio, and keeps its plain loss

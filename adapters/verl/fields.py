@@ -22,3 +22,5 @@ ROUTES_FIELD = "routed_experts"
 QUEUED_ROW_FIELD = "tim_queued_row"
 # Among a training batch's settings, as JSON: what an `auto` threshold knows of the earlier updates.
 BASELINES_FIELD = "tim_baselines"
+# Among a recompute's settings: asks each rank to weigh its own rows, and gives the version of the trainer's weights.
+SHARD_REQUEST_FIELD = "tim_weigh_shard"

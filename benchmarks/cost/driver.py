@@ -1,4 +1,4 @@
-"""The trainer's driver, on its CPU, at the full size: corrections and metrics, the guard's batch check, and captures.
+"""The trainer's driver, on its CPU, at the full size: the guard's batch check, captures, and corrections there.
 
 python -m benchmarks.cost.driver
 """
@@ -25,6 +25,7 @@ from tim_plugin.data.routes import RouteLayout
 from tim_plugin.data.run_info import RunInfo
 from tim_plugin.guard.alarms import Guard
 from tim_plugin.run import Run
+from tim_plugin.step.packed import correct_shard
 
 Call = Callable[[], object]
 # A gap at which M2PO has to drop tokens, and a fifth of them are above its threshold.
@@ -73,11 +74,14 @@ def _time(call: Call) -> float:
 
 
 def costs(workload: Workload) -> list[Cost]:
-    rollouts, basis = batches.rollouts(workload), "measured at full size; bytes are torch's alone"
-    weigh, check = _weigh(rollouts, "tis"), _check(rollouts)
+    rollouts = batches.rollouts(workload)
+    basis = "measured at full size; bytes are torch's alone"
+    rollouts.measured = correct_shard(_config("tis"), rollouts)[1]
+    report = _weigh(rollouts, "tis")
+    check = _check(rollouts)
     write = _capture(rollouts, workload.layout, _CAPTURE.step_bytes)
     return [
-        Cost("driver: TIS and all metrics", _time(weigh), peak_resident_bytes(weigh), count(weigh).moved, basis),
+        Cost("driver: audits and metrics", _time(report), peak_resident_bytes(report), count(report).moved, basis),
         Cost("driver: the guard's batch check", _time(check), peak_resident_bytes(check), count(check).moved, basis),
         Cost("driver: a capture", _time(write), peak_resident_bytes(write), write(), "measured, on its thread", True),
     ]

@@ -41,7 +41,14 @@ class Matrix:
 def in_ci(recipe, engine):
     return [
         *("_install_agents:fails", "loss.install:late", "alignment.install:oom", "scoring:oom"),
-        *("_drain:fails", "fingerprint:late", "fingerprints:fails", "live.decode:late", "live.layer:oom"),
+        *(
+            "weighing:oom",
+            "_drain:fails",
+            "fingerprint:late",
+            "fingerprints:fails",
+            "live.decode:late",
+            "live.layer:oom",
+        ),
         "repair.sync:oom",
     ]
 

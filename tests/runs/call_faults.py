@@ -25,6 +25,7 @@ _ARMED = _FOLDER / "armed.txt"
 _DEADLINE_SECONDS = 3
 _OWN_FRAMES = ("_callers", "_intercept", "<listcomp>")
 _has_been_late = set()
+_hooks = []
 
 
 def _note(file, text):
@@ -122,6 +123,13 @@ def _in_driver(module):
             attached[:] = instance, args
             return original(*args)
 
+    @wrapt.when_imported("tim_adapters.verl.trainer.v1")
+    def _keep_hooks(v1):
+        @wrapt.patch_function_wrapper(v1.Hooks, "_set_up_ranks")
+        def set_up_ranks(original, instance, *_):
+            _hooks[:] = [instance]
+            return original()
+
     @wrapt.patch_function_wrapper(module.PPOTrainer, "step")
     def step(original, trainer, args, kwargs):
         index, is_even = divmod(trainer.global_steps - 1, 2)
@@ -135,7 +143,7 @@ def _arm(case, driver, attached_with):
     call, _, mode = case.partition(":")
     _ARMED.write_text("")
     workers.STEP_SECONDS = workers.START_SECONDS = 120
-    if case and driver._setup.off:
+    if case and (driver._setup.off or not _hooks[0]._ranks._installed):
         _set_up_again(driver, attached_with)
     if call in START_UP and driver._launch.tim.features:  # at start-up no rank is aligned yet
         driver._setup._restore_backends()
@@ -156,6 +164,7 @@ def _set_up_again(driver, attached_with):
     setup = driver._setup
     setup.tim, setup.off = driver._launch.tim, []
     driver.attach(*attached_with)
+    _hooks[0]._set_up_ranks()
     driver.check_servers(attached_with[0].tokenizer)
 
 
@@ -180,7 +189,8 @@ def _spoil(target, call, inside=None, is_hit=_is_last_rank):
 
 _SCORES, _DIAGNOSIS = "tim_adapters.vllm.prompt_scores", "tim_plugin.doctor.live.in_trainer"
 _spoil("tim_plugin.step.metrics:tally_policy", "loss")
-_spoil("tim_plugin.run:correct_rows", "weighing")
+_spoil("tim_adapters.verl.actor.shards:correct_shard", "weighing")
+_spoil("tim_plugin.run:unsound_rows", "checking")
 _spoil("tim_adapters.verl.agent.trace:audit", "trace")
 _spoil("tim_adapters.verl.actor.sync_tap:_Tap._add", "tap", is_hit=lambda: True)
 _spoil("tim_plugin.guard.weights.fingerprints:of_engine", "fingerprint")

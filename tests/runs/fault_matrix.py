@@ -6,12 +6,14 @@ _EVERY_RECIPE = {
     "look": "each worker's version",
     "_install_agents": "following the agent loops",
     "loss.install": "wrapping the loss",
+    "shards.install": "having the ranks weigh their rows",
 }
 _ALIGNMENT = {
     "_decoders_at_start_up": "listing an engine's servers, at start-up",
     "_join_legs": "joining prefill and decode",
     "alignment.install": "aligning the trainer's model",
     "uninstall": "undoing that",
+    "connect_replicas": "connecting the ranks that share routes",
     "generate": "the request that checks the engine's head",
 }
 _OF_ENGINE = {
@@ -20,7 +22,9 @@ _OF_ENGINE = {
 }
 EACH_STEP = {
     "trace": "the token check, in an agent loop",
-    "weighing": "measuring and weighing, in the driver",
+    "weighing": "measuring and weighing, in a training rank",
+    "take_shard": "fetching the result",
+    "checking": "checking the batch, in the driver",
     "loss": "measuring, in the loss",
     "_drain": "fetching a rank's totals",
     "start": "arming the trainer's fingerprint",
@@ -41,7 +45,7 @@ REPAIR = {
 }
 START_UP = {**_EVERY_RECIPE, **_ALIGNMENT, **_OF_ENGINE["vllm"], **_OF_ENGINE["sglang"]}
 # These have no deadline of their own: being late only makes the step that they are part of longer.
-WITHIN_A_STEP = ("trace", "weighing", "loss", "tap", "repair.sleep", "repair.sync")
+WITHIN_A_STEP = ("trace", "weighing", "checking", "loss", "tap", "repair.sleep", "repair.sync")
 # A diagnosis that was asked for, and that the run has to survive.
 DIAGNOSIS = (
     *("live.drain:fails", "live.ask:fails", "live.ask:oom", "live.generate:fails", "live.record:oom"),

@@ -1,10 +1,8 @@
 """What crosses veRL's queue in a real run on two ranks, with a reference policy and several passes in each update."""
 
-import json
-
 import pytest
 
-from tests.runs.queue_traffic import FAILED_FETCH, REWRITTEN_ROW
+from tests.runs.queue_traffic import FAILED_FETCH, REWRITTEN_ROW, traffic
 from tests.training import ACTOR, PROMPTS, ROLLOUT, SAMPLES, train
 
 pytestmark = pytest.mark.slow
@@ -33,11 +31,7 @@ def run(tmp_path_factory, tiny_moe):
 
 
 def reads(run, step, field, *ranks):
-    """The number of rows in each."""
-    lines = map(json.loads, (run.folder / "reads.jsonl").read_text().splitlines())
-    return [
-        read["rows"] for read in lines if read["step"] == step and read["rank"] in ranks and field in read["fields"]
-    ]
+    return traffic(run, "reads.jsonl", step, field, *ranks)
 
 
 @pytest.mark.parametrize("step", STEPS)
@@ -63,3 +57,10 @@ def test_the_driver_does_not_read_back_the_old_log_probs(run):
 
 def test_a_row_that_changes_after_the_recompute_is_read_again(run):
     assert [step for step in STEPS if run.steps[step]["tim/non_finite_ratio"]] == [REWRITTEN_ROW]
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_the_ranks_write_the_weights_and_the_driver_only_for_a_batch_that_has_changed(run, step):
+    assert traffic(run, "writes.jsonl", step, "tim_weights", "0", "1") == [ROWS // 2] * 2
+    assert traffic(run, "writes.jsonl", step, "tim_weights", "driver") == ([ROWS] if step == REWRITTEN_ROW else [])
+    assert sum(reads(run, step, "tim_weights", "0", "1")) == ROWS  # in the update alone

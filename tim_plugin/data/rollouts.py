@@ -3,13 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tim_plugin.data.accumulator import Sums
 from tim_plugin.data.batch import FLOOR
 from tim_plugin.data.image_check import ImageDifference, RowImages
 from tim_plugin.data.passthrough import Audit
@@ -17,6 +18,20 @@ from tim_plugin.data.trajectory import Trajectory
 
 # A tensor for each row, or one padded tensor for all.
 Rows = Sequence[Tensor] | Tensor
+
+
+class RowGap(NamedTuple):
+    """The sum of |d| over a row's compared tokens, and their number."""
+
+    total: float
+    tokens: int
+
+
+class Measured(NamedTuple):
+    """The totals of some rows' corrections and metrics, and each row's gap to the old policy."""
+
+    totals: Sums
+    gaps: Sequence[RowGap]
 
 
 @dataclass
@@ -29,6 +44,7 @@ class Rollouts:
     `load_kept_sizes` fetches the size of each token's sampling set, where the trainer replays those.
     `load_images` fetches image files by their digests, the first ones first, until they pass a number of bytes.
     `lost_rows` have not reached the batch, because of their images.
+    `measured` is given where the training ranks have measured these rows, and have stored their weights.
     """
 
     ids: Sequence[str]
@@ -46,6 +62,7 @@ class Rollouts:
     load_kept_sizes: Callable[[list[int]], Sequence[Tensor | None]] | None = None
     load_images: Callable[[Sequence[str], float], Mapping[str, bytes]] | None = None
     lost_rows: Sequence[tuple[str, ImageDifference]] = ()
+    measured: Measured | None = None
 
     @cached_property
     def real_rows(self) -> list[int]:
@@ -84,6 +101,12 @@ class Rollouts:
         usable = self.mask[row].numpy().astype(bool) & (np.minimum(rollout, old) > FLOOR)
         usable &= np.maximum(rollout, old) < np.inf
         return usable, np.subtract(old, rollout, where=usable, out=np.zeros_like(old))
+
+    def gap(self, row: int, trainer: Rows) -> RowGap:
+        if self.measured and trainer is self.old_log_probs:
+            return self.measured.gaps[row]
+        usable, d = self.compared(row, trainer)
+        return RowGap(float(np.abs(d).sum()), int(np.count_nonzero(usable)))
 
     def mean_advantages(self, rows: list[int]) -> list[float]:
         """The mean is over each row's sampled tokens. `advantages` may be a function that fetches some rows of them."""

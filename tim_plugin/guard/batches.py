@@ -122,8 +122,8 @@ def rows_of(
 
 def worst_rows(rollouts: Rollouts, trainer: Rows, rows: list[int]) -> list[int]:
     """Returns the worst of `rows`, worst first."""
-    compared = (rollouts.compared(row, trainer) for row in rows)
-    sums, lengths = np.array([(np.abs(d).sum(), max(np.count_nonzero(usable), 1)) for usable, d in compared]).T
+    sums, lengths = np.array([rollouts.gap(row, trainer) for row in rows]).T
+    lengths = lengths.clip(min=1)
     means = sums / lengths
     usual = np.median(means)
     # As a standard score, so that neither the longest rows nor the shortest always lead.

@@ -9,8 +9,9 @@ from torch import Tensor
 from tim_plugin.config import TimConfig
 from tim_plugin.data.accumulator import MetricAccumulator, Sums
 from tim_plugin.data.chunks import Chunk, by_length
-from tim_plugin.data.rollouts import Rollouts, Rows, padded
+from tim_plugin.data.rollouts import Measured, Rollouts, Rows, padded
 from tim_plugin.step import metrics
+from tim_plugin.step.audits import measurable
 from tim_plugin.step.weighing import Columns, Weighing, loss_scale
 
 
@@ -31,6 +32,20 @@ def correct_rows(
     sums = weighing.read()
     packed.mul_(loss_scale(sums, config.denominator, mean_over))
     return weights, sums
+
+
+def can_correct_shards(config: TimConfig) -> bool:
+    """Returns whether each rank can find its own rows' weights, with no statistic of the whole batch."""
+    return not config.bypass and config.denominator != "kept" and Weighing(config).is_rowwise
+
+
+def correct_shard(config: TimConfig, rollouts: Rollouts) -> tuple[list[Tensor], Measured]:
+    """Does one rank's part of `correct_rows`, for a config that allows it."""
+    rollouts = measurable(rollouts)
+    assert rollouts.old_log_probs is not None
+    weights, totals = correct_rows(config, rollouts, "tokens")  # the mean matters only to the kept denominator
+    gaps = [rollouts.gap(row, rollouts.old_log_probs) for row in range(len(weights))]
+    return weights, Measured(totals, gaps)
 
 
 def measure_rows(rollouts: Rollouts, trainer: Rows, rows: Sequence[int]) -> Sums:

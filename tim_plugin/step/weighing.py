@@ -58,6 +58,14 @@ class Weighing:
         self._before = config.active_corrections(needs_policy=False)
         self._during = config.active_corrections(needs_policy=True) if with_policy else []
 
+    @property
+    def is_rowwise(self) -> bool:
+        """Returns whether a row's weights depend neither on the other rows nor on its padding."""
+        return all(
+            method.rowwise and method.function in BUILT_IN and not is_auto(method, options)
+            for method, options in self._before + self._during
+        )
+
     def required_chunks(self, rows: int, width: int) -> list[Chunk] | None:
         """Returns None if any will do.
 

@@ -9,6 +9,7 @@ from tim_adapters.verl import compat
 from tim_adapters.verl.actor import stock
 from tim_adapters.verl.actor.draws import MetadataReader
 from tim_adapters.verl.actor.features import Features
+from tim_adapters.verl.actor.replicas import replicas_of
 from tim_adapters.verl.engines.exact import logit_mask
 from tim_adapters.verl.fields import BUILT_IN
 from tim_plugin import TimConfig, TimError
@@ -59,7 +60,7 @@ def install(
             else:
                 installed.counters += _on_fsdp(backend, tim, role == "actor", replays_sets, scheme, features, engine)
             if role == "actor":
-                installed.counters += _loaders(backend, layout if tim.routing_replay else None, features)
+                installed.counters += _loaders(process, backend, layout if tim.routing_replay else None, features)
             if tim.implied:
                 features.agree_before_passes(backend)
     features.when_off("routing_replay", functools.partial(stock.stop_verl_replay, process, installed.restored))
@@ -109,15 +110,15 @@ def _on_fsdp(
     return [AlignedFsdp(backend, tim.routing_replay and is_actor, tim.fp32_lm_head, reader, tim.exact, features, mask)]
 
 
-def _loaders(backend: Any, layout: RouteLayout | None, features: Features) -> list[object]:
+def _loaders(process: Any, backend: Any, layout: RouteLayout | None, features: Features) -> list[object]:
     """They come after the features, whose patches then see a loaded micro-batch."""
     from tim_adapters.verl.actor.loader import FsdpLoader, MegatronLoader
 
     if getattr(backend.engine_config, "dynamic_context_parallel", False):  # which makes up micro-batches of its own
         return []
     if backend.engine_config.strategy == "megatron":
-        return [MegatronLoader(backend, layout, features)]
-    return [FsdpLoader(backend, layout, features)]
+        return [MegatronLoader(backend, layout, features, replicas_of(process))]
+    return [FsdpLoader(backend, layout, features, replicas_of(process))]
 
 
 def _require_loss_scaling(backend: Any) -> None:

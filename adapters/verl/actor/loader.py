@@ -19,6 +19,7 @@ from verl.utils.device import get_device_id, get_torch_device
 from tim_adapters.patch import Original, patch
 from tim_adapters.verl.actor.features import Features
 from tim_adapters.verl.actor.queued_routes import BatchRoutes, QueuedRoutes
+from tim_adapters.verl.actor.replicas import Replicas
 from tim_adapters.verl.actor.routes import ROUTES
 from tim_adapters.verl.compat import BACKEND, FSDP_BACKEND, MEGATRON_BACKEND
 from tim_adapters.verl.fields import QUEUED_ROW_FIELD, ROUTES_FIELD, WEIGHTS_FIELD
@@ -59,9 +60,9 @@ class Loader:
     Given a `layout`, it also takes over the fetching of routes from veRL's queue.
     """
 
-    def __init__(self, backend: Any, layout: RouteLayout | None, features: Features) -> None:
+    def __init__(self, backend: Any, layout: RouteLayout | None, features: Features, replicas: Replicas) -> None:
         self._features = features
-        self._queued = QueuedRoutes(layout) if layout else None
+        self._queued = QueuedRoutes(layout, replicas) if layout else None
         self._routes: BatchRoutes | None = None
         self._micro_batches: list[TensorDict] = []
         self._gathering: dict[int, Future[dict[str, _Gathered]]] = {}
@@ -95,6 +96,9 @@ class Loader:
         """They will run in this order."""
         self._micro_batches = list(micro_batches)
         self._gathering = {}
+        if self._routes:
+            for micro_batch in micro_batches:
+                self._routes.expect(micro_batch[QUEUED_ROW_FIELD].tolist())
 
     def load(self, micro_batch: TensorDict) -> TensorDict:
         """Returns a copy with the plugin's fields on the device. veRL moves the others."""

@@ -21,7 +21,7 @@ from tim_adapters.verl.agent.images import ImageTracer
 from tim_adapters.verl.fields import SETS_FIELD, TOP_FIELD, TRACE_FIELD
 from tim_plugin import TimError
 from tim_plugin.data.calls import EngineCall
-from tim_plugin.data.image_check import RowImages, checksum
+from tim_plugin.data.image_check import checksum
 from tim_plugin.data.passthrough import Audit, audit, reencoding_differs
 from tim_plugin.data.routes import RouteLayout, unrouted, validate_routes
 from tim_plugin.data.set_codec import decode_sets, decode_top, encode_sets, encode_top
@@ -174,19 +174,6 @@ def fail(reason: str) -> None:
     if rollout is None or rollout.validating:
         raise TimError(reason)
     rollout.fault = reason
-
-
-def read_trace(trace: str | None, token_ids: list[int] | torch.Tensor) -> Audit | None:
-    """Returns the audit of the ids that reached the trainer."""
-    if not trace:
-        return None
-    fields = json.loads(trace)
-    if fields.pop("checksum") != checksum(token_ids) and fields["problem"] is None:
-        fields["problem"] = "whose ids changed between the agent loop and the trainer"
-    fields["versions"] = [tuple(part) for part in fields["versions"]]
-    if "images" in fields:
-        fields["images"] = RowImages.from_json(fields["images"])
-    return Audit(**fields)
 
 
 def _attach(output: AgentLoopOutput, rollout: _Rollout, wanted: Wanted, differs: bool = False) -> Audit:

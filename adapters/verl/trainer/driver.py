@@ -100,7 +100,7 @@ class Driver:
         self._connect_dashboards(tracking)
 
     def _connect_dashboards(self, tracking: object) -> None:
-        with self._failures.contained("an incident has not reached the dashboard"):
+        with self.failures.contained("an incident has not reached the dashboard"):
             self._dashboards.connect(tracking)
 
     @property
@@ -116,7 +116,16 @@ class Driver:
         return self._launch.tim.rewrites_loss
 
     @property
-    def _failures(self) -> Failures:
+    def tim(self) -> TimConfig:
+        """Returns the config without the features that have been turned off."""
+        return self._setup.tim
+
+    def add_seconds(self, seconds: float) -> None:
+        """Counts time that the plugin has taken in another process."""
+        self._seconds += seconds
+
+    @property
+    def failures(self) -> Failures:
         return self._run.failures
 
     @contextmanager
@@ -161,7 +170,7 @@ class Driver:
     def note_checkpoint(self, trainer: Any) -> None:
         """veRL has just saved one."""
         if guard := self._run.guard:
-            with self._failures.contained("a checkpoint is not in the run's record"):
+            with self.failures.contained("a checkpoint is not in the run's record"):
                 guard.checkpoints.add(getattr(trainer, compat.checkpoint_counter(trainer)))
 
     @contextmanager
@@ -180,7 +189,7 @@ class Driver:
             guard.note_stop(self._step, reason)
             if not isinstance(error, BrokenJobError):
                 self._save_before_stop()
-            with self._failures.contained("the stop has not reached the dashboard"):
+            with self.failures.contained("the stop has not reached the dashboard"):
                 self._dashboards.log({"tim/guard/status": float(guard.incidents.status)}, self._step)
             guard.checkpoints.review()
             self.close()
@@ -206,7 +215,7 @@ class Driver:
             logger.warning("The float32 head is switched on in the engine, but not checked there: %s.", reason)
             return
         is_rounded = False
-        with self._failures.contained("the engine's float32 head is not checked", is_fatal=tim.guard == "stop"):
+        with self.failures.contained("the engine's float32 head is not checked", is_fatal=tim.guard == "stop"):
             is_rounded = not heads_are_float32(self._launch, servers, tokenizer)
         if not is_rounded:
             return
@@ -220,7 +229,7 @@ class Driver:
         self._setup.remove("fp32_lm_head")
 
     def weigh(self, read: Callable[[], Rollouts], write: Callable[[list[Tensor] | None], None], step: int) -> None:
-        """Check and measure the batch that `read` gives. `write` gets its weights, or None if the loss takes none."""
+        """Check and measure the batch that `read` gives. `write` gets its weights, or None if none are to be stored."""
         self._step = step
         with self._may_stop():
             self._weigh(read, write, step)
@@ -231,14 +240,14 @@ class Driver:
             self._run.reconfigure(tim, self._run_info(tim))
         self._counts = []
         consequence = "this batch is trained as without the plugin"
-        with self._timed(), self._failures.contained(consequence, is_fatal=tim.needs_sound_rollouts):
+        with self._timed(), self.failures.contained(consequence, is_fatal=tim.needs_sound_rollouts):
             rollouts = read()
             if self._setup.images:
                 self._setup.images.add_to(rollouts)
             weights = self._run.before_update(rollouts, step)
-            write(weights if tim.weighs_loss else None)
+            write(weights if weights and tim.weighs_loss else None)
         if self._counts or self._has_leftovers:
-            with self._failures.contained("the training ranks' totals are not reset"):
+            with self.failures.contained("the training ranks' totals are not reset"):
                 self._call_ranks(_drain)
                 self._has_leftovers = False
         if self._guard:
@@ -262,7 +271,7 @@ class Driver:
         self._has_leftovers = True
         tim = self._setup.tim
         with self._timed():
-            with self._failures.contained("this update is not measured", is_fatal=tim.guard == "stop"):
+            with self.failures.contained("this update is not measured", is_fatal=tim.guard == "stop"):
                 answers = self._call_ranks(_drain)
                 self._has_leftovers = False
             counts = merge([*self._counts, *(sums for _, sums in answers)])
@@ -270,23 +279,23 @@ class Driver:
             self._setup.turn_off(key.removeprefix(_OFF) for key in counts if key.startswith(_OFF))
             reports = [report for report, _ in answers if report and not is_stale]
             first_log_probs = {row: values for report in reports for row, values in report.first_log_probs.items()}
-            with self._failures.contained("this update is not measured", is_fatal=tim.needs_sound_rollouts):
+            with self.failures.contained("this update is not measured", is_fatal=tim.needs_sound_rollouts):
                 self._run.after_update([*(report.sums for report in reports), counts], first_log_probs)
-        self._failures.count += sum(report.errors for report in reports)
-        self._seconds += max((report.seconds for report in reports), default=0.0)
+        self.failures.count += sum(report.errors for report in reports)
+        self.add_seconds(max((report.seconds for report in reports), default=0.0))
 
     def end_step(self, step: int) -> dict[str, float]:
         with self._may_stop():
             metrics = self._step_metrics(step)
         if self._last_checkpoint:
-            with self._failures.contained("a stop's checkpoint may skip a batch of prompts"):
+            with self.failures.contained("a stop's checkpoint may skip a batch of prompts"):
                 self._last_checkpoint.note_step_end()
         return metrics
 
     def _step_metrics(self, step: int) -> dict[str, float]:
         metrics = {}
         is_fatal = self._setup.tim.needs_sound_rollouts
-        with self._timed(), self._failures.contained("this step has no tim/ metrics", is_fatal):
+        with self._timed(), self.failures.contained("this step has no tim/ metrics", is_fatal):
             metrics = self._run.end_step()
         self._fallbacks.update(_FALLBACK + feature for feature in self._setup.off)
         metrics |= {f"tim/{key}": 1.0 for key in self._fallbacks}

@@ -1,7 +1,7 @@
 """The driver's reads from veRL's TransferQueue, and its writes. What can be read during the recompute is read then."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transfer_queue as tq
@@ -10,23 +10,8 @@ from torch import Tensor
 from transfer_queue import KVBatchMeta
 
 from tim_adapters.patch import Original, patch
-from tim_adapters.verl.agent.trace import read_trace
-from tim_adapters.verl.fields import TRACE_FIELD
+from tim_adapters.verl.sampled import COLUMNS, SAMPLED_COLUMNS, SAMPLED_FIELDS, Sampled
 from tim_adapters.verl.workers import START_SECONDS
-from tim_plugin.data.passthrough import Audit
-
-# loss_mask is the response mask from before any rejection by veRL.
-_SAMPLED = ("loss_mask", "rollout_log_probs")
-_COLUMNS = (*_SAMPLED, "old_log_probs")
-
-
-class Sampled(NamedTuple):
-    """A batch as the rollout left it: each row's place in the queue, its ids and their audit, and nested `columns`."""
-
-    indexes: list[int]
-    ids: list[Tensor]
-    audits: list[Audit | None]
-    columns: dict[str, Tensor]
 
 
 class BatchReader:
@@ -64,7 +49,7 @@ class BatchReader:
         for name, (indexes, values) in written.items():
             if indexes == sampled.indexes and isinstance(values, Tensor) and values.layout == torch.jagged:
                 columns[name] = values.contiguous()
-        if missing := [name for name in (_COLUMNS if with_old else _SAMPLED) if name not in columns]:
+        if missing := [name for name in (COLUMNS if with_old else SAMPLED_COLUMNS) if name not in columns]:
             columns |= get(batch, *missing).items()
         return sampled._replace(columns=columns)
 
@@ -74,17 +59,14 @@ class BatchReader:
     ) -> object:
         """Every recipe, V1: keeps the log-probs that the driver writes, which spares reading them back."""
         if self._reading and metadata is not None:
-            self._written |= {name: (list(metadata.global_indexes), data[name]) for name in _COLUMNS if name in data}
+            self._written |= {name: (list(metadata.global_indexes), data[name]) for name in COLUMNS if name in data}
         return original(client, data, metadata, *args, **kwargs)
 
 
 def read_sampled(keys: list[str], partition: str) -> Sampled:
-    data = tq.kv_batch_get(keys=keys, partition_id=partition, select_fields=["input_ids", "extra_fields", *_SAMPLED])
-    ids = rows_of(data["input_ids"])
-    audits = [read_trace(fields.get(TRACE_FIELD), row) for fields, row in zip(data["extra_fields"], ids, strict=True)]
-    columns = {name: data[name] for name in _SAMPLED if name in data}
+    data = tq.kv_batch_get(keys=keys, partition_id=partition, select_fields=list(SAMPLED_FIELDS))
     meta = tq.get_client().kv_retrieve_meta(keys=keys, partition_id=partition, create=False)
-    return Sampled(list(meta.global_indexes), ids, audits, columns)
+    return Sampled.of(meta.global_indexes, data)
 
 
 def get(batch: KVBatchMeta, *fields: str, rows: list[int] | None = None) -> TensorDict:
@@ -97,7 +79,3 @@ def put(batch: KVBatchMeta, **fields: Tensor) -> KVBatchMeta:
     return tq.kv_batch_put(
         keys=batch.keys, partition_id=batch.partition_id, fields=TensorDict(fields, batch_size=len(batch))
     )
-
-
-def rows_of(nested: Any) -> list[Tensor]:
-    return nested.values().split(nested.offsets().diff().tolist())

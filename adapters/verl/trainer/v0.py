@@ -9,9 +9,9 @@ from tensordict import TensorDict
 from verl import DataProto
 
 from tim_adapters.patch import Original, patch
-from tim_adapters.verl.agent.trace import read_trace
 from tim_adapters.verl.compat import UNPAD_BATCH, V0_TRAINER
 from tim_adapters.verl.fields import ROW_FIELD, SETS_FIELD, TRACE_FIELD, WEIGHTS_FIELD
+from tim_adapters.verl.sampled import read_trace
 from tim_adapters.verl.trainer.driver import Driver, require_log_probs
 from tim_plugin.data.batch import fill_unusable
 from tim_plugin.data.rollouts import Rollouts, padded

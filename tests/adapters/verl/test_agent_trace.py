@@ -7,8 +7,9 @@ import pytest
 from verl.experimental.agent_loop import AgentLoopOutput
 
 from tim_adapters.verl.agent import trace
-from tim_adapters.verl.agent.trace import Wanted, _attach, _Rollout, read_trace
+from tim_adapters.verl.agent.trace import Wanted, _attach, _Rollout
 from tim_adapters.verl.fields import SETS_FIELD, TRACE_FIELD
+from tim_adapters.verl.sampled import read_trace
 from tim_plugin.data.calls import EngineCall
 from tim_plugin.data.routes import RouteLayout
 from tim_plugin.data.sampling_sets import SamplingSets

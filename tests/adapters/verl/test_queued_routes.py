@@ -7,6 +7,7 @@ from verl.utils import transferqueue_utils
 from verl.utils.transferqueue_utils import BatchMeta
 
 from tim_adapters.verl.actor.queued_routes import QueuedRoutes
+from tim_adapters.verl.actor.replicas import Replicas
 from tim_plugin.data.routes import RouteLayout
 
 LAYOUT = RouteLayout((0,), 1, experts=100, top_k=1)
@@ -36,7 +37,7 @@ class Queue:
 def queue(monkeypatch):
     queue = Queue()
     monkeypatch.setattr(transferqueue_utils, "_meta_to_realdata", queue.fetch)
-    queue.worker = QueuedRoutes(LAYOUT)
+    queue.worker = QueuedRoutes(LAYOUT, Replicas())
     QueuedRoutes._leave_routes.install(queue.worker)
     return queue
 
