@@ -20,6 +20,8 @@ ROW_FIELD = "tim_row"
 # veRL's own name for a batch's routes. While they are still in the queue, a rank has its rows' numbers in their place.
 ROUTES_FIELD = "routed_experts"
 QUEUED_ROW_FIELD = "tim_queued_row"
+# In a micro-batch on the device: a few of its fields, still on the host.
+HOST_ROWS_FIELD = "tim_host_rows"
 # Among a training batch's settings, as JSON: what an `auto` threshold knows of the earlier updates.
 BASELINES_FIELD = "tim_baselines"
 # Among a recompute's settings: asks each rank to weigh its own rows, and gives the version of the trainer's weights.

@@ -5,6 +5,7 @@ import torch
 
 from tests.serve.ranks import groups_of, on_ranks
 from tim_plugin.align.head_log_probs import VocabularyShard, head_log_probs
+from tim_plugin.data.placed_sets import PlacedSets
 from tim_plugin.data.sampling_sets import SamplingSets
 
 TOKENS, WIDTH, VOCABULARY = 12, 16, 768
@@ -45,3 +46,24 @@ def test_scores_and_gradients_match_float64(ranks, has_sets):
         (*scores, sum(by_hidden), torch.cat(by_weight)), (*[expected] * ranks, *gradients), strict=True
     ):
         torch.testing.assert_close(found.double(), truth.detach(), rtol=1e-4, atol=1e-4)
+
+
+def test_a_rank_with_some_of_the_tokens_uses_only_their_sets():
+    """As under context parallelism, in another order and with padding. Some sets name an id twice."""
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(VOCABULARY, (30, 4), generator=generator)
+    ids[::3, 3] = ids[::3, 1]
+    sets = SamplingSets.from_lists([[], *ids[1:].tolist()])
+    places = torch.tensor([29, 28, 27, 0, 3, 4, 5, 6, 12, 0, 0, 0])
+    hidden = torch.randn(TOKENS, WIDTH, generator=generator, requires_grad=True)
+    weight = torch.randn(VOCABULARY, WIDTH, generator=generator, requires_grad=True)
+    tokens = ids[places, 0]
+    found, _ = head_log_probs(hidden, weight, tokens, sets=PlacedSets(sets, sets.ids, sets.sizes, places))
+
+    kept = torch.zeros(TOKENS, VOCABULARY, dtype=torch.bool).scatter_(1, ids[places], True)
+    kept[places == 0] = True
+    logits = hidden.double() @ weight.double().T
+    expected = logits.masked_fill(~kept, -torch.inf).log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+    torch.testing.assert_close(found, expected.float(), rtol=1e-4, atol=1e-4)
+    gradients = [torch.autograd.grad(scores.sum(), (hidden, weight)) for scores in (found, expected)]
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)

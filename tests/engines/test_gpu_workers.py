@@ -29,13 +29,16 @@ LINES = {
     "Megatron": f"{MEGATRON_LINE} {RECOMPUTE_LINE} {SPLIT} @actor.megatron.expert_tensor_parallel_size=1 {QUANTISED}",
 }
 # Megatron's stock head waits more often than the plugin's, which would hide some of replay's waits.
+TOP_P = "@rollout.name=tim @rollout.top_p=0.9"
 WAITS = {
     name: {"stock": line, "auto": f"{line} +tim=auto {switch}"}
     for name, line, switch in (
         ("FSDP2", FSDP2_LINE, ""),
+        ("FSDP2, with sets", FSDP2_LINE, TOP_P),
         ("Megatron", f"{MEGATRON_LINE} {RECOMPUTE_LINE}", "++tim.fp32_lm_head=false"),
     )
 }
+WAITS_WITH_HEAD = {arm: f"{MEGATRON_LINE} {RECOMPUTE_LINE} +tim=auto {arm}" for arm in ("", TOP_P)}
 TENSOR_PARALLEL = f"{MEGATRON_LINE} @actor.megatron.tensor_model_parallel_size=2"
 JOBS = {
     **{(name, job): (job, 2, line) for name, line in LINES.items() for job in ("stock", "faults", "rounded_head")},
@@ -45,6 +48,7 @@ JOBS = {
     "named": ("refusal", 1, f"{FSDP2_LINE} +tim=moe"),
     "guard: stop": ("refusal", 1, f"{FSDP2_LINE} +tim=auto ++tim.guard=stop"),
     **{(name, "waits", arm): ("waits", 1, line) for name, arms in WAITS.items() for arm, line in arms.items()},
+    **{("waits with the head", arm): ("waits", 1, line) for arm, line in WAITS_WITH_HEAD.items()},
     **{("logit_bytes", arm): ("logit_bytes", 2, f"{TENSOR_PARALLEL} {arm}") for arm in ("", "+tim=auto")},
     "exact": ("exact", 1, FSDP2_LINE),
     "Nemotron": ("chosen", 1, "nemotron", MEGATRON_LINE),
@@ -202,6 +206,10 @@ def test_auto_waits_for_the_device_at_most_twice_in_a_micro_batch(run, backend):
     [stock], [auto] = run[backend, "waits", "stock"], run[backend, "waits", "auto"]
     assert auto[0] - stock[0] == 1
     assert auto[1] - stock[1] == 2
+
+
+def test_sets_add_no_wait_on_megatron(run):
+    assert run["waits with the head", TOP_P] == run["waits with the head", ""]
 
 
 def test_megatron_s_head_takes_under_a_quarter_of_stock_s_bytes_for_each_logit(run):

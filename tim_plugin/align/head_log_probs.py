@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from tim_plugin.align.head import operands
 from tim_plugin.align.head_passes import add_at, passes_for
+from tim_plugin.align.kept_members import KeptMembers
 from tim_plugin.align.products import (
     add_product,
     as_factor,
@@ -19,6 +19,7 @@ from tim_plugin.align.products import (
     vocabulary_blocks,
     without_autocast,
 )
+from tim_plugin.data.placed_sets import PlacedSets
 from tim_plugin.data.sampling_sets import SamplingSets
 from tim_plugin.errors import TimError
 
@@ -51,7 +52,7 @@ def head_log_probs(
     scale: float = 1.0,
     softcap: float | None = None,
     vocabulary: int | None = None,
-    sets: SamplingSets | None = None,
+    sets: SamplingSets | PlacedSets | None = None,
     others: Tensor | None = None,
     entropy: bool = True,
     shard: VocabularyShard | None = None,
@@ -86,12 +87,15 @@ def head_log_probs(
     blocks = list(vocabulary_blocks(weight, _block_rows(tokens.numel(), len(weight))))
     end = vocabulary - first
     blocks = [slice(block.start, min(block.stop, end)) for block in blocks if block.start < end]
+    kept = None
+    if sets is not None and tokens.numel():
+        kept = KeptMembers(PlacedSets.of(sets, tokens.flatten(), vocabulary), first, blocks)
     head = _Head(
         tokens=scored.reshape(-1, scored.shape[-1]).contiguous() - first,
         factor=(softcap or scale) / temperatures.reshape(-1, 1).contiguous(),
         inner=scale / softcap if softcap else None,
         blocks=blocks,
-        kept=None if sets is None else _Kept(sets, tokens.flatten(), vocabulary, first, blocks),
+        kept=kept,
         entropy=entropy,
         shard=shard,
     )
@@ -113,47 +117,6 @@ def _block_rows(tokens: int, vocabulary: int) -> int:
     return max(rows // _TILE_ROWS, 1) * _TILE_ROWS
 
 
-class _Kept:
-    """The members of the sampling sets, divided among the blocks once, so that no block waits for the device.
-
-    A set is a tiny part of the vocabulary, so only its members' values are read.
-    """
-
-    def __init__(self, sets: SamplingSets, tokens: Tensor, vocabulary: int, first: int, blocks: list[slice]) -> None:
-        positions, ids, whole = sets.members(tokens, vocabulary)
-        by_id = ((ids - first) * len(tokens) + positions).unique()
-        self.whole = whole[:, None]
-        self._ids = by_id // len(tokens)
-        self._positions = by_id % len(tokens)
-        # Those of another rank's members stay -inf.
-        self._values = torch.full_like(by_id, -torch.inf, dtype=torch.float32)
-        edges = torch.searchsorted(self._ids, ids.new_tensor([0, *(block.stop for block in blocks)])).tolist()
-        self._members = {block.start: slice(*ends) for block, ends in zip(blocks, pairwise(edges), strict=True)}
-
-    def read(self, block: slice, values: Tensor) -> None:
-        members = self._members[block.start]
-        self._values[members] = values[self._positions[members], self._ids[members] - block.start]
-
-    def totals(self, factor: Tensor) -> Tensor:
-        """Returns the log of Σ exp(logit) over each set, once every block has been read."""
-        logits = self._logits(factor)
-        peaks = torch.full_like(factor[:, 0], torch.finfo(torch.float32).min)
-        peaks.scatter_reduce_(0, self._positions, logits, "amax")
-        masses = torch.zeros_like(peaks).index_add_(0, self._positions, (logits - peaks[self._positions]).exp())
-        return (peaks + masses.log())[:, None]
-
-    def gradient(self, factor: Tensor, totals: Tensor, by_total: Tensor) -> Tensor:
-        """Returns, for each member, its probability within its set times its position's `by_total`."""
-        return (self._logits(factor) - totals[self._positions, 0]).exp() * by_total[self._positions, 0]
-
-    def add(self, block: slice, grad: Tensor, terms: Tensor) -> None:
-        members = self._members[block.start]
-        grad[self._positions[members], self._ids[members] - block.start] += terms[members]
-
-    def _logits(self, factor: Tensor) -> Tensor:
-        return (self._values * factor[self._positions, 0]).masked_fill_(self._values == -torch.inf, -torch.inf)
-
-
 @dataclass
 class _Head:
     """The logits are `factor` times a block's values: the projection, or under a cap tanh(`inner` · that).
@@ -165,7 +128,7 @@ class _Head:
     factor: Tensor
     inner: float | None
     blocks: list[slice]
-    kept: _Kept | None
+    kept: KeptMembers | None
     entropy: bool
     shard: VocabularyShard | None
 

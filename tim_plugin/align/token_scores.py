@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from tim_plugin.align.head_log_probs import head_log_probs
 from tim_plugin.align.logit_blocks import in_blocks, whole_scores
 from tim_plugin.align.shadow import shadowed
+from tim_plugin.data.placed_sets import PlacedSets, by_position
 from tim_plugin.data.sampling_sets import SamplingSets
 from tim_plugin.hf.structure import find_head, inside_fsdp, whole_models
 
@@ -89,7 +90,7 @@ def token_scores(
     model: nn.Module,
     tokens: Tensor,
     temperature: Tensor,
-    sets: SamplingSets | None,
+    sets: SamplingSets | PlacedSets | None,
     scaling: LogitScaling | None,
     from_logits: Callable[..., list[Tensor]] | None = None,
     others: Tensor | None = None,
@@ -119,11 +120,11 @@ def token_scores(
 
     def named_scores(output: Any) -> dict[str, Tensor]:
         if from_logits and not scores:
-            whole = from_logits(output.logits, tokens, temperature, sets, entropy)
+            whole = from_logits(output.logits, tokens, temperature, by_position(sets), entropy)
             return dict(zip(("log_probs", "entropy"), whole, strict=True))
         scored = torch.cat([tokens[..., None], more], -1)
         score = functools.partial(whole_scores, entropy=entropy)
-        log_probs, entropies = scores or in_blocks(score, output.logits, scored, temperature, sets)
+        log_probs, entropies = scores or in_blocks(score, output.logits, scored, temperature, by_position(sets))
         found = {"log_probs": log_probs[..., 0], "entropy": entropies}
         return found if others is None else found | {"others": log_probs[..., 1:]}
 

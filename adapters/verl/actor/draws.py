@@ -10,10 +10,12 @@ from torch import Tensor
 from verl.utils import tensordict_utils as tu
 
 from tim_adapters.verl.actor.features import Features
+from tim_adapters.verl.actor.loader import HostRows, sent
 from tim_adapters.verl.fields import CENTRE_FIELDS, SETS_FIELD, TOP_FIELD
 from tim_plugin import TimConfig, TimError
 from tim_plugin.corrections.registry import Options
 from tim_plugin.corrections.score_centering import centre
+from tim_plugin.data.placed_sets import PlacedSets
 from tim_plugin.data.sampling_sets import SamplingSets
 from tim_plugin.data.set_codec import decode_sets, decode_top
 from tim_plugin.data.top_log_probs import TopLogProbs
@@ -25,7 +27,7 @@ class SamplingMetadata(NamedTuple):
     `top_ids` and `top_log_probs` end in a dimension of k.
     """
 
-    sets: SamplingSets | None = None
+    sets: PlacedSets | None = None
     top_ids: Tensor | None = None
     top_log_probs: Tensor | None = None
 
@@ -48,15 +50,11 @@ class MetadataReader:
     def read(self, micro_batch: TensorDict, places: Tensor) -> SamplingMetadata:
         """`places` holds each position's next token, counted through all rows, or 0, which is never a sampled one."""
         metadata = SamplingMetadata()
-        if not (self.sets or self.centres):
-            return metadata
-        flat = places.flatten().cpu()
         if self.sets:
-            metadata = SamplingMetadata(
-                SamplingSets.cat(self._sets(*row) for row in _rows(micro_batch, SETS_FIELD))[flat]
-            )
+            sets = SamplingSets.cat(self._sets(*row) for row in _rows(micro_batch, SETS_FIELD))
+            metadata = SamplingMetadata(PlacedSets(sets, sent(sets.ids), sent(sets.sizes), places.flatten()))
         if self.centres and torch.is_grad_enabled():  # the recompute has no loss
-            top = TopLogProbs.cat(_top(*row) for row in _rows(micro_batch, TOP_FIELD))[flat]
+            top = TopLogProbs.cat(_top(*row) for row in _rows(micro_batch, TOP_FIELD))[places.flatten().cpu()]
             metadata = SamplingMetadata(
                 metadata.sets, *(column.unflatten(0, places.shape) for column in top.dense(places.device))
             )
@@ -67,8 +65,7 @@ class MetadataReader:
         if not is_padding:
             try:
                 sets = decode_sets(_require(text, SETS_FIELD))
-                if self.features.falls_back("sampling_replay"):  # else the head checks them, in the pass
-                    sets.members(ids, self.vocabulary)
+                sets.members(ids, self.vocabulary)
                 return sets
             except TimError as error:
                 self.features.skip("sampling_replay", error)
@@ -100,9 +97,8 @@ def _rows(micro_batch: TensorDict, name: str) -> Iterator[tuple[str | None, Tens
         texts = [(fields or {}).get(name) for fields in tu.get(micro_batch, "extra_fields")]
     else:
         texts = [None] * len(micro_batch)
-    # Whole, since each row on its own would wait for the device.
-    masks = micro_batch["loss_mask"].cpu().unbind()
-    for text, ids, mask in zip(texts, micro_batch["input_ids"].cpu().unbind(), masks, strict=True):
+    rows = HostRows.of(micro_batch)
+    for text, ids, mask in zip(texts, rows.ids.unbind(), rows.masks.unbind(), strict=True):
         yield text, ids, not mask.any()
 
 

@@ -8,10 +8,11 @@ import sys
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from tensordict import TensorDict
+from tensordict import NonTensorData, TensorDict
 from torch import Tensor
 from verl.utils import transferqueue_utils
 from verl.utils.device import get_device_id, get_torch_device
@@ -22,7 +23,7 @@ from tim_adapters.verl.actor.queued_routes import BatchRoutes, QueuedRoutes
 from tim_adapters.verl.actor.replicas import Replicas
 from tim_adapters.verl.actor.routes import ROUTES
 from tim_adapters.verl.compat import BACKEND, FSDP_BACKEND, MEGATRON_BACKEND
-from tim_adapters.verl.fields import QUEUED_ROW_FIELD, ROUTES_FIELD, WEIGHTS_FIELD
+from tim_adapters.verl.fields import HOST_ROWS_FIELD, QUEUED_ROW_FIELD, ROUTES_FIELD, WEIGHTS_FIELD
 from tim_plugin import TimError
 from tim_plugin.data.accumulator import Sums
 from tim_plugin.data.routes import RouteLayout
@@ -30,6 +31,21 @@ from tim_plugin.data.routes import RouteLayout
 _FIELDS = ("rollout_log_probs", WEIGHTS_FIELD, ROUTES_FIELD)
 # So many micro-batches are gathered beyond the one that runs.
 _AHEAD = 2
+
+
+@dataclass(frozen=True)
+class HostRows:
+    """A micro-batch's token ids and loss masks on the host, for the checks that would otherwise read them back."""
+
+    ids: Tensor
+    masks: Tensor
+
+    @classmethod
+    def of(cls, micro_batch: TensorDict) -> "HostRows":
+        """Returns those that the loader has left in it, if it has."""
+        if HOST_ROWS_FIELD in micro_batch:
+            return micro_batch[HOST_ROWS_FIELD]
+        return cls(micro_batch["input_ids"].cpu(), micro_batch["loss_mask"].cpu())
 
 
 class _Gathered(NamedTuple):
@@ -114,6 +130,8 @@ class Loader:
         if self._routes and self._routes.problem:
             self._features.skip(ROUTES, TimError(f"routes did not come from veRL's queue: {self._routes.problem}"))
         loaded = micro_batch.exclude(QUEUED_ROW_FIELD).clear_device_()
+        if "loss_mask" in micro_batch and micro_batch["input_ids"].is_cpu:
+            loaded[HOST_ROWS_FIELD] = NonTensorData(HostRows.of(micro_batch))
         return loaded.update({name: field.on_device() for name, field in fields.items()})
 
 

@@ -1,5 +1,6 @@
 """Makes veRL's Megatron backend normalise over the engine's sets, and score its top tokens."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from tim_adapters.patch import Original, patch
 from tim_adapters.verl.actor.draws import MetadataReader, next_places
 from tim_adapters.verl.actor.features import Features
+from tim_adapters.verl.actor.loader import HostRows, sent
 from tim_adapters.verl.actor.megatron_scores import HeadInputs, token_scores
 from tim_adapters.verl.compat import MEGATRON_BACKEND
 from tim_plugin import TimError
@@ -24,14 +26,15 @@ def read_draws(backend: Any, reader: MetadataReader, features: Features) -> None
 
 
 @patch("verl.models.mcore:get_mcore_engine_forward_fn", expects=("hf_config",))
-def _number_tokens(original: Original, hf_config: object) -> Original:
+def _number_tokens(host_ids: Any, original: Original, hf_config: object) -> Original:
     """Sets or `score_centering`: has veRL pack, pad and split each token's number as it does the token."""
     forward = original(hf_config)
 
     def numbered(
         model: object, ids: Any, *args: object, logits_processor_args: dict[str, object], **rest: object
     ) -> object:
-        places = torch.nested.nested_tensor_from_jagged(next_places(ids), ids.offsets())
+        # On the host, since on the device veRL's packing waits for each row.
+        places = torch.nested.nested_tensor_from_jagged(next_places(host_ids), host_ids.offsets())
         return forward(model, ids, *args, logits_processor_args=logits_processor_args | {"places": places}, **rest)
 
     return numbered
@@ -42,10 +45,11 @@ class _Draws:
         self._reader = reader
 
     @patch(f"{MEGATRON_BACKEND}.forward_step", expects=("batch_iter", "model"))
-    def _step(self, original: Original, *args: object, **kwargs: object) -> object:
+    def _step(self, original: Original, batch_iter: Iterator[TensorDict], *args: object, **kwargs: object) -> object:
         """Sets or `score_centering`: numbers the tokens for this backend alone."""
-        with _number_tokens.applied():
-            return original(*args, **kwargs)
+        batch = next(batch_iter)
+        with _number_tokens.applied(HostRows.of(batch).ids):
+            return original(iter([batch]), *args, **kwargs)
 
     @patch(f"{MEGATRON_BACKEND}._lm_head_logits_processor", expects=("logits", "label", "temperature", "batch"))
     def _score(
@@ -59,7 +63,7 @@ class _Draws:
         **options: Any,
     ) -> dict[str, Tensor]:
         """Sets or `score_centering`: takes the log-probs from this rank's slice of the vocabulary."""
-        metadata = self._reader.read(batch, places)
+        metadata = self._reader.read(batch, sent(places))
         scores, others = token_scores(logits, label, temperature, options["calculate_entropy"], metadata)
         if metadata.top_ids is None:
             return scores

@@ -9,6 +9,7 @@ from torch import Tensor
 from tim_adapters.verl.actor.draws import SamplingMetadata
 from tim_plugin.align.head_log_probs import VocabularyShard, head_log_probs
 from tim_plugin.align.logit_blocks import shard_scores
+from tim_plugin.data.placed_sets import by_position
 
 
 class HeadInputs(NamedTuple):
@@ -50,7 +51,7 @@ def token_scores(
         tokens = torch.cat([label[..., None], others], -1)
         add_up = tensor_parallel.reduce_from_tensor_model_parallel_region
         log_probs, entropy = shard_scores(
-            source, tokens, temperature, metadata.sets, group.rank(), group.size(), add_up, with_entropy
+            source, tokens, temperature, by_position(metadata.sets), group.rank(), group.size(), add_up, with_entropy
         )
     scores = {"log_probs": log_probs[..., 0].contiguous()}
     if with_entropy and entropy is not None:

@@ -182,6 +182,7 @@ def waits(line):
     """How often the host waits for the device in the recompute and the update of one micro-batch."""
     trainer, rows = build(f"{line} @model.path=deep @actor.ppo_max_token_len_per_gpu={sum(LENGTHS)}")
     step(trainer, rows)  # with the checks that run once
+    assert (SETS_FIELD in rows) == ("top_p" in line)
     counts = []
     for call in (trainer.recompute, trainer.update):
         with simulated_gpu.measured() as usage:
