@@ -15,7 +15,6 @@ import torch
 from tests.align.models import tiny
 from tim_plugin import TimError, Trajectory, generate, use_fp32_lm_head
 from tim_plugin.cli import probe as command
-from tim_plugin.data.route_codec import decode_routes
 from tim_plugin.engine.sampler import Sampling
 from tim_plugin.probe import Rollout, measure, probe
 
@@ -55,7 +54,7 @@ def test_the_table_and_the_capture_agree(tim_probe, tmp_path):
     d = [old - rollout for pairs in columns for old, rollout in pairs if rollout is not None]
     assert len(d) == 24
     assert sum(math.expm1(value) - value for value in d) / 24 == pytest.approx(k3["none"], rel=0.01)
-    assert decode_routes(records[0]["routes"]).shape == (11, 2, 2)
+    assert "routes" not in records[0]  # the doctor would take them for replayed
     assert (records[0]["format"], records[0]["top_p"]) == (1, 0.7)
 
 

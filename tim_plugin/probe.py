@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 import torch
 from tabulate import tabulate
@@ -88,9 +88,13 @@ class ProbeReport:
         return "\n".join([self.table, "", *dropped, *self.notes, *advise(sizes, self.recipe == "moe")])
 
     def capture_records(self) -> list[dict[str, object]]:
-        """Returns the measurement with no fix, as the lines of a capture file."""
+        """Returns the measurement with no fix, as the lines of a capture file.
+
+        They have no routes, since a capture's routes are those that the trainer has replayed.
+        """
+        facts = asdict(self.rollout.sampling)
         pairs = zip(self.rollout.trajectories, self.rows["none"].trainer_log_probs, strict=True)
-        return [capture_record(one, scores.tolist(), **asdict(self.rollout.sampling)) for one, scores in pairs]
+        return [capture_record(replace(row, routes=None), scores.tolist(), **facts) for row, scores in pairs]
 
 
 class _ShownScheduler(Scheduler):

@@ -54,5 +54,5 @@ def test_a_failed_fetch_costs_only_its_own_step(run):
 
 
 def test_one_rank_weighs_the_group_s_rows(run):
-    assert traffic(run, "writes.jsonl", 3, "tim_weights", "0", "1", "driver") == [ROWS]
+    assert traffic(run, "writes.jsonl", 2, "tim_weights", "0", "1", "driver") == [ROWS]
     assert set(run.metric("tim/errors")) == {0}

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 from tests.engines import tiny_moe
-from tests.engines.stacks import GPU_LIKE_SGLANG, GPU_LIKE_VLLM, VLLM
+from tests.engines.stacks import GPU_LIKE_SGLANG, GPU_LIKE_VLLM, SGLANG, TWO_CORES, VLLM
 from tests.launcher import environment, launch
-from tests.training import train
+from tests.training import ROLLOUT, train
 from tim_plugin import SyncCheck, fingerprint
 from tim_plugin.guard.weights.faults import Reason
 from tim_plugin.guard.weights.fingerprints import Fingerprint
@@ -38,3 +38,15 @@ def test_each_data_parallel_rank_of_vllm_is_read(tmp_path):
     assert len(ours) == 2
     assert SyncCheck()(sent, ours).verified == 1
     assert {tensor.reason for tensor in SyncCheck()(sent, stock).unchecked} == {Reason.UNREAD}
+
+
+def test_under_data_parallel_attention_each_rank_of_sglang_is_read_once(tmp_path):
+    tiny_moe.write_model(tmp_path / "saved")
+    attention = (f"{ROLLOUT}.data_parallel_size=2", f"+{ROLLOUT}.engine_kwargs.sglang.enable_dp_attention=true")
+    options = {"stacks": [SGLANG, TWO_CORES], "watchers": ["read_ranks"], "env": {"TIM_TEST_DP_ATTENTION": "1"}}
+    run = train(tmp_path, tmp_path / "saved", "+tim@tim=auto", "trainer.n_gpus_per_node=2", *attention, **options)
+    assert set((tmp_path / "ranks.txt").read_text().split()) == {"2"}
+    assert min(run.metric("tim/guard/sync_verified_ratio")) > 0
+    assert run.metric("tim/guard/errors") == run.metric("tim/guard/anomalies") == [0, 0]
+    assert max(run.metric("tim/rerouted_ratio")) < 0.1  # each group's routes have stayed with its own rows
+    assert not any("/fallback/" in name for metrics in run.steps.values() for name in metrics)

@@ -38,3 +38,7 @@ if "TIM_TEST_SERVED_STEPS" in os.environ:
     SHIMS |= dict.fromkeys(("tim_plugin.serve.model", "vllm.v1.core.sched.scheduler"), "served_steps")
 if "CALL_FAULTS" in os.environ:
     SHIMS["tim_adapters.sglang.weights"] = "sglang_call_faults"
+if "TIM_TEST_DP_ATTENTION" in os.environ:
+    SHIMS |= dict.fromkeys(
+        ("sglang.srt.layers.dp_attention", "sglang.srt.layers.attention.base_attn_backend"), "cpu_sglang_dp_attention"
+    )
