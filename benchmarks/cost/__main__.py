@@ -44,6 +44,10 @@ def print_costs(workload: Workload) -> None:
     print_table("in the step", [cost for cost in in_step if cost not in routes], "all but routing replay")
     print_table("in the step, for routing replay", routes, "routing replay")
     print_table("beside the rollout, the recompute or the update", [cost for cost in costs if cost.beside])
+    total = sum(max(cost.seconds, 0) for cost in in_step)
+    on_megatron = total + fingerprint.megatron_extra_seconds(workload)
+    for backend, seconds in (("FSDP", total), ("Megatron", on_megatron)):
+        print(f"In all, with the weights as {backend} sends them: {seconds:.2f} s, or {seconds / step:.2%} of the step")
 
 
 def print_growth() -> None:

@@ -34,9 +34,8 @@ def costs(workload: Workload) -> list[Cost]:
 
     found = []
     for part, is_engine in (("the trainer's fingerprint, of float32", False), ("an engine rank's fingerprint", True)):
-        traffic = _extended(shape, ranks if is_engine else None)
-        launches = traffic.calls[synced.LAUNCH] * _LAUNCH_SECONDS
-        seconds = gpu_seconds(traffic) + launches + scale * _host_seconds(few, is_engine)
+        traffic = _extended(shape, functools.partial(_traffic, ranks=ranks if is_engine else None))
+        seconds = _device_seconds(traffic) + scale * _host_seconds(few, is_engine)
         found.append(Cost(part, seconds, traffic.peak, traffic.moved, f"{counted}; plus the host's part, {on_host}"))
 
     sent, held = _messages(few, ranks)
@@ -47,6 +46,12 @@ def costs(workload: Workload) -> list[Cost]:
     compare = _comparison(sent, held, workload.engines)
     basis = f"scaled: {workload.engines} engines of {ranks} ranks, with decoding, {on_host}"
     return [*found, Cost("the sync's comparison", scale * _seconds(compare), scale * _peak(compare), size, basis)]
+
+
+def megatron_extra_seconds(workload: Workload) -> float:
+    """Returns how much longer the trainer's fingerprint takes where each expert is a bfloat16 tensor of its own."""
+    packed = _extended(workload.shape, functools.partial(_traffic, ranks=None))
+    return _device_seconds(_extended(workload.shape, _traffic_apart)) - _device_seconds(packed)
 
 
 def growth() -> list[Growth]:
@@ -81,13 +86,22 @@ def _traffic(shape: Shape, ranks: int | None) -> Traffic:
     return synced.traffic(lambda make: [(name, make(*values.shape)) for name, values in held.items()], True)
 
 
-def _extended(shape: Shape, ranks: int | None) -> Traffic:
-    one, two = (_traffic(replace(shape, layers=layers), ranks) for layers in (1, 2))
+def _traffic_apart(shape: Shape) -> Traffic:
+    sent = list(synced.one_by_one(synced.packed(shape, functools.partial(torch.empty, device="meta"))))
+    return synced.traffic(lambda make: [(name, make(*values.shape)) for name, values in sent], False)
+
+
+def _device_seconds(traffic: Traffic) -> float:
+    return gpu_seconds(traffic) + traffic.calls[synced.LAUNCH] * _LAUNCH_SECONDS
+
+
+def _extended(shape: Shape, count: Callable[[Shape], Traffic]) -> Traffic:
+    one, two = (count(replace(shape, layers=layers)) for layers in (1, 2))
 
     def extended(first: int, second: int) -> int:
         return first + (shape.layers - 1) * max(second - first, 0)
 
-    calls = Counter({name: extended(one.calls[name], count) for name, count in two.calls.items()})
+    calls = Counter({name: extended(one.calls[name], number) for name, number in two.calls.items()})
     return Traffic(extended(one.moved, two.moved), calls=calls, reads=two.reads, peak=two.peak)
 
 
