@@ -92,6 +92,23 @@ def test_foreign_code_in_the_trainer_leaves_the_side_open(tmp_path):
     assert "doubled" in finding.evidence
 
 
+def test_dropout_that_wrecks_one_pass_is_not_taken_for_anything_else(tmp_path):
+    """As when it hits a pretrained model's largest activation. Here that befalls each row that is run alone."""
+
+    def unlucky(model):
+        def hook(_, __, output):
+            return torch.dropout(output, 0.95 if len(output) == 1 else 0.05, True)
+
+        model.model.layers[0].mlp.register_forward_hook(hook)
+
+    torch.manual_seed(0)
+    found = live.diagnose(system(trainer=Side(edits=[unlucky])), tmp_path)
+    assert [(finding.cause, finding.side) for finding in found.findings] == [("dropout", "trainer")]
+    assert any(gap.startswith("every other cause") for gap in found.untested)
+    assert not found.split
+    assert found.location is None
+
+
 def test_a_trainer_that_masks_the_pad_id_is_held_against_plain_inputs(tmp_path):
     [finding] = live.diagnose(system(trainer=Side(edits=[hides_an_id])), tmp_path).findings
     assert (finding.cause, finding.side, finding.basis) == ("attention_mask", "trainer", "live")

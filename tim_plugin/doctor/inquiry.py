@@ -37,7 +37,7 @@ def inquire(case: Case, engine: EngineSide, trainer: TrainerSide, seconds: float
     findings = judge(Evidence(row.info, incidents=incidents, experiment=live.gather() if live else None))
     k3 = case.k3
     parts: list[Part] = []
-    if live:
+    if live and live.has_reference:
         k3, parts = split(experiments, findings, live.sampler_shift)
     if parts and len(table) < _SPLIT_TOKENS:
         parts = []

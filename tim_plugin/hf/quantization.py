@@ -168,7 +168,7 @@ def _restore_nf4(weight: Tensor) -> Tensor:
     levels = (torch.cat([below[:-1], above]) / above[-1]).to(weight.device)
     blocks = weight.float().unflatten(-1, (-1, _NF4_BLOCK))
     scale = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-12)
-    codes = torch.bucketize(blocks / scale, levels.unfold(0, 2, 1).mean(1))
+    codes = torch.bucketize((blocks / scale).contiguous(), levels.unfold(0, 2, 1).mean(1))
     return (levels[codes] * scale).flatten(-2)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from tim_plugin.data.findings import Finding, Side
 from tim_plugin.doctor.cause import Cost, LiveTest
-from tim_plugin.doctor.causes import all_causes, precision, stale_weights, trials_up_to
+from tim_plugin.doctor.causes import all_causes, dropout, precision, stale_weights, trials_up_to
 from tim_plugin.doctor.evidence.experiment import Departure, Experiment
 from tim_plugin.doctor.live.attribution import NEXT_STEPS, attribute_side
 from tim_plugin.doctor.live.comparisons import NEGLIGIBLE, WITH_MODULE, Comparisons, distance
@@ -32,10 +32,20 @@ class LiveEvidence:
         self.sampler_shift: Array = np.zeros(len(self._table))
         self.experiment = Experiment("live", self._table.rows[0].step, self._compared.gap)
 
+    @property
+    def has_reference(self) -> bool:
+        """Returns whether the trainer's passes are steady enough for the gap to be split by them."""
+        return not self._compared.is_erratic
+
     def gather(self) -> Experiment:
         experiments = self._experiments
         compared = self._compared
         shown = self.experiment.shown
+        if compared.is_erratic:
+            shown += [finding for finding in self._ask("trainer") if finding.cause == dropout.NAME]
+            experiments.location = None
+            experiments.untested.append("every other cause: the trainer's passes are too far apart to compare with")
+            return self.experiment
         shown += self._ask("trainer")
         # The trainer's hidden states say nothing of an engine that has others, and some penalty would half fit.
         if compared.differs_in("prefill") and compared.differ("prefill", "alone"):

@@ -60,6 +60,14 @@ class Comparisons:
         found = distance(self.columns[left], self.columns[right])
         return found if found > tolerance * self.noise else 0.0
 
+    @property
+    def is_erratic(self) -> bool:
+        """Returns whether a trainer that does not repeat itself is even further off in a third pass.
+
+        Dropout can wreck a whole row now and then. Two passes then understate the noise, and none is a reference.
+        """
+        return bool(self.unrepeatable and self.differ("batch", "alone"))
+
     def share(self, size: float) -> float:
         return min(size * self._magnification / self.gap, 1.0)
 
