@@ -47,7 +47,8 @@ class EngineCall:
         """
         if routes is None or not self.sampled_length:
             return
-        routes = as_routes(routes, "the engine's routes")
+        given = routes
+        routes = as_routes(given, "the engine's routes")
         tokens = len(self.tokens)
         prompt = self.tokens.whole()[: self.prompt_length]
         if routes.dim() != 3 or not tokens - 1 <= len(routes) <= tokens:
@@ -66,10 +67,15 @@ class EngineCall:
         # After an edit, as when reasoning is dropped, it still starts like the last call.
         if last := next((call for call in reversed(earlier) if call._route_parts), None):
             parts = _extended(parts, _head(last._route_parts, last.tokens.common_length(prompt)), routes)
-        self._route_parts = (*parts, routes[sum(map(len, parts)) : tokens - 1].clone())
+        own = routes[sum(map(len, parts)) : tokens - 1]
+        if parts or routes is given:  # so as to hold on neither to the shared rows nor to the engine's tensor
+            own = own.clone()
+        self._route_parts = (*parts, own)
 
     def routes(self) -> Tensor | None:
-        """Returns a row for each token but the last, which was never fed back."""
+        """Returns a row for each token but the last, which was never fed back. The caller must not change them."""
+        if len(self._route_parts) == 1:
+            return self._route_parts[0]
         return torch.cat(self._route_parts) if self._route_parts else None
 
 
