@@ -3,7 +3,6 @@
 Routes are over nine tenths of a batch's bytes. veRL would have every rank fetch them all before each of its passes.
 """
 
-import zlib
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -18,6 +17,7 @@ from tim_adapters.verl.actor.replicas import Replicas
 from tim_adapters.verl.compat import QUEUE_BRIDGE
 from tim_adapters.verl.fields import QUEUED_ROW_FIELD, ROUTES_FIELD
 from tim_adapters.verl.sampled import rows_of
+from tim_plugin.data.image_check import checksum
 from tim_plugin.data.routes import RouteLayout, unrouted
 from tim_plugin.errors import describe
 
@@ -79,9 +79,8 @@ class BatchRoutes:
     def _fetch_for_group(self, rows: list[int]) -> list[Tensor]:
         """The first rank fetches them, and the others take its copy."""
         lengths = [len(self._token_rows[row]) for row in rows]
-        key = zlib.crc32(repr([self._meta.global_indexes[row] for row in rows]).encode())
-        for row in rows:
-            key = zlib.crc32(self._token_rows[row].numpy().data, key)
+        indexes = [self._meta.global_indexes[row] for row in rows]
+        key = checksum([*indexes, *(checksum(self._token_rows[row].numpy()) for row in rows)])
         if not self._replicas.sends:
             received = self._replicas.receive(key)
             return self._fetch_alone(rows) if received is None else list(received.split(lengths))
