@@ -33,8 +33,9 @@ class KeptMembers:
         self._positions = keys % count
         # Those of another rank's part of the vocabulary stay -inf.
         self._values = torch.full_like(keys, -torch.inf, dtype=torch.float32)
-        by_id = np.bincount(placed.sets.ids.numpy())
-        edges = [int(by_id[: first + stop].sum()) for stop in (0, *(block.stop for block in blocks))]
+        stops = [first, *(first + block.stop for block in blocks)]
+        by_id = np.bincount(placed.sets.ids.numpy(), minlength=stops[-1])
+        edges = np.pad(by_id.cumsum(), (1, 0))[stops].tolist()
         self._members = {block.start: slice(*ends) for block, ends in zip(blocks, pairwise(edges), strict=True)}
 
     def read(self, block: slice, values: Tensor) -> None:
