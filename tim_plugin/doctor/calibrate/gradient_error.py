@@ -142,20 +142,23 @@ class _Sample:
         The nearest candidate comes next. Starting from a `known` gradient makes rounding a share of the way from it.
         """
         origin = known.weights if known else torch.zeros_like(self.trainer)
-        previous = None
         total = self._zero_gradient()
+
+        def restart() -> Tensor:
+            torch._foreach_zero_(total)
+            if known:
+                torch._foreach_add_(total, known.gradient)
+            return origin
+
+        previous = restart()
         left = dict(candidates)
         while left:
-            start = origin if previous is None else previous
-            distances = {name: len(self._moved_rows(weights - start)) for name, weights in left.items()}
+            distances = {name: len(self._moved_rows(weights - previous)) for name, weights in left.items()}
             name = min(distances, key=distances.__getitem__)
             weights = left.pop(name)
-            if previous is None or distances[name] > len(self._moved_rows(weights - origin)):
-                start = origin
-                torch._foreach_zero_(total)
-                if known:
-                    torch._foreach_add_(total, known.gradient)
-            self._add_gradient(total, weights - start)
+            if distances[name] > len(self._moved_rows(weights - origin)):
+                previous = restart()
+            self._add_gradient(total, weights - previous)
             previous = weights
             yield name, total
 
